@@ -1,0 +1,1 @@
+"""The checkpoint format and its stores. docs/checkpoints.md describes the format."""

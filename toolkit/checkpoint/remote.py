@@ -1,0 +1,116 @@
+"""A copy of a run's checkpoints at an fsspec URL. A checkpoint there counts once its manifest has arrived."""
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from toolkit.checkpoint.retention import Surplus
+from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store
+from toolkit.console import log
+from toolkit.errors import TrainingError, UsageError
+from toolkit.files import sync
+
+T = TypeVar("T")
+
+PAUSES = (0.5, 2.0, 8.0, 30.0)  # Seconds before each retry.
+_COMPANIONS = ("config.yaml", "metrics.jsonl")
+
+
+class Remote:
+    def __init__(self, url: str, store: Store) -> None:
+        self.url, self.store = url, store
+        try:
+            self.fs, self.root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"--checkpoint.upload {url}: {error}. For s3://, install the s3 extra.") from None
+        self.root = self.root.rstrip("/")
+
+    def _path(self, *names: str) -> str:
+        return "/".join((self.root, "checkpoints", *names))
+
+    def _retrying(self, action: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        for pause in (*PAUSES, None):
+            try:
+                return action(*arguments, **options)
+            except FileNotFoundError:
+                raise
+            except Exception as error:  # Each store's client has errors of its own.
+                if pause is None:
+                    raise TrainingError(f"{self.url} failed {len(PAUSES) + 1} times: {error!r}.") from error
+                log.warning("%s failed (%r). Trying again in %g s.", self.url, error, pause)
+                time.sleep(pause)
+        raise AssertionError
+
+    def check_writable(self) -> None:
+        probe = f"{self.root}/.toolkit-probe"
+        try:
+            self.fs.makedirs(self.root, exist_ok=True)
+            self.fs.pipe_file(probe, b"")
+            self.fs.rm_file(probe)
+        except Exception as error:
+            raise UsageError(
+                f"--checkpoint.upload {self.url} cannot be written: {error!r}. Check the URL and the credentials."
+            ) from None
+
+    def manifests(self) -> list[Manifest]:
+        """Those of the complete checkpoints, oldest first."""
+        try:
+            names = [path.rstrip("/").rpartition("/")[2] for path in self._retrying(self.fs.ls, self._path(), False)]
+        except FileNotFoundError:
+            return []
+        found = []
+        for name in sorted(filter(NAME.fullmatch, names)):
+            try:
+                text = self._retrying(self.fs.cat_file, self._path(name, MANIFEST))
+                found.append(Manifest.from_json(text, f"{self.url}/checkpoints/{name}"))
+            except FileNotFoundError:
+                continue
+            except Damaged as error:
+                log.warning("%s at %s is ignored: %s.", name, self.url, error)
+        return found
+
+    def upload(self, manifest: Manifest) -> None:
+        self._retrying(self.fs.makedirs, self._path(manifest.name), exist_ok=True)
+        self._delete(manifest.name, MANIFEST)  # An earlier checkpoint of this step must not vouch for the new files.
+        for name in manifest.files:
+            source = self.store.path(manifest.step) / name
+            self._retrying(self.fs.put_file, str(source), self._path(manifest.name, name))
+        for name in _COMPANIONS:
+            if (source := self.store.root.parent / name).exists():
+                self._retrying(self.fs.pipe_file, f"{self.root}/{name}", source.read_bytes())
+        self._put_manifest(manifest)
+
+    def _put_manifest(self, manifest: Manifest) -> None:
+        self._retrying(self.fs.pipe_file, self._path(manifest.name, MANIFEST), manifest.to_json().encode())
+
+    def download(self, manifest: Manifest) -> Path:
+        """Fetch a checkpoint into the local store, with the logs that lead up to it. The caller verifies it."""
+        log.info("Downloading %s from %s.", manifest.name, self.url)
+        draft = self.store.draft(manifest.step)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        wanted = {self._path(manifest.name, name): draft / name for name in manifest.files}
+        if manifest.step > max((local.step for local in self.store.manifests()), default=-1):
+            wanted[f"{self.root}/metrics.jsonl"] = self.store.root.parent / "metrics.jsonl"
+        for source, target in wanted.items():
+            if self._retrying(self.fs.exists, source):
+                self._retrying(self.fs.get_file, source, str(target))
+                sync(target)
+        return self.store.commit(manifest)
+
+    def prune(self, surplus: Surplus) -> None:
+        for manifest in surplus.remove:
+            self._delete(manifest.name, MANIFEST, *manifest.files)
+        for manifest in surplus.strip:
+            stripped = manifest.without_optimizer()
+            self._put_manifest(stripped)
+            self._delete(manifest.name, *(manifest.files.keys() - stripped.files.keys()))
+
+    def _delete(self, folder: str, *names: str) -> None:
+        for name in names:
+            if self._retrying(self.fs.exists, self._path(folder, name)):
+                self._retrying(self.fs.rm_file, self._path(folder, name))

@@ -1,0 +1,74 @@
+"""When checkpoints are saved, and which are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from toolkit.checkpoint.store import Manifest
+from toolkit.settings import SettingError, Settings, setting
+
+
+@dataclass
+class CheckpointConfig(Settings):
+    every: int = setting(1000, minimum=0, neutral=True)
+    """Steps between checkpoints; 0 means only at the end. A rollback returns to these."""
+    minutes: float = setting(0.0, minimum=0, neutral=True)
+    """Also save when this many minutes have passed since the last checkpoint; 0 means never."""
+    at_start: bool = setting(False, neutral=True)
+    """Keep a checkpoint from before the first step."""
+    keep: int = setting(3, minimum=0, neutral=True)
+    """Newest checkpoints to keep, 0 for all. The best one, milestones and the guard's way back are kept as well."""
+    milestones: int = setting(0, minimum=0, neutral=True)
+    """Steps between checkpoints that are never pruned; 0 means none."""
+    milestone_weights_only: bool = setting(False, neutral=True)
+    """Drop a milestone's optimizer state once it is no longer among the newest."""
+    best: str | None = None
+    """Keep the checkpoint that is best by this metric, such as loss or eval/validation/accuracy."""
+    best_mode: Literal["min", "max"] | None = None
+    """Which way is better. Unset: min for a loss, perplexity or bits per byte, max for other built-in metrics."""
+    export: Literal["last", "best"] = "last"
+    """The weights that a finished run ends with, scores on the test set, and exports."""
+    background: bool = setting(True, neutral=True)
+    """Write while training goes on, from a copy in host memory."""
+    upload: str | None = setting(None, neutral=True)
+    """An fsspec URL, such as s3://bucket/run, that checkpoints are copied to and resumed from."""
+    resume: str | None = None
+    """A chosen checkpoint's folder to branch from into a new output_dir, or with --eval.only to score."""
+    weights_only: bool = False
+    """Take only the weights from --checkpoint.resume, and start at step 1 with a new optimizer."""
+    restart_data: bool = setting(False, neutral=True)
+    """Accept other data or another seed: keep weights, optimizer and step, and start the data from its beginning."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights_only and not self.resume:
+            raise SettingError("weights_only", "needs --checkpoint.resume, the checkpoint to take them from.")
+        if self.export == "best" and not self.best:
+            raise SettingError("export", "best needs --checkpoint.best, the metric that decides.")
+
+
+class Surplus(NamedTuple):
+    remove: list[Manifest]
+    strip: list[Manifest]
+
+
+def way_back(manifests: Sequence[Manifest], before: int) -> Manifest | None:
+    """The newest checkpoint that a rollback may return to, of those before a step."""
+    usable = [m for m in manifests if m.anchor and not m.weights_only and m.step < before]
+    return max(usable, key=lambda manifest: manifest.step, default=None)
+
+
+def surplus(manifests: Sequence[Manifest], config: CheckpointConfig, guard_needs: int | None, start: int) -> Surplus:
+    """What may go. The guard needs a way back to before step `guard_needs`; the run began after step `start`."""
+    ordered = sorted(manifests, key=lambda manifest: manifest.step)
+    # The guard's checkpoint of the start is not one that the user asked for.
+    asked = [m for m in ordered if m.step != start or config.at_start or m is ordered[-1]]
+    whole = asked[-config.keep :]
+    target = way_back(ordered, guard_needs) if guard_needs is not None else None
+    live = ordered[-1:] + ([target] if target else [])
+    kept = {m.step for m in whole + live} | {m.best_step for m in live}
+    rest = [manifest for manifest in ordered if manifest.step not in kept]
+    return Surplus(
+        remove=[m for m in rest if not m.milestone],
+        strip=[m for m in rest if m.milestone and config.milestone_weights_only and not m.weights_only],
+    )

@@ -1,0 +1,159 @@
+"""A folder of checkpoints, each of which is whole and verifiable or not there at all."""
+
+import json
+import re
+import shutil
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from toolkit.console import log
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint, seal, sha256, sync, write_atomically
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+NAME = re.compile(r"step-\d{8,}")
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    anchor: bool = False
+    """Whether a rollback may return here."""
+    milestone: bool = False
+    weights_only: bool = False
+    best_step: int | None = None
+    rollbacks: int = 0
+    """How many the run had made when this was saved."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}"
+
+    def to_json(self) -> str:
+        body = asdict(self)
+        return json.dumps({"format": FORMAT, **body, "checksum": fingerprint(body)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: bytes, where: object) -> "Manifest":
+        try:
+            body = json.loads(text)
+            version = int(body.pop("format"))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged(f"{MANIFEST} is not readable") from None
+        if version > FORMAT:
+            raise UsageError(
+                f"{where} has checkpoint format {version}, and this version of the toolkit reads up to format "
+                f"{FORMAT}. Upgrade accelerate-toolkit."
+            )
+        if body.pop("checksum", None) != fingerprint(body):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        return cls(**body)
+
+    def without_optimizer(self) -> "Manifest":
+        kept = {name: entry for name, entry in self.files.items() if not name.startswith("optimizer-")}
+        return replace(self, weights_only=True, files=kept)
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    """Flush a finished file to the disk, and return its entry in the manifest."""
+    seal(path)
+    return {"size": path.stat().st_size, "sha256": sha256(path)}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.from_json((folder / MANIFEST).read_bytes(), folder)
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(f"{MANIFEST} is missing") from None
+
+
+def damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
+    """What is wrong with a checkpoint, if anything. Ranks share the work by each checking one part of the files."""
+    try:
+        files = sorted(read_manifest(folder).files.items())
+    except Damaged as error:
+        return str(error)
+    for name, entry in files[part::parts]:
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if (size := (folder / name).stat().st_size) != entry["size"]:
+            return f"{name} has {size:,} bytes of {entry['size']:,}"
+        if sha256(folder / name) != entry["sha256"]:
+            return f"{name} does not match its checksum"
+    return None
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def path(self, step: int) -> Path:
+        return self.root / Manifest(step).name
+
+    def folders(self) -> list[Path]:
+        """Oldest first, whole or not."""
+        return sorted(path for path in self.root.glob("step-*") if NAME.fullmatch(path.name))
+
+    def manifests(self) -> list[Manifest]:
+        found = []
+        for folder in self.folders():
+            try:
+                found.append(read_manifest(folder))
+            except Damaged:
+                continue  # Reported if a resume comes to need it; until then it is left alone.
+        return found
+
+    def draft(self, step: int) -> Path:
+        return self.root / f".{Manifest(step).name}.partial"
+
+    def commit(self, manifest: Manifest) -> Path:
+        """Seal the draft with its manifest, and give it its name."""
+        draft, path = self.draft(manifest.step), self.path(manifest.step)
+        write_atomically(draft / MANIFEST, manifest.to_json())
+        if path.exists():
+            self.set_aside(path, "replaced")
+        draft.rename(path)
+        sync(self.root)
+        return path
+
+    def clear_drafts(self) -> None:
+        """Finish what a killed run left half done."""
+        for path in self.root.glob(".step-*.partial"):
+            shutil.rmtree(path, ignore_errors=True)
+        for path in self.root.glob(".step-*.pruned"):
+            self._empty(path)
+
+    def remove(self, manifest: Manifest) -> None:
+        # Renamed first, so that a kill does not leave what looks like a damaged checkpoint.
+        self._empty(self.path(manifest.step).rename(self.root / f".{manifest.name}.pruned"))
+
+    def _empty(self, folder: Path) -> None:
+        if (folder / MANIFEST).exists():
+            for name in (*read_manifest(folder).files, MANIFEST):
+                (folder / name).unlink(missing_ok=True)
+        for leftover in folder.glob("optimizer-*.safetensors"):
+            leftover.unlink()
+        if any(folder.iterdir()):
+            log.warning("A pruned checkpoint held other files too. They are in %s.", self.set_aside(folder, "kept"))
+        else:
+            folder.rmdir()
+
+    def strip(self, manifest: Manifest) -> None:
+        """Reduce a checkpoint to its weights."""
+        folder, stripped = self.path(manifest.step), manifest.without_optimizer()
+        write_atomically(folder / MANIFEST, stripped.to_json())
+        for name in manifest.files.keys() - stripped.files.keys():
+            (folder / name).unlink(missing_ok=True)
+
+    def set_aside(self, folder: Path, why: str) -> Path:
+        name = folder.name.strip(".").split(".")[0]
+        names = (self.root / f"{name}.{why}{f'-{number}' if number > 1 else ''}" for number in count(1))
+        return folder.rename(next(path for path in names if not path.exists()))

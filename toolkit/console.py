@@ -1,0 +1,93 @@
+"""What a run says: on the terminal from the main process, and in each rank's log file."""
+
+import logging
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+log = logging.getLogger("toolkit")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that data cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def interactive() -> bool:
+    # Standard output decides: the launcher passes standard error through a pipe.
+    return sys.stdout.isatty() or "ipykernel" in sys.modules
+
+
+def progress_bar(**options: Any) -> tqdm:
+    """A bar on the main process's terminal or notebook; silent anywhere else."""
+    return tqdm(file=sys.stdout, dynamic_ncols=True, disable=not (is_main() and interactive()), **options)
+
+
+def count(number: float) -> str:
+    """1234567 as 1.23M."""
+    return f"{number:,.0f}" if number < 10_000 else tqdm.format_sizeof(number).replace("G", "B")
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class _Terminal(logging.Handler):
+    """Prints on the main process, and keeps what was said before a log file is open."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unfiled: deque[logging.LogRecord] = deque(maxlen=200)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.unfiled.append(record)
+        if record.levelno < logging.INFO or not is_main():
+            return
+        warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if warning else sys.stdout
+        text = printable(f"{record.levelname.lower()}: " * warning + record.getMessage())
+        try:
+            # Both streams end on one screen, but only standard output keeps its order with the bar.
+            tqdm.write(text, file=sys.stdout if interactive() else stream)
+            stream.flush()
+        except OSError:  # A closed terminal must not end a run; the log file has the message.
+            pass
+
+
+_terminal = _Terminal()
+log.addHandler(_terminal)
+log.setLevel(logging.DEBUG)
+log.propagate = False
+
+
+@contextmanager
+def log_file(path: Path) -> Iterator[None]:
+    """Also write every message to `path`, starting with those of the start-up, and any error that ends the block."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for record in _terminal.unfiled:
+        handler.handle(record)
+    log.addHandler(handler)
+    try:
+        yield
+    except Exception:
+        log.debug("The run ended with an error.", exc_info=True)
+        raise
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+        _terminal.unfiled.clear()

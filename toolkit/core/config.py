@@ -1,0 +1,78 @@
+"""The settings of the loop. A recipe's config adds its own sections to these."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolkit.checkpoint.retention import CheckpointConfig
+from toolkit.core.evaluation import EvalConfig
+from toolkit.core.guard import GuardConfig, parse_ranges
+from toolkit.core.logs import LogConfig
+from toolkit.core.parallel import ParallelConfig
+from toolkit.core.plan import RampConfig
+from toolkit.errors import UsageError
+from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
+from toolkit.settings import SettingError, Settings, setting
+
+
+@dataclass
+class TrainConfig(Settings):
+    output_dir: str | None = setting(None, neutral=True)
+    """The run's folder; running again with it resumes. Unset in a recipe: runs/<recipe>-<hash of the settings>."""
+    max_steps: int | None = setting(None, minimum=1, neutral=True)
+    """Length of the whole run in steps. With epochs too, whichever comes first."""
+    epochs: int | None = setting(None, minimum=1, neutral=True)
+    """Length of the whole run in passes over the data. With neither length given: 1."""
+    steps_per_epoch: int | None = setting(None, minimum=1, neutral=True)
+    """Call this many steps an epoch, for data that has no end."""
+    stop_after: int | None = setting(None, minimum=1, neutral=True)
+    """Steps in this launch; then save and exit, leaving the schedule as planned."""
+    time_limit: float | None = setting(None, minimum=0, neutral=True)
+    """Minutes in this launch; then save and exit."""
+    batch_size: int = setting(8, minimum=1)
+    """Rows per step, over all processes."""
+    micro_batch_size: int | None = setting(None, minimum=1, neutral=True)
+    """Rows per forward pass; lower it to save memory. Unset: the process's whole share of the step."""
+    seed: int = setting(0, minimum=0)
+    """Seeds the initial weights, the order of rows and dropout."""
+    shuffle: bool = True
+    """Visit the rows in a new order every epoch."""
+    skip_batches: str = ""
+    """Steps whose batch is consumed and not trained on, as 2-5,9 (both ends included)."""
+    workers: int = setting(0, minimum=0, neutral=True)
+    """Processes per rank that load batches ahead. A stream reads ahead by itself."""
+    precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
+    """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it. Unset: what
+    Accelerate was told."""
+    compile: bool = setting(False, neutral=True)
+    """Compile the model with torch.compile. The first step then takes much longer."""
+    activation_checkpointing: bool = setting(False, neutral=True)
+    """Recompute each block's activations in the backward pass, to save memory."""
+    deterministic: bool = setting(False, neutral=True)
+    """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
+    optim: OptimConfig = setting(OptimConfig)
+    schedule: ScheduleConfig = setting(ScheduleConfig)
+    beta2: Beta2Config = setting(Beta2Config)
+    ramp: RampConfig = setting(RampConfig)
+    guard: GuardConfig = setting(GuardConfig)
+    eval: EvalConfig = setting(EvalConfig)
+    log: LogConfig = setting(LogConfig, neutral=True)
+    checkpoint: CheckpointConfig = setting(CheckpointConfig)
+    parallel: ParallelConfig = setting(ParallelConfig, neutral=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_ranges(self.skip_batches)
+        if self.ramp.start and self.ramp.start > self.batch_size:
+            raise SettingError("ramp.start", f"must be at most --batch_size, which is {self.batch_size}.")
+
+    def refuse_overridden(self, optimizer: Any, scheduler: Any) -> None:
+        """A setting that a passed optimizer or scheduler would override is a mistake."""
+        if scheduler is not None and (optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer):
+            raise UsageError("A passed scheduler needs its own optimizer passed too, as optimizer=.")
+        untouched = {name: value for name, value, _ in TrainConfig().leaves()}
+        passed = {"optim.": ("optimizer", optimizer), "schedule.": ("scheduler", scheduler)}
+        for name, value, _ in self.leaves():
+            for section, (kind, given) in passed.items():
+                overridden = given is not None and name.startswith(section) and name != "optim.max_grad_norm"
+                if overridden and value != untouched.get(name, value):
+                    raise UsageError(f"--{name} is set, but the {kind} that was passed would override it. Drop one.")

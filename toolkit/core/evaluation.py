@@ -1,0 +1,118 @@
+"""Score named data sets: every row once, in flat memory, without disturbing training."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from toolkit.console import progress_bar
+from toolkit.core import seeds
+from toolkit.core.batches import Collate, Feed, indexed_length
+from toolkit.core.engine import Engine
+from toolkit.core.passes import explaining_memory, forward, plan_passes
+from toolkit.core.task import Task
+from toolkit.errors import UsageError
+from toolkit.metrics import Metric
+from toolkit.metrics.recorder import Recorder
+from toolkit.settings import Settings, setting
+
+if TYPE_CHECKING:
+    from toolkit.core.config import TrainConfig
+
+
+@dataclass
+class EvalConfig(Settings):
+    every: int = setting(0, minimum=0, neutral=True)
+    """Steps between evaluations; 0 means only at the end."""
+    each_epoch: bool = setting(False, neutral=True)
+    """Evaluate at the end of every epoch too."""
+    batch_size: int | None = setting(None, minimum=1, neutral=True)
+    """Rows per forward pass in evaluation. Unset: as in training."""
+    max_rows: int | None = setting(None, minimum=1, neutral=True)
+    """Score only this many rows from the start of each set."""
+    patience: int = setting(0, minimum=0, neutral=True)
+    """Finish early after this many evaluations in a row without a new best (by checkpoint.best, or else the loss);
+    0 means never."""
+    only: bool = False
+    """Evaluate the model as it is, and train nothing."""
+
+
+class Evaluator:
+    def __init__(
+        self,
+        engine: Engine,
+        task: Task,
+        sets: Any,
+        collate: Collate | None,
+        metrics: Sequence[Metric],
+        config: "TrainConfig",
+    ) -> None:
+        self.engine, self.task, self.collate, self.metrics, self.config = engine, task, collate, metrics, config
+        self.sets = {} if sets is None else dict(sets) if isinstance(sets, Mapping) else {"validation": sets}
+        for name, data in self.sets.items():
+            if indexed_length(data) is None and isinstance(data, Iterator):
+                raise UsageError(f"The evaluation set {name!r} can be read only once. Pass a list, or a class.")
+        self.tests = [name for name in self.sets if name.partition(".")[0] == "test"]
+        """Scored only once, at the end, with the weights that the run ends with."""
+        self.regular = [name for name in self.sets if name not in self.tests]
+
+    def score(self, names: Sequence[str], limit: int | None = None) -> dict[str, float]:
+        scores = {}
+        with evaluating(self.engine.model), seeds.seeded(0, self.engine.device):
+            for name in names:
+                with explaining_memory("--eval.batch_size (unset, it follows --micro_batch_size)"):
+                    values = self._score(name, limit or self.config.eval.max_rows)
+                scores.update({f"eval/{name}/{key}": value for key, value in values.items()})
+        return scores
+
+    def _score(self, name: str, limit: int | None) -> dict[str, float]:
+        config, layout = self.config, self.engine.layout
+        size = config.eval.batch_size or config.micro_batch_size or -(-config.batch_size // layout.data_ranks)
+        rows = size * layout.data_ranks
+        length = min(indexed_length(self.sets[name]) or 0, limit or math.inf)
+        feed = Feed(
+            self.sets[name],
+            self.collate,
+            self.task.weight,
+            layout,
+            sizes=lambda step: rows,
+            micro=None,
+            seed=config.seed,
+            shuffle=False,
+            workers=config.workers if length > 32 * rows else 0,  # Starting workers costs more than a small set.
+            limit=limit,
+        )
+        recorder = Recorder(self.metrics)
+        with progress_bar(total=length or None, desc=f"evaluating {name}", unit="row", leave=False, delay=1) as bar:
+            try:
+                while not feed.cursor["epoch"]:
+                    share, start = feed.peek(), feed.cursor["offset"]
+                    seed = seeds.derive(config.seed, "eval", start)
+                    for each in plan_passes(share, share.batches, feed):
+                        loss = forward(self.engine, self.task, each, recorder, seed, start)
+                        recorder.record("loss", loss, weight=each.weight)
+                    feed.advance()
+                    bar.update(rows)
+            finally:
+                feed.rest()
+        values = recorder.compute(layout.gather_data_ranks(recorder.on_host()))
+        if "loss" not in values:
+            raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")
+        return {"loss": values.pop("loss"), **values}
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No gradients and no dropout; afterwards each module has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

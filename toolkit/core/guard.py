@@ -1,0 +1,136 @@
+"""Decides which steps are not applied, and when skipping is no longer enough."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from toolkit.console import log
+from toolkit.core.engine import Reading
+from toolkit.settings import SettingError, Settings, setting
+
+WINDOW, WARM = 128, 64  # A spike is judged against the last WINDOW accepted steps, once there are WARM.
+
+
+@dataclass
+class GuardConfig(Settings):
+    spikes: bool = False
+    """Also skip a step whose loss or gradient norm is far above that of the last 128."""
+    sigmas: float = setting(6.0, minimum=0)
+    """How many standard deviations above the mean make a spike."""
+    patience: int = setting(10, minimum=1, neutral=True)
+    """Bad steps in a row that bring a rollback."""
+    rollbacks: int = setting(3, minimum=0, neutral=True)
+    """Rollbacks after which the run stops with an error; 0 turns rolling back off."""
+
+
+def parse_ranges(text: str) -> list[tuple[int, int]]:
+    ranges = []
+    for part in filter(str.strip, text.split(",")):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+            raise SettingError("skip_batches", f"cannot use {part!r}. Write step numbers from 1, as in 2-5,9.")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return ranges
+
+
+class Guard:
+    """Sees only numbers that are the same on every rank, so its decisions are too."""
+
+    history: deque[tuple[float, float]]
+    spikes: list[int]
+    """The steps in the window that were skipped as spikes."""
+    streak: int
+    """Bad steps since `last_update`; `only_spikes` says whether all of them were finite."""
+    only_spikes: bool
+    last_update: int
+
+    def __init__(self, config: GuardConfig, skip_batches: str) -> None:
+        self.config, self.requested = config, parse_ranges(skip_batches)
+        self.barred = sum(last - first + 1 for first, last in self.requested)
+        self.rollbacks: list[dict[str, Any]] = []
+        """Every rollback so far. Unlike the rest of the state, this never rewinds."""
+        self.load_state_dict({})
+
+    def bars(self, step: int) -> str:
+        """Why this step's batch is not to be run at all, if so."""
+        if any(first <= step <= last for first, last in self.requested):
+            return "it is in --skip_batches"
+        if any(rollback["first"] <= step <= rollback["at"] for rollback in self.rollbacks):
+            return "its batch led to a rollback"
+        return ""
+
+    def judge(self, step: int, reading: Reading) -> str:
+        """Why this step must not be applied, if so."""
+        if reading.overflow:
+            return "its fp16 gradients overflowed, and the loss scale was lowered"
+        reason = self._spike(step, reading) if reading.finite else "its loss or gradient is not finite"
+        if reason:
+            self.streak += 1
+            self.only_spikes &= reading.finite
+        else:
+            self.history.append((reading.loss, reading.grad_norm))
+            self.last_update, self.streak, self.only_spikes = step, 0, True
+        return reason
+
+    def _spike(self, step: int, reading: Reading) -> str:
+        if not self.config.spikes or len(self.history) < WARM:
+            return ""
+        history = np.array(self.history)
+        limits = history.mean(0) + self.config.sigmas * history.std(0)
+        values = zip(("loss", "gradient norm"), (reading.loss, reading.grad_norm), limits, strict=True)
+        reasons = [f"its {name} spiked to {value:.4g} (limit {top:.4g})" for name, value, top in values if value > top]
+        if not reasons:
+            return ""
+        self.spikes = [earlier for earlier in self.spikes if earlier > step - WINDOW] + [step]
+        if len(self.spikes) >= 3 * self.config.patience:  # Scattered, so no streak would ever end the skipping.
+            self.accept_shift(step)
+            return ""
+        return reasons[0]
+
+    @property
+    def in_trouble(self) -> bool:
+        return self.streak >= self.config.patience
+
+    def is_shift(self, step: int) -> bool:
+        """Whether these spikes came straight back after a rollback had skipped the batches blamed for them."""
+        recent = [r for r in self.rollbacks if r["spikes"] and r["at"] < step <= r["at"] + 3 * self.config.patience]
+        if self.only_spikes and recent:
+            recent[-1]["shift"] = True
+        return self.only_spikes and bool(recent)
+
+    def accept_shift(self, step: int) -> None:
+        log.warning("Step %d: the higher loss has lasted, so it is taken as the new level.", step)
+        self.forget()
+
+    def forget(self) -> None:
+        self.history.clear()
+        self.spikes, self.streak = [], 0
+
+    @property
+    def exhausted(self) -> bool:
+        """A rollback that turned out to have met a lasting shift does not count towards the limit."""
+        return sum(not rollback["shift"] for rollback in self.rollbacks) >= self.config.rollbacks
+
+    def needs_before(self, start: int) -> int:
+        """A rollback returns to before this step: the last update may itself be what did the harm."""
+        return max(self.last_update, start + 1, *(rollback["to"] + 1 for rollback in self.rollbacks))
+
+    def decide_rollback(self, step: int, target: int) -> dict[str, Any]:
+        first = max(self.last_update, target + 1)
+        self.rollbacks.append({"at": step, "to": target, "first": first, "spikes": self.only_spikes, "shift": False})
+        return self.rollbacks[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("spikes", "streak", "only_spikes", "last_update", "rollbacks")
+        return {"history": [list(pair) for pair in self.history], **{name: getattr(self, name) for name in names}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = deque(state.get("history", ()), maxlen=WINDOW)
+        self.spikes = state.get("spikes", [])
+        self.streak = state.get("streak", 0)
+        self.only_spikes = state.get("only_spikes", True)
+        self.last_update = state.get("last_update", 0)
+        self.rollbacks = max(state.get("rollbacks", []), self.rollbacks, key=len)

@@ -1,0 +1,89 @@
+"""Extras that plug into the loop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from toolkit.core.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did. The same on every rank."""
+
+    number: int
+    loss: float
+    grad_norm: float
+    updated: bool
+    reason: str = ""
+    """Why the step was not applied."""
+
+
+class Hook:
+    """Override what you need. Hooks run on every rank, in list order, and may call `trainer.stop()`."""
+
+    def on_run_start(self, trainer: "Trainer") -> None:
+        """Before the first step of this launch, after any resume."""
+
+    def on_run_end(self, trainer: "Trainer") -> None:
+        """When the run has finished (`trainer.finished`) or stopped, and is saved."""
+
+    def on_epoch_start(self, trainer: "Trainer") -> None:
+        """Before an epoch's first step."""
+
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        """After an epoch's last step."""
+
+    def on_batch_start(self, trainer: "Trainer", batch: Any) -> Any:
+        """With each training micro-batch, on the CPU, before it is weighed. Return a batch to replace it."""
+
+    def on_batch_end(self, trainer: "Trainer", batch: Any, loss: Tensor) -> None:
+        """After a micro-batch's backward pass."""
+
+    def on_gradients(self, trainer: "Trainer") -> None:
+        """The gradient handler: the step's gradients are complete and unscaled, and not yet clipped."""
+
+    def on_update(self, trainer: "Trainer", step: Step) -> None:
+        """After a step that changed the weights."""
+
+    def on_skip(self, trainer: "Trainer", step: Step) -> None:
+        """After a step that did not."""
+
+    def on_eval_start(self, trainer: "Trainer") -> None:
+        """Before an evaluation."""
+
+    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """After an evaluation. Values added to `metrics` are logged with it."""
+
+    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """Before a step's metrics are written. Values added to `metrics` are written too."""
+
+    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+        """Once a checkpoint is complete on disk, which may be some steps after it was taken."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values to keep in checkpoints. The main process's are kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Hooks under the names that their states are saved by, so that adding one does not shift the others."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for hook in hooks:
+        name = type(hook).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = hook
+    return named
+
+
+def overrides(hooks: Sequence[Hook], *events: str) -> bool:
+    return any(getattr(type(hook), event) is not getattr(Hook, event) for hook in hooks for event in events)

@@ -1,0 +1,185 @@
+"""Where metrics go: metrics.jsonl, Accelerate's trackers and the terminal."""
+
+import json
+import math
+import mmap
+import os
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from accelerate import Accelerator
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, TensorBoardTracker, get_available_trackers
+from tqdm.auto import tqdm
+
+from toolkit.console import count, interactive, log, progress_bar
+from toolkit.core.folder import RunFolder
+from toolkit.core.hook import Step
+from toolkit.errors import suggest
+from toolkit.files import write_atomically
+from toolkit.settings import SettingError, Settings, setting
+
+if TYPE_CHECKING:
+    from toolkit.core.config import TrainConfig
+
+
+@dataclass
+class LogConfig(Settings):
+    every: int = setting(10, minimum=0)
+    """Steps between logs; 0 means only at the end."""
+    tensorboard: bool = True
+    """Write to the run's tensorboard/ folder."""
+    trackers: list[str] = setting(list)
+    """More of Accelerate's trackers, such as wandb or mlflow."""
+    project: str | None = None
+    """The project's name for those trackers. Unset: the name of the run's folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.trackers:
+            if name not in LOGGER_TYPE_TO_CLASS:
+                raise SettingError("trackers", f"does not know {name}. {suggest(name, LOGGER_TYPE_TO_CLASS)}")
+            if name not in map(str, get_available_trackers()):
+                raise SettingError("trackers", f"needs {name}, which is not installed. Run `pip install {name}`.")
+
+
+class Logs:
+    """Only the main process writes."""
+
+    def __init__(self, config: "TrainConfig", folder: RunFolder | None, accelerator: Accelerator) -> None:
+        self.config, self.accelerator = config, accelerator
+        self.folder = folder if accelerator.is_main_process else None
+        self._trackers: list[Any] = []
+        self._board: Any = None
+        self._bar: tqdm | None = None
+        self._began = (0, time.monotonic())
+        self._last_step: int | None = None
+
+    def open(self, step: int) -> None:
+        """Start writing after `step`. What an earlier launch logged beyond it is dropped."""
+        settings = yaml.safe_dump(self.config.to_dict(), sort_keys=False, allow_unicode=True)
+        if self.folder:
+            write_atomically(self.folder.path / "config.yaml", settings)
+        self.rewind(step)
+        if self._board:
+            self._board.log({"config": f"```yaml\n{settings}```"}, step=step + 1)
+        if self.accelerator.is_main_process and not self._trackers:
+            project = self.config.log.project or Path(self.config.output_dir or "toolkit").name
+            for name in set(self.config.log.trackers) - {"tensorboard"}:
+                kind = LOGGER_TYPE_TO_CLASS[name]
+                tracker = (
+                    kind(project, self.config.output_dir or ".") if kind.requires_logging_directory else kind(project)
+                )
+                tracker.start()
+                tracker.store_init_configuration({name: str(value) for name, value, _ in self.config.leaves()})
+                self._trackers.append(tracker)
+            self.accelerator.trackers += self._trackers
+
+    def rewind(self, step: int) -> None:
+        self._began = (step, time.monotonic())
+        if not self.folder:
+            return
+        if self.folder.metrics.exists():
+            os.truncate(self.folder.metrics, find_record(self.folder.metrics, step)[1])
+        if self.config.log.tensorboard:
+            self._finish([self._board])
+            self._board = TensorBoardTracker("tensorboard", self.folder.path, purge_step=step + 1)
+            self._board.start()
+            self.accelerator.trackers.append(self._board)
+
+    def write(self, metrics: Mapping[str, float], amend: bool = False) -> None:
+        """Add a step's record, or with `amend` replace the last one."""
+        step = int(metrics["step"])
+        if self.folder:
+            line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
+            path = self.folder.metrics
+            if amend and path.exists():
+                write_atomically(path, path.read_bytes()[: find_record(path, step - 1)[1]].decode() + line)
+            else:
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(line)
+        self.accelerator.log({key: value for key, value in metrics.items() if key != "step"}, step=step)
+
+    def write_alone(self, metrics: Mapping[str, float]) -> None:
+        """Record an evaluation without training, unless the folder is that of a training run."""
+        folder = self.folder
+        if folder and (folder.store.folders() or "train/loss" in find_record(folder.metrics)[0]):
+            log.info("%s holds a training run, and is left untouched.", folder.path)
+            return
+        with folder.claimed() if folder else nullcontext():
+            self.open(-1)
+            self.write(metrics)
+            self.close(for_good=True)
+
+    def show_progress(self, step: int, last_step: int | None) -> None:
+        self._began, self._last_step = (step, time.monotonic()), last_step
+        shape = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+        self._bar = progress_bar(total=last_step, initial=step, bar_format=shape if last_step else "step {n}{postfix}")
+
+    def tick(self, step: Step, speed: float, quietly: bool) -> None:
+        if step.reason:
+            (log.debug if quietly else log.warning)("Step %d was skipped: %s.", step.number, step.reason)
+        if self._bar is not None and not self._bar.disable:
+            self._bar.set_postfix_str(f"loss {step.loss:.4f}, {count(speed)} tokens/s", refresh=False)
+            self._bar.update(step.number - self._bar.n)
+
+    def say(self, metrics: Mapping[str, float], last: bool) -> None:
+        """A logged step as a plain line, which beside a bar goes to the log file only, and then its scores."""
+        step, (first, began) = int(metrics["step"]), self._began
+        parts = [f"step {step}" + (f"/{self._last_step}" if self._last_step else "")]
+        parts += [f"loss {metrics['train/loss_avg']:.4f}", f"lr {metrics['train/lr']:.3g}"]
+        parts.append(f"{count(metrics['speed/tokens_per_second'])} tokens/s")
+        if self._last_step and step > first:
+            left = (time.monotonic() - began) / (step - first) * max(0, self._last_step - step)
+            parts.append(f"{tqdm.format_interval(left)} left")
+        (log.debug if interactive() else log.info)("  ".join(parts))
+        if last:
+            self.hide_progress()
+        say_scores(step, metrics)
+
+    def hide_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def close(self, for_good: bool) -> None:
+        """A paused loop keeps the trackers that would take its return for a new run."""
+        self.hide_progress()
+        self._finish([self._board, *(self._trackers if for_good else ())])
+        self._board, self._trackers = None, [] if for_good else self._trackers
+
+    def _finish(self, trackers: list[Any]) -> None:
+        for tracker in filter(None, trackers):
+            tracker.finish()
+            self.accelerator.trackers.remove(tracker)
+
+
+def say_scores(step: int, scores: Mapping[str, float]) -> None:
+    sets: dict[str, list[str]] = {}
+    for key, value in scores.items():
+        if key.startswith("eval/"):
+            name, _, metric = key.removeprefix("eval/").partition("/")
+            sets.setdefault(name, []).append(f"{metric} {value:.4f}" if abs(value) < 100 else f"{metric} {value:.1f}")
+    for name, values in sets.items():
+        log.info("%s at step %d: %s", name, step, ", ".join(values))
+
+
+def find_record(path: Path, step: float = math.inf) -> tuple[dict[str, float], int]:
+    """The last whole record up to `step`, and the offset of its end. Reads backwards, so a long log costs nothing."""
+    if not path.exists() or not path.stat().st_size:
+        return {}, 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            try:
+                record = json.loads(text[start:end])
+            except ValueError:  # What a power cut leaves of the last lines.
+                record = {"step": math.nan}
+            if record["step"] <= step:
+                return {key: math.nan if value is None else value for key, value in record.items()}, end
+            end = start
+    return {}, 0

@@ -1,0 +1,54 @@
+"""Choose the run's precision, and make an Accelerator that has it."""
+
+import os
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs
+
+from toolkit.core.parallel import launcher
+from toolkit.core.parallel.world import World
+from toolkit.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_precision(asked: str | None, world: World, accelerator: Accelerator | None = None) -> str:
+    told = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    told = "fp32" if told == "no" else told
+    if asked == "auto":
+        asked = told if accelerator else "bf16" if all(world.gather(_has_bf16(world.device))) else "fp32"
+    if accelerator and asked not in (None, told):
+        raise UsageError(f"--precision is {asked}, but the Accelerator that was passed has {told}. Set only one.")
+    precision = asked or told
+    if precision not in DTYPES:
+        raise UsageError(f"Precision {precision} is not supported. Use --precision bf16.")
+    if precision == "fp16" and world.device.type == "cpu":
+        raise UsageError("fp16 does not work on a CPU, where Accelerate would run fp32 instead. Use --precision bf16.")
+    return precision
+
+
+def make_accelerator(precision: str, world: World) -> Accelerator:
+    # Accelerate keeps the first precision of a process for good, and a notebook may well want another.
+    AcceleratorState._reset_state()
+    return Accelerator(
+        mixed_precision="no" if precision == "fp32" else precision, cpu=world.device.type == "cpu", dynamo_backend="no"
+    )
+
+
+def adopt_accelerator(accelerator: Accelerator) -> None:
+    launcher.refuse_accumulation(accelerator.gradient_accumulation_steps)
+    if accelerator.ddp_handler is None:
+        # Looking for unused parameters also keeps DDP's buckets fixed, and with them the rounding after a resume.
+        accelerator.ddp_handler = DistributedDataParallelKwargs(
+            find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)

@@ -1,0 +1,165 @@
+"""The processes of one job: how they meet, agree and end together."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from toolkit.console import log
+from toolkit.core.parallel import launcher
+from toolkit.errors import TrainingError, UsageError
+
+T = TypeVar("T")
+
+# Waiting for a peer that prepares data, or writes a large model, is no fault. A dead peer is noticed at once.
+_PATIENT = timedelta(days=7)
+
+
+@dataclass
+class World:
+    """Small collectives on the CPU, which do not wait for the device and do not time out."""
+
+    rank: int
+    size: int
+    device: torch.device
+    group: Any = None
+    store: Any = None
+    background: "World | None" = None
+    """The same processes on a group of their own, for the thread that writes checkpoints."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        flags = torch.tensor([int(flag)])
+        dist.all_reduce(flags, group=self.group)
+        return bool(flags)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def scatter(self, values: list[T] | None) -> T:
+        """This rank's entry of the main process's list."""
+        received: list[Any] = values[:1] if values else [None]
+        if self.size > 1:
+            dist.scatter_object_list(received, values, src=0, group=self.group)
+        return received[0]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on the main process. Every rank gets its result, or its error."""
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome = [action()]
+            except (UsageError, TrainingError, OSError) as error:
+                outcome = [error]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, src=0, group=self.group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def report_failure(self, message: str, status: int) -> None:
+        """Tell the user and the other ranks, which then exit. Only the job's first failure is printed."""
+        if self.size > 1:
+            message = f"[{socket.gethostname()}, rank {self.rank}] {message}"
+            if self.store is not None:
+                mine = f"{status}{message}".encode(errors="backslashreplace")
+                with suppress(dist.DistError):
+                    first = self.store.compare_set("failure", "", mine).decode()
+                    _end_job(self.store, first)
+        print(message, file=sys.stderr, flush=True)
+
+
+_worlds: dict[int, World] = {}
+
+
+def join(timeout_minutes: float = 30) -> World:
+    """Meet the other processes of this launch. Later calls return the same world."""
+    known = _worlds.get(os.getpid())
+    if known and (known.size == 1 or dist.is_initialized()) and PartialState._shared_state:
+        return known
+    launcher.refuse_unsupported()
+    expected = int(os.environ.get("WORLD_SIZE", "1"))
+    found = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's GPU has no collectives, so a rehearsal there runs on the CPU.
+    cpu = launcher.is_set("ACCELERATE_USE_CPU") or found is None or (found.type == "mps" and expected > 1)
+
+    store = None
+    if "LOCAL_RANK" in os.environ and not dist.is_initialized() and not PartialState._shared_state:
+        store = _meet("gloo" if cpu or not found else dist.get_default_backend_for_device(found), timeout_minutes)
+    # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
+    os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
+    state = PartialState(cpu=cpu)
+    if state.num_processes != expected and "WORLD_SIZE" in os.environ:
+        raise UsageError(
+            f"The launcher started {expected} processes, but each sees {state.num_processes} and would act as rank 0. "
+            "Let the Trainer make the Accelerator, or on a CPU make yours with Accelerator(cpu=True)."
+        )
+
+    world = World(state.process_index, state.num_processes, state.device, store=store)
+    if world.size > 1:
+        world.group = dist.new_group(backend="gloo", timeout=_PATIENT)
+        world.background = World(world.rank, world.size, world.device, dist.new_group(backend="gloo", timeout=_PATIENT))
+    if world.device.type == "cpu":
+        launcher.use_cores(world.gather(socket.gethostname()).count(socket.gethostname()))
+        if found is None and torch.backends.cuda.is_built() and world.size > 1:
+            log.warning("No GPU is visible, so all %d processes run on CPUs.", world.size)
+    if store is not None and world.size > 1:
+        threading.Thread(target=_watch, args=(world.store.clone(),), daemon=True, name="watch-peers").start()
+    _worlds[os.getpid()] = world
+    return world
+
+
+def _meet(backend: str, timeout_minutes: float) -> dist.Store:
+    timeout = timedelta(minutes=timeout_minutes)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # The launcher's store outlives a restart, with the dead processes' addresses in it.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    if store.add(f"claims-of-rank-{rank}", 1) > 1:
+        message = f"Two processes both believe they are rank {rank}. Give each node its own --machine_rank."
+        raise UsageError(message)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return store
+
+
+def _watch(store: dist.Store) -> None:
+    """End this process when another has failed, even if it is stuck in a collective that waits for that one."""
+    while True:
+        time.sleep(0.5)
+        try:
+            if store.check(["failure"]):
+                time.sleep(1)  # Its own error, if it meets one, still reaches this rank's log file.
+                _end_job(store, store.get("failure").decode())
+        except dist.DistError:
+            return
+
+
+def _end_job(store: dist.Store, failure: str) -> None:
+    node = os.environ.get("GROUP_RANK", socket.gethostname())
+    try:
+        if store.add(f"reported-on-{node}", 1) == 1:
+            print(failure[1:], file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:
+        os._exit(int(failure[0]))  # An orderly exit would wait for collectives that can no longer finish.

@@ -1,0 +1,57 @@
+"""Run a rank's micro-batches through the task, in step with the other ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.core import seeds
+from toolkit.core.batches import Feed, Share
+from toolkit.core.engine import Engine
+from toolkit.core.task import Task, run_task
+from toolkit.errors import UsageError
+from toolkit.metrics.recorder import Recorder
+
+
+class Pass(NamedTuple):
+    place: int
+    batch: Any
+    weight: float
+
+
+def plan_passes(share: Share, batches: list[tuple[int, Any]], feed: Feed) -> list[Pass]:
+    """The micro-batches that have weight, and fillers of weight zero where other ranks would wait for a pass."""
+    weighed = (Pass(place, batch, float(feed.weigh(batch))) for place, batch in batches)
+    passes = [each for each in weighed if each.weight > 0]
+    if feed.layout.data_ranks > 1 and len(passes) < share.passes:
+        filler = passes[-1].batch if passes else feed.filler(share)
+        passes += [Pass(-1, filler, 0.0)] * (share.passes - len(passes))
+    return passes
+
+
+def forward(engine: Engine, task: Task, each: Pass, recorder: Recorder, seed: int, start: int = 0) -> Tensor:
+    """One micro-batch's loss, measured into `recorder`. `start` is the number of rows before this step's."""
+    seeds.reseed(seeds.derive(seed, each.place), engine.device)
+    outputs: dict[str, Any] = {"weight": each.weight}
+    with recorder.listening(each.weight):
+        loss = engine.run(partial(run_task, task, batch=task.to_device(each.batch, engine.device), outputs=outputs))
+    if each.weight:
+        recorder.measure(outputs, start + each.place)
+    return loss
+
+
+@contextmanager
+def explaining_memory(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        known = ("out of memory", "can't allocate memory", "not enough memory")
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in known)):
+            raise
+        raise UsageError(
+            f"Out of memory ({str(error).partition(chr(10))[0][:160]}). Lower {flag}: the result stays the same. "
+            "If one row is too much, add --activation_checkpointing, or shard with accelerate_configs/fsdp.yaml."
+        ) from error

@@ -1,0 +1,290 @@
+"""The Trainer's state: saving it, resuming from it, and rolling back to it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from toolkit.checkpoint.contents import Saved, hyperparameters
+from toolkit.checkpoint.retention import surplus, way_back
+from toolkit.checkpoint.store import Manifest, read_manifest
+from toolkit.console import log, plural
+from toolkit.core import changes
+from toolkit.core.finding import Finder, chosen
+from toolkit.core.hook import by_name
+from toolkit.core.logs import find_record
+from toolkit.core.saving import Saver, through_hook
+from toolkit.errors import TrainingError, UsageError
+
+if TYPE_CHECKING:
+    from toolkit.core.trainer import Trainer
+
+
+class Recovery:
+    """Every rank makes the same calls. Without a run folder nothing is saved, and there is no way back."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.engine, self.folder = trainer, trainer.engine, trainer.folder
+        self.config, self.world = trainer.config.checkpoint, trainer.engine.layout.world
+        self.saver = Saver(self.engine, self.folder, self.config) if self.folder else None
+        self.finder = Finder(self.world, self.folder, self.saver.remote) if self.folder and self.saver else None
+        self.start = 0
+        """The step that this folder's run began after: 0, unless it is a branch."""
+        self.saved_step: int | None = None
+        self._restored = False
+        self._first_groups = hyperparameters(self.engine.optimizer)
+        self._identity: dict[str, Any] = {}
+        if not self.folder and self.config.upload:
+            raise UsageError("--checkpoint.upload needs --output_dir, where checkpoints are written first.")
+        if not self.folder and self.config.export == "best":
+            raise UsageError("--checkpoint.export best needs --output_dir, where the best checkpoint is kept.")
+
+    def _parts(self) -> dict[str, Any]:
+        trainer = self.trainer
+        parts = {"schedules": trainer._schedules, "tally": trainer._tally, "guard": trainer._guard}
+        parts |= {"best": trainer._best, "task": trainer.task, "scaler": self.engine.accelerator.scaler}
+        parts |= {f"hooks/{name}": hook for name, hook in by_name(trainer.hooks).items()}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged. The main process speaks for all: it alone may have loaded the weights."""
+        trainer = self.trainer
+        self._identity = self._identity or self.world.on_main(
+            lambda: {
+                "model": {**getattr(trainer.model, "identity", {}), **getattr(trainer.task, "identity", {})},
+                "optimizer": {"class": type(self.engine.optimizer).__name__, "groups": len(self._first_groups)},
+                "data": changes.data_identity(trainer._feed, trainer.config.seed, trainer.config.shuffle),
+            }
+        )
+        return self._identity
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "step": self.trainer.step,
+            "start": self.start,
+            "cursor": self.trainer._feed.cursor,
+            "identity": self.identity(),
+            "settings": {name: value for name, value, _ in self.trainer.config.leaves()},
+            "groups": {"first": self._first_groups, "now": hyperparameters(self.engine.optimizer)},
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+        }
+
+    # Saving
+
+    def save(self, anchor: bool = False, last: bool = False) -> None:
+        """Save this step. `last` is for the end of a launch: it waits, and fails if the save does."""
+        trainer, config, step = self.trainer, self.config, self.trainer.step
+        if self.saver is None:
+            return
+        self.collect()
+        manifest = Manifest(
+            step,
+            anchor=anchor or trainer.finished,
+            milestone=bool(step and config.milestones and step % config.milestones == 0),
+            best_step=trainer._best.step if config.best else None,
+            rollbacks=len(trainer._guard.rollbacks),
+        )
+        self.saver.start(manifest, self._state(), self._guard_needs(), self.start, last)
+        self.saved_step = step
+        trainer._control.saved()
+        if last or not config.background:
+            self.collect(must_succeed=last)
+
+    def _guard_needs(self) -> int | None:
+        guard = self.trainer._guard
+        return guard.needs_before(self.start) if guard.config.rollbacks and not self.trainer.finished else None
+
+    def collect(self, must_succeed: bool = False) -> None:
+        """Wait for the save under way, and tell the hooks of it."""
+        path = self.saver.collect(must_succeed) if self.saver else None
+        if path and (self.config.at_start or path.name != Manifest(self.start).name):
+            self.trainer._call("on_checkpoint", path)
+
+    def begin(self) -> None:
+        """Give a new run its way back to the start, and send on what an earlier launch did not upload."""
+        if self.saver and self.saved_step is None and (self.config.at_start or self.trainer.config.guard.rollbacks):
+            self.save(anchor=True)
+        elif self.saver:
+            needs = self._guard_needs()
+            self.saver.upload(lambda manifests: surplus(manifests, self.config, needs, self.start))
+
+    def drain(self) -> None:
+        if self.saver:
+            self.saver.drain()
+
+    def end(self) -> None:
+        if self.saver and (error := self.saver.finish_uploads()):
+            raise TrainingError(f"The checkpoints are safe on this disk, but not uploaded: {error} Run again to retry.")
+
+    # Resuming
+
+    def resume(self) -> None:
+        """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
+        trainer, folder, finder = self.trainer, self.folder, self.finder
+        newest = None
+        if folder and finder:
+            steps = [manifest.step for manifest in finder.manifests()]
+            if self._restored and max(steps, default=0) <= trainer.step:
+                return
+            self.world.on_main(lambda: finder.remote.check_writable() if finder.remote else None)
+            self.world.on_main(folder.store.clear_drafts)
+            trainer._guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
+            finder.drop_abandoned(trainer._guard.rollbacks)
+            newest = finder.newest()
+        if newest:
+            self._continue(Saved(newest))
+        elif not self._restored:
+            self._refuse_to_overwrite()
+            if self.config.resume:
+                self._branch(Saved(chosen(self.world, self.config.resume)))
+        self._restored = True
+
+    def load_for_scoring(self) -> int:
+        """Give a trainer that has not run the weights it would start from, writing nothing. Returns their step."""
+        if self._restored:
+            return self.trainer.step
+        only = self.trainer.config.eval.only
+        path = None if (only and self.config.resume) or not self.finder else self.finder.newest(tidy=False)
+        path = path or (chosen(self.world, self.config.resume) if self.config.resume else None)
+        if path is None:
+            return 0
+        changes.refuse_other_weights(saved := Saved(path), self.trainer.model)
+        saved.load_weights(self.trainer.model)
+        log.info("Scoring the weights of %s.", path)
+        return read_manifest(path).step
+
+    def _refuse_to_overwrite(self) -> None:
+        if not self.folder:
+            return
+        if self.folder.model.exists():
+            raise UsageError(
+                f"{self.folder.path} holds a finished model and no checkpoint, so a run there would replace it. "
+                f"Choose another --output_dir; to train that model further, add --model.name {self.folder.model}."
+            )
+        if (record := find_record(self.folder.metrics)[0]) and "train/loss" in record:
+            log.warning(
+                "The last launch reached step %d without a checkpoint, so this one starts over.", record["step"]
+            )
+
+    def _continue(self, saved: Saved) -> None:
+        asked, origin = self.config.resume, saved.state["settings"].get("checkpoint.resume")
+        if asked and asked != origin and Path(asked).resolve() != saved.folder.resolve():
+            raise UsageError(
+                f"{saved.folder.parent.parent} already holds a run, which --checkpoint.resume would overwrite. "
+                "Branch into a new --output_dir, or drop that flag to go on with the run."
+            )
+        self._restore(saved, restart=False)
+        self.start, self.saved_step = saved.state["start"], self.trainer.step
+
+    def _branch(self, saved: Saved) -> None:
+        if self.config.weights_only:
+            changes.refuse_other_weights(saved, self.trainer.model)
+            saved.load_weights(self.trainer.model)
+            log.info("Starting from the weights of %s.", saved.folder)
+            return
+        if read_manifest(saved.folder).weights_only:
+            raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
+        self._restore(saved, restart=self.config.restart_data)
+        self.trainer._best.load_state_dict({})  # The best so far is in the other run's folder.
+        self.start = self.trainer.step
+
+    def _restore(self, saved: Saved, restart: bool) -> None:
+        trainer, state = self.trainer, saved.state
+        other_data = self._load(saved, restart)
+        settings = {name: value for name, value, _ in trainer.config.leaves()}
+        changed = changes.changed_settings(state["settings"], settings)
+        if trainer._passed_optimizer:
+            for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
+                changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
+        if trainer.finished:
+            return
+        log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" * (restart or other_data))
+        if changed:
+            rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
+            log.info("Changed settings apply from step %d: %s.", trainer.step + 1, "; ".join(changed))
+            log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
+        if any(change.startswith("schedule.warmup") for change in changed):
+            log.warning("The warm-up stays at %s, as first resolved.", plural(trainer._schedules.warmup, "update"))
+
+    def _load(self, saved: Saved, restart: bool = False) -> bool:
+        """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
+        trainer, engine, state = self.trainer, self.engine, saved.state
+        changes.refuse_other_weights(saved, trainer.model)
+        other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
+
+        def load(*_: Any) -> None:
+            saved.load_weights(trainer.model)
+            saved.load_optimizer(trainer.model, engine.optimizer)
+
+        engine.discard()
+        with through_hook(engine.accelerator, engine.accelerator.register_load_state_pre_hook, load):
+            engine.accelerator.load_state(str(saved.folder))
+        # Some optimizers keep state in their groups. What the user has changed since keeps its new value.
+        groups = state["groups"]["first"], state["groups"]["now"], self._first_groups, engine.optimizer.param_groups
+        for first, now, first_here, group in zip(*groups, strict=True):
+            group.update({key: value for key, value in now.items() if first.get(key) == first_here.get(key)})
+
+        feed, fresh = trainer._feed, restart or other_data
+        feed.seek(state["step"], feed.start if fresh else state["cursor"])
+        trainer._schedules.total = trainer._plan.last_step(feed.step, feed.cursor) or 0
+        for name, part in self._parts().items():
+            if name in state["parts"]:
+                part.load_state_dict(state["parts"][name])
+        if fresh:
+            trainer._guard.forget()
+        return other_data
+
+    def load_best(self) -> None:
+        best = self.trainer._best
+        if self.finder and best.step is not None and best.step != self.trainer.step:
+            if problem := self.finder.problem(best.step):
+                raise TrainingError(
+                    f"The best checkpoint, of step {best.step}, cannot be used: {problem}. "
+                    "Run again with --checkpoint.export last."
+                )
+            Saved(self.finder.store.path(best.step)).load_weights(self.trainer.model)
+            log.info("Ending with the weights of step %d, the best by %s (%.4f).", best.step, best.key, best.score)
+
+    # Rolling back
+
+    def recover(self) -> bool:
+        """Answer bad steps that persist. Returns whether the run has rolled back."""
+        trainer, guard, step = self.trainer, self.trainer._guard, self.trainer.step
+        spikes = guard.only_spikes and guard.in_trouble
+        if spikes and (guard.is_shift(step) or not (self.folder and guard.config.rollbacks)):
+            guard.accept_shift(step)
+            return False
+        self.collect()
+        target = self._way_back() if guard.config.rollbacks else None
+        trouble = f"{plural(guard.streak, 'bad step')} in a row" if guard.in_trouble else "weights that are not finite"
+        if target is None and spikes:
+            guard.accept_shift(step)
+            return False
+        if target is None or guard.exhausted or not (self.folder and self.saver and self.finder):
+            after = f", after {plural(len(guard.rollbacks), 'rollback')}" if guard.rollbacks else ""
+            intact = f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to."
+            raise TrainingError(
+                f"Training stopped at step {step}, with {trouble}{after}. {intact} Look at the data of these steps "
+                "(--skip_batches passes over them), or lower --optim.lr."
+            )
+        folder, rollback = self.folder, guard.decide_rollback(step, read_manifest(target).step)
+        self.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
+        log.warning(
+            "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
+            *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
+        )
+        self.saver.finish_uploads()
+        self.finder.drop_abandoned(guard.rollbacks)
+        self._load(Saved(target))
+        self.saved_step = trainer.step
+        trainer._logs.rewind(trainer.step)
+        return True
+
+    def _way_back(self) -> Path | None:
+        if self.finder is None:
+            return None
+        manifests, before = self.finder.manifests(), self.trainer._guard.needs_before(self.start)
+        while target := way_back(manifests, before):
+            if (problem := self.finder.problem(target.step)) is None:
+                return self.finder.store.path(target.step)
+            log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
+            before = target.step
+        return None

@@ -1,0 +1,201 @@
+"""From a shard's records to tokens, in flat memory however long a document is."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from toolkit.data.config import SourceConfig
+from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, too_large
+from toolkit.data.shards import Shard
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint
+
+PART = 2**15  # A long document is tokenized in parts of about this many characters, side by side.
+BATCH = 2**20
+_CONTEXT = 128
+_BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
+
+
+class Part(NamedTuple):
+    """A document, or a stretch of one."""
+
+    body: str | np.ndarray
+    first: bool = True
+    last: bool = True
+    context: str = ""
+    """The text just before, which is tokenized along with the body and then dropped."""
+
+
+class Chunk(NamedTuple):
+    tokens: np.ndarray
+    starts: np.ndarray
+    """Where documents begin in `tokens`."""
+
+
+def text_schema(config: SourceConfig) -> Schema:
+    choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
+    return Schema(choices, "--data.text_column", plain_text=True)
+
+
+def contents(records: Iterable[Record], losses: Losses) -> Iterator[tuple[Any, str]]:
+    """Each record's text or ids, whole or as an iterator of blocks, and where it is from."""
+    for values, where in records:
+        value = next(iter(values.values()))
+        if isinstance(value, Iterator):
+            head = next(value, "")
+            more = next(value, None)
+            if more is not None or isinstance(head, np.ndarray):
+                yield chain([head], [] if more is None else [more], value), where
+                continue
+            value = head
+        if isinstance(value, list):
+            value = np.array(value) if all(type(item) is int for item in value) else value
+        if isinstance(value, list | dict | bytes):
+            losses.broken(where, f"a {type(value).__name__} where text or token ids should be.")
+        elif isinstance(value, np.ndarray):
+            if len(value) > 1:
+                yield value, where
+            else:
+                losses.counts["empty document"] += 1
+        elif not (text := as_text(value)) or text.isspace():
+            losses.counts["empty document"] += 1
+        elif is_unicode(text):
+            yield text, where
+        else:
+            losses.broken(where, "half of a surrogate pair, which is no character.")
+
+
+def as_text(value: Any) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+class Encoder:
+    """A document is the tokenizer's own encoding of its text, ending in exactly one EOS. Ids stay as they are."""
+
+    def __init__(self, tokenizer: Any, special_tokens: bool = False) -> None:
+        if tokenizer.eos_token_id is None:
+            raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
+        self.tokenizer, self.special_tokens = tokenizer, special_tokens
+        self.eos, self.vocabulary = tokenizer.eos_token_id, max(tokenizer.get_vocab().values()) + 1
+        self.backend = None
+        if hasattr(tokenizer, "backend_tokenizer"):
+            self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.backend.encode_special_tokens = not special_tokens
+        self._is_bytes = False
+        probe = "a é\n"
+        bare, dressed = list(self.ids([probe])[0]), tokenizer(probe)["input_ids"]
+        self._is_bytes = self.vocabulary == 257 and bare == list(probe.encode()) and not special_tokens
+        at = next(at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
+        self.prefix, self.suffix = dressed[:at], [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
+        rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
+        self.fingerprint = fingerprint(rules, self.prefix, self.suffix)
+
+    def ids(self, texts: list[str]) -> list[Any]:
+        if self._is_bytes:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        if self.backend:
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"] if texts else []
+
+    def parts(self, shard: Shard, config: SourceConfig, losses: Losses) -> Iterator[Part]:
+        dtype = config.token_dtype or ("uint16" if self.vocabulary <= 2**16 else "uint32")
+        config = SourceConfig(**{**vars(config), "token_dtype": dtype})
+        for value, where in contents(shard.records(text_schema(config), config, losses), losses):
+            if isinstance(value, np.ndarray):
+                yield Part(self._checked(value, where))
+            elif isinstance(value, str):
+                yield from [Part(value)] if len(value) < 2 * PART else self._cut([value], where)
+            elif isinstance(head := next(value), str):
+                yield from self._cut(chain([head], value), where)
+            else:
+                yield from self._flat(chain([head], value), where)
+
+    def _checked(self, ids: np.ndarray, where: str) -> np.ndarray:
+        if ids.min() < 0 or ids.max() >= self.vocabulary:
+            raise UsageError(
+                f"{where} has the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has "
+                f"{self.vocabulary:,} tokens. Give the --model.tokenizer that made the ids, "
+                "and for a .bin file its --data.token_dtype."
+            )
+        return ids
+
+    def _flat(self, blocks: Iterable[np.ndarray], where: str) -> Iterator[Part]:
+        """In a flat array, a document ends after each EOS."""
+        first = True
+        for block in blocks:
+            for ids in np.split(self._checked(block, where), np.flatnonzero(block == self.eos) + 1):
+                if len(ids):
+                    yield Part(ids, first)
+                    first = ids[-1] == self.eos
+
+    def _cut(self, blocks: Iterable[str], where: str) -> Iterator[Part]:
+        text, context, reach = "", "", PART
+        for block in blocks:
+            text, start = text + block, 0
+            while len(text) - start > reach + PART // 2:
+                if (cut := self._border(text, start + reach)) is None:
+                    if (reach := reach + PART) > RECORD_LIMIT:
+                        raise too_large(where)
+                    continue
+                yield Part(text[start:cut], first=not context, last=False, context=context)
+                context, start, reach = text[cut - _CONTEXT : cut], cut, PART
+            text = text[start:]
+        yield Part(text, first=not context, context=context)
+
+    def _border(self, text: str, near: int) -> int | None:
+        """A place to cut where this tokenizer ends a token anyway, whatever follows."""
+        for pattern in _BORDERS:
+            for _, match in zip(range(16), pattern.finditer(text, near, near + PART // 4), strict=False):
+                cut = match.start()
+                windows = (
+                    text[cut - back : cut + ahead] for back in (_CONTEXT, 2 * _CONTEXT + 1) for ahead in (0, _CONTEXT)
+                )
+                short, short_on, long, long_on = map(list, self.ids(list(windows)))
+                ends_here = short_on[: len(short)] == short and long_on[: len(long)] == long
+                if ends_here and short_on[len(short) :] == long_on[len(long) :]:
+                    return cut
+        return None
+
+    def encode(self, parts: list[Part]) -> Chunk:
+        texts = [part for part in parts if isinstance(part.body, str)]
+        contexts = [part.context for part in texts if part.context]
+        encoded = self.ids([f"{part.context}{part.body}" for part in texts] + contexts)
+        bodies, dropped = iter(encoded[: len(texts)]), iter(encoded[len(texts) :])
+        pieces, starts, size = [], [], 0
+        for part in parts:
+            own = [part.body]
+            if isinstance(part.body, str):
+                ids = next(bodies)[len(next(dropped)) :] if part.context else next(bodies)
+                while part.last and self.special_tokens and len(ids) and ids[-1] == self.eos:
+                    ids = ids[:-1]
+                own = [self.prefix * part.first, ids, self.suffix * part.last]  # type: ignore[list-item]
+            if part.first:
+                starts.append(size)
+            pieces += [np.asarray(piece, np.int32) for piece in own if len(piece)]
+            size += sum(map(len, own))
+        return Chunk(np.concatenate(pieces or [np.empty(0, np.int32)]), np.array(starts, np.int64))
+
+
+def batched(parts: Iterable[Part], size: int = BATCH) -> Iterator[list[Part]]:
+    batch, filled = [], 0
+    for part in parts:
+        batch.append(part)
+        if (filled := filled + len(part.body) + 16) >= size:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch

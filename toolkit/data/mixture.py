@@ -1,0 +1,125 @@
+"""Named sources as one data set: simply joined, or blended by weight."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from toolkit.core.order import Cursor, permute
+from toolkit.core.plan import Plan
+from toolkit.core.seeds import derive
+from toolkit.data.config import weight_at
+
+Weights = Sequence[Mapping[int, float]]
+"""For each source, its weight from each step on."""
+
+
+def deal(positions: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """For each position, whose turn it is and how many turns that source has had before.
+
+    The sources are halved again and again, and each half takes its turns as evenly as whole numbers allow. So every
+    stretch of positions has each source's share to within a row per halving.
+    """
+    if len(weights) == 1 or not len(positions):
+        return np.zeros_like(positions), positions
+    middle = len(weights) // 2
+    before, after = _left(positions, weights), _left(positions + 1, weights)
+    left = after > before
+    sources, turns = np.empty_like(positions), np.empty_like(positions)
+    sources[left], turns[left] = deal(before[left], weights[:middle])
+    sources[~left], turns[~left] = deal((positions - before)[~left], weights[middle:])
+    return sources + middle * ~left, turns
+
+
+def dealt(position: int, weights: Sequence[float]) -> list[int]:
+    """Each source's turns before a position."""
+    if len(weights) == 1 or not position:
+        return [position] * len(weights)
+    left, middle = int(_left(np.array(position), weights)), len(weights) // 2
+    return dealt(left, weights[:middle]) + dealt(position - left, weights[middle:])
+
+
+def _left(positions: np.ndarray, weights: Sequence[float]) -> np.ndarray:
+    return np.floor(positions * (sum(weights[: len(weights) // 2]) / sum(weights)) + 0.5).astype(np.int64)
+
+
+def take_turns(cursor: Cursor, count: int, weights: Weights, step: int) -> tuple[np.ndarray, np.ndarray, Cursor]:
+    """`deal` for the next rows. The cursor holds where the weights last changed, and the turns had by then."""
+    blend, offset = [weight_at(each, step) for each in weights], cursor["offset"]
+    since, before = cursor.get("since", 0), cursor.get("before", [0] * len(blend))
+    if cursor.get("blend", blend) != blend:
+        before = [a + b for a, b in zip(before, dealt(offset - since, cursor["blend"]), strict=True)]
+        since = offset
+    sources, turns = deal(np.arange(count) + offset - since, blend)
+    after = {"epoch": 0, "offset": offset + count, "blend": blend, "since": since, "before": before}
+    return sources, turns + np.array(before)[sources], after
+
+
+class Mixture:
+    """Indexed sources end to end. With `weights`, each source cycles and reshuffles by itself, without end."""
+
+    def __init__(
+        self, parts: Mapping[str, Any], weights: Weights, identity: dict[str, Any], labels: Sequence[str]
+    ) -> None:
+        self.names, self.parts, self.labels = list(parts), list(parts.values()), labels
+        self.weights, self.endless = weights, bool(weights)
+        self.identity = {**identity, "weighted": self.endless}
+        self.offsets = np.cumsum([0, *map(len, self.parts)])
+        if hasattr(self.parts[0], "seq_len"):
+            self.seq_len = self.parts[0].seq_len
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        source = int(np.searchsorted(self.offsets, index, side="right")) - 1
+        row = self.parts[source][index - int(self.offsets[source])]
+        return {**row, "source": source} if len(self.parts) > 1 else row
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return [self[index] for index in indices]
+
+    def row_order(self, seed: int, shuffle: bool) -> "Blend | None":
+        return Blend(self, seed, shuffle) if self.weights else None
+
+    def describe_run(self, plan: Plan, last_step: int | None) -> str:
+        lengths, total = np.diff(self.offsets), plan.rows_until(last_step or 0)
+        if self.weights:
+            rows = planned_rows(self.weights, plan, last_step or 0)
+        else:
+            rows = lengths * min(
+                total / len(self), plan.epochs if plan.epochs and not plan.config.steps_per_epoch else np.inf
+            )
+        lines = []
+        for name, part, label, taken, length in zip(self.names, self.parts, self.labels, rows, lengths, strict=True):
+            named = f"{name}: {taken / rows.sum():.1%} of the rows, from " if len(self.parts) > 1 else ""
+            passes = "1 pass" if taken == length else f"{taken / length:.3g} passes"
+            lines.append(f"{named}{label}: {part.summary()}, {passes}")
+        return "\n".join(lines)
+
+
+def planned_rows(weights: Weights, plan: Plan, last_step: int) -> np.ndarray:
+    """How many rows each source gives over the whole run."""
+    changes = sorted({1, last_step + 1} | {step for each in weights for step in each if 1 < step <= last_step})
+    rows = np.zeros(len(weights))
+    for first, stop in pairwise(changes):
+        blend = [weight_at(each, first) for each in weights]
+        rows += dealt(plan.rows_until(stop - 1) - plan.rows_until(first - 1), blend)
+    return rows
+
+
+class Blend:
+    def __init__(self, mixture: Mixture, seed: int, shuffle: bool) -> None:
+        self.mixture, self.seed, self.shuffle = mixture, seed, shuffle
+
+    def take(self, cursor: Cursor, count: int, step: int) -> tuple[np.ndarray, Cursor]:
+        offsets = self.mixture.offsets
+        sources, turns, cursor = take_turns(cursor, count, self.mixture.weights, step)
+        lengths = np.diff(offsets)
+        cycles, rows = np.divmod(turns, lengths[sources])
+        for source, cycle in set(zip(sources.tolist(), cycles.tolist(), strict=True)) if self.shuffle else ():
+            here = (sources == source) & (cycles == cycle)
+            rows[here] = permute(rows[here], int(lengths[source]), derive(self.seed, "blend", source, cycle))
+        return offsets[sources] + rows, cursor

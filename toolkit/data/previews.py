@@ -1,0 +1,63 @@
+"""Show rows as the model sees them."""
+
+from collections.abc import Iterator
+from itertools import count, groupby, islice
+from typing import Any
+
+from toolkit.console import log, plural
+from toolkit.core.config import TrainConfig
+from toolkit.core.order import Epochs
+from toolkit.core.plan import Plan
+from toolkit.data.corpus import Prepared
+from toolkit.data.rows import IGNORE, Row
+
+LEGEND = "Each ─── starts a document. Tokens inside ⟦ ⟧ are trained on: the model learns to predict them."
+
+
+def preview(data: Prepared, tokenizer: Any, config: Any) -> None:
+    """Say what was prepared, and print the first `config.preview` rows that training would take."""
+    parts = dict(zip(data.sources, getattr(data.train, "parts", ()), strict=False))
+    for name, rows in (*parts.items(), *data.evals.items()):
+        log.info("%s: %s, in %s", name, rows.summary(), plural(len(rows), "row"))
+    if config.preview:
+        log.info("\n%s", LEGEND)
+    shown = next(iter(data.evals.values())) if data.train is None else data.train
+    for index, row in enumerate(islice(_first_rows(shown, config), config.preview), 1):
+        source = f", from {data.sources[row['source']]}" if "source" in row else ""
+        log.info("\n═══ row %d%s: %s\n%s", index, source, *show_row(row, tokenizer))
+
+
+def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
+    if not hasattr(data, "__len__"):
+        yield from data
+        return
+    own = data.row_order(config.seed, config.shuffle) if hasattr(data, "row_order") else None
+    order, cursor = own or Epochs(len(data), config.seed, config.shuffle), {"epoch": 0, "offset": 0}
+    for step in count(1):
+        indices, cursor = order.take(cursor, Plan(config, None, endless=False).batch_size(step), step)
+        yield from (data[index] for index in indices.tolist())
+        if cursor["epoch"]:
+            return
+
+
+def show_row(row: Row, tokenizer: Any) -> tuple[str, str]:
+    ids, targets, positions = (row[key].tolist() for key in ("input_ids", "targets", "position_ids"))
+    documents: list[list[tuple[int, bool]]] = []
+    for index, token in enumerate(ids):
+        if positions[index] == 0:
+            documents.append([])
+        documents[-1].append((token, positions[index] > 0 and targets[index - 1] != IGNORE))
+        if targets[index] != IGNORE and (index + 1 == len(ids) or positions[index + 1] == 0):
+            documents[-1].append((targets[index], True))
+    texts = []
+    for document in documents:
+        tokens, shown, text = [token for token, _ in document], 0, ""
+        end = 0
+        for trained, run in groupby(document, key=lambda pair: pair[1]):
+            end += len(list(run))
+            # Decoded from the start each time, since a token's spelling can depend on what precedes it.
+            whole = tokenizer.decode(tokens[:end])
+            whole = whole if end == len(tokens) else whole.rstrip("\ufffd")
+            text, shown = text + (f"⟦{whole[shown:]}⟧" if trained else whole[shown:]), len(whole)
+        texts.append(f"───\n{text}")
+    return f"{len(ids)} inputs, {sum(target != IGNORE for target in targets)} targets", "\n".join(texts)

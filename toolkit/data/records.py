@@ -1,0 +1,93 @@
+"""What every reader shares: the columns wanted, the records found, and the count of what was not used."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TextIO
+
+from toolkit.console import plural
+from toolkit.errors import UsageError
+
+RECORD_LIMIT = 64 * 2**20
+"""Characters in one line, row or array entry: some twenty times War and Peace. A text file may have any size."""
+
+
+class Record(NamedTuple):
+    values: dict[str, Any]
+    """By the schema's names."""
+    where: str
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns that a recipe can use. Letter case and padding of a name do not matter."""
+
+    choices: Sequence[Sequence[str]]
+    """The first group whose columns are all there is taken."""
+    flags: str
+    """The flags that name other columns."""
+    optional: Sequence[str] = ()
+    plain_text: bool = False
+    """Whether bare text will do, as the first column."""
+
+    def match(self, names: Iterable[Any]) -> dict[str, Any] | None:
+        """Each wanted column's own spelling among `names`."""
+        names = list(names)
+        spellings: dict[str, list[Any]] = {}
+        for name in names:
+            spellings.setdefault(_fold(name), []).append(name)
+        for choice in self.choices:
+            if all(_fold(wanted) in spellings for wanted in choice):
+                present = [wanted for wanted in (*choice, *self.optional) if _fold(wanted) in spellings]
+                return {wanted: _only(wanted, spellings[_fold(wanted)]) for wanted in present}
+        return None
+
+    def lacking(self, names: Iterable[Any]) -> str:
+        found = [str(name)[:40] for name in names]
+        wanted = " and ".join(f'"{name}"' for name in self.choices[0])
+        return f"no {wanted} field (found: {', '.join(found[:12]) or 'none'}). Name it with {self.flags}."
+
+
+def _fold(name: Any) -> str:
+    return str(name).strip().casefold()
+
+
+def _only(wanted: str, spellings: list[Any]) -> Any:
+    exact = spellings if len(spellings) == 1 else [name for name in spellings if name == wanted]
+    if len(exact) != 1:
+        raise UsageError(f'{len(spellings)} columns could be "{wanted}" ({spellings}). Rename all but one.')
+    return exact[0]
+
+
+@dataclass
+class Losses:
+    """Counts what a source held and training does not get."""
+
+    skip_broken: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+    first_broken: str = ""
+
+    def broken(self, where: str, problem: str) -> None:
+        if not self.skip_broken:
+            raise UsageError(f"{where}: {problem} To skip such records and count them, add --data.skip_broken.")
+        self.counts["broken record"] += 1
+        self.first_broken = self.first_broken or f"{where}: {problem}"
+
+    def describe(self) -> str:
+        text = ", ".join(plural(number, kind) for kind, number in self.counts.items() if number)
+        return f"{text} (the first broken one: {self.first_broken})" if self.first_broken else text
+
+
+def too_large(where: str) -> UsageError:
+    return UsageError(
+        f"{where}: a record of more than {RECORD_LIMIT // 2**20} million characters. If it is one document, save it as "
+        "a .txt file, which may have any size; if not, look for a missing quote, bracket or line end."
+    )
+
+
+def lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One past the limit is refused without being read whole."""
+    for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
+        if len(line) > RECORD_LIMIT:
+            raise too_large(f"{name}, line {number}")
+        yield number, line

@@ -1,0 +1,112 @@
+"""Cut tokens into rows. No target crosses a document's border, and none is lost at a row's."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.console import count, plural
+
+IGNORE = -100
+
+Row = dict[str, Any]
+"""`input_ids`, the `targets` that follow each (IGNORE for none), and `position_ids`, which are 0 where a document
+starts. A row of a mixture also has its `source`."""
+
+
+def make_row(tokens: np.ndarray, starts: np.ndarray) -> Row:
+    """The row for n + 1 tokens, of which those at `starts` begin a document."""
+    tokens, starts = tokens.astype(np.int64), starts[starts > 0]
+    targets, origins = tokens[1:].copy(), np.zeros(len(tokens), np.int64)
+    targets[starts - 1], origins[starts] = IGNORE, starts
+    positions = np.arange(len(tokens)) - np.maximum.accumulate(origins)
+    return {"input_ids": tokens[:-1], "targets": targets, "position_ids": positions[:-1]}
+
+
+def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
+    """Rows padded to the longest, with each one's `length`."""
+    lengths = [len(row["input_ids"]) for row in rows]
+    shape = (len(rows), max(lengths))
+    batch = {
+        "input_ids": np.zeros(shape, np.int64),
+        "targets": np.full(shape, IGNORE),
+        "position_ids": np.empty(shape, np.int64),
+    }
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        batch["position_ids"][index, length:] = np.arange(shape[1] - length)  # Padding is a document of its own.
+        for key, values in batch.items():
+            values[index, :length] = row[key]
+    batch["length"] = np.array(lengths)
+    batch |= {key: np.array([row[key] for row in rows]) for key in rows[0] if key not in batch}
+    return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+
+@dataclass
+class Span:
+    """The tokens from `begin` to `end` of anything that has `ids` and `starts`."""
+
+    tokens: Any
+    begin: int
+    end: int
+
+    def starts(self, begin: int, end: int) -> np.ndarray:
+        low, high = np.searchsorted(self.tokens.starts, (begin, end))
+        return self.tokens.starts[low:high]
+
+    def row(self, begin: int, end: int) -> Row:
+        return make_row(self.tokens.ids[begin:end], self.starts(begin, end) - begin)
+
+    def summary(self) -> str:
+        documents = 1 + len(self.starts(self.begin + 1, self.end))
+        return f"{plural(documents, 'document')}, {count(self.end - self.begin)} tokens"
+
+    def split(self, held: int) -> tuple["Span", "Span"]:
+        """Hold out about `held` tokens at the end: from a document's start if one is near, or else from inside one."""
+        cut = self.end - held
+        near = self.starts(max(self.begin + 2, cut - held // 2), cut + held // 2 + 1)
+        if len(near):
+            cut = int(near[np.abs(near - cut).argmin()])
+        return Span(self.tokens, self.begin, cut), Span(self.tokens, cut if len(near) else cut - 1, self.end)
+
+
+class PackedRows:
+    """Training rows of `seq_len` inputs. A document that goes on in the next row restarts its positions there."""
+
+    def __init__(self, span: Span, seq_len: int) -> None:
+        self.span, self.seq_len, self.summary = span, seq_len, span.summary
+
+    def __len__(self) -> int:
+        return -(-(self.span.end - self.span.begin - 1) // self.seq_len)
+
+    def __getitem__(self, index: int) -> Row:
+        begin = self.span.begin + range(len(self))[index] * self.seq_len
+        return self.span.row(begin, min(begin + self.seq_len + 1, self.span.end))
+
+
+class WindowRows:
+    """Evaluation rows. A document that fits a row stays whole; a longer one is cut every `seq_len` targets."""
+
+    def __init__(self, span: Span, seq_len: int) -> None:
+        self.span, self.summary = span, span.summary
+        self.borders, room = array("q"), 0
+        for begin, end in pairwise(chain([span.begin], map(int, span.starts(span.begin + 1, span.end)), [span.end])):
+            for start in range(begin, end - 1, seq_len):
+                targets = min(seq_len, end - 1 - start)
+                if targets > room:
+                    self.borders.append(start)
+                    room = seq_len
+                room -= targets
+        self.borders.append(span.end - 1)
+
+    def __len__(self) -> int:
+        return len(self.borders) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        row = self.span.row(self.borders[index], self.borders[index + 1] + 1)
+        return {key: values[row["targets"] != IGNORE] for key, values in row.items()}

@@ -1,0 +1,128 @@
+"""The reader of CSV and TSV files. Every value stays the text that it is."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
+
+from toolkit.data.config import ReadConfig
+from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, lines, too_large
+from toolkit.errors import UsageError
+
+HEADER_LINES = 50  # How far down the header may stand, below titles and notes.
+SAMPLE = 8 * 2**20
+
+Lines = Iterable[tuple[int, str]]
+
+
+class Header(NamedTuple):
+    names: list[str]
+    separator: str
+    line: int
+    """0 where the names come from a flag."""
+
+
+def read_table(
+    file: TextIO, name: str, schema: Schema, config: ReadConfig, losses: Losses, usual: str = ","
+) -> Iterator[Record]:
+    csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
+    rest, sample, size = lines(file, name), [], 0
+    while size < SAMPLE and (numbered := next(rest, None)):
+        sample.append(numbered)
+        size += len(numbered[1])
+    if not any(line.strip() for _, line in sample):
+        return
+    separators = [usual, *(other for other in ",;\t|" if other != usual)]
+    header = (_named_header if config.columns else _find_header)(sample, separators, schema, config, name)
+    places = {wanted: header.names.index(own) for wanted, own in (schema.match(header.names) or {}).items()}
+    width = len(header.names)
+    quoted = config.quoted
+    if quoted is None:
+        quoted = header.separator != "\t" or _shows_quoting(sample[max(0, header.line - 1) :], width, size < SAMPLE)
+
+    for number, row in _rows(chain(sample[header.line :], rest), header.separator, quoted):
+        where = f"{name}, line {number}"
+        if isinstance(row, csv.Error):
+            if "field limit" in str(row):
+                raise too_large(where)
+            losses.broken(
+                where, f"a quote is not closed properly ({row}). If quotes are text, add --data.quoted false."
+            )
+        elif not any(field.strip() for field in row):
+            continue
+        elif any(field.strip() for field in row[width:]) or len(row) <= max(places.values()):
+            problem = f"{len(row)} fields where there are {width} columns, split at {header.separator!r}."
+            losses.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
+        else:
+            yield Record({wanted: row[place] for wanted, place in places.items()}, where)
+
+
+def _rows(numbered: Lines, separator: str, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Each row with the number of its first line."""
+    numbers: list[int] = []
+
+    def feed() -> Iterator[str]:
+        for number, line in numbered:
+            numbers.append(number)
+            yield line
+
+    reader = csv.reader(
+        feed(), delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    )
+    while True:
+        numbers.clear()
+        try:
+            row: list[str] | csv.Error = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = error
+        yield numbers[0], row
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _find_header(sample: Lines, separators: list[str], schema: Schema, config: ReadConfig, name: str) -> Header:
+    """The first line that has the wanted columns."""
+    for number, line in islice(sample, HEADER_LINES):
+        options = [Header(_split(line, separator), separator, number) for separator in separators]
+        if matching := [option for option in options if schema.match(option.names)]:
+            return max(matching, key=lambda option: len(option.names))
+    top = [_split(line, separator) for _, line in islice(sample, 5) for separator in separators]
+    widest = max(top, key=len)
+    raise UsageError(
+        f"{name}: {schema.lacking(widest)} If the table has no header, name its columns with "
+        "--data.columns, as in --data.columns text,label."
+    )
+
+
+def _named_header(sample: Lines, separators: list[str], schema: Schema, config: ReadConfig, name: str) -> Header:
+    if not schema.match(config.columns):
+        raise UsageError(f"--data.columns has {schema.lacking(config.columns)}")
+    top = [(number, line) for number, line in islice(sample, HEADER_LINES) if line.strip()]
+    width = len(config.columns)
+    separator = max(separators, key=lambda each: sum(len(_split(line, each)) == width for _, line in top) * (width > 1))
+    # The flag may be meant for another file, and this one may have that very header.
+    has_header = [field.strip().casefold() for field in _split(top[0][1], separator)] == [
+        column.casefold() for column in config.columns
+    ]
+    return Header(config.columns, separator, top[0][0] if has_header else 0)
+
+
+def _shows_quoting(sample: list[tuple[int, str]], width: int, whole: bool) -> bool:
+    """Most tab-separated files use no quoting, and a reader that expects it would merge rows at a stray quote.
+
+    It counts as quoted if it reads cleanly that way, and something in it could not have been written otherwise.
+    """
+    rows = [row for _, row in _rows(sample, "\t", quoted=True)]
+    rows = rows if whole else rows[:-1]  # The sample may end inside a field.
+    if any(isinstance(row, csv.Error) or any(row[width:]) for row in rows):
+        return False
+    plain = [line.removesuffix("\n").split("\t") for _, line in sample if line.strip()]
+    enclosed = [field for row in plain for field in row if field.startswith('"')]
+    if not enclosed:
+        return False
+    ragged = any(len(row) != width for row in plain) or (width == 1 and len(rows) < len(plain))
+    return ragged or any('""' in field[1:] for field in enclosed) or all(row[0].startswith('"') for row in plain[:2])

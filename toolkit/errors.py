@@ -1,0 +1,22 @@
+"""The two errors that a recipe reports as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A mistake in settings or input. The message says what, where and the fix. Recipes exit with status 2."""
+
+
+class TrainingError(RuntimeError):
+    """The run cannot go on, for a known reason that the message gives. Recipes exit with status 1."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest known name, or all of them when none is near."""
+    spellings = {option.lower(): option for option in known}
+    if nearest := get_close_matches(name.lower(), spellings, n=1):
+        return f"Did you mean {prefix}{spellings[nearest[0]]}?"
+    if len(spellings) > 24:
+        return "Nothing has a similar name."
+    return f"Choose from: {', '.join(prefix + option for option in spellings.values()) or '(none)'}."

@@ -1,0 +1,5 @@
+"""Metrics, as sums that stay on the device until they are logged."""
+
+from toolkit.metrics.metric import Accuracy, BitsPerByte, Metric, Perplexity, PerSource
+
+__all__ = ["Accuracy", "BitsPerByte", "Metric", "PerSource", "Perplexity"]

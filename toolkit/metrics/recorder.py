@@ -1,0 +1,106 @@
+"""Totals of metrics and recorded values. They stay on the device until someone reads them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from toolkit.errors import UsageError, suggest
+from toolkit.metrics.metric import Metric, ratio
+
+Reduce = Literal["mean", "sum", "max", "l2"]
+Key = tuple[str, str, str]  # (how to combine, whose it is, which part)
+
+_listening: ContextVar[tuple["Recorder", float] | None] = ContextVar("recorder", default=None)
+
+
+def record(name: str, value: Tensor | float, reduce: Reduce = "mean") -> None:
+    """Log a value from a task or a hook, reduced over all calls and ranks since the last log.
+
+    Inside a task's loss, a mean is weighted like the loss. Outside a run nothing is recorded.
+    """
+    if listener := _listening.get():
+        listener[0].record(name, value, reduce, listener[1])
+
+
+class Recorder:
+    def __init__(self, metrics: Sequence[Metric] = ()) -> None:
+        self.metrics = {f"{index}:{type(metric).__name__}": metric for index, metric in enumerate(metrics)}
+        self.totals: dict[Key, Any] = {}
+
+    @contextmanager
+    def listening(self, weight: float = 1.0) -> Iterator[None]:
+        token = _listening.set((self, weight))
+        try:
+            yield
+        finally:
+            _listening.reset(token)
+
+    def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean", weight: float = 1.0) -> None:
+        if reduce not in get_args(Reduce):
+            raise UsageError(f"record({name!r}) cannot reduce by {reduce!r}. {suggest(reduce, get_args(Reduce))}")
+        if not weight:
+            return
+        values = _precise(value)
+        if reduce == "mean":
+            self._add(("mean", name, "total"), values.mean() * weight)
+            self._add(("mean", name, "weight"), weight)
+        else:
+            total = values.max() if reduce == "max" else values.square().sum() if reduce == "l2" else values.sum()
+            self._add((reduce, name, "total"), total)
+
+    def measure(self, outputs: Mapping[str, Any], place: int) -> None:
+        """Add one micro-batch to every metric. `place` is that of its first row, which orders what is listed."""
+        for owner, metric in self.metrics.items():
+            for part, value in metric.measure(outputs).items():
+                self._add(("metric", owner, part), [(place, value)] if isinstance(value, list) else _precise(value))
+
+    def absorb(self, totals: Mapping[Key, Any]) -> None:
+        for key, value in totals.items():
+            self._add(key, value)
+
+    def _add(self, key: Key, value: Any) -> None:
+        known = self.totals.get(key)
+        if isinstance(known, Tensor) and known.device != value.device:  # Totals from a checkpoint are on the CPU.
+            known = known.to(value)
+        if known is None:
+            self.totals[key] = value
+        elif key[0] == "max":
+            self.totals[key] = torch.maximum(known, value)
+        elif isinstance(known, list):
+            known += value
+        else:
+            self.totals[key] = known + value
+
+    def on_host(self) -> dict[Key, Any]:
+        return {key: value.cpu() if isinstance(value, Tensor) else value for key, value in self.totals.items()}
+
+    def compute(self, ranks: Iterable[Mapping[Key, Any]]) -> dict[str, float]:
+        """The values that the totals of all ranks give."""
+        merged = Recorder()
+        for totals in ranks:
+            merged.absorb({key: list(value) if isinstance(value, list) else value for key, value in totals.items()})
+        grouped: dict[tuple[str, str], dict[str, Any]] = {}
+        for (kind, owner, part), value in merged.totals.items():
+            if isinstance(value, list):
+                value = [item for _, items in sorted(value, key=lambda placed: placed[0]) for item in items]
+            grouped.setdefault((kind, owner), {})[part] = value.tolist() if isinstance(value, Tensor) else value
+
+        values: dict[str, float] = {}
+        for (kind, owner), parts in grouped.items():
+            if kind == "mean":
+                values[owner] = ratio(parts["total"], parts["weight"])
+            elif kind != "metric":
+                values[owner] = parts["total"] ** 0.5 if kind == "l2" else parts["total"]
+            elif owner in self.metrics:  # A resumed run may have dropped a metric.
+                values.update(self.metrics[owner].compute(parts))
+        return values
+
+
+def _precise(value: Tensor | float) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    return value.detach().to(torch.float32 if value.device.type == "mps" else torch.float64, copy=True)

@@ -1,0 +1,55 @@
+"""Split a transformers model by its own tensor-parallel plan."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed import DistributedConfig
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+from toolkit.errors import UsageError
+
+_SUMMED = "replicated_with_grad_allreduce"
+_STYLES = {"colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", _SUMMED}
+_INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
+
+
+def split_model(model: Any, mesh: DeviceMesh) -> None:
+    name, config = type(model).__name__, model.config.get_text_config()
+    if not getattr(model.base_model, "tp_plan", None):
+        raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")
+    plan = model._resolve_parallel_plans(DistributedConfig(tp_size=mesh.size()))[0]
+    if unknown := set(plan.values()) - _STYLES:
+        raise UsageError(
+            f"--parallel.tensor: the plan of {name} uses {min(unknown)}, which is not supported. {_INSTEAD}"
+        )
+    for field in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(config, field, None) or 0) % mesh.size():
+            raise UsageError(f"--parallel.tensor {mesh.size()} does not divide the model's {field}, {heads}. Lower it.")
+
+    model._mesh_manager = None
+    apply_tensor_parallelism(model, mesh, {key: style for key, style in plan.items() if style != _SUMMED})
+    for key, module in model.named_modules():
+        if plan.get(key) == _SUMMED:
+            _sum_gradients(module, mesh)
+
+
+def _sum_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
+    """For a whole parameter that sees only this rank's heads.
+
+    transformers sums the accumulated gradient after every pass, which counts the earlier micro-batches again.
+    """
+
+    def add_up(gradient: Tensor) -> Tensor:
+        gradient = gradient.clone()
+        dist.all_reduce(gradient, group=mesh.get_group())
+        return gradient
+
+    def attach(module: nn.Module, args: Any) -> None:  # At each pass, since FSDP2 swaps the parameters.
+        for parameter in module.parameters(recurse=False):
+            if torch.is_grad_enabled() and parameter.requires_grad and not hasattr(parameter, "summed"):
+                parameter.summed = parameter.register_hook(add_up)  # type: ignore[attr-defined]
+
+    module.register_forward_pre_hook(attach)

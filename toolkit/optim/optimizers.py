@@ -1,0 +1,84 @@
+"""Build an optimizer by name, with its parameter groups."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from toolkit.errors import UsageError
+from toolkit.optim import lookup
+from toolkit.optim.muon import Muon, hidden_matrices
+from toolkit.settings import Settings, setting
+
+
+@dataclass
+class OptimConfig(Settings):
+    name: str | None = None
+    """A torch.optim class in any letter case, an import path, or muon (Muon with AdamW). Unset: adamw."""
+    lr: float | None = setting(None, minimum=0)
+    """Peak learning rate. Unset: the optimizer's own."""
+    weight_decay: float | None = setting(None, minimum=0)
+    """Weight decay; norms and biases get none. Unset: the optimizer's own."""
+    max_grad_norm: float = setting(1.0, minimum=0)
+    """Clip gradients to this total norm; 0 turns clipping off."""
+    args: dict[str, Any] = setting(dict)
+    """The optimizer's own arguments, one flag each: --optim.args.eps 1e-6."""
+
+
+def resolve_optimizer(config: OptimConfig) -> tuple[Any, dict[str, Any]]:
+    """The optimizer's class and arguments, checked without a model."""
+    known = {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon}
+    factory = lookup.find("optim", config.name or "adamw", known)
+    if factory is torch.optim.Muon:
+        factory = Muon
+    if not (isinstance(factory, type) and issubclass(factory, Optimizer)):
+        raise UsageError(f"--optim.name {config.name} is not an optimizer class. Name one, such as adamw.")
+    refuse_closure(factory)
+    arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in config.args.items()}
+    accepted = inspect.signature(factory).parameters
+    for name, value in (("lr", config.lr), ("weight_decay", config.weight_decay)):
+        if name in arguments:
+            raise UsageError(f"--optim.args.{name} has a flag of its own. Use --optim.{name}.")
+        if name not in accepted and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+            if value:
+                raise UsageError(f"{factory.__name__} has no {name}. Set --optim.{name} 0, or choose another.")
+        elif value is not None:
+            arguments[name] = value
+    lookup.check_arguments("optim", factory, arguments)
+    return factory, arguments
+
+
+def refuse_closure(cls: type[Optimizer]) -> None:
+    closure = inspect.signature(cls.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(
+            f"{cls.__name__} needs a closure that computes the loss again, which this loop does not offer. "
+            "Choose another --optim.name, such as adamw."
+        )
+
+
+def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
+    """The configured optimizer over the model's trainable parameters, fused where torch can."""
+    factory, arguments = resolve_optimizer(config)
+    matrices = hidden_matrices(model) if issubclass(factory, Muon) else set()
+    in_norms = {p for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
+    groups: dict[str, dict[str, Any]] = {
+        "muon": {"params": [], "muon": True},
+        "decay": {"params": []},
+        "no_decay": {"params": [], "weight_decay": 0.0},
+    }
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            exempt = parameter.ndim < 2 or parameter in in_norms or name.endswith("bias")
+            groups["no_decay" if exempt else "muon" if parameter in matrices else "decay"]["params"].append(parameter)
+    filled = [{**group, "name": name} for name, group in groups.items() if group["params"]]
+    if not filled:
+        raise UsageError("The model has no trainable parameters. Set requires_grad on those that should learn.")
+
+    fusable = all(p.is_floating_point() for group in filled for p in group["params"])
+    if factory in (torch.optim.AdamW, torch.optim.Adam, Muon) and fusable and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+    return lookup.construct("optim", factory, filled, arguments)

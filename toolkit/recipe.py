@@ -1,0 +1,80 @@
+"""What every recipe does around its own job: read flags, meet the other processes, and report errors."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from toolkit.console import is_main, printable
+from toolkit.core.config import TrainConfig
+from toolkit.core.parallel import World, join
+from toolkit.core.parallel.precision import resolve_precision
+from toolkit.errors import TrainingError, UsageError
+from toolkit.files import fingerprint
+from toolkit.flags import parse
+from toolkit.optim.optimizers import resolve_optimizer
+from toolkit.optim.schedules import resolve_schedule
+from toolkit.settings import Settings, field_types, setting
+
+
+@dataclass
+class RecipeConfig(TrainConfig):
+    preview: int = setting(0, minimum=0, neutral=True)
+    """Print this many rows as the model sees them, and exit."""
+    prepare: bool = setting(False, neutral=True)
+    """Only build the token cache, which needs no GPU, and exit."""
+
+
+C = TypeVar("C", bound=RecipeConfig)
+
+
+def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping[str, Any] | None = None) -> None:
+    """Call `main` with the config that the command line gives. A mistake ends the process with status 2."""
+    world = None
+    try:
+        config = parse(config_class, sys.argv[1:], defaults or {}, sys.modules[main.__module__].__doc__ or "")
+        resolve_optimizer(config.optim)
+        resolve_schedule(config.schedule)
+        world = join(config.parallel.timeout)
+        if not (config.preview or config.prepare):
+            resolve_precision(config.precision, world)
+        config.output_dir = config.output_dir or f"runs/{Path(sys.argv[0]).stem}-{experiment_hash(config)}"
+        main(config)
+        world.barrier()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    except (UsageError, TrainingError) as error:
+        _fail(world, f"error: {printable(str(error))}", 2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        _fail(world, "Interrupted. Run the same command again to carry on from the last checkpoint.", 1)
+    except Exception:
+        _fail(world, traceback.format_exc().rstrip(), 1)
+
+
+def _fail(world: World | None, message: str, status: int) -> None:
+    if world:
+        world.report_failure(message, status)
+    else:  # Before the ranks have met they all find the same mistake, and whichever exits first ends the others.
+        print(message if is_main() else f"[rank {os.environ['RANK']}] {message}", file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def experiment_hash(config: Settings) -> str:
+    """Of the settings that shape the result and differ from their defaults, so that a new setting changes no hash."""
+    usual = dict(_defaults(type(config)))
+    shaping = {name: value for name, value, neutral in config.leaves() if not neutral and value != usual[name]}
+    return fingerprint(repr(sorted(shaping.items())))[:8]
+
+
+def _defaults(cls: type[Settings], prefix: str = "") -> Any:
+    for field in fields(cls):
+        kind = field_types(cls)[field.name]
+        if isinstance(kind, type) and issubclass(kind, Settings):
+            yield from _defaults(kind, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.default_factory() if callable(field.default_factory) else field.default

@@ -1,0 +1,146 @@
+"""Try each shortcut on the actual model, against its plain forward pass."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from toolkit.core.evaluation import evaluating
+from toolkit.core.parallel import Layout
+from toolkit.data.rows import collate_rows, make_row
+from toolkit.errors import UsageError
+from toolkit.models import attention
+from toolkit.tasks.decoder import Decoder, Head, head_input, head_logits
+from toolkit.tasks.packing import Packing
+
+Run = Callable[[Callable[[Any], Any]], Any]
+
+_LENGTHS = (5, 3, 6)
+
+
+class Fails(Exception):
+    """Why a shortcut does not hold."""
+
+
+def choose_shortcuts(
+    model: Any, run: Run, layout: Layout, chunked: bool = True, packed: bool = True
+) -> tuple[Decoder, str]:
+    """The fastest decoder that is exact on every rank, and a description of it. `run` wraps each forward pass."""
+    decoder, notes = Decoder(one_call=layout.fsdp), []
+    tolerance = 1e-3 if layout.dtype == torch.float32 else 0.1
+
+    def attempt(check: Callable[[Any], Any]) -> tuple[Any, str | None]:
+        def guarded(model: Any) -> tuple[Any, str | None]:
+            try:
+                return check(model), None
+            except Fails as failure:
+                return None, str(failure)
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                return None, f"trying it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+
+        result, reason = run(guarded)
+        return result, next(filter(None, layout.world.gather(reason)), None)
+
+    with evaluating(model):
+        run(lambda model: _refuse_lookahead(model, tolerance))
+        head, reason = attempt(lambda model: _fit_head(model, tolerance)) if chunked else (None, "it was turned off")
+        decoder.head = None if reason else head
+        notes.append(f"full logits, not the chunked head: {reason}" if reason else "head and loss in chunks")
+
+        usual, reason = model.config._attn_implementation, "it was turned off"
+        for packing in _candidates(model, layout) if packed else ():
+            if packing is Packing.FLAT:
+                model.set_attn_implementation(attention.NAME)
+            trial = replace(decoder, packing=packing)
+            if not (reason := attempt(lambda model, trial=trial: _check_packing(model, trial, tolerance))[1]):  # type: ignore[misc]
+                decoder = trial
+                break
+            model.set_attn_implementation("sdpa" if usual == attention.NAME else usual)
+        notes.append(decoder.packing.value + (f", not packed: {reason}" if reason else ""))
+    return decoder, "\n".join(notes)
+
+
+def _candidates(model: Any, layout: Layout) -> list[Packing]:
+    config = model.config.get_text_config()
+    # A short probe would not show a window that the model's own masks apply.
+    windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    free = model.config._attn_implementation in ("sdpa", attention.NAME) and not getattr(
+        model, "attention_is_chosen", 0
+    )
+    can = free and model._can_set_attn_implementation() and attention.has_fast_kernel(layout.device, layout.dtype)
+    return [Packing.FLAT, Packing.MASKED] if can and not windowed else [Packing.MASKED]
+
+
+def _probe(model: Any, length: int, seed: int) -> Tensor:
+    embedding = model.get_input_embeddings().weight
+    ids = torch.randint(min(embedding.shape[0], 1000), (1, length), generator=torch.Generator().manual_seed(seed))
+    return ids.to(embedding.device)
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
+    return error if math.isfinite(error) else math.inf
+
+
+def _refuse_lookahead(model: Any, tolerance: float) -> None:
+    ids = _probe(model, 6, 0)
+    other = torch.cat([ids[:, :1], _probe(model, 5, 1)], dim=1)
+    first, second = (model(input_ids=each, use_cache=False).logits[0, 0] for each in (ids, other))
+    if tolerance / 4 < _error(first, second) < math.inf:
+        raise UsageError(
+            f"{type(model).__name__} lets a token see later ones, so it would learn to copy its targets. "
+            "Use a causal model; a BERT becomes one with --model.overrides.is_decoder true."
+        )
+
+
+def _fit_head(model: Any, tolerance: float) -> Head:
+    """Find out what happens after the last linear layer, by feeding known values through it."""
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        raise Fails("its head is not a plain linear layer")
+    ids = _probe(model, 2, 0)
+    magnitudes = torch.tensor([1e-3, 1e6, *np.geomspace(0.1, 300, layer.out_features - 2)], dtype=torch.float32)
+    known = torch.stack([magnitudes, -magnitudes]).to(ids.device)
+
+    def substitute(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        torch.set_grad_enabled(True)  # From here on, any parameter that touches the logits shows in their graph.
+        return known[None].clone()
+
+    with torch.no_grad(), layer.register_forward_hook(substitute):
+        logits = model(input_ids=ids, use_cache=False).logits[0]
+    if logits.requires_grad or logits.shape != known.shape:
+        raise Fails("more than a scale or a cap follows its head")
+    slope, far = float(f"{logits[0, 0] / 1e-3:.6g}"), float(f"{logits[0, 1]:.6g}")
+    head = Head(slope, None if math.isclose(far, slope * 1e6, rel_tol=1e-3) else far)
+
+    with head_input(model) as caught:
+        model(input_ids=ids, use_cache=False)
+    chunked = head_logits(model, caught[0][0], head).cast()
+    if not torch.allclose(chunked.finish(known.clone()), logits.float(), rtol=1e-4, atol=0):
+        raise Fails("more than a scale or a cap follows its head")
+    projected = chunked.project(slice(None), chunked.states.new_empty(known.shape))
+    if _error(chunked.finish(projected), model(input_ids=ids, use_cache=False).logits[0]) > tolerance / 4:
+        raise Fails("its head does not give the model's own logits")
+    return head
+
+
+def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise Fails("it takes no position_ids")
+
+    def outputs(decoder: Decoder, first_seed: int) -> Tensor:
+        seeds = (first_seed, 1, 2)
+        tokens = torch.cat([_probe(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
+        batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))])
+        return decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))[0].states
+
+    packed = outputs(decoder, 0)
+    if _error(outputs(decoder, 3)[_LENGTHS[0] :], packed[_LENGTHS[0] :]) > tolerance / 10:
+        raise Fails("one document would leak into the next")
+    if _error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:
+        raise Fails("packed documents give other outputs than separate ones")

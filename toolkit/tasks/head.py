@@ -1,0 +1,174 @@
+"""The output head and its loss, a chunk of positions at a time, so that the full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits per matrix product, and per pass of elementwise work. On a CPU the latter should stay in the cache.
+CHUNK = {"cpu": 2**25, "other": 2**27}
+BLOCK = {"cpu": 2**19, "other": 2**27}
+
+
+@dataclass
+class Logits:
+    """Logits yet to be computed: `cap * tanh(scale * (states @ weight.T + bias) / cap)`.
+
+    Without a `weight`, `states` are the logits themselves.
+    """
+
+    states: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def width(self) -> int:
+        return self.states.shape[1] if self.weight is None else self.weight.shape[0]
+
+    def cast(self) -> "Logits":
+        """Detached, and in the type that autocast would multiply in."""
+        device = self.states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.states.dtype
+        dtype = self.states.dtype if self.weight is None else dtype
+        weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
+        return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap)
+
+    def project(self, rows: slice, out: Tensor) -> Tensor:
+        states = self.states[rows]
+        out = out[: len(states)]
+        if self.weight is None:
+            return out.copy_(states)
+        if self.bias is None:
+            return torch.mm(states, self.weight.T, out=out)
+        return torch.addmm(self.bias, states, self.weight.T, out=out)
+
+    def finish(self, projected: Tensor) -> Tensor:
+        """The logits in fp32 or better. They may share memory with `projected`."""
+        logits = projected.to(torch.promote_types(projected.dtype, torch.float32))
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+class Objective:
+    """A loss for each position, which also gives its own gradient."""
+
+    def begin(self, rows: slice) -> None:
+        """Called before the blocks of each chunk."""
+
+    def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        """The summed loss of these rows, and if asked its gradient with respect to `logits`, which it leaves intact."""
+        raise NotImplementedError
+
+
+class CrossEntropy(Objective):
+    """With label smoothing and z-loss. Each position's plain loss, log partition and top class are kept."""
+
+    def __init__(self, targets: Tensor, smoothing: float = 0.0, z_loss: float = 0.0) -> None:
+        self.targets, self.smoothing, self.z_loss = targets, smoothing, z_loss
+        self.losses, self.partitions = torch.empty(2, len(targets), device=targets.device)
+        self.predictions = torch.empty_like(targets)
+
+    def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        targets, top = self.targets[rows, None], top_class(logits)[:, None]
+        probabilities = logits.softmax(dim=1)
+        # The top class has a probability of at least 1 / width, so this is the log-sum-exp without a second pass.
+        partition = logits.gather(1, top) - probabilities.gather(1, top).log()
+        loss = partition - logits.gather(1, targets)
+        self.losses[rows], self.partitions[rows], self.predictions[rows] = loss[:, 0], partition[:, 0], top[:, 0]
+        if self.smoothing:
+            loss = (1 - self.smoothing) * loss + self.smoothing * (partition - logits.mean(dim=1, keepdim=True))
+        if self.z_loss:
+            loss = loss + self.z_loss * partition.square()
+        if not differentiate:
+            return loss.sum(), None
+        gradient = probabilities.mul_(1 + 2 * self.z_loss * partition) if self.z_loss else probabilities
+        if self.smoothing:
+            gradient.sub_(self.smoothing / logits.shape[1])
+        return loss.sum(), gradient.scatter_add_(1, targets, torch.full_like(loss, self.smoothing - 1))
+
+
+def top_class(logits: Tensor) -> Tensor:
+    # NumPy's argmax uses the CPU's vector instructions, and torch's does not.
+    return torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.device.type == "cpu" else logits.argmax(dim=1)
+
+
+def summed_loss(logits: Logits, objective: Objective) -> Tensor:
+    """The objective summed over all positions, differentiable with respect to the states, weight and bias."""
+    inputs = (logits.states, logits.weight, logits.bias)
+    wanted = tuple(torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs)
+    return _Chunked.apply(*inputs, logits.cast(), objective, wanted)
+
+
+class _Chunked(torch.autograd.Function):
+    """Computes the gradients along with the loss, while each chunk's logits are at hand.
+
+    In fp16 they would underflow without the loss scale, which is known only in the backward pass. There they are
+    computed in a second sweep.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Any, weight: Any, bias: Any, logits: Logits, objective: Objective, wanted: Any
+    ) -> Tensor:
+        later = logits.states.dtype == torch.float16
+        total, ctx.gradients = _sweep(logits, objective, (False,) * 3 if later else wanted)
+        ctx.again = (logits, objective, wanted) if later else None
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.again:
+            logits, objective, wanted = ctx.again
+            return (*_sweep(logits, objective, wanted, incoming)[1], None, None, None)
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if each is None else each.mul_(incoming) for each in gradients), None, None, None)
+
+
+@torch.no_grad()
+def _sweep(
+    logits: Logits, objective: Objective, wanted: tuple[bool, ...], factor: Tensor | None = None
+) -> tuple[Tensor, list[Tensor | None]]:
+    states, weight, width = logits.states, logits.weight, logits.width
+    kind, exact = "cpu" if states.device.type == "cpu" else "other", torch.promote_types(states.dtype, torch.float32)
+    chunks = max(1, -(-len(states) * width // CHUNK[kind]))
+    size, block = max(1, -(-len(states) // chunks)), max(1, BLOCK[kind] // width)
+    buffer, sums = states.new_empty(size, width), [states.new_zeros((), dtype=exact)]
+    d_states = torch.empty_like(states, dtype=exact) if wanted[0] else None
+    d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] and weight is not None else None
+    d_bias = states.new_zeros(width, dtype=exact) if wanted[2] else None
+
+    with torch.autocast(states.device.type, enabled=False):
+        for start in range(0, len(states), size):
+            rows = slice(start, min(start + size, len(states)))
+            chunk = logits.project(rows, buffer)
+            objective.begin(rows)
+            for offset in range(0, len(chunk), block):
+                part = chunk[offset : offset + block]
+                values = logits.finish(part)
+                loss, gradient = objective(values, slice(start + offset, start + offset + len(part)), any(wanted))
+                sums.append(loss)
+                if gradient is not None:
+                    if logits.cap:
+                        gradient.mul_(values.div_(logits.cap).square_().neg_().add_(1))
+                    if logits.scale != 1 or factor is not None:
+                        gradient.mul_(logits.scale * (1 if factor is None else factor))
+                    part.copy_(gradient)  # The chunk's logits turn into their own gradient.
+            if d_states is not None:
+                d_states[rows] = chunk if weight is None else chunk @ weight
+            if d_weight is not None:
+                _accumulate(d_weight, chunk, states[rows])
+            if d_bias is not None:
+                d_bias += chunk.sum(dim=0, dtype=exact)
+    return torch.stack(sums).sum(), [d_states, d_weight, d_bias]
+
+
+def _accumulate(total: Tensor, chunk: Tensor, states: Tensor) -> None:
+    """total += chunk.T @ states, where `total` may be more precise than the product."""
+    if total.dtype == chunk.dtype:
+        total.addmm_(chunk.T, states)
+    else:
+        total.add_(chunk.T @ states)

@@ -1,0 +1,59 @@
+"""Lay a batch's documents out for the model, so that none of them sees another."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.models.attention import Documents
+
+
+class Packing(Enum):
+    FLAT = "documents packed without padding, each attending to itself"
+    MASKED = "documents packed, and kept apart by the attention mask"
+    APART = "each document in a row of its own"
+
+
+class Call(NamedTuple):
+    """One forward pass."""
+
+    inputs: dict[str, Any]
+    tokens: Tensor
+    """Its tokens, as indices into the flattened batch."""
+    slots: Tensor
+    """Where each of those lies in the flattened output."""
+
+
+def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device, one_call: bool) -> list[Call]:
+    """The forward passes for a batch that is on the CPU, so that nothing here waits for the device."""
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    real = (torch.arange(ids.shape[1]) < batch["length"][:, None]).flatten().nonzero()[:, 0]
+    starts = ((positions.flatten()[real] == 0) | (real % ids.shape[1] == 0)).nonzero()[:, 0]
+    lengths = starts.diff(append=torch.tensor([len(real)]))
+
+    def call(tokens: Tensor, slots: Tensor, **inputs: Tensor) -> Call:
+        return Call({name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}, tokens, slots)
+
+    flat, everything = ids.flatten()[real], torch.arange(len(real))
+    if (lengths == lengths[0]).all():  # No padding and no mask: every model's fastest case.
+        return [call(real, everything, input_ids=flat.view(len(lengths), -1))]
+    if packing is Packing.FLAT:
+        # The mask of ones only spares transformers its own search for borders.
+        row = {"input_ids": flat, "position_ids": positions.flatten()[real], "attention_mask": torch.ones_like(flat)}
+        only = call(real, everything, **{name: tensor[None] for name, tensor in row.items()})
+        only.inputs["documents"] = Documents(lengths.tolist(), device)
+        return [only]
+    if packing is Packing.MASKED:
+        return [call(real, real, input_ids=ids, position_ids=positions)]
+
+    # Documents within a factor of two in length share a pass, which bounds the padding.
+    sizes, calls = torch.zeros_like(lengths) if one_call else lengths.log2().ceil(), []
+    for size in sizes.unique():
+        chosen = sizes == size
+        mask = torch.arange(int(lengths[chosen].max())) < lengths[chosen, None]
+        mine = chosen.repeat_interleave(lengths)
+        padded = torch.zeros_like(mask, dtype=ids.dtype).masked_scatter_(mask, flat[mine])
+        calls.append(call(real[mine], mask.flatten().nonzero()[:, 0], input_ids=padded, attention_mask=mask.long()))
+    return calls
