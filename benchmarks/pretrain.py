@@ -116,7 +116,9 @@ def main() -> None:
     if args.all:
         sides |= {
             "transformers.Trainer, compiled": lambda: theirs("compiled"),
-            "transformers.Trainer, tuned allocator": lambda: theirs("eager", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**36)),
+            "transformers.Trainer, tuned allocator": lambda: theirs(
+                "eager", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**36)
+            ),
             "toolkit, compiled": lambda: ours(folder, args.shape, args.precision, args.steps, ["--compile"]),
         }
     with tempfile.TemporaryDirectory() as name:

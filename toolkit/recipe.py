@@ -3,7 +3,8 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,8 +13,8 @@ import torch.distributed as dist
 
 from toolkit.console import is_main, printable
 from toolkit.core.config import TrainConfig
-from toolkit.core.parallel import World, join
 from toolkit.core.parallel.precision import resolve_precision
+from toolkit.core.parallel.world import join, joined
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import fingerprint
 from toolkit.flags import parse
@@ -35,9 +36,8 @@ C = TypeVar("C", bound=RecipeConfig)
 
 def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping[str, Any] | None = None) -> None:
     """Call `main` with the config that the command line gives. A mistake ends the process with status 2."""
-    world = None
-    try:
-        config = parse(config_class, sys.argv[1:], defaults or {}, sys.modules[main.__module__].__doc__ or "")
+    with reporting():
+        config = parse(config_class, sys.argv[1:], defaults or {}, main.__globals__.get("__doc__") or "")
         resolve_optimizer(config.optim)
         resolve_schedule(config.schedule)
         world = join(config.parallel.timeout)
@@ -45,19 +45,26 @@ def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping
             resolve_precision(config.precision, world)
         config.output_dir = config.output_dir or f"runs/{Path(sys.argv[0]).stem}-{experiment_hash(config)}"
         main(config)
-        world.barrier()
-        if dist.is_initialized():
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Around a whole program: the ranks leave together, or an error on any of them ends them all."""
+    try:
+        yield
+        if (world := joined()) and dist.is_initialized():
+            world.barrier()
             dist.destroy_process_group()
     except (UsageError, TrainingError) as error:
-        _fail(world, f"error: {printable(str(error))}", 2 if isinstance(error, UsageError) else 1)
+        _fail(f"error: {printable(str(error))}", 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
-        _fail(world, "Interrupted. Run the same command again to carry on from the last checkpoint.", 1)
+        _fail("Interrupted. Run the same command again to carry on from the last checkpoint.", 1)
     except Exception:
-        _fail(world, traceback.format_exc().rstrip(), 1)
+        _fail(traceback.format_exc().rstrip(), 1)
 
 
-def _fail(world: World | None, message: str, status: int) -> None:
-    if world:
+def _fail(message: str, status: int) -> None:
+    if world := joined():
         world.report_failure(message, status)
     else:  # Before the ranks have met they all find the same mistake, and whichever exits first ends the others.
         print(message if is_main() else f"[rank {os.environ['RANK']}] {message}", file=sys.stderr, flush=True)

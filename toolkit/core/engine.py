@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from toolkit.checkpoint.pieces import local
 from toolkit.console import log
-from toolkit.core.parallel import Layout
+from toolkit.core.parallel import Layout, launcher
 from toolkit.core.parallel.blocks import checkpoint_activations, compile_model
 from toolkit.core.parallel.layout import Split
 from toolkit.errors import UsageError
@@ -65,9 +65,11 @@ class Engine:
         self.layout = _layout or Layout(precision=precision, accelerator=accelerator)
         self.accelerator, self.device = self.layout.accelerator, self.layout.device
         _train_in_fp32(model)
-        if activation_checkpointing:
+        self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
+        self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
+        if self.recomputes:
             checkpoint_activations(model)
-        if compile:
+        if self.compiled:
             compile_model(model)
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._root = self.layout.prepare(model, _split)

@@ -26,7 +26,7 @@ def say_summary(trainer: "Trainer", from_task: Mapping[str, str]) -> None:
         )
         capped = f", at most {plural(config.eval.max_rows, 'row')} scored" if config.eval.max_rows else ""
         lines[name if name not in lines else f"{name} set"] = (size or "an iterable") + capped
-    extras = {"compiled": config.compile, "activation checkpointing": config.activation_checkpointing}
+    extras = {"compiled": trainer.engine.compiled, "activation checkpointing": trainer.engine.recomputes}
     lines["device"] = layout.describe()
     lines["precision"] = ", ".join([layout.precision, *(name for name, used in extras.items() if used)])
     lines |= from_task

@@ -29,9 +29,15 @@ def split_model(model: Any, mesh: DeviceMesh) -> None:
         if (heads := getattr(config, field, None) or 0) % mesh.size():
             raise UsageError(f"--parallel.tensor {mesh.size()} does not divide the model's {field}, {heads}. Lower it.")
 
+    names = {module: key for key, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and head.weight is embedding.weight:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))  # The plan wants two; the layout ties them again.
+        if names[embedding] not in plan:
+            plan = {key: style for key, style in plan.items() if not key.startswith(names[head])}
     model._mesh_manager = None
     apply_tensor_parallelism(model, mesh, {key: style for key, style in plan.items() if style != _SUMMED})
-    for key, module in model.named_modules():
+    for module, key in names.items():
         if plan.get(key) == _SUMMED:
             _sum_gradients(module, mesh)
 

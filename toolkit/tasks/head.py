@@ -9,6 +9,7 @@ from torch import Tensor
 # Logits per matrix product, and per pass of elementwise work. On a CPU the latter should stay in the cache.
 CHUNK = {"cpu": 2**25, "other": 2**27}
 BLOCK = {"cpu": 2**19, "other": 2**27}
+_TILE = 2048  # Rows of the weight's gradient that a CPU adds at a time, for the same reason.
 
 
 @dataclass
@@ -170,5 +171,7 @@ def _accumulate(total: Tensor, chunk: Tensor, states: Tensor) -> None:
     """total += chunk.T @ states, where `total` may be more precise than the product."""
     if total.dtype == chunk.dtype:
         total.addmm_(chunk.T, states)
-    else:
-        total.add_(chunk.T @ states)
+        return
+    tile = _TILE if total.device.type == "cpu" else len(total)
+    for rows, columns in zip(total.split(tile), chunk.split(tile, dim=1), strict=True):
+        rows.add_(columns.T @ states)

@@ -44,6 +44,14 @@ def requested_size(name: str) -> int:
     return int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}_SIZE", "1"))
 
 
+def asks_to_compile() -> bool:
+    return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+
+
+def asks_to_recompute() -> bool:
+    return is_set("FSDP_ACTIVATION_CHECKPOINTING")
+
+
 def refuse_unsupported() -> None:
     if is_set("ACCELERATE_USE_DEEPSPEED"):
         raise UsageError(f"DeepSpeed is not supported. {FSDP2} It shards as ZeRO stage 3 does.")

@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -94,9 +95,13 @@ class World:
 _worlds: dict[int, World] = {}
 
 
+def joined() -> World | None:
+    return _worlds.get(os.getpid())
+
+
 def join(timeout_minutes: float = 30) -> World:
     """Meet the other processes of this launch. Later calls return the same world."""
-    known = _worlds.get(os.getpid())
+    known = joined()
     if known and (known.size == 1 or dist.is_initialized()) and PartialState._shared_state:
         return known
     launcher.refuse_unsupported()
@@ -126,6 +131,11 @@ def join(timeout_minutes: float = 30) -> World:
         if found is None and torch.backends.cuda.is_built() and world.size > 1:
             log.warning("No GPU is visible, so all %d processes run on CPUs.", world.size)
     if store is not None and world.size > 1:
+
+        def report(*error: Any) -> None:
+            world.report_failure("".join(traceback.format_exception(*error)).rstrip(), 1)
+
+        sys.excepthook = report  # For scripts that do not go through `launch`.
         threading.Thread(target=_watch, args=(world.store.clone(),), daemon=True, name="watch-peers").start()
     _worlds[os.getpid()] = world
     return world

@@ -1,0 +1,45 @@
+import logging
+import os
+import runpy
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT, prose
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture
+def said():
+    """The messages so far, as one text."""
+    messages = []
+    handler = logging.Handler(logging.INFO)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("toolkit").addHandler(handler)
+    yield lambda: "\n".join(messages)
+    logging.getLogger("toolkit").removeHandler(handler)
+
+
+@pytest.fixture
+def recipe(monkeypatch, tmp_path):
+    """Run a real recipe in this process, from a folder that holds prose.txt. Returns its exit status."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prose.txt").write_text(prose(3000))
+
+    def run(flags, name="pretrain"):
+        path = str(ROOT / "recipes" / f"{name}.py")
+        monkeypatch.setattr(sys, "argv", [path, *(flags.split() if isinstance(flags, str) else map(str, flags))])
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as exit:
+            return exit.code
+        return 0
+
+    return run

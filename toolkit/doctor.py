@@ -1,0 +1,120 @@
+"""Check a set-up before the queue does: accelerate launch --config_file CONFIG -m toolkit.doctor"""
+
+import platform
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from toolkit.console import log, plural
+from toolkit.core.parallel import Layout, ParallelConfig, World
+from toolkit.core.parallel.sharing import cut_off
+from toolkit.errors import TrainingError
+from toolkit.flags import parse
+from toolkit.recipe import reporting
+from toolkit.settings import Settings, setting
+
+SLOW = 0.6  # A rank below this fraction of the others' median speed is named.
+_PACKAGES = ("torch", "accelerate", "transformers", "tokenizers", "accelerate-toolkit")
+
+
+@dataclass
+class DoctorConfig(Settings):
+    output_dir: str = "runs"
+    """Where runs will be written, which every node must see."""
+    parallel: ParallelConfig = setting(ParallelConfig)
+
+
+def seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """The best time of a few, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        action()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
+
+
+def examine(layout: Layout) -> dict[str, Any]:
+    world, device = layout.world, layout.device
+    side = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, device=device, dtype=layout.dtype)
+    world.barrier()
+    return {
+        "rank": world.rank,
+        "host": socket.gethostname(),
+        "device": f"{device} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device),
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "matrix": 2 * side**3 / seconds(lambda: matrix @ matrix, device, 10) / 1e9,
+        **_links(world),
+    }
+
+
+def _links(world: World) -> dict[str, float]:
+    """GB/s in an all-reduce over all ranks, which is as slow as the slowest, and to the better of two neighbours."""
+    if world.size == 1:
+        return {}
+    values = torch.zeros(2**22 if world.device.type == "cpu" else 2**26, device=world.device)
+    speeds = []
+    for first in range(world.size if world.size > 2 else 1):
+        pair = sorted({first, (first + 1) % world.size})
+        group = dist.new_group(pair)
+        if world.rank in pair:
+            speeds.append(1 / seconds(lambda: dist.all_reduce(values, group=group), world.device, 3))  # noqa: B023
+            dist.destroy_process_group(group)
+    everyone = 1 / seconds(lambda: dist.all_reduce(values), world.device, 3)
+    return {"all-reduce": everyone * values.nbytes / 1e9, "pair": max(speeds) * values.nbytes / 1e9}
+
+
+def findings(ranks: list[dict[str, Any]]) -> list[str]:
+    found = []
+    for rank in ranks:
+        name = f"rank {rank['rank']} on {rank['host']}"
+        for package, own in rank["versions"].items():
+            if own != (first := ranks[0]["versions"][package]):
+                found.append(f"{name} has {package} {own}, and rank 0 has {first}. Install the same everywhere.")
+        for test, what in (("matrix", "multiplies matrices"), ("pair", "all-reduces with its neighbours")):
+            others = [other[test] for other in ranks if other is not rank and test in other]
+            if others and (share := rank[test] / statistics.median(others)) < SLOW:
+                found.append(f"{name} is slow: it {what} at {share:.0%} of the others' speed.")
+    return found
+
+
+def main() -> None:
+    with reporting():
+        config = parse(DoctorConfig, sys.argv[1:], {}, __doc__ or "")
+        layout = Layout(config.parallel)
+        world, ranks = layout.world, layout.world.gather(examine(layout))
+        hosts = len({rank["host"] for rank in ranks})
+        log.info("%s joined, on %s: %s", plural(world.size, "rank"), plural(hosts, "host"), layout.describe())
+        log.info("rank 0 has %s", ", ".join(f"{name} {own}" for name, own in ranks[0]["versions"].items()))
+        for rank in ranks:
+            speeds = f"{rank['matrix']:,.0f} GFLOP/s in {layout.precision}"
+            if "pair" in rank:
+                speeds += f", all-reduce {rank['all-reduce']:.2f} GB/s ({rank['pair']:.2f} with a neighbour)"
+            log.info("rank %d  %s  %s  %s", rank["rank"], rank["host"], rank["device"], speeds)
+
+        problems, folder = findings(ranks), Path(config.output_dir)
+        try:
+            world.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
+            blind = cut_off(world, folder)
+            problems += [f"{rank} does not see {folder}. Put --output_dir on a shared file system." for rank in blind]
+        except OSError as error:
+            problems.append(f"{folder} cannot be written: {error.strerror}. Choose another --output_dir.")
+        if problems:
+            raise TrainingError(f"{plural(len(problems), 'problem')} found:\n  " + "\n  ".join(problems))
+        log.info("All is well: versions agree, no rank is slow, and every rank sees %s.", folder)
+
+
+if __name__ == "__main__":
+    main()
