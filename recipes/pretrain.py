@@ -6,7 +6,7 @@ With no flags, it trains a small Llama for about a minute on text that comes wit
 from dataclasses import dataclass
 
 from toolkit import RecipeConfig, Trainer, launch, setting
-from toolkit.data import Corpus, DataConfig, collate_rows, preview
+from toolkit.data import Corpus, DataConfig, preview
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, BitsPerByte, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer, token_bytes
@@ -38,7 +38,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config.model, corpus)
     data = corpus.prepare(tokenizer, config.seed, config.shuffle)
     if config.preview or config.prepare:
-        preview(data, tokenizer, config)
+        preview(data, config)
         return
 
     model = load_model(config.model, tokenizer, config, config.data.seq_len)
@@ -47,7 +47,7 @@ def main(config: Config) -> None:
         CausalLM(config.loss),
         data.train,
         config,
-        collate=collate_rows,
+        collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), BitsPerByte(token_bytes(tokenizer)), PerSource(data.sources)],
         hooks=[Samples(tokenizer, config.sample), Export(tokenizer)],

@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
     from toolkit.errors import TrainingError, UsageError
     from toolkit.metrics.recorder import record
-    from toolkit.recipe import RecipeConfig, launch
+    from toolkit.recipe import RecipeConfig, ScoredEvalConfig, launch
     from toolkit.settings import Settings, setting
 
 __all__ = [
     "Engine",
     "Hook",
     "RecipeConfig",
+    "ScoredEvalConfig",
     "Settings",
     "Task",
     "TrainConfig",
@@ -39,6 +40,7 @@ _HOMES = {
     "TrainingError": "errors",
     "UsageError": "errors",
     "RecipeConfig": "recipe",
+    "ScoredEvalConfig": "recipe",
     "Settings": "settings",
     "launch": "recipe",
     "setting": "settings",

@@ -42,7 +42,9 @@ def count(number: float) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Words that follow the noun stand after a bar, as in `row| with no text`."""
+    noun, _, rest = noun.partition("|")
+    return f"{number:,} {noun}{'' if number == 1 else 's'}{rest}"
 
 
 class _Terminal(logging.Handler):

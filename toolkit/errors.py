@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
 
 
 class UsageError(ValueError):
@@ -10,6 +12,16 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """The run cannot go on, for a known reason that the message gives. Recipes exit with status 1."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UsageError(
+            f"{purpose} needs {module.partition('.')[0]}. In the toolkit's folder, run: pip install '.[{extra}]'"
+        ) from None
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

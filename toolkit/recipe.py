@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from toolkit.console import is_main, printable
 from toolkit.core.config import TrainConfig
+from toolkit.core.evaluation import EvalConfig
 from toolkit.core.parallel.precision import resolve_precision
 from toolkit.core.parallel.world import join, joined
 from toolkit.errors import TrainingError, UsageError
@@ -29,6 +30,18 @@ class RecipeConfig(TrainConfig):
     """Print this many rows as the model sees them, and exit."""
     prepare: bool = setting(False, neutral=True)
     """Only build the token cache, which needs no GPU, and exit."""
+
+    def require(self, needs: Mapping[str, object], example: str) -> None:
+        """Say what the recipe needs, where one of `needs` (a description, and the setting) is not given."""
+        if missing := [description for description, value in needs.items() if not value]:
+            command = f"accelerate launch {sys.argv[0]} {example}"
+            raise UsageError(f"This recipe needs {', and '.join(missing)}. For example:\n  {command}")
+
+
+@dataclass
+class ScoredEvalConfig(EvalConfig):
+    metrics: list[str] = setting(list, neutral=True)
+    """Built-in names (rouge, bleu, exact_match, accuracy, f1), paths of `evaluate` scripts, or names on the Hub."""
 
 
 C = TypeVar("C", bound=RecipeConfig)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from toolkit.checkpoint import values
-from toolkit.checkpoint.tensors import Reader, Shard
+from toolkit.checkpoint.tensors import Reader, Shard, Staging
 
 STATE = "state.json"
 
@@ -40,7 +40,12 @@ class Snapshot:
     """One rank's part of a checkpoint, taken at once and written later."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, state: dict[str, Any], owns: Callable[[Tensor], bool], copy: bool
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        state: dict[str, Any],
+        owns: Callable[[Tensor], bool],
+        staging: Staging | None,
     ) -> None:
         moments: dict[str, Tensor] = {}
         others: dict[str, Tensor] = {}
@@ -51,8 +56,11 @@ class Snapshot:
             "model": values.encode(extra, others, "model"),
             "optimizer": values.encode(by_name, moments, "optimizer"),
         }
-        kinds = {"weights": weights(model), "optimizer": moments, "state": others}
-        self.shards = {kind: Shard(tensors, owns, copy) for kind, tensors in kinds.items()}
+        self.shards = {
+            "weights": Shard(weights(model), owns, staging.take if staging else None),
+            "optimizer": Shard(moments, owns, staging.take if staging else None),
+            "state": Shard(others, owns, lambda like: torch.empty(like.shape, dtype=like.dtype)),  # Its shapes vary.
+        }
 
     def write(self, folder: Path, rank: int) -> list[Path]:
         paths = [folder / f"{kind}-{rank}.safetensors" for kind in self.shards]

@@ -26,8 +26,9 @@ class CheckpointConfig(Settings):
     """Keep the checkpoint that is best by this metric, such as loss or eval/validation/accuracy."""
     best_mode: Literal["min", "max"] | None = None
     """Which way is better. Unset: min for a loss, perplexity or bits per byte, max for other built-in metrics."""
-    export: Literal["last", "best"] = "last"
-    """The weights that a finished run ends with, scores on the test set, and exports."""
+    export: Literal["last", "best"] | None = None
+    """The weights that a finished run ends with, scores on the test set, and exports. Unset: the best where
+    checkpoint.best is set, or else the last."""
     background: bool = setting(True, neutral=True)
     """Write while training goes on, from a copy in host memory."""
     upload: str | None = setting(None, neutral=True)
@@ -45,6 +46,10 @@ class CheckpointConfig(Settings):
             raise SettingError("weights_only", "needs --checkpoint.resume, the checkpoint to take them from.")
         if self.export == "best" and not self.best:
             raise SettingError("export", "best needs --checkpoint.best, the metric that decides.")
+
+    @property
+    def ends_with_best(self) -> bool:
+        return bool(self.best) and self.export != "last"
 
 
 class Surplus(NamedTuple):

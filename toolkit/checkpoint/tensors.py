@@ -1,8 +1,8 @@
 """Named tensors in safetensors files, one file per rank, readable on any other layout."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,35 @@ from toolkit.checkpoint.pieces import Piece, local, piece_of
 from toolkit.errors import TrainingError
 
 
-class Shard:
-    """The pieces that one rank writes. With `copy`, training may change the originals meanwhile."""
+class Staging:
+    """Host memory for a save's copy, kept for the next: touching new memory takes several times as long as copying."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], owns: Callable[[Tensor], bool], copy: bool) -> None:
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        self._used: Counter[tuple[Any, ...]] = Counter()
+
+    def take(self, like: Tensor) -> Tensor:
+        key = (like.shape, like.dtype)
+        if self._used[key] == len(self._buffers[key]):
+            self._buffers[key].append(torch.empty(like.shape, dtype=like.dtype))
+        self._used[key] += 1
+        return self._buffers[key][self._used[key] - 1]
+
+    def release(self) -> None:
+        self._used.clear()
+
+    def warm(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.take(tensor).zero_()
+        self.release()
+
+
+class Shard:
+    """The pieces that one rank writes. With a `place` to copy each to, training may change the originals meanwhile."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], owns: Callable[[Tensor], bool], place: Callable[[Tensor], Tensor] | None
+    ) -> None:
         self.tensors, self.pieces = {}, {}
         storages = set()
         for name, tensor in tensors.items():
@@ -29,7 +54,7 @@ class Shard:
                 held = local(tensor)
                 shared = held.untyped_storage().data_ptr() in storages  # safetensors refuses two views of one storage.
                 storages.add(held.untyped_storage().data_ptr())
-                self.tensors[name] = held.to("cpu", copy=copy or shared).contiguous()
+                self.tensors[name] = place(held).copy_(held) if place else held.to("cpu", copy=shared).contiguous()
                 self.pieces[name] = piece_of(tensor)
 
     def write(self, path: Path) -> None:

@@ -54,8 +54,9 @@ def refuse_other_run(saved: Saved, identity: Mapping[str, Mapping[str, Any]], ma
     weights_only = f"--checkpoint.resume {saved.folder} --checkpoint.weights_only, with a new --output_dir"
     for part in ("model", "optimizer"):
         if found := differences(before[part], identity[part]):
+            what = "model or teacher" if "teacher" in before[part] else part
             raise UsageError(
-                f"{saved.folder} was trained with another {part} ({'; '.join(found)}). Undo that change, or start "
+                f"{saved.folder} was trained with another {what} ({'; '.join(found)}). Undo that change, or start "
                 f"from its weights alone: {weights_only}."
             )
     found = differences(before["data"], identity["data"])

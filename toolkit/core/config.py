@@ -49,6 +49,8 @@ class TrainConfig(Settings):
     """Recompute each block's activations in the backward pass, to save memory."""
     deterministic: bool = setting(False, neutral=True)
     """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
+    tune_allocator: bool = setting(True, neutral=True)
+    """On a CPU under glibc, keep freed memory in the process instead of returning it, which is much faster."""
     optim: OptimConfig = setting(OptimConfig)
     schedule: ScheduleConfig = setting(ScheduleConfig)
     beta2: Beta2Config = setting(Beta2Config)

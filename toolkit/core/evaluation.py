@@ -56,12 +56,13 @@ class Evaluator:
         for name, data in self.sets.items():
             if indexed_length(data) is None and isinstance(data, Iterator):
                 raise UsageError(f"The evaluation set {name!r} can be read only once. Pass a list, or a class.")
+        self.listed: dict[str, dict[str, list[Any]]] = {}
         self.tests = [name for name in self.sets if name.partition(".")[0] == "test"]
         """Scored only once, at the end, with the weights that the run ends with."""
         self.regular = [name for name in self.sets if name not in self.tests]
 
     def score(self, names: Sequence[str], limit: int | None = None) -> dict[str, float]:
-        scores = {}
+        scores, self.listed = {}, {}
         with evaluating(self.engine.model), seeds.seeded(0, self.engine.device):
             for name in names:
                 with explaining_memory("--eval.batch_size (unset, it follows --micro_batch_size)"):
@@ -100,6 +101,7 @@ class Evaluator:
             finally:
                 feed.rest()
         values = recorder.compute(layout.gather_data_ranks(recorder.on_host()))
+        self.listed[name] = recorder.listed
         if "loss" not in values:
             raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")
         return {"loss": values.pop("loss"), **values}

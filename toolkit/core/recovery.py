@@ -1,5 +1,6 @@
 """The Trainer's state: saving it, resuming from it, and rolling back to it."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from toolkit.core import changes
 from toolkit.core.finding import Finder, chosen
 from toolkit.core.hook import by_name
 from toolkit.core.logs import find_record
-from toolkit.core.saving import Saver, through_hook
+from toolkit.core.saving import Retain, Saver, through_hook
 from toolkit.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
@@ -82,15 +83,17 @@ class Recovery:
             best_step=trainer._best.step if config.best else None,
             rollbacks=len(trainer._guard.rollbacks),
         )
-        self.saver.start(manifest, self._state(), self._guard_needs(), self.start, last)
+        # The start's checkpoint is not worth keeping a copy's memory for.
+        self.saver.start(manifest, self._state(), self._retain(), wait=last or step == self.start)
         self.saved_step = step
         trainer._control.saved()
         if last or not config.background:
             self.collect(must_succeed=last)
 
-    def _guard_needs(self) -> int | None:
+    def _retain(self) -> Retain:
         guard = self.trainer._guard
-        return guard.needs_before(self.start) if guard.config.rollbacks and not self.trainer.finished else None
+        needs = guard.needs_before(self.start) if guard.config.rollbacks and not self.trainer.finished else None
+        return partial(surplus, config=self.config, guard_needs=needs, start=self.start)
 
     def collect(self, must_succeed: bool = False) -> None:
         """Wait for the save under way, and tell the hooks of it."""
@@ -103,8 +106,7 @@ class Recovery:
         if self.saver and self.saved_step is None and (self.config.at_start or self.trainer.config.guard.rollbacks):
             self.save(anchor=True)
         elif self.saver:
-            needs = self._guard_needs()
-            self.saver.upload(lambda manifests: surplus(manifests, self.config, needs, self.start))
+            self.saver.upload(self._retain())
 
     def drain(self) -> None:
         if self.saver:

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from torch import Tensor
 
-from toolkit.checkpoint.contents import Snapshot
+from toolkit.checkpoint.contents import Snapshot, weights
+from toolkit.checkpoint.pieces import local
+from toolkit.checkpoint.tensors import Staging
 from toolkit.checkpoint.remote import Remote
-from toolkit.checkpoint.retention import CheckpointConfig, Surplus, surplus
+from toolkit.checkpoint.retention import CheckpointConfig, Surplus
 from toolkit.checkpoint.store import Manifest, describe_file
 from toolkit.console import log
 from toolkit.core.engine import Engine
@@ -52,27 +55,41 @@ class Saver:
         self._uploading: int | None = None
         self._pruning = threading.Lock()
         self._failures = 0
+        self._staging = Staging()
+        self._warming: Future[None] | None = None
 
     @property
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def start(self, manifest: Manifest, state: dict[str, Any], guard_needs: int | None, start: int, last: bool) -> None:
-        """Copy the state and have it written. The `last` save of a launch is not copied: nothing will change it."""
+    def expect(self) -> None:
+        """A save is near: have the memory for its copy made ready meanwhile."""
+        if self.config.background and not (self._warming or self._writing):
+            states = (value for state in self.engine.optimizer.state.values() for value in state.values())
+            tensors = [each for each in (*weights(self.engine.model).values(), *states) if isinstance(each, Tensor)]
+            self._warming = self._writer.submit(
+                self._staging.warm, [local(t) for t in tensors if self.engine.layout.owns(t)]
+            )
+
+    def start(self, manifest: Manifest, state: dict[str, Any], retain: Retain, wait: bool) -> None:
+        """Copy the state and have it written; or `wait` for it to be written from where it is."""
         engine, accelerator, draft = self.engine, self.engine.accelerator, self.store.draft(manifest.step)
-        background = self.config.background and not last
+        background = self.config.background and not wait
+        staging = self._staging if background else None
+        if self._warming:
+            self._warming.result()
+        self._staging.release()
         taken: list[Snapshot] = []
         problem = None
 
         def take(*_: Any) -> None:
-            taken.append(Snapshot(engine.model, engine.optimizer, state, engine.layout.owns, copy=background))
+            taken.append(Snapshot(engine.model, engine.optimizer, state, engine.layout.owns, staging))
 
         try:
             with through_hook(accelerator, accelerator.register_save_state_pre_hook, take):
                 accelerator.save_state(str(draft))
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
             problem = str(error)
-        retain = lambda manifests: surplus(manifests, self.config, guard_needs, start)  # noqa: E731
         self._writing = self._writer.submit(self._write, manifest, taken, problem, retain)
         if not background:
             self._writing.exception()

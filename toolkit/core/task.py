@@ -1,6 +1,6 @@
 """What the loop asks of a training objective."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from toolkit.errors import UsageError
+from toolkit.metrics import Metric
 
 if TYPE_CHECKING:
     from toolkit.core.engine import Engine
@@ -18,6 +19,9 @@ Loss = Tensor | tuple[Tensor, Mapping[str, Any]]
 
 class Task:
     """Turns a model and a micro-batch into a loss. It is no module, so what it holds is not trained or saved."""
+
+    metrics: Sequence[Metric] = ()
+    """Metrics that always go with this task."""
 
     def loss(self, model: Any, batch: Any) -> Loss:
         """The mean loss of the micro-batch, alone or with a dictionary of outputs for the metrics."""

@@ -27,6 +27,7 @@ from toolkit.core.guard import Guard
 from toolkit.core.hook import Hook, Step, overrides
 from toolkit.core.logs import Logs, find_record, say_scores
 from toolkit.core.parallel import Layout
+from toolkit.core.parallel.allocator import keep_freed_memory
 from toolkit.core.parallel.sharing import claim
 from toolkit.core.passes import explaining_memory, forward, plan_passes
 from toolkit.core.plan import Plan
@@ -70,6 +71,8 @@ class Trainer:
             torch.use_deterministic_algorithms(True)
 
         layout = Layout(config.parallel, config.precision, accelerator)
+        if config.tune_allocator and layout.device.type == "cpu":
+            keep_freed_memory()
         self._feed = Feed(
             [None] if data is None and config.eval.only else data,
             collate,
@@ -100,6 +103,7 @@ class Trainer:
         )
         with seeds.seeded(config.seed, layout.device):
             self._task_summary = self.task.setup(self.engine)
+        metrics = [*metrics, *self.task.metrics]
         self._evaluator = Evaluator(self.engine, self.task, evals, collate, metrics, config)
         self._best = Best(config, self._evaluator)
         self._tally = Tally(metrics, layout)
@@ -132,7 +136,12 @@ class Trainer:
     @property
     def final_step(self) -> int:
         """The step whose weights a finished run ends with."""
-        return (self._best.step if self.config.checkpoint.export == "best" else None) or self.step
+        return (self._best.step if self.config.checkpoint.ends_with_best and self.folder else None) or self.step
+
+    @property
+    def listed(self) -> dict[str, dict[str, list[Any]]]:
+        """For each set in the last evaluation, the lists that metrics gathered, in row order."""
+        return self._evaluator.listed
 
     def fit(self) -> dict[str, float]:
         """Train until the run finishes or is stopped. Returns the last step's metrics."""
@@ -245,6 +254,8 @@ class Trainer:
         anchor = _due(number, config.checkpoint.every)
         if anchor or self.finished or stop or save or improved or _due(number, config.checkpoint.milestones):
             self._recovery.save(anchor, last=self.finished or bool(stop))
+        elif self._recovery.saver and -number % (config.checkpoint.every or math.inf) <= 8:
+            self._recovery.saver.expect()
         return stop
 
     def _evaluate(self, names: Sequence[str]) -> dict[str, float]:
@@ -323,7 +334,7 @@ class Trainer:
             log.warning("The data ran out at step %d, short of the plan, and cannot be read again.", self.step)
         unscored = [name for name in self._evaluator.sets if f"eval/{name}/loss" not in self.metrics]
         scores = self._evaluate([name for name in unscored if name in self._evaluator.regular])
-        if self.config.checkpoint.export == "best":
+        if self.config.checkpoint.ends_with_best and self.folder:
             self._recovery.load_best()
         scores |= self._evaluate([name for name in unscored if name in self._evaluator.tests])
         if scores:

@@ -15,6 +15,17 @@ from toolkit.settings import SettingError, Settings, convert, setting
 class ReadConfig(Settings):
     text_column: str | None = None
     """The column or JSON field that holds the text. Unset: text, or else input_ids."""
+    prompt_column: str | None = None
+    """In fine-tuning, the column with the input; a dot reaches inside one, as in translation.en. Unset: a usual name,
+    such as prompt or question."""
+    completion_column: str | None = None
+    """In fine-tuning, the column with the answer. Unset: a usual name, such as completion or answer."""
+    messages_column: str | None = None
+    """In fine-tuning, the column with a conversation. Unset: messages or conversations."""
+    label_column: str | None = None
+    """In classification, the column with the class. Unset: label."""
+    pair_column: str | None = None
+    """In classification, the column with the second text of a pair."""
     columns: list[str] = setting(list)
     """Column names for a CSV or TSV file that has no header, as in text,label."""
     encoding: str = "utf-8"
@@ -34,6 +45,13 @@ class ReadConfig(Settings):
     """The config of a Hub data set."""
     split: str | None = None
     """The split of a Hub or saved data set to train on. Unset: train. Other sets take the split of their own name."""
+
+    def refuse_unused(self, *used: str) -> None:
+        """A column that the recipe does not read was surely meant for something."""
+        for kind in ("text", "prompt", "completion", "messages", "label", "pair"):
+            if kind not in used and getattr(self, f"{kind}_column"):
+                flags = ", ".join(f"--data.{each}_column" for each in used)
+                raise SettingError(f"data.{kind}_column", f"is not read by this recipe, which has {flags}.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,9 +92,9 @@ class DataConfig(ReadConfig):
     """Like train. It is scored once, at the end."""
     holdout: float | None = setting(None, minimum=0, below=1)
     """The fraction of each source to hold out when there is no validation data; 0 for none. Unset: 0.05, up to
-    a million tokens."""
+    a million tokens or 2,000 examples."""
     seq_len: int = setting(256, minimum=1)
-    """Input tokens per row."""
+    """Input tokens per row. A longer example is cut, and counted."""
     streaming: bool = False
     """Read and tokenize the training data as the run goes, for a corpus too large to prepare."""
     shuffle_buffer: int = setting(10_000, minimum=1)
@@ -116,6 +134,14 @@ class DataConfig(ReadConfig):
                 raise SettingError(".".join([role, *[str(name)] * named, error.name]), error.problem) from None
             found[str(name)] = source
         return found
+
+    @property
+    def given(self) -> bool:
+        return any(source is not None for source in (self.train, self.validation, self.test))
+
+    @property
+    def has_validation(self) -> bool:
+        return self.validation is not None or (self.train is not None and self.holdout != 0)
 
     @property
     def cache(self) -> Path:

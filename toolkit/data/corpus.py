@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,34 +14,17 @@ from toolkit.data.config import DataConfig
 from toolkit.data.demo import python_text
 from toolkit.data.documents import Encoder, contents, text_schema
 from toolkit.data.mixture import Mixture
+from toolkit.data.prepared import HOLDOUT, Prepared, find_sources, set_name
+from toolkit.data.previews import show_row
 from toolkit.data.records import Losses
-from toolkit.data.rows import PackedRows, Span, WindowRows
+from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
 from toolkit.data.sources import Source, reading
 from toolkit.data.stream import Stop, Stream, marked, read_chunks, unmarked
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
-HOLDOUT, HOLDOUT_CAP = 0.05, 1_000_000
+HOLDOUT_CAP = 1_000_000
 STREAM_HEAD = 2_000_000  # A stream's size is unknown, so its holdout is a fraction of this many first tokens.
-
-
-class Prepared(NamedTuple):
-    train: Any
-    """None when there is no training data."""
-    evals: dict[str, Any]
-    sources: list[str]
-
-
-def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
-    """The training sources and the evaluation sets. Whatever is missing is reported here, before any slow work."""
-    train = [Source(name, "train", own, config.streaming) for name, own in config.sources("train").items()]
-    evals = [Source(name, role, own) for role in ("validation", "test") for name, own in config.sources(role).items()]
-    return train, evals
-
-
-def set_name(source: Source) -> str:
-    """An evaluation set's name. Every test set's starts with `test`, which holds it back until the end."""
-    return f"test.{source.name}" if source.role == "test" and source.name != "test" else source.name
 
 
 class Corpus:
@@ -86,7 +70,7 @@ class Corpus:
                         yield block
 
     def prepare(self, tokenizer: Any, seed: int = 0, shuffle: bool = True) -> Prepared:
-        """Rows for `Trainer`, to be collated by `collate_rows`. A stream takes its order from `seed` and `shuffle`."""
+        """Rows for `Trainer`. A stream takes its order from `seed` and `shuffle`."""
         config = self.config
         sources = self.evals + ([] if self._only_evals else self.train)
         encoders = {literal: Encoder(tokenizer, literal) for literal in {s.config.special_tokens for s in sources}}
@@ -98,7 +82,9 @@ class Corpus:
         spans = {"validation" if len(self.train) == 1 else source.name: span for source, span in held.items()}
         spans |= {set_name(source): self._span(source) for source in self.evals}
         evals = {name: WindowRows(span, config.seq_len) for name, span in spans.items()}
-        return Prepared(train, evals, [source.name for source in self.train])
+        return Prepared(
+            train, evals, [source.name for source in self.train], collate_rows, partial(show_row, tokenizer)
+        )
 
     def _span(self, source: Source) -> Span:
         tokens: Tokens = tokenized(source, self._encoders[source], self.config.cache)

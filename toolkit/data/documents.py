@@ -37,6 +37,7 @@ class Chunk(NamedTuple):
 
 
 def text_schema(config: SourceConfig) -> Schema:
+    config.refuse_unused("text")
     choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
     return Schema(choices, "--data.text_column", plain_text=True)
 
@@ -111,6 +112,12 @@ class Encoder:
         options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
         return self.tokenizer(texts, **options)["input_ids"] if texts else []
 
+    def _ids_at_once(self, text: str) -> list[int]:
+        """On this thread: a batch would queue behind the large ones that keep the tokenizer's threads busy."""
+        if self.backend and not self._is_bytes:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        return list(self.ids([text])[0])
+
     def parts(self, shard: Shard, config: SourceConfig, losses: Losses) -> Iterator[Part]:
         dtype = config.token_dtype or ("uint16" if self.vocabulary <= 2**16 else "uint32")
         config = SourceConfig(**{**vars(config), "token_dtype": dtype})
@@ -164,7 +171,7 @@ class Encoder:
                 windows = (
                     text[cut - back : cut + ahead] for back in (_CONTEXT, 2 * _CONTEXT + 1) for ahead in (0, _CONTEXT)
                 )
-                short, short_on, long, long_on = map(list, self.ids(list(windows)))
+                short, short_on, long, long_on = map(self._ids_at_once, windows)
                 ends_here = short_on[: len(short)] == short and long_on[: len(long)] == long
                 if ends_here and short_on[len(short) :] == long_on[len(long) :]:
                     return cut

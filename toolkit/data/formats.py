@@ -12,8 +12,19 @@ from toolkit.errors import UsageError
 
 BLOCK = 2**18
 
-# A number in a text field is text, so 1.50 must not become 1.5. Raw tabs inside strings are common, and harmless.
-_JSON = json.JSONDecoder(parse_float=str, parse_constant=str, strict=False)
+
+class _Number(float):
+    """A number that remembers its spelling: in a text field, 1.50 must not become 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+# Raw tabs inside strings are common, and harmless. NaN is how pandas writes a missing value.
+_JSON = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None, strict=False)
 _SPACE = re.compile(r"\s*")
 
 

@@ -8,13 +8,13 @@ from toolkit.console import log, plural
 from toolkit.core.config import TrainConfig
 from toolkit.core.order import Epochs
 from toolkit.core.plan import Plan
-from toolkit.data.corpus import Prepared
+from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, Row
 
 LEGEND = "Each ─── starts a document. Tokens inside ⟦ ⟧ are trained on: the model learns to predict them."
 
 
-def preview(data: Prepared, tokenizer: Any, config: Any) -> None:
+def preview(data: Prepared, config: Any) -> None:
     """Say what was prepared, and print the first `config.preview` rows that training would take."""
     parts = dict(zip(data.sources, getattr(data.train, "parts", ()), strict=False))
     for name, rows in (*parts.items(), *data.evals.items()):
@@ -24,7 +24,7 @@ def preview(data: Prepared, tokenizer: Any, config: Any) -> None:
     shown = next(iter(data.evals.values())) if data.train is None else data.train
     for index, row in enumerate(islice(_first_rows(shown, config), config.preview), 1):
         source = f", from {data.sources[row['source']]}" if "source" in row else ""
-        log.info("\n═══ row %d%s: %s\n%s", index, source, *show_row(row, tokenizer))
+        log.info("\n═══ row %d%s: %s\n%s", index, source, *data.show(row))
 
 
 def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
@@ -40,7 +40,7 @@ def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
             return
 
 
-def show_row(row: Row, tokenizer: Any) -> tuple[str, str]:
+def show_row(tokenizer: Any, row: Row) -> tuple[str, str]:
     ids, targets, positions = (row[key].tolist() for key in ("input_ids", "targets", "position_ids"))
     documents: list[list[tuple[int, bool]]] = []
     for index, token in enumerate(ids):
@@ -51,8 +51,7 @@ def show_row(row: Row, tokenizer: Any) -> tuple[str, str]:
             documents[-1].append((targets[index], True))
     texts = []
     for document in documents:
-        tokens, shown, text = [token for token, _ in document], 0, ""
-        end = 0
+        tokens, end, shown, text = [token for token, _ in document], 0, 0, ""
         for trained, run in groupby(document, key=lambda pair: pair[1]):
             end += len(list(run))
             # Decoded from the start each time, since a token's spelling can depend on what precedes it.

@@ -29,6 +29,8 @@ class Schema:
     optional: Sequence[str] = ()
     plain_text: bool = False
     """Whether bare text will do, as the first column."""
+    shown: Sequence[str] = ()
+    """The columns that an error names, where those are not the first choice."""
 
     def match(self, names: Iterable[Any]) -> dict[str, Any] | None:
         """Each wanted column's own spelling among `names`."""
@@ -44,7 +46,7 @@ class Schema:
 
     def lacking(self, names: Iterable[Any]) -> str:
         found = [str(name)[:40] for name in names]
-        wanted = " and ".join(f'"{name}"' for name in self.choices[0])
+        wanted = " and ".join(f'"{name}"' for name in self.shown or self.choices[0])
         return f"no {wanted} field (found: {', '.join(found[:12]) or 'none'}). Name it with {self.flags}."
 
 

@@ -42,7 +42,8 @@ def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
         for key, values in batch.items():
             values[index, :length] = row[key]
     batch["length"] = np.array(lengths)
-    batch |= {key: np.array([row[key] for row in rows]) for key in rows[0] if key not in batch}
+    for key in rows[0].keys() - batch.keys():  # A number for each row, or an array with an entry for each target.
+        batch[key] = (np.concatenate if np.ndim(rows[0][key]) else np.array)([row[key] for row in rows])
     return {key: torch.from_numpy(values) for key, values in batch.items()}
 
 

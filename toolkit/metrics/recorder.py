@@ -30,6 +30,8 @@ class Recorder:
     def __init__(self, metrics: Sequence[Metric] = ()) -> None:
         self.metrics = {f"{index}:{type(metric).__name__}": metric for index, metric in enumerate(metrics)}
         self.totals: dict[Key, Any] = {}
+        self.listed: dict[str, list[Any]] = {}
+        """The joined lists that `compute` last saw."""
 
     @contextmanager
     def listening(self, weight: float = 1.0) -> Iterator[None]:
@@ -86,7 +88,9 @@ class Recorder:
         grouped: dict[tuple[str, str], dict[str, Any]] = {}
         for (kind, owner, part), value in merged.totals.items():
             if isinstance(value, list):
-                value = [item for _, items in sorted(value, key=lambda placed: placed[0]) for item in items]
+                value = self.listed[part] = [
+                    item for _, items in sorted(value, key=lambda placed: placed[0]) for item in items
+                ]
             grouped.setdefault((kind, owner), {})[part] = value.tolist() if isinstance(value, Tensor) else value
 
         values: dict[str, float] = {}

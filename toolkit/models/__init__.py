@@ -1,7 +1,23 @@
 """Load or build transformers models and their tokenizers, and export them."""
 
 from toolkit.models.export import Export, export_checkpoint
-from toolkit.models.loading import ModelConfig, load_model
+from toolkit.models.loading import ModelConfig, head_labels, load_model
+from toolkit.models.lora import LoraConfig, add_lora
+from toolkit.models.students import StudentConfig, TeacherConfig, load_student, load_teacher
 from toolkit.models.tokenizers import load_tokenizer, token_bytes
 
-__all__ = ["Export", "ModelConfig", "export_checkpoint", "load_model", "load_tokenizer", "token_bytes"]
+__all__ = [
+    "Export",
+    "LoraConfig",
+    "ModelConfig",
+    "StudentConfig",
+    "TeacherConfig",
+    "add_lora",
+    "export_checkpoint",
+    "head_labels",
+    "load_model",
+    "load_student",
+    "load_teacher",
+    "load_tokenizer",
+    "token_bytes",
+]

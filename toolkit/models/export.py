@@ -15,6 +15,7 @@ from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder
+from toolkit.models import lora
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
@@ -35,6 +36,8 @@ class Export(Hook):
             config.save_pretrained(folder)
             if model.can_generate():
                 model.generation_config.to_json_file(Path(folder) / "generation_config.json")
+            if hasattr(model, "lora"):
+                lora.describe(model, Path(folder))
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -71,7 +74,10 @@ def export_checkpoint(checkpoint: str | Path, destination: str | Path) -> None:
                     (draft / name).write_bytes(content)
             if files:
                 transformers.utils.logging.disable_progress_bar()
-                _assemble(draft, weights).save_pretrained(draft, max_shard_size="5GB")
+                if lora.NOTE in files:
+                    lora.export(draft, weights)
+                else:
+                    _assemble(draft, weights).save_pretrained(draft, max_shard_size="5GB")
                 if name := next((name for name in files if name == "generation_config.json"), None):
                     (draft / name).write_bytes(files[name])  # The run's own, in place of the default just written.
             else:

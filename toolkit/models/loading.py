@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
 from toolkit.core.parallel import join
 from toolkit.core.parallel.layout import splits_weights
+from toolkit.core.parallel.precision import DTYPES, resolve_precision
 from toolkit.errors import UsageError, suggest
 from toolkit.files import fingerprint
 from toolkit.settings import SettingError, Settings, setting
@@ -64,7 +65,7 @@ def loading(flag: str, name: str) -> Iterator[None]:
     except Exception as error:  # A wrong name or field surfaces as any of a dozen errors.
         reason = " ".join(str(error).split())[:500]
         raise UsageError(
-            f"{flag} {name} cannot be loaded: {reason} Check the name and the other --model flags."
+            f"{flag} {name} cannot be loaded: {reason} Check the name and the flags that go with it."
         ) from None
 
 
@@ -73,42 +74,93 @@ def load_model(
     tokenizer: Any,
     run: TrainConfig | None = None,
     seq_len: int | None = None,
-    auto: str = "AutoModelForCausalLM",
-    **options: Any,
+    *,
+    kind: str = "CausalLM",
+    fields: Mapping[str, Any] | None = None,
+    frozen: bool = False,
+    everywhere: bool = False,
+    flag: str = "--model.name",
 ) -> Any:
-    """The model with fp32 weights. Where `run` will shard it, only the main process holds them until then."""
-    run, auto_class = run or TrainConfig(), getattr(transformers, auto)
-    empty = splits_weights(run.parallel) and not join().is_main
+    """An `AutoModelFor<kind>`, with `fields` set in its config.
+
+    Its weights are fp32, or in the run's precision if they will stay `frozen`. Where `run` will shard the model, only
+    the main process holds them until then, unless they are wanted `everywhere`.
+    """
+    run, auto_class = run or TrainConfig(), getattr(transformers, f"AutoModelFor{kind}")
+    empty = splits_weights(run.parallel) and not join().is_main and not everywhere
+    dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
-    with loading("--model.name", config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
-        architecture, source = _architecture(config, tokenizer, seq_len, options)
-        build = {"dtype": torch.float32, "attn_implementation": config.attention}
+    with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
+        architecture, source = _architecture(config, tokenizer, seq_len, fields or {})
+        build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.pretrained and not empty:
-            model = auto_class.from_pretrained(config.name, config=architecture, **build)
+            model = _pretrained(auto_class, config, architecture, build)
         else:
-            with init_empty_weights(include_buffers=False) if empty else nullcontext():
-                model = auto_class.from_config(architecture, **build)
-            model.tie_weights()
+            model = build_model(auto_class, architecture, empty, **build)
     _check_fit(model, tokenizer, seq_len)
 
     model.origin = config.name if config.pretrained else f"{config.name or 'small Llama'}, from scratch"
     model.identity = {"architecture": source, "overrides": config.overrides, "first weights": "random"}
     if config.pretrained and not empty:
         model.identity["first weights"] = weights_digest(model)
+    if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
+        model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
     model.attention_is_chosen = config.attention is not None
     return model
 
 
-def weights_digest(model: Any) -> str:
+def build_model(auto_class: Any, architecture: Any, empty: bool, **options: Any) -> Any:
+    with init_empty_weights(include_buffers=False) if empty else nullcontext():
+        model = auto_class.from_config(architecture, **options)
+    model.tie_weights()
+    return model
+
+
+def _pretrained(auto_class: Any, config: ModelConfig, architecture: Any, build: dict[str, Any]) -> Any:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
+    try:
+        model, report = auto_class.from_pretrained(
+            config.name, config=architecture, output_loading_info=True, ignore_mismatched_sizes=True, **build
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    resized = sorted(name for name, *_ in report["mismatched_keys"])
+    if inner := [name for name in resized if name.startswith(f"{model.base_model_prefix}.")]:
+        raise UsageError(
+            f"With these --model.overrides, {inner[0]} no longer fits the weights of {config.name}. "
+            "Drop them, or add --model.from_scratch."
+        )
+    for names, fate in (
+        (resized + sorted(report["missing_keys"]), "start new"),
+        (sorted(report["unexpected_keys"]), "go unused"),
+    ):
+        if names:
+            more = f" and {len(names) - 4} more" * (len(names) > 4)
+            log.info("In %s, these weights %s: %s%s.", config.name, fate, ", ".join(names[:4]), more)
+    return model
+
+
+def weights_digest(model: Any, loaded_as: torch.dtype | None = None) -> str:
     """Tells pretrained models apart wherever their folders are, from a sample of each loaded matrix."""
     digest = hashlib.sha256()
-    for name, parameter in sorted(model.base_model.named_parameters()):
-        if parameter.ndim > 1 and not any(word in name for word in ("pooler", "lora_")):  # Those may be new.
-            digest.update(parameter.detach().flatten()[:: max(1, parameter.numel() // 64)].float().numpy().tobytes())
+    for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
+        if parameter.ndim > 1 and "pooler" not in name:  # A pooler may be new.
+            digest.update(
+                parameter.detach()
+                .flatten()[:: max(1, parameter.numel() // 64)]
+                .to(loaded_as)
+                .bfloat16()
+                .float()
+                .numpy()
+                .tobytes()
+            )
     return digest.hexdigest()[:12]
 
 
-def _architecture(config: ModelConfig, tokenizer: Any, seq_len: int | None, options: dict[str, Any]) -> tuple[Any, str]:
+def _architecture(
+    config: ModelConfig, tokenizer: Any, seq_len: int | None, options: Mapping[str, Any]
+) -> tuple[Any, str]:
     """The model's config, and a name for it that does not depend on its folder or on the version of transformers."""
     fields: dict[str, Any] = {}
     if config.name is None or (config.from_scratch and config.tokenizer):
@@ -134,6 +186,18 @@ def _architecture(config: ModelConfig, tokenizer: Any, seq_len: int | None, opti
     return built, source
 
 
+def head_labels(config: ModelConfig) -> list[str]:
+    """The labels of a model that already classifies, in its order."""
+    if not (config.pretrained and config.name):
+        return []
+    with loading("--model.name", config.name):
+        known = transformers.AutoConfig.from_pretrained(config.name)
+    classifies = any(name.endswith("ForSequenceClassification") for name in known.architectures or ())
+    return (
+        [str(known.id2label[index]) for index in range(known.num_labels)] if classifies and known.num_labels > 1 else []
+    )
+
+
 def positions(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
@@ -150,5 +214,5 @@ def _check_fit(model: Any, tokenizer: Any, seq_len: int | None) -> None:
             f"--data.seq_len {seq_len} is beyond the model's {limit} positions. Lower it, or raise "
             "--model.overrides.max_position_embeddings where the architecture allows."
         )
-    if rows > 2 * needed:
+    if rows > 2 * needed + 128:
         log.warning("The tokenizer uses only %s of the model's %s embeddings.", f"{needed:,}", f"{rows:,}")

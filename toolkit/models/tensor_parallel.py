@@ -18,6 +18,8 @@ _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
 
 def split_model(model: Any, mesh: DeviceMesh) -> None:
     name, config = type(model).__name__, model.config.get_text_config()
+    if hasattr(model, "lora"):
+        raise UsageError(f"--parallel.tensor does not work with LoRA. {_INSTEAD}")
     if not getattr(model.base_model, "tp_plan", None):
         raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")
     plan = model._resolve_parallel_plans(DistributedConfig(tp_size=mesh.size()))[0]

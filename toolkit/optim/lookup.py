@@ -8,17 +8,17 @@ from typing import Any
 from toolkit.errors import UsageError, suggest
 
 
-def find(section: str, name: str, known: Mapping[str, Any]) -> Any:
+def find(flag: str, name: str, known: Mapping[str, Any]) -> Any:
     """The entry of `known` with this name in any letter case, or the object at an import path."""
     for option, found in known.items():
         if option.lower() == name.lower():
             return found
     if "." not in name and ":" not in name:
-        raise UsageError(f"--{section}.name {name} is unknown. {suggest(name, known)} An import path works too.")
+        raise UsageError(f"{flag} {name} is unknown. {suggest(name, known)} An import path works too.")
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"--{section}.name {name} cannot be imported: {error}. Check the path.") from None
+        raise UsageError(f"{flag} {name} cannot be imported: {error}. Check the path.") from None
 
 
 def subclasses(module: Any, base: type) -> dict[str, Any]:

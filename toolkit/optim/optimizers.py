@@ -31,7 +31,7 @@ class OptimConfig(Settings):
 def resolve_optimizer(config: OptimConfig) -> tuple[Any, dict[str, Any]]:
     """The optimizer's class and arguments, checked without a model."""
     known = {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon}
-    factory = lookup.find("optim", config.name or "adamw", known)
+    factory = lookup.find("--optim.name", config.name or "adamw", known)
     if factory is torch.optim.Muon:
         factory = Muon
     if not (isinstance(factory, type) and issubclass(factory, Optimizer)):

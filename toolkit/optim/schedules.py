@@ -63,7 +63,7 @@ _SHAPES = {shape.__name__: shape for shape in (cosine, wsd, linear, constant)}
 def resolve_schedule(config: ScheduleConfig) -> Any:
     """A built-in shape or a scheduler's factory, checked without an optimizer."""
     known = {**lookup.subclasses(torch.optim.lr_scheduler, LRScheduler), **_SHAPES}
-    found = lookup.find("schedule", config.name or "constant", known)
+    found = lookup.find("--schedule.name", config.name or "constant", known)
     _refuse_metric(found)
     lookup.check_arguments("schedule", found, config.args)
     fraction = config.args.get("decay_fraction", 1)

@@ -1,5 +1,20 @@
 """Training objectives."""
 
-from toolkit.tasks.causal_lm import CausalLM, LossConfig
+from toolkit.tasks.causal_lm import CausalLM
+from toolkit.tasks.classification import Classification
+from toolkit.tasks.distillation import Distillation
+from toolkit.tasks.divergences import KDConfig
+from toolkit.tasks.scoring import LossConfig
+from toolkit.tasks.seq2seq import GenerateConfig, Seq2Seq
+from toolkit.tasks.teacher_cache import TeacherCache
 
-__all__ = ["CausalLM", "LossConfig"]
+__all__ = [
+    "CausalLM",
+    "Classification",
+    "Distillation",
+    "GenerateConfig",
+    "KDConfig",
+    "LossConfig",
+    "Seq2Seq",
+    "TeacherCache",
+]

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,7 @@ from toolkit.errors import UsageError
 from toolkit.models import attention
 from toolkit.tasks.decoder import Decoder, Head, head_input, head_logits
 from toolkit.tasks.packing import Packing
-
-Run = Callable[[Callable[[Any], Any]], Any]
+from toolkit.tasks.scoring import Runner
 
 _LENGTHS = (5, 3, 6)
 
@@ -27,42 +27,46 @@ class Fails(Exception):
     """Why a shortcut does not hold."""
 
 
-def choose_shortcuts(
-    model: Any, run: Run, layout: Layout, chunked: bool = True, packed: bool = True
-) -> tuple[Decoder, str]:
-    """The fastest decoder that is exact on every rank, and a description of it. `run` wraps each forward pass."""
-    decoder, notes = Decoder(one_call=layout.fsdp), []
-    tolerance = 1e-3 if layout.dtype == torch.float32 else 0.1
+def choose_head(runner: Runner, wanted: bool) -> tuple[Head | None, str]:
+    """What follows the model's head, if the chunked loss can reproduce it, and a line that says so."""
+    head, reason = _attempt(runner, _fit_head) if wanted else (None, "it was turned off")
+    return (None, f"full logits, not the chunked head: {reason}") if reason else (head, "head and loss in chunks")
 
-    def attempt(check: Callable[[Any], Any]) -> tuple[Any, str | None]:
-        def guarded(model: Any) -> tuple[Any, str | None]:
-            try:
-                return check(model), None
-            except Fails as failure:
-                return None, str(failure)
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-                return None, f"trying it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
 
-        result, reason = run(guarded)
-        return result, next(filter(None, layout.world.gather(reason)), None)
-
+def choose_packing(runner: Runner, head: Head | None, wanted: bool) -> tuple[Decoder, str]:
+    """The fastest decoder that is exact, and a line that says which."""
+    model, decoder = runner.model, Decoder(head=head, one_call=runner.layout.fsdp)
     with evaluating(model):
-        run(lambda model: _refuse_lookahead(model, tolerance))
-        head, reason = attempt(lambda model: _fit_head(model, tolerance)) if chunked else (None, "it was turned off")
-        decoder.head = None if reason else head
-        notes.append(f"full logits, not the chunked head: {reason}" if reason else "head and loss in chunks")
+        runner.run(partial(_refuse_lookahead, tolerance=_tolerance(runner)))
+    usual, reason = model.config._attn_implementation, "it was turned off"
+    for packing in _candidates(model, runner.layout) if wanted else ():
+        if packing is Packing.FLAT:
+            model.set_attn_implementation(attention.NAME)
+        trial = replace(decoder, packing=packing)
+        if not (reason := _attempt(runner, partial(_check_packing, decoder=trial))[1]):
+            return trial, packing.value
+        model.set_attn_implementation("sdpa" if usual == attention.NAME else usual)
+    return decoder, f"{decoder.packing.value}, not packed: {reason}"
 
-        usual, reason = model.config._attn_implementation, "it was turned off"
-        for packing in _candidates(model, layout) if packed else ():
-            if packing is Packing.FLAT:
-                model.set_attn_implementation(attention.NAME)
-            trial = replace(decoder, packing=packing)
-            if not (reason := attempt(lambda model, trial=trial: _check_packing(model, trial, tolerance))[1]):  # type: ignore[misc]
-                decoder = trial
-                break
-            model.set_attn_implementation("sdpa" if usual == attention.NAME else usual)
-        notes.append(decoder.packing.value + (f", not packed: {reason}" if reason else ""))
-    return decoder, "\n".join(notes)
+
+def _tolerance(runner: Runner) -> float:
+    return 1e-3 if runner.layout.dtype == torch.float32 else 0.1
+
+
+def _attempt(runner: Runner, check: Callable[..., Any]) -> tuple[Any, str]:
+    """A check's result, and why it failed if it did on any rank."""
+
+    def guarded(model: Any) -> tuple[Any, str]:
+        try:
+            return check(model, tolerance=_tolerance(runner)), ""
+        except Fails as failure:
+            return None, str(failure)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            return None, f"trying it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+
+    with evaluating(runner.model):
+        result, reason = runner.run(guarded)
+    return result, next(filter(None, runner.layout.world.gather(reason)), "")
 
 
 def _candidates(model: Any, layout: Layout) -> list[Packing]:
@@ -104,6 +108,11 @@ def _fit_head(model: Any, tolerance: float) -> Head:
     if type(layer) is not nn.Linear:
         raise Fails("its head is not a plain linear layer")
     ids = _probe(model, 2, 0)
+    inputs = {
+        "input_ids": ids,
+        "use_cache": False,
+        **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}),
+    }
     magnitudes = torch.tensor([1e-3, 1e6, *np.geomspace(0.1, 300, layer.out_features - 2)], dtype=torch.float32)
     known = torch.stack([magnitudes, -magnitudes]).to(ids.device)
 
@@ -112,19 +121,19 @@ def _fit_head(model: Any, tolerance: float) -> Head:
         return known[None].clone()
 
     with torch.no_grad(), layer.register_forward_hook(substitute):
-        logits = model(input_ids=ids, use_cache=False).logits[0]
+        logits = model(**inputs).logits[0]
     if logits.requires_grad or logits.shape != known.shape:
         raise Fails("more than a scale or a cap follows its head")
     slope, far = float(f"{logits[0, 0] / 1e-3:.6g}"), float(f"{logits[0, 1]:.6g}")
     head = Head(slope, None if math.isclose(far, slope * 1e6, rel_tol=1e-3) else far)
 
     with head_input(model) as caught:
-        model(input_ids=ids, use_cache=False)
+        model(**inputs)
     chunked = head_logits(model, caught[0][0], head).cast()
     if not torch.allclose(chunked.finish(known.clone()), logits.float(), rtol=1e-4, atol=0):
         raise Fails("more than a scale or a cap follows its head")
     projected = chunked.project(slice(None), chunked.states.new_empty(known.shape))
-    if _error(chunked.finish(projected), model(input_ids=ids, use_cache=False).logits[0]) > tolerance / 4:
+    if _error(chunked.finish(projected), model(**inputs).logits[0]) > tolerance / 4:
         raise Fails("its head does not give the model's own logits")
     return head
 

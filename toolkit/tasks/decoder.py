@@ -21,7 +21,7 @@ class Head(NamedTuple):
     cap: float | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Decoder:
     """The shortcuts that hold for one model. The defaults are the slower ways, which hold for all."""
 

@@ -45,7 +45,7 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         only = call(real, everything, **{name: tensor[None] for name, tensor in row.items()})
         only.inputs["documents"] = Documents(lengths.tolist(), device)
         return [only]
-    if packing is Packing.MASKED:
+    if packing is Packing.MASKED and len(lengths) > len(ids):  # Rows of one document each are better grouped.
         return [call(real, real, input_ids=ids, position_ids=positions)]
 
     # Documents within a factor of two in length share a pass, which bounds the padding.

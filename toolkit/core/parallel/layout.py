@@ -124,11 +124,10 @@ class Layout:
                 split(model, self.mesh["tp"])
                 retie()
             if self.fsdp:
-                self._enable_fsdp()
-                root = self.accelerator.prepare(root)
+                root = self._shard(root)
         return root
 
-    def _enable_fsdp(self) -> None:
+    def _shard(self, root: Root) -> nn.Module:
         """On a CPU, Accelerate turns an FSDP config into DDP without a word. Its FSDP2 path runs once told to."""
         state = self.accelerator.state
         plugin = getattr(state, "fsdp_plugin", None) or FullyShardedDataParallelPlugin()
@@ -142,6 +141,11 @@ class Layout:
         plugin.activation_checkpointing = plugin.cpu_ram_efficient_loading = False
         gathered = torch.bfloat16 if self.precision == "bf16" else None
         plugin.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32)
+        policy = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
+        try:
+            return self.accelerator.prepare(root)
+        finally:  # It fills in this model's blocks, and a teacher has others.
+            plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap = policy
 
     @contextmanager
     def _weights_from_main(self, model: nn.Module) -> Iterator[Callable[[], None]]:

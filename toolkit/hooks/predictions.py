@@ -1,0 +1,36 @@
+"""Write what the model predicted beside what it should have."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from toolkit.core.hook import Hook
+from toolkit.files import write_atomically
+
+if TYPE_CHECKING:
+    from toolkit.core.trainer import Trainer
+
+
+class Predictions(Hook):
+    """After each evaluation, writes the rows that `Scored` gathered to `predictions/<set>-step-N.jsonl`.
+
+    With `labels`, classes are written by name.
+    """
+
+    def __init__(self, labels: Sequence[str] = ()) -> None:
+        self.labels = labels
+
+    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        folder = trainer.folder
+        if not (folder and trainer.accelerator.is_main_process) or (
+            trainer.config.eval.only and folder.store.folders()
+        ):
+            return
+        for name, columns in trainer.listed.items():
+            if self.labels:
+                columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}
+            rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+            step = trainer.final_step if name.partition(".")[0] == "test" else trainer.step
+            path = folder.path / "predictions" / f"{name}-step-{step:08d}.jsonl"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

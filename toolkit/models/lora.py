@@ -1,0 +1,92 @@
+"""LoRA through peft. The adapters go into the model itself, so everything else treats it as it would without them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from toolkit.core import seeds
+from toolkit.errors import UsageError, require
+from toolkit.models.loading import ModelConfig, loading, weights_digest
+from toolkit.settings import Settings, setting
+
+NOTE = "lora.json"
+
+
+@dataclass
+class LoraConfig(Settings):
+    rank: int = setting(0, minimum=0)
+    """Train adapters of this rank and freeze the rest; 0 trains every weight."""
+    alpha: float | None = setting(None, minimum=0)
+    """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    dropout: float = setting(0.0, minimum=0, below=1)
+    """Dropout on the adapters' inputs."""
+    targets: list[str] = setting(list)
+    """Names of the layers to adapt, as in q_proj,v_proj. Unset: every linear layer but the head."""
+    export: Literal["merged", "adapter"] = setting("merged", neutral=True)
+    """Export a whole model with the adapters merged in, or only the adapters, for peft to load."""
+
+
+def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -> None:
+    """Freeze the model that `base` gave, and add fp32 adapters. With rank 0, do nothing."""
+    if not config.rank:
+        return
+    if not (base.pretrained and base.name):
+        raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
+    peft = require("peft", "lora", "LoRA")
+    adapters = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=2 * config.rank if config.alpha is None else config.alpha,
+        lora_dropout=config.dropout,
+        target_modules=config.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        with seeds.seeded(seeds.derive(seed, "lora")):
+            peft.inject_adapter_in_model(adapters, model)
+    except ValueError as error:
+        names = {name.rpartition(".")[2] for name, module in model.named_modules() if "Linear" in type(module).__name__}
+        raise UsageError(
+            f"--lora.targets does not fit: {str(error)[:200]} Its linear layers: {sorted(names)}."
+        ) from None
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
+    model.lora, model.reloads_frozen_weights = (config, adapters), True
+    model.identity["LoRA alpha"] = adapters.lora_alpha
+
+
+def describe(model: Any, folder: Path) -> None:
+    """Write what an export needs to know beside the adapters' weights."""
+    config, adapters = model.lora
+    adapters.save_pretrained(folder)
+    (folder / NOTE).write_text(json.dumps({"export": config.export, "base": model.identity["first weights"]}))
+
+
+def export(folder: Path, weights: dict[str, torch.Tensor]) -> None:
+    """Complete a folder that holds what `describe` wrote."""
+    note = json.loads((folder / NOTE).read_bytes())
+    (folder / NOTE).unlink()
+    adapters = {f"base_model.model.{name.replace('.default', '')}": w for name, w in weights.items() if "lora_" in name}
+    save_file(adapters, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    if note["export"] == "adapter":
+        (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
+        return
+    peft = require("peft", "lora", "Merging LoRA")
+    name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    with loading("The LoRA base", name):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        trained_in = config.dtype
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+    if weights_digest(base, trained_in) != note["base"]:
+        raise UsageError(f"{name} no longer has the weights that these adapters were trained on. Put them back.")
+    merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
+    for path in folder.glob("adapter_*"):
+        path.unlink()
+    merged.save_pretrained(folder, max_shard_size="5GB")

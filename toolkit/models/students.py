@@ -1,0 +1,108 @@
+"""Teachers to distil from, and students cut out of them."""
+
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import nn
+
+from toolkit.core.config import TrainConfig
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint
+from toolkit.models.loading import ModelConfig, build_model, load_model, loading
+from toolkit.settings import SettingError, Settings, setting
+
+
+@dataclass
+class TeacherConfig(Settings):
+    name: str | None = None
+    """A Hub name or a folder. It may be left out once the cache is complete."""
+    shard: bool = setting(True, neutral=True)
+    """Under FSDP2, shard the teacher too. false is faster where it fits on each device."""
+    top_k: int | None = setting(None, minimum=1)
+    """Cache this many of the likeliest tokens for each target. Unset: as in an existing cache."""
+    cache: str | None = None
+    """A folder for the teacher's outputs. They are computed once, and any later student trains without the teacher."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_k and not self.cache:
+            raise SettingError("top_k", "is for a cached teacher. Add --teacher.cache DIR.")
+
+
+@dataclass
+class StudentConfig(Settings):
+    layers: int | None = setting(None, minimum=1)
+    """Start from this many evenly spaced layers of the teacher, in place of --model.name."""
+
+
+def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_len: int | None = None) -> Any:
+    """The teacher in the run's precision, once its tokenizer is known to agree with the student's."""
+    if not config.name:
+        raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
+    with loading("--teacher.name", config.name):
+        theirs = transformers.AutoTokenizer.from_pretrained(config.name).get_vocab()
+    meanings = {index: token for token, index in theirs.items()}
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
+        if meanings.get(index, token) != token or theirs.get(token, index) != index:
+            other = repr(meanings[index]) if index in meanings else "nothing"
+            raise UsageError(
+                f"The tokenizers differ: id {index} is {token!r} to the student and {other} to the teacher. Use a "
+                f"student of the same family, --student.layers, or a new student with --model.tokenizer {config.name}."
+            )
+    options: dict[str, Any] = {"frozen": True, "everywhere": not config.shard, "flag": "--teacher.name"}
+    return load_model(ModelConfig(config.name), tokenizer, run, seq_len, **options)
+
+
+def teacher_files(name: str) -> str | None:
+    """Recognises a teacher without loading it. None for a folder that is gone."""
+    if not Path(name).is_dir():
+        return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir() else None
+    samples = []
+    for path in sorted(path for path in Path(name).iterdir() if path.suffix in (".safetensors", ".bin")):
+        data = np.memmap(path, np.uint8, "r")
+        samples.append([data[at : at + 64].tobytes().hex() for at in range(0, len(data), max(1, len(data) // 256))])
+    return fingerprint(samples)
+
+
+def load_student(model: ModelConfig, student: StudentConfig, teacher: TeacherConfig, *arguments: Any) -> Any:
+    """The model that the flags name, or layers of the teacher. `arguments` are `load_model`'s after its config."""
+    if not student.layers:
+        return load_model(model, *arguments)
+    whole = load_model(ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention), *arguments)
+    total = whole.config.get_text_config().num_hidden_layers
+    if student.layers > total:
+        raise UsageError(f"--student.layers {student.layers} is more than the teacher's {total}. Lower it.")
+    kept = np.linspace(0, total - 1, student.layers).round().astype(int).tolist()
+
+    architecture = copy.deepcopy(whole.config)
+    text = architecture.get_text_config()
+    for name, value in list(vars(text).items()):
+        if isinstance(value, list | tuple) and len(value) == total and "layer" in name:
+            setattr(text, name, [value[index] for index in kept])
+    text.num_hidden_layers = len(kept)
+    stacks = [
+        name for name, module in whole.named_modules() if isinstance(module, nn.ModuleList) and len(module) == total
+    ]
+    cut = build_model(transformers.AutoModelForCausalLM, architecture, True, attn_implementation=model.attention)
+
+    def source(name: str) -> str:
+        return re.sub(rf"^{re.escape(stacks[0])}\.(\d+)\.", lambda match: f"{stacks[0]}.{kept[int(match[1])]}.", name)
+
+    weights = whole.state_dict(keep_vars=True)
+    try:
+        cut.load_state_dict({name: weights[source(name)] for name in cut.state_dict()}, assign=True)
+    except (IndexError, KeyError, RuntimeError):
+        raise UsageError(
+            f"--student.layers cannot cut {type(whole).__name__}, whose layers differ by position. Use --model.name."
+        ) from None
+    cut.generation_config, cut.attention_is_chosen = whole.generation_config, whole.attention_is_chosen
+    cut.origin, cut.identity = (
+        f"layers {', '.join(map(str, kept))} of {teacher.name}",
+        {**whole.identity, "layers": kept},
+    )
+    return cut

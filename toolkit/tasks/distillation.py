@@ -1,0 +1,123 @@
+"""Learn from a teacher's distribution as well as from the targets."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from toolkit.console import count
+from toolkit.core.parallel import Layout
+from toolkit.core.parallel.layout import Root
+from toolkit.core.task import Loss, Task
+from toolkit.errors import UsageError
+from toolkit.metrics.metric import Metric, exp, ratio
+from toolkit.metrics.recorder import record
+from toolkit.models.loading import weights_digest
+from toolkit.tasks.divergences import Distilling, Divergence, KDConfig, TopK
+from toolkit.tasks.head import Logits
+from toolkit.tasks.scoring import Runner, ScoringTask
+
+
+class Frozen:
+    """A model that only answers: no gradients, no dropout, and its own copy of the task's shortcuts."""
+
+    def __init__(self, model: Any, task: ScoringTask, layout: Layout, shard: bool) -> None:
+        self.model, self.layout, self.task = model.eval().requires_grad_(False), layout, copy.copy(task)
+        if layout.fsdp and shard:
+            self._root = layout.prepare(model)
+        else:
+            self._root = Root(model.to(layout.device), layout.device, layout.dtype)
+        self.notes = self.task.setup(self)
+
+    def run(self, function: Callable[[Any], Any]) -> Any:
+        # FSDP2 leaves the outermost unit gathered, so the head is still there when the student's loss needs it.
+        with torch.no_grad():
+            return self._root(function)
+
+    def logits(self, batch: Any) -> Logits:
+        answers = []
+        self.run(lambda model: answers.append(self.task.scores(model, batch).logits.cast()))
+        return answers[0]
+
+
+class TeacherScores(Metric):
+    in_training = False
+
+    def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        agreed = outputs["teacher_predictions"] == outputs["predictions"]
+        sums = {"nats": outputs["teacher_losses"].sum(), "divergence": outputs["divergences"].sum()}
+        return {**sums, "agreed": agreed.sum(), "count": agreed.numel()}
+
+    def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
+        nats, divergence, agreement = (ratio(totals[key], totals["count"]) for key in ("nats", "divergence", "agreed"))
+        return {"teacher_perplexity": exp(nats), "divergence": divergence, "agreement": agreement}
+
+
+class Distillation(Task):
+    """`task`, such as `CausalLM()` or `Classification()`, with a teacher's divergence added to its loss.
+
+    `teacher` is a model, or the `TeacherCache` that the data went through. `divergence` replaces the config's.
+    """
+
+    def __init__(
+        self,
+        task: ScoringTask,
+        teacher: Any,
+        config: KDConfig | None = None,
+        *,
+        divergence: Divergence | None = None,
+        shard: bool = True,
+    ) -> None:
+        self.task, self.teacher, self.config, self.shard = task, teacher, config or KDConfig(), shard
+        self.function = divergence or self.config.function()
+        self.metrics = [*task.metrics, TeacherScores()]
+        self._live: Frozen | None = None
+        self.identity = {"teacher": getattr(teacher, "identity", None) or weights_digest(teacher)}
+
+    def setup(self, engine: Runner) -> Mapping[str, str]:
+        notes = dict(self.task.setup(engine))
+        if not isinstance(self.teacher, torch.nn.Module):
+            return {"teacher": self.teacher.summary(), **notes}
+        if self.teacher is engine.model:
+            raise UsageError("The teacher and the student are one object. Make the student a copy.deepcopy of it.")
+        self._live = Frozen(self.teacher, self.task, engine.layout, self.shard)
+        size = sum(parameter.numel() for parameter in self.teacher.parameters())
+        about = f"{getattr(self.teacher, 'origin', type(self.teacher).__name__)}, {count(size)} parameters, live"
+        return {
+            "teacher": "\n".join([about, *(self._live.notes.values() if self._live.notes != notes else ())]),
+            **notes,
+        }
+
+    def split(self, model: Any, mesh: DeviceMesh) -> None:
+        raise UsageError("--parallel.tensor does not work with distillation. Use accelerate_configs/fsdp.yaml alone.")
+
+    def weight(self, batch: Any) -> float:
+        return self.task.weight(batch)
+
+    def tokens(self, batch: Any) -> int:
+        return self.task.tokens(batch)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        return self.task.to_device(batch, device)
+
+    def loss(self, model: Any, batch: Any) -> Loss:
+        teacher: Logits | TopK | None = self._live.logits(batch) if self._live else None
+        scores = self.task.scores(model, batch)
+        if teacher is None:
+            ids, *rest = (
+                batch[f"teacher_{name}"].to(scores.targets.device, non_blocking=True) for name in TopK._fields
+            )
+            teacher = TopK(ids.long(), *rest)
+        if len(teacher.states if isinstance(teacher, Logits) else teacher.ids) != len(scores.targets):
+            raise UsageError("The teacher's outputs are not for this batch's targets. A hook must not change those.")
+        entropy = self.task.cross_entropy(model, scores)
+        objective = Distilling(entropy, teacher, self.config, self.function, model.training)
+        loss, outputs = self.task.reduce(scores, entropy, objective)
+        if model.training:
+            record("ce_loss", entropy.losses)
+            record("kd_loss", objective.divergences)
+            return loss, outputs
+        theirs = {"teacher_losses": objective.teacher_losses, "teacher_predictions": objective.teacher_choices}
+        return loss, {**outputs, **theirs, "divergences": objective.divergences}

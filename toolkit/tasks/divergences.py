@@ -1,0 +1,146 @@
+"""The distillation loss, a block of positions at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.errors import UsageError
+from toolkit.optim.lookup import find
+from toolkit.settings import SettingError, Settings, setting
+from toolkit.tasks.head import CrossEntropy, Logits, Objective, top_class
+
+Divergence = Callable[[Tensor, Tensor], Tensor]
+"""From the student's and the teacher's log-probabilities, each (positions, classes), to a value for each position."""
+
+TINY = 1e-30  # The least probability of "all other tokens", which keeps its logarithm finite.
+
+
+@dataclass
+class KDConfig(Settings):
+    weight: float = setting(0.5, minimum=0)
+    """Weight of the divergence from the teacher, which is also multiplied by temperature**2."""
+    ce_weight: float = setting(0.5, minimum=0)
+    """Weight of the cross-entropy with the data's own targets."""
+    temperature: float = setting(1.0, minimum=1e-3)
+    """Both distributions are softened by this in the divergence."""
+    divergence: str = "forward_kl"
+    """forward_kl, reverse_kl, jsd, or the import path of a function of (student, teacher) log-probabilities."""
+    beta: float = setting(0.5, minimum=1e-6, below=1)
+    """For jsd, the teacher's share of the mixture: near 0 it acts like forward_kl, and near 1 like reverse_kl."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.weight or self.ce_weight):
+            raise SettingError("weight", "and --kd.ce_weight are both 0, which leaves no loss. Raise one.")
+        self.function()
+
+    def function(self) -> Divergence:
+        known = {"forward_kl": forward_kl, "reverse_kl": reverse_kl, "jsd": partial(jsd, beta=self.beta)}
+        return find("--kd.divergence", self.divergence, known)
+
+
+def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    return (teacher.exp() * (teacher - student)).sum(-1)
+
+
+def reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    return forward_kl(teacher, student)
+
+
+def jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
+    return beta * forward_kl(mixture, teacher) + (1 - beta) * forward_kl(mixture, student)
+
+
+class TopK(NamedTuple):
+    """A teacher's answer for each target, as a cache holds it."""
+
+    ids: Tensor
+    log_probs: Tensor
+    """At the temperature: one for each id, and last one for all other tokens together."""
+    losses: Tensor
+
+
+class Distilling(Objective):
+    """`ce_weight * entropy + weight * temperature**2 * divergence`. Keeps each position's divergence, and the
+    teacher's loss and top class."""
+
+    def __init__(
+        self, entropy: CrossEntropy, teacher: Logits | TopK, config: KDConfig, function: Divergence, training: bool
+    ) -> None:
+        self.entropy, self.function, self.temperature, self.training = entropy, function, config.temperature, training
+        self.weights = (config.ce_weight, config.weight * config.temperature**2) if training else (1.0, 0.0)
+        self.teacher = teacher.cast() if isinstance(teacher, Logits) else teacher
+        self.divergences = torch.empty_like(entropy.losses)
+        self.teacher_losses = teacher.losses if isinstance(teacher, TopK) else torch.empty_like(entropy.losses)
+        self.teacher_choices = teacher.ids[:, 0] if isinstance(teacher, TopK) else torch.empty_like(entropy.targets)
+        self._buffer: Tensor | None = None
+
+    def begin(self, rows: slice) -> None:
+        if isinstance(self.teacher, Logits):
+            if self._buffer is None:  # The first chunk is the largest.
+                self._buffer = self.teacher.states.new_empty(rows.stop - rows.start, self.teacher.width)
+            self._chunk, self._start = self.teacher.project(rows, self._buffer), rows.start
+
+    def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        loss, gradient = self.entropy(logits, rows, differentiate)
+        if isinstance(self.teacher, Logits):
+            values, slope = self._against_all(self.teacher, logits, rows, differentiate)
+        else:
+            values, slope = self._against_top(self.teacher, logits, rows, differentiate)
+        self.divergences[rows] = values
+        if gradient is not None and slope is not None:
+            gradient.mul_(self.weights[0])[:, : slope.shape[1]].add_(slope, alpha=self.weights[1] / self.temperature)
+        return self.weights[0] * loss + self.weights[1] * values.sum(), gradient
+
+    def _soften(self, logits: Tensor) -> Tensor:
+        return logits if self.temperature == 1 else logits / self.temperature
+
+    def _against_all(
+        self, teacher: Logits, logits: Tensor, rows: slice, differentiate: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        theirs = teacher.finish(self._chunk[rows.start - self._start : rows.stop - self._start])
+        if not self.training:
+            targets = self.entropy.targets[rows, None]
+            self.teacher_losses[rows] = -theirs.log_softmax(dim=1).gather(1, targets)[:, 0]
+            self.teacher_choices[rows] = top_class(theirs)
+        shared = min(logits.shape[1], theirs.shape[1])  # Beyond it, one vocabulary is only padding.
+        student, target = (self._soften(each[:, :shared]).log_softmax(dim=1) for each in (logits, theirs))
+        if self.function is forward_kl:  # The usual case, in half the passes that autograd would take.
+            wanted = target.exp()
+            values = target.sub_(student).mul_(wanted).sum(dim=1)
+            return values, student.exp_().sub_(wanted) if differentiate else None
+        values, slope = self._differentiated(student, target, differentiate)
+        return values, None if slope is None else slope - student.exp() * slope.sum(dim=1, keepdim=True)
+
+    def _against_top(
+        self, teacher: TopK, logits: Tensor, rows: slice, differentiate: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        ids, softened = teacher.ids[rows], self._soften(logits)
+        probabilities = softened.softmax(dim=1)
+        top = self.entropy.predictions[rows, None]
+        listed = softened.gather(1, ids) - softened.gather(1, top) + probabilities.gather(1, top).log()
+        rest = probabilities.scatter_(1, ids, 0.0).sum(dim=1, keepdim=True).clamp(min=TINY)
+        target = teacher.log_probs[rows].float().log_softmax(dim=1)  # Rounded for storage, they no longer sum to 1.
+        values, slope = self._differentiated(torch.cat([listed, rest.log()], dim=1), target, differentiate)
+        if slope is None:
+            return values, None
+        total = slope.sum(dim=1, keepdim=True)
+        probabilities.mul_(slope[:, -1:] / rest - total)
+        return values, probabilities.scatter_(1, ids, slope[:, :-1] - listed.exp() * total)
+
+    def _differentiated(self, student: Tensor, target: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        """The divergence, and its gradient with respect to the student's log-probabilities."""
+        with torch.set_grad_enabled(differentiate):
+            leaf = student.detach().requires_grad_(differentiate)
+            values = self.function(leaf, target)
+            if values.shape != student.shape[:1]:
+                raise UsageError(
+                    f"A divergence must return one value for each position, not shape {tuple(values.shape)}."
+                )
+            return values.detach(), torch.autograd.grad(values.sum(), leaf)[0] if differentiate else None

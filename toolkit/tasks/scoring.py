@@ -1,0 +1,87 @@
+"""What the tasks share: a model gives logits for each target, and the loss is their cross-entropy."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from toolkit.core.parallel import Layout
+from toolkit.core.task import Loss, Task
+from toolkit.metrics.recorder import record
+from toolkit.models.tensor_parallel import split_model
+from toolkit.settings import Settings, setting
+from toolkit.tasks.head import CrossEntropy, Logits, Objective, summed_loss
+
+
+@dataclass
+class LossConfig(Settings):
+    label_smoothing: float = setting(0.0, minimum=0, below=1)
+    """The share of each target's probability that is spread over all classes."""
+    z_loss: float = setting(0.0, minimum=0)
+    """Weight of logsumexp(logits)**2, which keeps logits from drifting; 1e-5 is usual."""
+    chunked: bool = setting(True, neutral=True)
+    """Run a language model's head and loss in chunks, where that is exact for the model."""
+    packed: bool = setting(True, neutral=True)
+    """Run several documents in one row of a causal model, where that is exact for it."""
+
+
+class Runner(Protocol):
+    """An Engine, or a frozen model."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def run(self, function: Callable[[Any], Any]) -> Any: ...
+
+
+class Scores(NamedTuple):
+    logits: Logits
+    targets: Tensor
+    outputs: Mapping[str, Any] = {}
+    """More for the metrics."""
+    auxiliary: Tensor | None = None
+
+
+class ScoringTask(Task):
+    """Metrics receive each target's `losses`, `predictions` and `targets`. In evaluation the loss is plain."""
+
+    def __init__(self, config: LossConfig | None = None) -> None:
+        self.config = config or LossConfig()
+
+    def scores(self, model: Any, batch: Any) -> Scores:
+        raise NotImplementedError
+
+    def setup(self, engine: Runner) -> Mapping[str, str]:
+        return {}
+
+    def split(self, model: Any, mesh: DeviceMesh) -> None:
+        split_model(model, mesh)
+
+    def loss(self, model: Any, batch: Any) -> Loss:
+        scores = self.scores(model, batch)
+        entropy = self.cross_entropy(model, scores)
+        return self.reduce(scores, entropy, entropy)
+
+    def cross_entropy(self, model: Any, scores: Scores) -> CrossEntropy:
+        extras = (self.config.label_smoothing, self.config.z_loss) if model.training else ()
+        return CrossEntropy(scores.targets, *extras)
+
+    def reduce(self, scores: Scores, entropy: CrossEntropy, objective: Objective) -> tuple[Tensor, dict[str, Any]]:
+        """The mean of an objective, which fills `entropy` on its way."""
+        loss = summed_loss(scores.logits, objective) / max(1, len(scores.targets))
+        if entropy.z_loss:
+            record("z_loss", entropy.z_loss * entropy.partitions.square().mean())
+        if scores.auxiliary is not None:
+            record("aux_loss", scores.auxiliary)
+            loss = loss + scores.auxiliary
+        return loss, {
+            "losses": entropy.losses,
+            "predictions": entropy.predictions,
+            "targets": scores.targets,
+            **scores.outputs,
+        }

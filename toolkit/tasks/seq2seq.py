@@ -1,0 +1,82 @@
+"""From one text to another, with an encoder-decoder."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.core.task import Loss
+from toolkit.data.rows import IGNORE
+from toolkit.settings import Settings, setting
+from toolkit.tasks.checks import choose_head
+from toolkit.tasks.decoder import Head, head_input, head_logits
+from toolkit.tasks.head import Logits
+from toolkit.tasks.scoring import LossConfig, Runner, Scores, ScoringTask
+
+
+@dataclass
+class GenerateConfig(Settings):
+    beams: int = setting(1, minimum=1)
+    """Beams in the search for each generated text; 1 takes the likeliest token each time."""
+
+
+class Seq2Seq(ScoringTask):
+    """In evaluation it also generates up to `max_tokens`, and gives metrics the `inputs`, `texts` and `references`."""
+
+    head: Head | None = None
+    in_step = False
+
+    def __init__(self, tokenizer: Any, max_tokens: int, beams: int = 1, config: LossConfig | None = None) -> None:
+        super().__init__(config)
+        self.tokenizer, self.search = tokenizer, {"max_new_tokens": max_tokens, "num_beams": beams, "do_sample": False}
+
+    def setup(self, engine: Runner) -> Mapping[str, str]:
+        self.head, about_head = choose_head(engine, self.config.chunked)
+        self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
+        generation = engine.model.generation_config
+        generation.update(max_length=None, **self.search)  # The exported model then generates as it was scored.
+        if generation.num_beams == 1:
+            generation.update(early_stopping=None, length_penalty=None)
+        return {"fast path": about_head}
+
+    def weight(self, batch: Mapping[str, Any]) -> float:
+        return int((batch["labels"] != IGNORE).sum())
+
+    def to_device(self, batch: Mapping[str, Any], device: torch.device) -> Mapping[str, Any]:
+        # Found here, since on the device it would make the host wait.
+        places = (batch["labels"].flatten() != IGNORE).nonzero()[:, 0]
+        return super().to_device({**batch, "places": places}, device)
+
+    def scores(self, model: Any, batch: Mapping[str, Any]) -> Scores:
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        with head_input(model) if self.head else nullcontext([]) as caught:
+            output = model(**inputs, decoder_input_ids=_shifted(model, batch["labels"]), use_cache=False)
+        states = (caught[0] if self.head else output.logits).flatten(0, 1)[batch["places"]]
+        logits = head_logits(model, states, self.head) if self.head else Logits(states)
+        return Scores(logits, batch["labels"].flatten()[batch["places"]])
+
+    def loss(self, model: Any, batch: Mapping[str, Any]) -> Loss:
+        loss, outputs = super().loss(model, batch)
+        if model.training:
+            return loss, outputs
+        generated = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], synced_gpus=self.in_step)
+        inputs, texts = (
+            self.tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (batch["input_ids"], generated)
+        )
+        return loss, {
+            **outputs,
+            "inputs": inputs,
+            "texts": [text.strip() for text in texts],
+            "references": batch["references"],
+        }
+
+
+def _shifted(model: Any, labels: Tensor) -> Tensor:
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    shifted = F.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    return shifted.masked_fill(shifted == IGNORE, model.config.pad_token_id)
