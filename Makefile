@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint soak bench
+.PHONY: install demo test test-gpu lint soak bench
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: install
+	$(BIN)/pytest --gpu tests/test_gpu.py tests/tasks
 
 lint: install
 	$(BIN)/ruff check .

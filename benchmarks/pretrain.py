@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from measure import ROOT, run, spread
 SHAPES = {  # hidden size, layers, vocabulary, rows, tokens per row
     "large-vocabulary": (384, 6, 49152, 4, 512),
     "small-vocabulary": (256, 4, 4096, 8, 256),
+    "gpt2-sized": (768, 12, 49152, 32, 1024),  # For a GPU.
 }
 LR, DECAY, WARM = 1e-3, 0.01, 3
 
@@ -71,7 +73,8 @@ def peer(folder: Path, shape: str, precision: str, steps: int, compiled: bool) -
     trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Clock()])
     trainer.train()
     speed = rows * length / statistics.median(np.diff(times[:steps])[WARM - 1 :])
-    print(json.dumps({"speed": speed, "loss": trainer.state.log_history[steps - 1]["loss"]}))
+    on_gpu = {"gb": torch.cuda.max_memory_reserved() / 1e9} if torch.cuda.is_available() else {}
+    print(json.dumps({"speed": speed, **on_gpu, "loss": trainer.state.log_history[steps - 1]["loss"]}))
 
 
 def ours(folder: Path, shape: str, precision: str, steps: int, extra: list[str]) -> tuple[dict[str, float], float]:
@@ -83,10 +86,11 @@ def ours(folder: Path, shape: str, precision: str, steps: int, extra: list[str])
             f"--optim.lr {LR} --optim.weight_decay {DECAY} --schedule.name constant --schedule.warmup_steps 0 "
             f"--precision {precision} --sample.tokens 0 --output_dir {output}"
         )
-        peak = run([ROOT / "recipes/pretrain.py", *flags.split(), *extra]).peak_gb
+        on_gpu = shutil.which("nvidia-smi") is not None
+        peak = run([ROOT / "recipes/pretrain.py", *flags.split(), *extra, "--monitor.speed", on_gpu]).peak_gb
         records = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
     speed = statistics.median(record["speed/tokens_per_second"] for record in records[WARM:])
-    return {"speed": speed, "loss": records[-1]["train/loss"]}, peak
+    return {"speed": speed, "loss": records[-1]["train/loss"]}, records[-1].get("memory/peak_gb", peak)
 
 
 def main() -> None:
@@ -96,7 +100,8 @@ def main() -> None:
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--all", action="store_true", help="Also compare compiled, and with the allocator tuned.")
+    parser.add_argument("--compiled", action="store_true", help="Also run both sides compiled.")
+    parser.add_argument("--tuned", action="store_true", help="Also run the peer with the toolkit's allocator settings.")
     parser.add_argument("--role", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.role:
@@ -107,20 +112,19 @@ def main() -> None:
 
     def theirs(role: str, **environment: str) -> tuple[dict[str, float], float]:
         done = run([__file__, *sys.argv[1:], "--role", role, folder], **environment)
-        return json.loads(next(line for line in done.output.splitlines() if line.startswith('{"speed'))), done.peak_gb
+        figures = json.loads(next(line for line in done.output.splitlines() if line.startswith('{"speed')))
+        return figures, figures.get("gb", done.peak_gb)
 
     sides = {
         "transformers.Trainer": lambda: theirs("eager"),
         "toolkit": lambda: ours(folder, args.shape, args.precision, args.steps, []),
     }
-    if args.all:
-        sides |= {
-            "transformers.Trainer, compiled": lambda: theirs("compiled"),
-            "transformers.Trainer, tuned allocator": lambda: theirs(
-                "eager", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**36)
-            ),
-            "toolkit, compiled": lambda: ours(folder, args.shape, args.precision, args.steps, ["--compile"]),
-        }
+    if args.compiled:
+        sides["transformers.Trainer, compiled"] = lambda: theirs("compiled")
+        sides["toolkit, compiled"] = lambda: ours(folder, args.shape, args.precision, args.steps, ["--compile"])
+    if args.tuned:
+        tuning = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+        sides["transformers.Trainer, tuned allocator"] = lambda: theirs("eager", **tuning)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run([__file__, *sys.argv[1:], "--role", "prepare", folder])  # Here it would count in every child's peak.

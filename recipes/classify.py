@@ -57,7 +57,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Accuracy(), scored],
-        hooks=[Predictions(labelled.labels), Export(tokenizer)],
+        hooks=[Predictions(labelled.labels), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from toolkit import RecipeConfig, Trainer, UsageError, launch, setting
 from toolkit.data import Chat, ChatConfig, Corpus, Examples, holds_conversations, preview
+from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, StudentConfig, TeacherConfig, load_student, load_teacher, load_tokenizer
 from toolkit.tasks import CausalLM, Distillation, KDConfig, LossConfig, TeacherCache
@@ -25,6 +26,7 @@ class Config(RecipeConfig):
     kd: KDConfig = setting(KDConfig)
     data: ChatConfig = setting(ChatConfig)
     loss: LossConfig = setting(LossConfig)
+    sample: SampleConfig = setting(SampleConfig, neutral=True)
 
 
 def main(config: Config) -> None:
@@ -66,7 +68,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Export(tokenizer)],
+        hooks=[Samples(tokenizer, config.sample, chat=bool(chat)), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from toolkit import RecipeConfig, Trainer, launch, setting
 from toolkit.data import Chat, ChatConfig, Examples, preview
+from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer
 from toolkit.tasks import CausalLM, LossConfig
@@ -22,6 +23,7 @@ class Config(RecipeConfig):
     lora: LoraConfig = setting(LoraConfig)
     data: ChatConfig = setting(ChatConfig)
     loss: LossConfig = setting(LossConfig)
+    sample: SampleConfig = setting(SampleConfig, neutral=True)
 
 
 def main(config: Config) -> None:
@@ -54,7 +56,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Export(tokenizer)],
+        hooks=[Samples(tokenizer, config.sample, chat=True), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -15,6 +15,7 @@ from toolkit.tasks import CausalLM, LossConfig
 DEFAULTS = {
     "workers": 1,
     "schedule": {"name": "cosine", "warmup_fraction": 0.05, "floor": 0.1},
+    "sample": {"prompts": "The"},
     "guard": {"spikes": True},
     "checkpoint": {"minutes": 30},
 }
@@ -50,7 +51,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), BitsPerByte(token_bytes(tokenizer)), PerSource(data.sources)],
-        hooks=[Samples(tokenizer, config.sample), Export(tokenizer)],
+        hooks=[Samples(tokenizer, config.sample), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -34,7 +34,8 @@ def main(config: Config) -> None:
     )
     examples = Examples(config.data, eval_only=config.eval.only)
     tokenizer = load_tokenizer(config.model)
-    data = examples.prepare(Pairs(tokenizer, config.data))
+    pairs = Pairs(tokenizer, config.data)
+    data = examples.prepare(pairs)
     if config.preview or config.prepare:
         preview(data, config)
         return
@@ -43,15 +44,17 @@ def main(config: Config) -> None:
     if scored.keys and config.data.has_validation:
         config.checkpoint.best = config.checkpoint.best or scored.keys[0]
     longest = max(config.data.seq_len, config.data.target_len)
+    model = load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM")
+    pairs.teach_language(model)
     Trainer(
-        load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM"),
+        model,
         Seq2Seq(tokenizer, config.data.target_len, config.generate.beams, config.loss),
         data.train,
         config,
         collate=data.collate,
         evals=data.evals,
         metrics=[scored],
-        hooks=[Predictions(), Export(tokenizer)],
+        hooks=[Predictions(), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -11,6 +11,15 @@ from tests.support import ROOT, prose
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Let the tests see the GPU, as `make test-gpu` does.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # Most tests compare exactly with a reference on the CPU.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1")

@@ -58,7 +58,7 @@ def trainer(settings, model=None, task=None, data=None, **options):
 
 
 def flat(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu()
 
 
 def records(folder):
@@ -96,7 +96,8 @@ def free_port():
 def environment(**more):
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     more.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve the test that runs beside this one.
-    return {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **more}
+    inherited = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    return {**inherited, "PATH": path, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **more}
 
 
 def start(*command, cwd=None, **variables):

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from toolkit.errors import TrainingError, UsageError
     from toolkit.metrics.recorder import record
     from toolkit.recipe import RecipeConfig, ScoredEvalConfig, launch
+    from toolkit.run import Run
     from toolkit.settings import Settings, setting
 
 __all__ = [
     "Engine",
     "Hook",
     "RecipeConfig",
+    "Run",
     "ScoredEvalConfig",
     "Settings",
     "Task",
@@ -40,6 +42,7 @@ _HOMES = {
     "TrainingError": "errors",
     "UsageError": "errors",
     "RecipeConfig": "recipe",
+    "Run": "run",
     "ScoredEvalConfig": "recipe",
     "Settings": "settings",
     "launch": "recipe",

@@ -9,6 +9,38 @@ from toolkit.checkpoint.store import MANIFEST, damage
 from toolkit.console import printable
 from toolkit.core.folder import RunFolder
 from toolkit.errors import TrainingError, UsageError
+from toolkit.run import Run
+
+
+def status(run: str) -> None:
+    """Say how a run is doing."""
+    print(printable(Run(run).status()))
+
+
+def plot(runs: list[str], output: str) -> None:
+    """Draw runs side by side, as a PNG."""
+    first, *others = map(Run, runs)
+    figure = first.plot(*others)
+    try:
+        figure.savefig(output)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"--output {output} cannot be written: {error}. Name a .png in a folder that exists."
+        ) from None
+    print(f"The plot is in {printable(output)}")
+
+
+def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int, raw: bool) -> None:
+    """Let a model continue a text, or answer it."""
+    if tokens < 1 or not temperature >= 0:
+        raise UsageError("--tokens must be at least 1, and --temperature at least 0.")
+    from toolkit.core import seeds
+    from toolkit.hooks import samples
+    from toolkit.models.loading import load_generator
+
+    loaded, tokenizer = load_generator(str(RunFolder(model).model) if RunFolder(model).model.is_dir() else model)
+    seeds.reseed(seed, loaded.device)
+    print(printable(samples.generate(loaded, tokenizer, prompt, tokens, temperature, chat=not raw)))
 
 
 def stop(run: str, at: int | None) -> None:
@@ -44,25 +76,32 @@ def export(checkpoint: str, folder: str) -> None:
 
 def _run_folder(path: str, live: bool) -> RunFolder:
     folder = RunFolder(path)
-    if not folder.private.is_dir():
-        raise UsageError(f"{path} is not a run's folder. Give the run's --output_dir, which its summary shows.")
-    if live and not folder.is_live():
+    if Run(path).state != "running" and live:
         raise UsageError(f"No run is live in {path}, so there is nothing to ask.")
     return folder
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="toolkit", description="Steer runs, and use what they leave.")
+    parsers: dict[object, argparse.ArgumentParser] = {}
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    parsers = {}
-    for command in (stop, save, export):
+    for command in (status, plot, stop, save, export, generate):
         parsers[command] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parsers[command].set_defaults(command=command)
-    for command in (stop, save):
+    for command in (status, stop, save):
         parsers[command].add_argument("run", metavar="RUN", help="The run's folder.")
     parsers[stop].add_argument("--at", type=int, metavar="STEP", help="The last step to take; it outlasts a restart.")
     parsers[export].add_argument("checkpoint", metavar="CHECKPOINT", help="Such as RUN/checkpoints/step-00000100.")
     parsers[export].add_argument("folder", metavar="DIR", help="A new or empty folder.")
+    parsers[plot].add_argument("runs", nargs="+", metavar="RUN", help="The runs' folders.")
+    parsers[plot].add_argument("-o", "--output", default="plot.png", help="Where it goes (default: plot.png).")
+    add = parsers[generate].add_argument
+    add("model", metavar="MODEL", help="A model's folder or Hub name, or a finished run's folder.")
+    add("--prompt", default="The", help="The text to start from (default: The).")
+    add("--tokens", type=int, default=200, help="Tokens to generate at most (default: 200).")
+    add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token (default: 0.8).")
+    add("--seed", type=int, default=0, help="Another seed gives another text (default: 0).")
+    add("--raw", action="store_true", help="Continue the prompt as it is, without the model's chat template.")
 
     arguments = vars(parser.parse_args(argv))
     try:

@@ -4,8 +4,6 @@ import platform
 import socket
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch.distributed as dist
 
 from toolkit.console import log, plural
 from toolkit.core.parallel import Layout, ParallelConfig, World
+from toolkit.core.parallel.device import best_seconds, matrix_speed
 from toolkit.core.parallel.sharing import cut_off
 from toolkit.errors import TrainingError
 from toolkit.flags import parse
@@ -33,29 +32,15 @@ class DoctorConfig(Settings):
     parallel: ParallelConfig = setting(ParallelConfig)
 
 
-def seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The best time of a few, after one to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        action()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return min(times[1:])
-
-
 def examine(layout: Layout) -> dict[str, Any]:
     world, device = layout.world, layout.device
-    side = 1024 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device, dtype=layout.dtype)
     world.barrier()
     return {
         "rank": world.rank,
         "host": socket.gethostname(),
         "device": f"{device} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
-        "matrix": 2 * side**3 / seconds(lambda: matrix @ matrix, device, 10) / 1e9,
+        "matrix": matrix_speed(device, layout.dtype) / 1e9,
         **_links(world),
     }
 
@@ -70,9 +55,9 @@ def _links(world: World) -> dict[str, float]:
         pair = sorted({first, (first + 1) % world.size})
         group = dist.new_group(pair)
         if world.rank in pair:
-            speeds.append(1 / seconds(lambda: dist.all_reduce(values, group=group), world.device, 3))  # noqa: B023
+            speeds.append(1 / best_seconds(lambda: dist.all_reduce(values, group=group), world.device, 3))  # noqa: B023
             dist.destroy_process_group(group)
-    everyone = 1 / seconds(lambda: dist.all_reduce(values), world.device, 3)
+    everyone = 1 / best_seconds(lambda: dist.all_reduce(values), world.device, 3)
     return {"all-reduce": everyone * values.nbytes / 1e9, "pair": max(speeds) * values.nbytes / 1e9}
 
 

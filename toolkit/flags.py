@@ -125,7 +125,9 @@ def _read(path: str) -> Mapping[str, Any]:
     except OSError as error:
         raise UsageError(f"--config {path}: {error.strerror}. Give the path of a YAML file.") from None
     except yaml.YAMLError as error:
-        raise UsageError(f"--config {path} is not valid YAML: {error}") from None
+        mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may hold a secret.
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise UsageError(f"{where}: not valid YAML ({getattr(error, 'problem', 'it is not UTF-8 text')}).") from None
     if not isinstance(content, Mapping):
         raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
     return content

@@ -14,11 +14,13 @@ import torch.distributed as dist
 from toolkit.console import is_main, printable
 from toolkit.core.config import TrainConfig
 from toolkit.core.evaluation import EvalConfig
+from toolkit.core.hook import Hook
 from toolkit.core.parallel.precision import resolve_precision
 from toolkit.core.parallel.world import join, joined
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import fingerprint
 from toolkit.flags import parse
+from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
 from toolkit.settings import Settings, field_types, setting
@@ -30,6 +32,12 @@ class RecipeConfig(TrainConfig):
     """Print this many rows as the model sees them, and exit."""
     prepare: bool = setting(False, neutral=True)
     """Only build the token cache, which needs no GPU, and exit."""
+    monitor: MonitorConfig = setting(MonitorConfig, neutral=True)
+    alerts: AlertConfig = setting(AlertConfig, neutral=True)
+
+    def monitors(self) -> list[Hook]:
+        """The diagnostics and alerts that the flags ask for."""
+        return monitors(self.monitor, self.alerts)
 
     def require(self, needs: Mapping[str, object], example: str) -> None:
         """Say what the recipe needs, where one of `needs` (a description, and the setting) is not given."""

@@ -32,12 +32,16 @@ def setting(
     maximum: float | None = None,
     below: float | None = None,
     neutral: bool = False,
+    secret: bool = False,
 ) -> Any:
-    """A field with a range. A neutral one (length, interval, layout) does not make a run another experiment."""
-    metadata = {"minimum": minimum, "maximum": maximum, "below": below, "neutral": neutral}
+    """A field with a range, or with a class as its default, one that starts as an instance of it.
+
+    A neutral one (length, interval, layout) does not make a run another experiment. A secret is written nowhere.
+    """
+    metadata = {"minimum": minimum, "maximum": maximum, "below": below, "neutral": neutral, "secret": secret}
     if isinstance(default, type):
         return dataclasses.field(default_factory=default, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
 @dataclasses.dataclass
@@ -50,7 +54,8 @@ class Settings:
                 value = convert(getattr(self, field.name), field_types(type(self))[field.name])
                 _check_range(value, field.metadata)
             except SettingError as error:
-                raise SettingError(f"{field.name}.{error.name}".rstrip("."), error.problem) from None
+                problem = "is not valid." if field.metadata.get("secret") else error.problem
+                raise SettingError(f"{field.name}.{error.name}".rstrip("."), problem) from None
             setattr(self, field.name, value)
 
     @classmethod
@@ -65,11 +70,14 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of plain values, as in config.yaml."""
-        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {field.name: _plain(getattr(self, field.name)) for field in self._open_fields()}
+
+    def _open_fields(self) -> list[dataclasses.Field[Any]]:
+        return [field for field in dataclasses.fields(self) if not field.metadata.get("secret")]
 
     def leaves(self, prefix: str = "", neutral: bool = False) -> Iterator[tuple[str, Any, bool]]:
         """Each setting as (dotted name, plain value, whether it is neutral)."""
-        for field in dataclasses.fields(self):
+        for field in self._open_fields():
             value, aside = getattr(self, field.name), neutral or field.metadata.get("neutral", False)
             if isinstance(value, Settings):
                 yield from value.leaves(f"{prefix}{field.name}.", aside)

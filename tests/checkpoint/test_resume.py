@@ -240,3 +240,21 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     whole.fit(), resumed.fit()
     assert records(tmp_path / "old")[0]["step"] == 6 and saved_steps(tmp_path / "old")[-1] == whole.step
     torch.testing.assert_close(flat(resumed.model), flat(whole.model), rtol=0, atol=1e-4)
+
+
+def test_no_rollback_goes_back_across_a_restart_of_the_data(tmp_path, said):
+    class Failing(Tagging):
+        def loss(self, model, batch):
+            return super().loss(model, batch)[0] * (torch.nan if 8 <= last.step <= 9 else 1)
+
+    base = {"max_steps": 12, "shuffle": False, "output_dir": tmp_path, "checkpoint.every": 5, "guard.patience": 2}
+    trainer({**base, "stop_after": 6}).fit()
+    trainer({**base, "stop_after": 1, "checkpoint.restart_data": True}, data=rows(30)).fit()
+    (last := trainer(base, task=Failing(), data=rows(30))).fit()
+    assert last.finished and "Rolling back to step 6" in said()
+
+
+def test_turning_the_beta2_schedule_off_applies(tmp_path):
+    base = {"max_steps": 20, "output_dir": tmp_path, "optim.args": {"betas": [0.9, 0.5]}}
+    assert trainer({**base, "stop_after": 15, "beta2.c": 0.8}).fit()["train/beta2"] > 0.8
+    assert trainer(base).fit()["train/beta2"] == 0.5

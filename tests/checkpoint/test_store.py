@@ -186,3 +186,21 @@ def test_two_loops_in_one_process_cannot_share_a_folder(tmp_path):
     with pytest.raises(UsageError, match="in use"):
         run(tmp_path)
     live.close()
+
+
+def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch):
+    write = tensors.save_file
+
+    def failing(values, path, metadata):
+        if "00000004" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(values, path, metadata)
+
+    class Scores(Hook):
+        def on_eval_end(self, trainer, metrics):
+            metrics["eval/validation/loss"] = {2: 1.0, 4: 0.5}.get(trainer.step, 2.0)
+
+    monkeypatch.setattr(tensors, "save_file", failing)
+    settings = {"max_steps": 12, "eval.every": 2, "checkpoint": {"every": 2, "keep": 1, "best": "loss"}}
+    (ours := trainer({**settings, "output_dir": tmp_path}, evals=rows(3), hooks=[Scores()])).fit()
+    assert saved_steps(tmp_path) == [2, 12] and ours.final_step == 2

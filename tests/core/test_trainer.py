@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from tests.support import Tagging, flat, network, records, rows, trainer
+from tests.support import Tagging, finish, flat, network, records, rows, start, trainer
 from toolkit import Engine, Hook, TrainingError, UsageError, record
 from toolkit.metrics import Accuracy, Perplexity
 
@@ -337,3 +337,28 @@ def test_core_imports_no_model_or_data_library():
         "assert not {'transformers', 'datasets', 'toolkit.flags', 'toolkit.data', 'toolkit.models'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("cap", [None, 3])
+def test_an_iterable_with_a_state_is_evaluated_from_its_start_each_time(cap):
+    import datasets
+
+    data = datasets.Dataset.from_list([{key: row[key].tolist() for key in "xy"} for row in rows(9)])
+    sets = {"iterable": data.to_iterable_dataset().with_format("torch"), "list": rows(9)}
+    ours = trainer({"eval.max_rows": cap}, evals=sets)
+    for scores in (ours.evaluate(), ours.evaluate()):
+        assert scores["eval/iterable/loss"] == pytest.approx(scores["eval/list/loss"])
+
+
+def test_what_a_hook_draws_comes_from_the_seed():
+    class Noise(Hook):
+        def on_batch_start(self, trainer, batch):
+            return {**batch, "x": batch["x"] + torch.randn(())}
+
+    runs = [trainer({}, hooks=[Noise()]) for _ in range(2)]
+    assert runs[0].fit()["train/loss"] == runs[1].fit()["train/loss"]
+
+
+def test_a_script_exits_with_its_loop_still_open():
+    code = "from tests.support import trainer; steps = trainer({'workers': 1}).steps(); next(steps)"
+    finish(start(sys.executable, "-c", code), timeout=90)

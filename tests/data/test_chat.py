@@ -152,3 +152,30 @@ def test_which_turns_count(tmp_path):
     rows = [{"messages": chat("a", "b", "c", "d")}]
     assert encode(tmp_path, rows, train_on="last")[0][1] == ["d<|im_end|>"]
     assert encode(tmp_path, rows, train_on="all")[0][1][0].startswith("user\na")
+
+
+def test_what_the_template_leaves_out_is_counted(tmp_path, said):
+    messages = [{"role": "system", "content": "Be brief"}, *chat("q", "<think>hmm</think>one", "r", "two")]
+    template = STRIPPING.replace("in messages", "in messages if m.role != 'system'")
+    encode(
+        tmp_path,
+        [{"messages": messages, "tools": [{"function": {"name": "add"}}]}, {"messages": chat("a", "b")}],
+        template,
+    )
+    assert all(f"1 of 2 examples have {kind} that" in said() for kind in ("system text", "assistant text", "tools"))
+
+
+def test_arrow_adds_no_arguments_to_tool_calls():
+    import datasets
+
+    def calling(**arguments):
+        return {
+            "messages": [
+                *chat("q"),
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]},
+            ]
+        }
+
+    config = ChatConfig(train=datasets.Dataset.from_list([calling(city="Paris"), calling(amount=3)]), holdout=0)
+    data = Examples(config).prepare(Chat(tokenizer(), config))
+    assert '{"city": "Paris"}' in data.show(data.train[0])[1] and "null" not in data.show(data.train[1])[1]

@@ -225,3 +225,10 @@ def test_special_tokens_count_only_on_request(tmp_path):
     (tmp_path / "a.txt").write_text("a<|endoftext|>b<|endoftext|>")
     assert documents(tmp_path / "a.txt") == ["a<|endoftext|>b<|endoftext|>"]
     assert documents(tmp_path / "a.txt", special_tokens=True) == ["a", "b"]
+
+
+def test_a_stray_quote_costs_one_row_and_padding_is_dropped(tmp_path, said):
+    (tmp_path / "a.csv").write_text('text\na\n"open\nb\nc\n')
+    assert documents(tmp_path / "a.csv", skip_broken=True) == ["a", "b", "c"] and "1 broken record" in said()
+    (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [97, 256, 256, 256], "attention_mask": [1, 1, 0, 0]}))
+    assert documents(tmp_path / "a.jsonl") == ["a"]

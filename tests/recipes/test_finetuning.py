@@ -152,6 +152,9 @@ def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path,
     assert [(row["prediction"], row["reference"]) for row in written] == list(zip(texts, references, strict=True))
     assert expected["rougeL"] > 0.2 and log[-1]["eval/test/letters"] == sum(map(len, texts))
 
+    # As in Flan-T5, the head is a weight of its own although the config ties it, and only one rank loads it.
+    exported.lm_head.weight = torch.nn.Parameter(exported.lm_head.weight * 1.00001)
+    exported.save_pretrained("run/model")
     scoring = (
         f"{flags} --model.name run/model --eval.only --eval.metrics rouge,bleu --eval.batch_size 2 --output_dir two"
     )
@@ -225,3 +228,22 @@ def test_classification_keeps_its_labels_and_scores_alike_on_two_ranks(recipe, t
             == 0
         )
         assert transformers.AutoConfig.from_pretrained("numbers/model").id2label == {0: "2", 1: "10"}
+
+
+def test_a_data_sets_class_names_decide_over_its_numbers(recipe, capsys):
+    import datasets
+
+    save_model("headed", "bert", "SequenceClassification", id2label={0: "NO", 1: "YES"})
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
+    datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [0, 0, 1]}, features).save_to_disk("saved")
+    assert recipe("--model.name headed --data.train saved --prepare", "classify") == 0
+    assert "NO (1), YES (2)" in capsys.readouterr().out
+
+
+def test_rouge_counts_words_in_any_script():
+    from toolkit.metrics import Scored
+
+    scores = Scored(["rouge"], texts=True).compute(
+        {"prediction": ["кот сел", "猫が"], "reference": ["кот лёг.", "猫が"]}
+    )
+    assert scores["rouge1"] == 0.75

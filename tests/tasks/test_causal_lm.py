@@ -159,6 +159,11 @@ def test_an_unknown_step_after_the_head_falls_back_and_says_so(after):
     torch.testing.assert_close(task.loss(model, batch)[0], reference(model, documents)[0])
 
 
+def test_a_slight_leak_is_caught_in_bf16_too():
+    config = transformers.AutoConfig.for_model("lfm2", **{**SIZES, **MODELS["lfm2"][0], "hidden_size": 128})
+    assert "would leak" in prepared(transformers.AutoModelForCausalLM.from_config(config), "bf16")[1]
+
+
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(UsageError, match="see later ones"):
         prepared(build("bert", intermediate_size=48))

@@ -26,7 +26,7 @@ class CheckpointConfig(Settings):
     """Keep the checkpoint that is best by this metric, such as loss or eval/validation/accuracy."""
     best_mode: Literal["min", "max"] | None = None
     """Which way is better. Unset: min for a loss, perplexity or bits per byte, max for other built-in metrics."""
-    export: Literal["last", "best"] | None = None
+    export: Literal["last", "best"] | None = setting(None, neutral=True)
     """The weights that a finished run ends with, scores on the test set, and exports. Unset: the best where
     checkpoint.best is set, or else the last."""
     background: bool = setting(True, neutral=True)

@@ -1,5 +1,6 @@
 """Form each step's rows, then split them over ranks and micro-batches, unevenly if need be."""
 
+import atexit
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ class Share:
     candidates: Sequence[Any]
     """Rows of the step, or their indices, from which a filler can be made."""
     cursor: Cursor
+    rows: dict[int, list[int]]
+    """By each micro-batch's place, its rows: their indices where the data is `indexed`, or else their places."""
+    indexed: bool
 
 
 @dataclass
@@ -51,7 +55,9 @@ class Splitter:
         largest, start = len(self.bounds(rows, 0)), self.bounds(rows, self.rank).start
         size = self.micro or largest
         batches = [(start + at, self.load(step, start + at, mine[at : at + size])) for at in range(0, len(mine), size)]
-        return Share(step, batches, -(-largest // size), candidates, cursor)
+        names = range(start, start + len(mine)) if self.data is None else mine
+        named = {place: list(names[place - start : place - start + size]) for place, _ in batches}
+        return Share(step, batches, -(-largest // size), candidates, cursor, named, self.data is not None)
 
     def load(self, step: int, place: int, items: Sequence[Any]) -> Any:
         """Collate rows; where the data is indexed, `items` are their indices."""
@@ -150,7 +156,7 @@ class Feed:
         if not self.workers:
             yield from map(self.splitter.__getitem__, jobs(self.cursor, self.step + 1))
             return
-        yield from DataLoader(
+        loader = DataLoader(
             self.splitter,  # type: ignore[arg-type]
             batch_size=None,
             sampler=jobs(self.cursor, self.step + 1),
@@ -159,6 +165,13 @@ class Feed:
             worker_init_fn=_ignore_signals,
             generator=torch.Generator(),  # Or starting the loader would draw from the global one.
         )
+        shares: Any = iter(loader)
+        atexit.register(shares._shutdown_workers)  # They ignore the SIGTERM that Python's own exit relies on.
+        try:
+            yield from shares
+        finally:
+            atexit.unregister(shares._shutdown_workers)
+            shares._shutdown_workers()
 
     def _streamed(self) -> Generator[Share, None, None]:
         """The main process reads and deals the rows out, so no two ranks can disagree on them or on their end."""

@@ -30,8 +30,11 @@ class TrainConfig(Settings):
     """Minutes in this launch; then save and exit."""
     batch_size: int = setting(8, minimum=1)
     """Rows per step, over all processes."""
-    micro_batch_size: int | None = setting(None, minimum=1, neutral=True)
-    """Rows per forward pass; lower it to save memory. Unset: the process's whole share of the step."""
+    micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, neutral=True)
+    """Rows per forward pass; lower it to save memory, or let auto find what fits. Unset: the process's whole share of
+    the step."""
+    dry_run: bool = setting(False, neutral=True)
+    """Take a worst-case step that changes nothing, report peak memory and the expected duration, and exit."""
     seed: int = setting(0, minimum=0)
     """Seeds the initial weights, the order of rows and dropout."""
     shuffle: bool = True
@@ -63,9 +66,14 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse_ranges(self.skip_batches)
+        parse_ranges(self.skip_batches, "skip_batches")
         if self.ramp.start and self.ramp.start > self.batch_size:
             raise SettingError("ramp.start", f"must be at most --batch_size, which is {self.batch_size}.")
+
+    @property
+    def rows_per_pass(self) -> int | None:
+        """Until `auto` has been resolved, the one size that is sure to fit."""
+        return 1 if self.micro_batch_size == "auto" else self.micro_batch_size
 
     def refuse_overridden(self, optimizer: Any, scheduler: Any) -> None:
         """A setting that a passed optimizer or scheduler would override is a mistake."""

@@ -15,6 +15,7 @@ from toolkit.console import log
 from toolkit.core.parallel import Layout, launcher
 from toolkit.core.parallel.blocks import checkpoint_activations, compile_model
 from toolkit.core.parallel.layout import Split
+from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.optim.optimizers import refuse_closure
 
@@ -124,7 +125,7 @@ class Engine:
         for handler in self.handlers:
             handler(self.model)
         loss = sum(self._losses, self.tensor(0.0)) / layout.world.size
-        squares = self._squares([p.grad for p in self._parameters() if p.grad is not None])
+        squares = self.squares([p.grad for p in self._parameters() if p.grad is not None])
         sums = layout.sum(torch.cat([torch.stack([loss, squares]), self.tensor(extra)]))
         loss_value, total, *rest, scale_value = torch.cat([sums, scale.to(self._real)[None]]).tolist()
         return Reading(loss_value, math.sqrt(total), scale_value, rest)
@@ -134,13 +135,17 @@ class Engine:
         if self.accelerator.scaler and self._losses and math.isfinite(reading.loss):
             self._adjust_scale(reading.grad_norm)
         if apply:
-            if self.max_grad_norm and reading.grad_norm > self.max_grad_norm:
-                torch._foreach_mul_(self._gradients(), self.max_grad_norm / (reading.grad_norm + 1e-6))
+            if (factor := self.clipping(reading.grad_norm)) < 1:
+                torch._foreach_mul_(self._gradients(), factor)
             self.optimizer.step()
             if self.scheduler:
                 self.scheduler.step()
             self._buffers_before = None
         self.discard()
+
+    def clipping(self, grad_norm: float) -> float:
+        """What gradients of this norm are multiplied by."""
+        return self.max_grad_norm / (grad_norm + 1e-6) if 0 < self.max_grad_norm < grad_norm else 1.0
 
     def discard(self) -> None:
         """Forget the passes since the last step, and what they did to buffers such as batch statistics."""
@@ -151,11 +156,11 @@ class Engine:
         self.optimizer.zero_grad()
 
     def weights_are_finite(self) -> bool:
-        return bool(self.layout.sum(self._squares(self._parameters())).isfinite())
+        return bool(self.layout.sum(self.squares(self._parameters())).isfinite())
 
     def tensor(self, values: Any) -> Tensor:
         """Host numbers on the device, without waiting for it."""
-        return torch.tensor(values, dtype=self._real).to(self.device, non_blocking=self.device.type == "cuda")
+        return send(torch.tensor(values, dtype=self._real), self.device)
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -164,7 +169,7 @@ class Engine:
         return [local(parameter.grad) for parameter in self._parameters() if parameter.grad is not None]
 
     @torch.no_grad()
-    def _squares(self, tensors: list[Tensor]) -> Tensor:
+    def squares(self, tensors: list[Tensor]) -> Tensor:
         """This rank's part of the squared norm: each piece is counted by one rank only."""
         pieces = [t.coalesce().values() if t.is_sparse else local(t) for t in tensors if self.layout.owns(t)]
         if not pieces:

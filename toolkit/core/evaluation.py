@@ -13,6 +13,7 @@ from toolkit.console import progress_bar
 from toolkit.core import seeds
 from toolkit.core.batches import Collate, Feed, indexed_length
 from toolkit.core.engine import Engine
+from toolkit.core.iterables import snapshot
 from toolkit.core.passes import explaining_memory, forward, plan_passes
 from toolkit.core.task import Task
 from toolkit.errors import UsageError
@@ -56,6 +57,8 @@ class Evaluator:
         for name, data in self.sets.items():
             if indexed_length(data) is None and isinstance(data, Iterator):
                 raise UsageError(f"The evaluation set {name!r} can be read only once. Pass a list, or a class.")
+        # An iterable with a state would otherwise go on from wherever its last evaluation left it.
+        self._starts = {name: snapshot(data) for name, data in self.sets.items() if engine.layout.world.is_main}
         self.listed: dict[str, dict[str, list[Any]]] = {}
         self.tests = [name for name in self.sets if name.partition(".")[0] == "test"]
         """Scored only once, at the end, with the weights that the run ends with."""
@@ -72,7 +75,7 @@ class Evaluator:
 
     def _score(self, name: str, limit: int | None) -> dict[str, float]:
         config, layout = self.config, self.engine.layout
-        size = config.eval.batch_size or config.micro_batch_size or -(-config.batch_size // layout.data_ranks)
+        size = config.eval.batch_size or config.rows_per_pass or -(-config.batch_size // layout.data_ranks)
         rows = size * layout.data_ranks
         length = min(indexed_length(self.sets[name]) or 0, limit or math.inf)
         feed = Feed(
@@ -87,13 +90,14 @@ class Evaluator:
             workers=config.workers if length > 32 * rows else 0,  # Starting workers costs more than a small set.
             limit=limit,
         )
+        feed.seek(0, {**feed.start, "state": self._starts.get(name)})
         recorder = Recorder(self.metrics)
         with progress_bar(total=length or None, desc=f"evaluating {name}", unit="row", leave=False, delay=1) as bar:
             try:
                 while not feed.cursor["epoch"]:
                     share, start = feed.peek(), feed.cursor["offset"]
                     seed = seeds.derive(config.seed, "eval", start)
-                    for each in plan_passes(share, share.batches, feed):
+                    for each in plan_passes(share, feed):
                         loss = forward(self.engine, self.task, each, recorder, seed, start)
                         recorder.record("loss", loss, weight=each.weight)
                     feed.advance()

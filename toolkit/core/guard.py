@@ -26,12 +26,12 @@ class GuardConfig(Settings):
     """Rollbacks after which the run stops with an error; 0 turns rolling back off."""
 
 
-def parse_ranges(text: str) -> list[tuple[int, int]]:
+def parse_ranges(text: str, flag: str) -> list[tuple[int, int]]:
     ranges = []
     for part in filter(str.strip, text.split(",")):
         match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
         if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-            raise SettingError("skip_batches", f"cannot use {part!r}. Write step numbers from 1, as in 2-5,9.")
+            raise SettingError(flag, f"cannot use {part!r}. Write step numbers from 1, as in 2-5,9.")
         ranges.append((int(match[1]), int(match[2] or match[1])))
     return ranges
 
@@ -48,7 +48,7 @@ class Guard:
     last_update: int
 
     def __init__(self, config: GuardConfig, skip_batches: str) -> None:
-        self.config, self.requested = config, parse_ranges(skip_batches)
+        self.config, self.requested = config, parse_ranges(skip_batches, "skip_batches")
         self.barred = sum(last - first + 1 for first, last in self.requested)
         self.rollbacks: list[dict[str, Any]] = []
         """Every rollback so far. Unlike the rest of the state, this never rewinds."""

@@ -22,6 +22,8 @@ class Step:
     updated: bool
     reason: str = ""
     """Why the step was not applied."""
+    expected: bool = False
+    """Whether that is no sign of trouble: the skip was asked for or decided earlier, or lowered the fp16 scale."""
 
 
 class Hook:
@@ -33,11 +35,17 @@ class Hook:
     def on_run_end(self, trainer: "Trainer") -> None:
         """When the run has finished (`trainer.finished`) or stopped, and is saved."""
 
+    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+        """Whenever the loop is left: at its end, by `break` or by an error. Other ranks may not be with you here."""
+
     def on_epoch_start(self, trainer: "Trainer") -> None:
         """Before an epoch's first step."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """After an epoch's last step."""
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        """Before step `trainer.step + 1` takes its rows."""
 
     def on_batch_start(self, trainer: "Trainer", batch: Any) -> Any:
         """With each training micro-batch, on the CPU, before it is weighed. Return a batch to replace it."""
@@ -53,6 +61,9 @@ class Hook:
 
     def on_skip(self, trainer: "Trainer", step: Step) -> None:
         """After a step that did not."""
+
+    def on_rollback(self, trainer: "Trainer", origin: int) -> None:
+        """After the run has gone back from step `origin`."""
 
     def on_eval_start(self, trainer: "Trainer") -> None:
         """Before an evaluation."""

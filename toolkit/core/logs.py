@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import os
 import time
 from collections.abc import Mapping
@@ -14,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, TensorBoardTracker, get_available_trackers
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from toolkit.console import count, interactive, log, progress_bar
 from toolkit.core.folder import RunFolder
 from toolkit.core.hook import Step
+from toolkit.core.records import find_record
 from toolkit.errors import suggest
 from toolkit.files import write_atomically
 from toolkit.settings import SettingError, Settings, setting
@@ -120,9 +120,11 @@ class Logs:
         shape = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
         self._bar = progress_bar(total=last_step, initial=step, bar_format=shape if last_step else "step {n}{postfix}")
 
-    def tick(self, step: Step, speed: float, quietly: bool) -> None:
+    def tick(self, step: Step, speed: float) -> None:
         if step.reason:
-            (log.debug if quietly else log.warning)("Step %d was skipped: %s.", step.number, step.reason)
+            (log.debug if "overflowed" in step.reason else log.warning)(
+                "Step %d was skipped: %s.", step.number, step.reason
+            )
         if self._bar is not None and not self._bar.disable:
             self._bar.set_postfix_str(f"loss {step.loss:.4f}, {count(speed)} tokens/s", refresh=False)
             self._bar.update(step.number - self._bar.n)
@@ -165,21 +167,3 @@ def say_scores(step: int, scores: Mapping[str, float]) -> None:
             sets.setdefault(name, []).append(f"{metric} {value:.4f}" if abs(value) < 100 else f"{metric} {value:.1f}")
     for name, values in sets.items():
         log.info("%s at step %d: %s", name, step, ", ".join(values))
-
-
-def find_record(path: Path, step: float = math.inf) -> tuple[dict[str, float], int]:
-    """The last whole record up to `step`, and the offset of its end. Reads backwards, so a long log costs nothing."""
-    if not path.exists() or not path.stat().st_size:
-        return {}, 0
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n") + 1
-        while end:
-            start = text.rfind(b"\n", 0, end - 1) + 1
-            try:
-                record = json.loads(text[start:end])
-            except ValueError:  # What a power cut leaves of the last lines.
-                record = {"step": math.nan}
-            if record["step"] <= step:
-                return {key: math.nan if value is None else value for key, value in record.items()}, end
-            end = start
-    return {}, 0

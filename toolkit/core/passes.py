@@ -1,6 +1,6 @@
 """Run a rank's micro-batches through the task, in step with the other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,12 +22,13 @@ class Pass(NamedTuple):
     weight: float
 
 
-def plan_passes(share: Share, batches: list[tuple[int, Any]], feed: Feed) -> list[Pass]:
+def plan_passes(share: Share, feed: Feed, alter: Callable[[int, Any], Any] = lambda place, batch: batch) -> list[Pass]:
     """The micro-batches that have weight, and fillers of weight zero where other ranks would wait for a pass."""
+    batches = ((place, alter(place, batch)) for place, batch in share.batches)
     weighed = (Pass(place, batch, float(feed.weigh(batch))) for place, batch in batches)
     passes = [each for each in weighed if each.weight > 0]
     if feed.layout.data_ranks > 1 and len(passes) < share.passes:
-        filler = passes[-1].batch if passes else feed.filler(share)
+        filler = passes[-1].batch if passes else alter(-1, feed.filler(share))
         passes += [Pass(-1, filler, 0.0)] * (share.passes - len(passes))
     return passes
 

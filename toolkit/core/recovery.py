@@ -11,7 +11,7 @@ from toolkit.console import log, plural
 from toolkit.core import changes
 from toolkit.core.finding import Finder, chosen
 from toolkit.core.hook import by_name
-from toolkit.core.logs import find_record
+from toolkit.core.records import find_record
 from toolkit.core.saving import Retain, Saver, through_hook
 from toolkit.errors import TrainingError, UsageError
 
@@ -31,6 +31,8 @@ class Recovery:
         """The step that this folder's run began after: 0, unless it is a branch."""
         self.saved_step: int | None = None
         self._restored = False
+        self._pending: tuple[int, dict[str, Any]] | None = None
+        self._saved_best: dict[str, Any] = {}
         self._first_groups = hyperparameters(self.engine.optimizer)
         self._identity: dict[str, Any] = {}
         if not self.folder and self.config.upload:
@@ -85,7 +87,7 @@ class Recovery:
         )
         # The start's checkpoint is not worth keeping a copy's memory for.
         self.saver.start(manifest, self._state(), self._retain(), wait=last or step == self.start)
-        self.saved_step = step
+        self.saved_step, self._pending = step, (step, trainer._best.state_dict())
         trainer._control.saved()
         if last or not config.background:
             self.collect(must_succeed=last)
@@ -97,7 +99,12 @@ class Recovery:
 
     def collect(self, must_succeed: bool = False) -> None:
         """Wait for the save under way, and tell the hooks of it."""
+        best, pending, self._pending = self.trainer._best, self._pending, None
         path = self.saver.collect(must_succeed) if self.saver else None
+        if path and pending:
+            self._saved_best = pending[1]
+        elif pending and self.config.best and best.step == pending[0]:
+            best.load_state_dict(self._saved_best)  # Or the best checkpoint there is would be pruned for a lost one.
         if path and (self.config.at_start or path.name != Manifest(self.start).name):
             self.trainer._call("on_checkpoint", path)
 
@@ -107,6 +114,10 @@ class Recovery:
             self.save(anchor=True)
         elif self.saver:
             self.saver.upload(self._retain())
+
+    @property
+    def saving(self) -> bool:
+        return bool(self.saver and self.saver.busy)
 
     def drain(self) -> None:
         if self.saver:
@@ -173,8 +184,10 @@ class Recovery:
                 f"{saved.folder.parent.parent} already holds a run, which --checkpoint.resume would overwrite. "
                 "Branch into a new --output_dir, or drop that flag to go on with the run."
             )
-        self._restore(saved, restart=False)
-        self.start, self.saved_step = saved.state["start"], self.trainer.step
+        if self._restore(saved, restart=False):  # New data is a new start: no rollback may go back across it.
+            self.start, self.saved_step = self.trainer.step, None
+        else:
+            self.start, self.saved_step = saved.state["start"], self.trainer.step
 
     def _branch(self, saved: Saved) -> None:
         if self.config.weights_only:
@@ -185,10 +198,11 @@ class Recovery:
         if read_manifest(saved.folder).weights_only:
             raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
         self._restore(saved, restart=self.config.restart_data)
-        self.trainer._best.load_state_dict({})  # The best so far is in the other run's folder.
+        self._saved_best = {}  # The best so far is in the other run's folder.
+        self.trainer._best.load_state_dict({})
         self.start = self.trainer.step
 
-    def _restore(self, saved: Saved, restart: bool) -> None:
+    def _restore(self, saved: Saved, restart: bool) -> bool:
         trainer, state = self.trainer, saved.state
         other_data = self._load(saved, restart)
         settings = {name: value for name, value, _ in trainer.config.leaves()}
@@ -197,7 +211,7 @@ class Recovery:
             for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
                 changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
         if trainer.finished:
-            return
+            return other_data
         log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" * (restart or other_data))
         if changed:
             rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
@@ -205,6 +219,7 @@ class Recovery:
             log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
         if any(change.startswith("schedule.warmup") for change in changed):
             log.warning("The warm-up stays at %s, as first resolved.", plural(trainer._schedules.warmup, "update"))
+        return other_data
 
     def _load(self, saved: Saved, restart: bool = False) -> bool:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
@@ -222,7 +237,8 @@ class Recovery:
         # Some optimizers keep state in their groups. What the user has changed since keeps its new value.
         groups = state["groups"]["first"], state["groups"]["now"], self._first_groups, engine.optimizer.param_groups
         for first, now, first_here, group in zip(*groups, strict=True):
-            group.update({key: value for key, value in now.items() if first.get(key) == first_here.get(key)})
+            same = (key for key in now.keys() - {"betas"} if first.get(key) == first_here.get(key))
+            group.update({key: now[key] for key in same})
 
         feed, fresh = trainer._feed, restart or other_data
         feed.seek(state["step"], feed.start if fresh else state["cursor"])
@@ -230,6 +246,7 @@ class Recovery:
         for name, part in self._parts().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
+        self._saved_best = trainer._best.state_dict()
         if fresh:
             trainer._guard.forget()
         return other_data
@@ -266,6 +283,11 @@ class Recovery:
             raise TrainingError(
                 f"Training stopped at step {step}, with {trouble}{after}. {intact} Look at the data of these steps "
                 "(--skip_batches passes over them), or lower --optim.lr."
+                + (
+                    f" To carry on with changed settings, add --output_dir {self.folder.path}."
+                    if target and self.folder
+                    else ""
+                )
             )
         folder, rollback = self.folder, guard.decide_rollback(step, read_manifest(target).step)
         self.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
@@ -278,6 +300,7 @@ class Recovery:
         self._load(Saved(target))
         self.saved_step = trainer.step
         trainer._logs.rewind(trainer.step)
+        trainer._call("on_rollback", step)
         return True
 
     def _way_back(self) -> Path | None:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from toolkit.checkpoint.contents import Snapshot, weights
 from toolkit.checkpoint.pieces import local
-from toolkit.checkpoint.tensors import Staging
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.retention import CheckpointConfig, Surplus
 from toolkit.checkpoint.store import Manifest, describe_file
+from toolkit.checkpoint.tensors import Staging
 from toolkit.console import log
 from toolkit.core.engine import Engine
 from toolkit.core.folder import RunFolder
@@ -54,6 +54,7 @@ class Saver:
         self._upload: Future[str | None] | None = None
         self._uploading: int | None = None
         self._pruning = threading.Lock()
+        self._retain: Retain = lambda manifests: Surplus([], [])
         self._failures = 0
         self._staging = Staging()
         self._warming: Future[None] | None = None
@@ -135,15 +136,16 @@ class Saver:
             files[path.name] = files.get(path.name) or describe_file(path)
         if self.folder.metrics.exists():
             sync(self.folder.metrics)  # The log must not fall behind a checkpoint in a power cut.
-        path = self.store.commit(replace(manifest, files=files))
+        with self._pruning:  # The uploader must never judge the new set of checkpoints by the old rule.
+            path, self._retain = self.store.commit(replace(manifest, files=files)), retain
         log.debug("Saved %s.", path)
-        self._prune(retain)
+        self._prune()
         self.upload(retain)
         return path
 
-    def _prune(self, retain: Retain) -> None:
+    def _prune(self) -> None:
         with self._pruning:
-            found = retain(self.store.manifests())
+            found = self._retain(self.store.manifests())
             for action, manifests in ((self.store.remove, found.remove), (self.store.strip, found.strip)):
                 for manifest in manifests:
                     if manifest.step != self._uploading:
@@ -160,14 +162,14 @@ class Saver:
             there = remote.manifests()
             while True:
                 with self._pruning:
-                    missing = [m for m in self.store.manifests() if m not in there]
+                    missing, retain = [m for m in self.store.manifests() if m not in there], self._retain
                     self._uploading = missing[-1].step if missing else None
                 if not missing:
                     break
                 remote.upload(missing[-1])
                 there = [m for m in there if m.step != missing[-1].step] + missing[-1:]
-            remote.prune(self._retain(there))
-            self._prune(self._retain)
+            remote.prune(retain(there))
+            self._prune()
         except (TrainingError, OSError) as error:
             log.error("The upload failed, and will be tried again with the next checkpoint: %s", error)
             return str(error)

@@ -1,6 +1,5 @@
 """The lines that a run starts with."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from toolkit.console import count, log, plural
@@ -9,7 +8,7 @@ if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
 
 
-def say_summary(trainer: "Trainer", from_task: Mapping[str, str]) -> None:
+def say_summary(trainer: "Trainer") -> None:
     """Data may add lines of its own, as `describe_run(plan, last_step)`."""
     config, layout, model = trainer.config, trainer.engine.layout, trainer.model
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -29,8 +28,8 @@ def say_summary(trainer: "Trainer", from_task: Mapping[str, str]) -> None:
     extras = {"compiled": trainer.engine.compiled, "activation checkpointing": trainer.engine.recomputes}
     lines["device"] = layout.describe()
     lines["precision"] = ", ".join([layout.precision, *(name for name, used in extras.items() if used)])
-    lines |= from_task
-    if trainer.folder:
+    lines |= trainer._task_summary
+    if trainer.folder and not config.dry_run:
         lines["output"] = str(trainer.folder.path)
     width = max(map(len, lines)) + 2
     for name, text in lines.items():
@@ -39,13 +38,13 @@ def say_summary(trainer: "Trainer", from_task: Mapping[str, str]) -> None:
 
 def _training(trainer: "Trainer") -> dict[str, str]:
     config, feed, plan = trainer.config, trainer._feed, trainer._plan
-    last = plan.last_step(feed.step, feed.cursor)
+    last = trainer.last_step
     data = plural(feed.length, "row") if feed.length else "an iterable"
     rows = plural(config.batch_size, "row")
     if hasattr(feed.data, "seq_len"):
         rows += f" x {feed.data.seq_len} = {count(config.batch_size * feed.data.seq_len)} tokens"
     share = -(-config.batch_size // trainer.engine.layout.data_ranks)
-    passes = -(-share // (config.micro_batch_size or share))
+    passes = -(-share // (config.rows_per_pass or share))
     steps = f"{f'{last:,}' if last else 'until the data ends,'} of {rows}"
     steps += f", in {passes} passes" * (passes > 1) + f", ramping up from {config.ramp.start}" * bool(config.ramp.start)
     schedules = trainer._schedules

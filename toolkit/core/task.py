@@ -77,7 +77,7 @@ def run_task(task: Task, model: nn.Module, batch: Any, outputs: dict[str, Any]) 
         raise UsageError(f"The task must return its mean loss as a tensor of one value, and returned {found}.")
     outputs.update({name: value.detach() if isinstance(value, Tensor) else value for name, value in extra.items()})
     outputs.update(loss=loss.detach().reshape(()), batch=batch)
-    return loss.reshape(()).float() if loss.dtype != torch.float64 else loss.reshape(())
+    return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))  # Not a view, which FSDP2 warns of.
 
 
 def count_rows(batch: Any) -> int:

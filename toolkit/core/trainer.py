@@ -4,9 +4,10 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit.console import log, log_file, plural
+from toolkit.console import plural
 from toolkit.core import seeds
 from toolkit.core.batches import Collate, Feed
 from toolkit.core.best import Best
+from toolkit.core.blame import blame
+from toolkit.core.clock import Clock
 from toolkit.core.config import TrainConfig
 from toolkit.core.control import STOPS, Control
 from toolkit.core.engine import Engine
@@ -25,14 +28,13 @@ from toolkit.core.evaluation import Evaluator
 from toolkit.core.folder import RunFolder
 from toolkit.core.guard import Guard
 from toolkit.core.hook import Hook, Step, overrides
-from toolkit.core.logs import Logs, find_record, say_scores
+from toolkit.core.launch import Launch
+from toolkit.core.logs import Logs
 from toolkit.core.parallel import Layout
 from toolkit.core.parallel.allocator import keep_freed_memory
-from toolkit.core.parallel.sharing import claim
 from toolkit.core.passes import explaining_memory, forward, plan_passes
 from toolkit.core.plan import Plan
 from toolkit.core.recovery import Recovery
-from toolkit.core.summary import say_summary
 from toolkit.core.tally import Tally
 from toolkit.core.task import FunctionTask, Loss, Task
 from toolkit.errors import TrainingError, UsageError
@@ -79,7 +81,7 @@ class Trainer:
             self.task.weight,
             layout,
             sizes=lambda step: self._plan.batch_size(step),
-            micro=config.micro_batch_size,
+            micro=config.rows_per_pass,
             seed=config.seed,
             shuffle=config.shuffle,
             workers=config.workers,
@@ -111,7 +113,8 @@ class Trainer:
         self._control = Control(config, self.folder, layout.world.is_main)
         self._logs = Logs(config, self.folder, self.accelerator)
         self._recovery = Recovery(self)
-        self._launched = False
+        self._launch = Launch(self)
+        self.clock = Clock(layout.device)
 
     @property
     def step(self) -> int:
@@ -127,6 +130,11 @@ class Trainer:
     def epoch(self) -> int:
         """Epochs completed."""
         return self._plan.epochs_done(self.step, self._feed.cursor)
+
+    @property
+    def last_step(self) -> int | None:
+        """The step that the run is planned to end with, where that is known."""
+        return self._schedules.total or None
 
     @property
     def finished(self) -> bool:
@@ -151,14 +159,16 @@ class Trainer:
 
     def steps(self) -> Iterator[Step]:
         """The same loop as `fit`, a step at a time. After a `break`, calling it again carries on."""
-        if self.config.eval.only:
-            self._only_evaluate()
+        if self.config.eval.only or self.config.dry_run:
+            (self._launch.only_evaluate if self.config.eval.only else self._launch.dry_run)()
             return
-        with self._running():
+        with self._launch.running():
             stop = None
             while not (self.finished or stop):
+                self._reseed("start")
                 if self._plan.starts_epoch(self.step, self._feed.cursor):
                     self._call("on_epoch_start")
+                self._call("on_step_start")
                 epoch = self.epoch
                 with explaining_memory("--micro_batch_size"):
                     step, stop, save = self._train()
@@ -167,7 +177,7 @@ class Trainer:
                 if not ((self._guard.in_trouble or ruined) and self._recovery.recover()):
                     stop = self._after(step, self.epoch > epoch, stop, save)
                 yield step
-            self._conclude(stop)
+            self._launch.conclude(stop)
 
     def evaluate(self) -> dict[str, float]:
         """Score the evaluation sets now. Nothing is logged, and training goes on as if this had not happened."""
@@ -184,45 +194,63 @@ class Trainer:
         """Save and leave the loop at the end of this step. A later `fit` carries on."""
         self._control.raised.add("trainer.stop()")
 
+    def file(self, name: str) -> Path:
+        """Where a hook can write a file of its own in the run's folder."""
+        if self.folder is None:
+            raise UsageError(f"{name} has nowhere to go. Give the run an output_dir.")
+        (self.folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder.path / name
+
     def _train(self) -> tuple[Step, str | None, bool]:
         """One step. Returns it, the reason to stop if any rank has one, and whether any wants a checkpoint."""
-        engine, began = self.engine, time.perf_counter()
-        share, measured = self._feed.peek(), Recorder(self._tally.metrics)
-        reason = self._guard.bars(share.step)
-        passes = [] if reason else plan_passes(share, [(at, self._hooked(b)) for at, b in share.batches], self._feed)
-        weight = sum(each.weight for each in passes) / engine.layout.tensor
-        tokens = sum(self.task.tokens(each.batch) for each in passes if each.weight) / engine.layout.tensor
-        total_weight = engine.layout.sum(engine.tensor(weight)).clamp(min=1e-30)
+        engine, layout, began = self.engine, self.engine.layout, time.perf_counter()
+        with self.clock("data"):
+            share = self._feed.peek()
+            barred = self._guard.bars(share.step)
+            passes = [] if barred else plan_passes(share, self._feed, self._hooked)
+            weight = sum(each.weight for each in passes) / layout.tensor
+            tokens = sum(self.task.tokens(each.batch) for each in passes if each.weight) / layout.tensor
+        total_weight = layout.sum(engine.tensor(weight)).clamp(min=1e-30)
 
+        measured, losses = Recorder(self._tally.metrics), []
         for index, each in enumerate(passes):
             with engine.accumulating() if index + 1 < len(passes) else nullcontext():
-                loss = forward(engine, self.task, each, measured, seeds.derive(self.config.seed, share.step))
-                # Gradients are averaged over data ranks, so multiply back to get the sum.
-                engine.backward(loss * (each.weight * engine.layout.data_ranks / total_weight).to(loss.dtype))
+                with self.clock("forward"):
+                    loss = forward(engine, self.task, each, measured, seeds.derive(self.config.seed, share.step))
+                with self.clock("backward"):  # Gradients are averaged over data ranks, so multiply back to get the sum.
+                    engine.backward(loss * (each.weight * layout.data_ranks / total_weight).to(loss.dtype))
+            losses.append(loss.detach())
             if each.weight:
-                self._call("on_batch_end", each.batch, loss.detach())
+                self._call("on_batch_end", each.batch, losses[-1])
 
-        self._steps_in_launch += 1
-        saver = self._recovery.saver
-        flags = self._control.flags(share.step, self._steps_in_launch)
-        reading = engine.read([weight, tokens, bool(saver and saver.busy), *flags])
-        weight, tokens, saving, *stops, save = reading.extra
-        if reason or not weight:
-            reading, reason = reading._replace(loss=math.nan, grad_norm=math.nan), reason or "it has no targets"
-        reason = reason or self._guard.judge(share.step, reading)
-        used = self._schedules.current()
-        engine.settle(reading, apply=not reason)
+        self._launch.count_step()
+        self._reseed("update")
+        with self.clock("optimizer"):
+            flags = self._control.flags(share.step, self._launch.steps)
+            reading = engine.read([weight, tokens, self._recovery.saving, *flags])
+            weight, tokens, saving, *stops, save = reading.extra
+            if reason := barred or ("" if weight else "it has no targets"):
+                reading = reading._replace(loss=math.nan, grad_norm=math.nan)
+            elif (reason := self._guard.judge(share.step, reading)) and not (reading.finite or reading.overflow):
+                reason += f" ({blame(engine, share, passes, losses)})"
+            used = self._schedules.current()
+            engine.settle(reading, apply=not reason)
         if self._feed.advance():
             self._guard.forget()
 
-        step = Step(share.step, reading.loss, reading.grad_norm, not reason, reason)
+        step = Step(share.step, reading.loss, reading.grad_norm, not reason, reason, bool(barred) or reading.overflow)
         self._tally.add(step, used, measured, round(tokens), time.perf_counter() - began, reading.overflow)
-        self._logs.tick(step, self._tally.speed, quietly=reading.overflow)
+        self._logs.tick(step, self._tally.speed)
         if not saving:
             self._recovery.collect()
         return step, next((why for why, raised in zip(STOPS, stops, strict=True) if raised), None), bool(save)
 
-    def _hooked(self, batch: Any) -> Any:
+    def _reseed(self, *where: int | str) -> None:
+        """So that what hooks and optimizers draw depends only on the place in the run, and agrees between ranks."""
+        seeds.reseed(seeds.derive(self.config.seed, self.step + 1, *where), self.engine.device)
+
+    def _hooked(self, place: int, batch: Any) -> Any:
+        self._reseed("hooks", place)
         for hook in self.hooks:
             with self._tally.recorder.listening():
                 replacement = hook.on_batch_start(self, batch)
@@ -253,7 +281,8 @@ class Trainer:
 
         anchor = _due(number, config.checkpoint.every)
         if anchor or self.finished or stop or save or improved or _due(number, config.checkpoint.milestones):
-            self._recovery.save(anchor, last=self.finished or bool(stop))
+            with self.clock("saving"):
+                self._recovery.save(anchor, last=self.finished or bool(stop))
         elif self._recovery.saver and -number % (config.checkpoint.every or math.inf) <= 8:
             self._recovery.saver.expect()
         return stop
@@ -262,7 +291,8 @@ class Trainer:
         if not names:
             return {}
         self._call("on_eval_start")
-        scores = self._evaluator.score(names)
+        with self.clock("evaluation"):
+            scores = self._evaluator.score(names)
         self._call("on_eval_end", scores)
         return scores
 
@@ -276,84 +306,6 @@ class Trainer:
         with self._tally.recorder.listening():
             for hook in self.hooks:
                 getattr(hook, event)(self, *arguments)
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        """Claim the folder, resume, and open what the loop needs; close it all however the loop is left."""
-        with ExitStack() as stack:
-            if self.folder:
-                stack.enter_context(claim(self._world, self.folder))
-            self._recovery.resume()
-            if folder := self.folder:
-                self.metrics = self._world.on_main(lambda: find_record(folder.metrics, self.step)[0])
-            if self.finished:
-                log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", self.step)
-                say_scores(self.step, self.metrics)
-            else:
-                self._open(stack)
-            if not self._launched:
-                self._launched, self._steps_in_launch = True, 0
-                self._call("on_run_start")
-            self._recovery.begin()
-            yield
-
-    def _open(self, stack: ExitStack) -> None:
-        if self.folder:
-            stack.enter_context(log_file(self.folder.path / "logs" / f"rank-{self._world.rank}.log"))
-        if not self._launched:
-            say_summary(self, self._task_summary)
-            self.model.train()
-        stack.enter_context(self._control.listening())
-        stack.callback(lambda: self._logs.close(for_good=not self._launched))
-        stack.callback(self._recovery.drain)
-        stack.callback(self._feed.rest)
-        stack.callback(self.engine.discard)
-        self._logs.open(self.step)
-        self._logs.show_progress(self.step, self._plan.last_step(self.step, self._feed.cursor))
-
-    def _conclude(self, stop: str | None) -> None:
-        """End the launch. It does only what is still undone, since a kill may have come after the last checkpoint."""
-        self._logs.hide_progress()
-        if self.finished:
-            self._score_what_remains()
-        else:
-            if self._recovery.saved_step != self.step:  # The stop came with a rollback.
-                self._recovery.save(last=True)
-            where = "Run the same command again to carry on." if self.folder else "Call fit() again to carry on."
-            log.info("Stopped after step %d, by %s. %s", self.step, stop, where)
-        self._tally.say_skips()
-        self._control.obeyed(self.step)
-        self._launched = False
-        self._call("on_run_end")
-        self._recovery.end()
-
-    def _score_what_remains(self) -> None:
-        if self._best.out_of_patience:
-            log.info("Finished early: %s has not improved since step %s.", self._best.key, self._best.step)
-        elif self._feed.cursor.get("dry") and self.step < (self._plan.last_step(0, self._feed.start) or 0):
-            log.warning("The data ran out at step %d, short of the plan, and cannot be read again.", self.step)
-        unscored = [name for name in self._evaluator.sets if f"eval/{name}/loss" not in self.metrics]
-        scores = self._evaluate([name for name in unscored if name in self._evaluator.regular])
-        if self.config.checkpoint.ends_with_best and self.folder:
-            self._recovery.load_best()
-        scores |= self._evaluate([name for name in unscored if name in self._evaluator.tests])
-        if scores:
-            self.metrics = {
-                "step": self.step,
-                **(self.metrics if self.metrics.get("step") == self.step else {}),
-                **scores,
-            }
-            self._logs.write(self.metrics, amend=True)
-            say_scores(self.step, scores)
-
-    def _only_evaluate(self) -> None:
-        if not self._evaluator.sets:
-            raise UsageError("--eval.only has nothing to evaluate. Give --data.validation or --data.test.")
-        step = self._recovery.load_for_scoring()
-        say_summary(self, self._task_summary)
-        self.metrics = {"step": step, **self._evaluate(list(self._evaluator.sets))}
-        say_scores(step, self.metrics)
-        self._world.on_main(lambda: self._logs.write_alone(self.metrics))
 
 
 def _due(step: int, every: int) -> bool:

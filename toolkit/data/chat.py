@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import transformers
 
+from toolkit.console import log
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import as_text, is_unicode, text_schema
 from toolkit.data.examples import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of
@@ -18,12 +19,13 @@ from toolkit.data.previews import show_row
 from toolkit.data.records import Losses, Schema
 from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.data.sources import reading
-from toolkit.data.turns import Message, Template
+from toolkit.data.turns import Message, Template, left_out
 from toolkit.errors import UsageError
 from toolkit.settings import setting
 
 PAIRS = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
 PAIRS += [("instruction", "output"), ("instruction", "response")]
+_FILES = (".jinja", ".jinja2", ".j2", ".txt")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function_call")
 
@@ -73,7 +75,7 @@ def holds_conversations(config: DataConfig) -> bool:
         return not own.text_column
     documents = text_schema(own)
     either = Schema(
-        [*documents.choices, *chat_schema(own).choices], "--data.text_column or --data.prompt_column", (), True
+        [*chat_schema(own).choices, *documents.choices], "--data.text_column or --data.prompt_column", (), "text"
     )
     with reading(shard, own):
         first = next(shard.records(either, own, Losses(own.skip_broken)), None)
@@ -104,13 +106,19 @@ class Chat(Form):
         stops = [*known, *self.tokenizer.convert_tokens_to_ids(self.template.enders)]
         generation.eos_token_id = list(dict.fromkeys(stop for stop in stops if stop is not None))
         generation._from_model_config = False
+        if hasattr(model, "lora") and model.lora[0].export == "adapter" and set(generation.eos_token_id) - set(known):
+            log.warning(
+                "The base model does not stop at the end of a turn, and an adapter cannot change that. Pass "
+                "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
+            )
 
     def schema(self, config: SourceConfig) -> Schema:
         return chat_schema(config)
 
     def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
         messages, first = self._conversation(values, config)
-        text, spans, spells_special = self.template.spans(messages, _parsed(values.get("tools")) or None, first)
+        tools = _parsed(values.get("tools")) or None
+        text, spans, spells_special = self.template.spans(messages, tools, first)
         if not is_unicode(text):
             raise Broken("half of a surrogate pair, which is no character.")
         said = [
@@ -129,6 +137,7 @@ class Chat(Form):
         last = int(np.flatnonzero(marks)[-1])
         notices.update([f"are cut at --data.seq_len {self.seq_len}"] * (last > self.seq_len))
         notices.update(["spell a special token, which the model sees as that token"] * spells_special)
+        notices.update(f"have {kind} that the chat template leaves out" for kind in left_out(messages, tools, text))
         return Example(encoding["input_ids"][: self.seq_len + 1], marks[: self.seq_len + 1])
 
     def _conversation(self, values: dict[str, Any], config: SourceConfig) -> tuple[list[Message], int]:
@@ -140,7 +149,7 @@ class Chat(Form):
         else:
             prompt, completion = chosen_pair(values, config)
             extra = [
-                text_of(values, name) for name in ("input", "context") if name in values and prompt == "instruction"
+                text_of(values, name) for name in ("input", "context") if name in values and not config.prompt_column
             ]
             if isinstance(values.get(prompt), list):
                 messages = _messages(values[prompt])
@@ -175,7 +184,7 @@ def _find_template(name: str) -> Any:
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
     try:
-        template = transformers.AutoTokenizer.from_pretrained(name).chat_template if "." not in name[-7:] else None
+        template = transformers.AutoTokenizer.from_pretrained(name).chat_template if not name.endswith(_FILES) else None
     except (OSError, ValueError):
         template = None
     if not template:

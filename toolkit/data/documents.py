@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 def text_schema(config: SourceConfig) -> Schema:
     config.refuse_unused("text")
     choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
-    return Schema(choices, "--data.text_column", plain_text=True)
+    return Schema(choices, "--data.text_column", optional=("attention_mask",), plain_text=choices[0][0])
 
 
 def contents(records: Iterable[Record], losses: Losses) -> Iterator[tuple[Any, str]]:
@@ -54,6 +54,8 @@ def contents(records: Iterable[Record], losses: Losses) -> Iterator[tuple[Any, s
                 continue
             value = head
         if isinstance(value, list):
+            if isinstance(mask := values.get("attention_mask"), list) and len(mask) == len(value):
+                value = list(compress(value, mask))  # Padding is no part of the document.
             value = np.array(value) if all(type(item) is int for item in value) else value
         if isinstance(value, list | dict | bytes):
             losses.broken(where, f"a {type(value).__name__} where text or token ids should be.")

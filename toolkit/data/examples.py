@@ -125,8 +125,8 @@ class Stored:
         note = arrays["notes"][note_begin:note_end].tobytes().decode()
         return Example(arrays["ids"][begin:end].astype(np.int64), arrays["marks"][begin:end], note)
 
-    def tokens(self, indices: np.ndarray) -> int:
-        return int((self._arrays["ends"][indices + 1, 0] - self._arrays["ends"][indices, 0]).sum())
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._arrays["ends"][:, 0])
 
 
 class ExampleRows:
@@ -144,8 +144,12 @@ class ExampleRows:
         place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
         return self.form.row(self.stored[int(place)])
 
+    def longest_row(self) -> int:
+        lengths = self.stored.lengths()
+        return int((lengths[self.held] if self.only_held else np.delete(lengths, self.held)).argmax())
+
     def summary(self) -> str:
-        held = self.stored.tokens(self.held)
+        held = int(self.stored.lengths()[self.held].sum())
         tokens = held if self.only_held else self.stored.meta["tokens"] - held
         return f"{plural(len(self), 'example')}, {count(tokens)} tokens"
 

@@ -117,4 +117,4 @@ def _plain_column(schema: Schema, where: str) -> str:
     if not schema.plain_text:
         wanted = ", ".join(schema.choices[0])
         raise UsageError(f"{where} is plain text, and this recipe needs named fields ({wanted}). Use JSON or a table.")
-    return schema.choices[0][0]
+    return schema.plain_text

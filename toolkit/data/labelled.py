@@ -16,7 +16,15 @@ from toolkit.data.records import Schema
 from toolkit.errors import UsageError
 from toolkit.settings import SettingError, setting
 
-_TEXTS = [("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("text",), ("sentence",)]
+_TEXTS = [
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question1", "question2"),
+    ("text",),
+    ("sentence",),
+]
 _WHOLE = re.compile(r"[-+]?\d+(\.0*)?")
 
 

@@ -81,6 +81,11 @@ class Mixture:
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return [self[index] for index in indices]
 
+    def longest_rows(self) -> list[int]:
+        """Each source's, where its rows differ."""
+        pairs = zip(self.offsets.tolist(), self.parts, strict=False)
+        return [offset + part.longest_row() for offset, part in pairs if hasattr(part, "longest_row")]
+
     def row_order(self, seed: int, shuffle: bool) -> "Blend | None":
         return Blend(self, seed, shuffle) if self.weights else None
 

@@ -13,6 +13,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples import Dropped, Example, Form, chosen_pair, column_pairs, text_of
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE
+from toolkit.errors import UsageError
 from toolkit.settings import setting
 
 _USUAL = [*PAIRS[:3], ("source", "target"), ("article", "highlights")]
@@ -27,6 +28,10 @@ class PairsConfig(DataConfig):
     """Tokens in a target, and in a generated text. A longer target is cut, and counted."""
     prefix: str = ""
     """Text to put before every input, such as "summarize: " for T5."""
+    source_lang: str | None = None
+    """For a multilingual translation model, its code for the inputs' language, such as eng_Latn."""
+    target_lang: str | None = None
+    """Its code for the language to translate into."""
 
 
 def padded(rows: list[dict[str, Any]], key: str, value: int) -> Tensor:
@@ -50,9 +55,27 @@ def fitted(tokenizer: Any, limit: int, flag: str, config: SourceConfig, notices:
 
 class Pairs(Form):
     def __init__(self, tokenizer: Any, config: PairsConfig) -> None:
-        languages = [getattr(tokenizer, name, None) for name in ("src_lang", "tgt_lang")]
+        languages = [config.source_lang, config.target_lang]
+        if hasattr(tokenizer, "src_lang"):
+            vocabulary = tokenizer.get_vocab()
+            if not all(code and (code in vocabulary or f"__{code}__" in vocabulary) for code in languages):
+                raise UsageError(
+                    "This model needs --data.source_lang and --data.target_lang, in its own codes. "
+                    f"Its tokenizer's default is {tokenizer.src_lang}, for example."
+                )
+            tokenizer.src_lang, tokenizer.tgt_lang = languages
+        elif any(languages):
+            raise UsageError("This model has no language codes. Drop --data.source_lang and --data.target_lang.")
         super().__init__(tokenizer, config.seq_len, config.target_len, config.prefix, languages)
         self.seq_len, self.target_len, self.prefix = config.seq_len, config.target_len, config.prefix
+
+    def teach_language(self, model: Any) -> None:
+        """Where targets start with their language's code, make `generate` start with it too."""
+        if hasattr(self.tokenizer, "src_lang"):
+            ids = self.tokenizer(text_target="a")["input_ids"]
+            in_front = self.tokenizer.tgt_lang in self.tokenizer.convert_ids_to_tokens(ids[0])
+            place = "forced_bos_token_id" if in_front else "decoder_start_token_id"
+            setattr(model.generation_config, place, ids[0 if in_front else -1])
 
     def schema(self, config: SourceConfig) -> Schema:
         config.refuse_unused("prompt", "completion")

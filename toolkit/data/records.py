@@ -27,8 +27,8 @@ class Schema:
     flags: str
     """The flags that name other columns."""
     optional: Sequence[str] = ()
-    plain_text: bool = False
-    """Whether bare text will do, as the first column."""
+    plain_text: str | None = None
+    """The column that bare text counts as, if it will do."""
     shown: Sequence[str] = ()
     """The columns that an error names, where those are not the first choice."""
 

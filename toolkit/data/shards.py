@@ -172,7 +172,13 @@ class DatasetShard(Shard):
         dataset = dataset.with_format(None)
         names: Any = dataset.column_names or next(iter(dataset), {})
         match = _matched(schema, names, self.name)
-        yield from _columns(dataset.select_columns(list(set(match.values()))).iter(256), match, self.name)
+        features = dataset.features or {}
+        classes = {wanted: features[own].names for wanted, own in match.items() if hasattr(features.get(own), "names")}
+        for record in _columns(dataset.select_columns(list(set(match.values()))).iter(256), match, self.name):
+            for wanted, known in classes.items():  # By name, since a model may number the classes otherwise.
+                number = record.values[wanted]
+                record.values[wanted] = None if number is None or number < 0 else known[number]
+            yield record
 
     def digest(self, cache: Path) -> str:
         if not hasattr(self.dataset, "data"):
@@ -182,7 +188,7 @@ class DatasetShard(Shard):
         for table in self.dataset.with_format("arrow").iter(1024):
             for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
                 content.update(batch.serialize())
-        return fingerprint(self.dataset.column_names, content.hexdigest())
+        return fingerprint(repr(self.dataset.features), content.hexdigest())
 
     def glance(self) -> Any:
         return self.parts, repr(next(iter(self.dataset.with_format(None)), None))
@@ -193,7 +199,7 @@ class MemoryShard(Shard):
         self.texts, self.name, self.size = texts, name, sum(map(len, texts))
 
     def records(self, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
-        return (Record({schema.choices[0][0]: text}, self.name) for text in self.texts)
+        return (Record({schema.plain_text or "text": text}, self.name) for text in self.texts)
 
     def digest(self, cache: Path) -> str:
         return self.glance()
@@ -213,4 +219,13 @@ def _columns(batches: Iterator[dict[str, list[Any]]], match: dict[str, Any], nam
     for number, row in enumerate(rows, 1):
         if any(isinstance(value, str) and len(value) > RECORD_LIMIT for value in row):
             raise too_large(f"{name}, row {number}")
-        yield Record(dict(zip(match, row, strict=True)), f"{name}, row {number}")
+        yield Record(dict(zip(match, map(_without_nulls, row), strict=True)), f"{name}, row {number}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return (
+        list(map(_without_nulls, value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
+    )

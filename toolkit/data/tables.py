@@ -1,6 +1,7 @@
 """The reader of CSV and TSV files. Every value stays the text that it is."""
 
 import csv
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
@@ -58,26 +59,26 @@ def read_table(
 
 
 def _rows(numbered: Lines, separator: str, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row with the number of its first line."""
-    numbers: list[int] = []
+    """Each row with the number of its first line. A broken row costs only that line, whatever its quote swallowed."""
+    source, taken = iter(numbered), []
+    again: deque[tuple[int, str]] = deque()
 
     def feed() -> Iterator[str]:
-        for number, line in numbered:
-            numbers.append(number)
-            yield line
+        while line := again.popleft() if again else next(source, None):
+            taken.append(line)
+            yield line[1]
 
-    reader = csv.reader(
-        feed(), delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    )
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     while True:
-        numbers.clear()
         try:
-            row: list[str] | csv.Error = next(reader)
-        except StopIteration:
+            for row in csv.reader(feed(), delimiter=separator, strict=True, quoting=quoting):  # type: ignore[arg-type]
+                yield taken[0][0], row
+                taken.clear()
             return
         except csv.Error as error:
-            row = error
-        yield numbers[0], row
+            yield taken[0][0], error
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -116,10 +117,13 @@ def _shows_quoting(sample: list[tuple[int, str]], width: int, whole: bool) -> bo
 
     It counts as quoted if it reads cleanly that way, and something in it could not have been written otherwise.
     """
-    rows = [row for _, row in _rows(sample, "\t", quoted=True)]
-    rows = rows if whole else rows[:-1]  # The sample may end inside a field.
-    if any(isinstance(row, csv.Error) or any(row[width:]) for row in rows):
-        return False
+    rows = []
+    for _, row in _rows(sample, "\t", quoted=True):
+        if isinstance(row, csv.Error) and not whole and "end of data" in str(row):  # The sample ends inside a field.
+            break
+        if isinstance(row, csv.Error) or any(row[width:]):
+            return False
+        rows.append(row)
     plain = [line.removesuffix("\n").split("\t") for _, line in sample if line.strip()]
     enclosed = [field for row in plain for field in row if field.startswith('"')]
     if not enclosed:

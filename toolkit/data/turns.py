@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,7 +13,19 @@ from toolkit.errors import UsageError
 Message = dict[str, Any]
 
 _MARK = "zQ7marKer9Xj"  # Stands in for a message's content, to see where a template puts it.
+_TODAY = datetime(2025, 1, 1)  # For templates that print the date: the same data must give the same tokens on any day.
 _OTHER = "Give another with --data.chat_template, such as plain."
+
+
+def left_out(messages: list[Message], tools: Any, text: str) -> set[str]:
+    """The kinds of content that a rendering lacks. Judged by words, since templates trim and rearrange."""
+    parts = [(f"{m['role']} text", m["content"]) for m in messages if m["role"] in ("system", "user", "assistant")]
+    parts += [("reasoning", str(m[key])) for m in messages for key in ("reasoning_content", "thinking") if m.get(key)]
+    parts += [
+        ("tools", str(tool.get("function", tool).get("name", ""))) for tool in tools or () if isinstance(tool, dict)
+    ]
+    seen = set(re.findall(r"\w+", text))
+    return {kind for kind, part in parts if any(word not in text for word in set(re.findall(r"\w+", part)) - seen)}
 
 
 class Template:
@@ -38,7 +51,12 @@ class Template:
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.source, tokenize=False, add_generation_prompt=prompt
+                messages,
+                tools=tools,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                strftime_now=_TODAY.strftime,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise Broken(f"the chat template refuses it ({str(error).rstrip('.')}).") from None

@@ -31,6 +31,5 @@ class Predictions(Hook):
                 columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}
             rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
             step = trainer.final_step if name.partition(".")[0] == "test" else trainer.step
-            path = folder.path / "predictions" / f"{name}-step-{step:08d}.jsonl"
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path = trainer.file(f"predictions/{name}-step-{step:08d}.jsonl")
             write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -10,7 +10,6 @@ from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.evaluation import evaluating
 from toolkit.core.hook import Hook
-from toolkit.models.loading import positions
 from toolkit.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -19,42 +18,63 @@ if TYPE_CHECKING:
 
 @dataclass
 class SampleConfig(Settings):
-    prompt: str = "The"
-    """The text that the sample continues."""
+    prompts: str | list[str] | None = None
+    """Texts for the model to continue or answer when the run ends. Unset: no samples."""
     tokens: int = setting(100, minimum=0)
-    """Tokens to generate at most; 0 for no sample."""
+    """Tokens to generate at most; 0 for no samples."""
     temperature: float = setting(0.8, minimum=0)
     """0 always takes the likeliest token."""
+    each_eval: bool = False
+    """Also send samples to TensorBoard at every evaluation."""
 
 
 class Samples(Hook):
-    """Prints a sample when the run finishes."""
+    """With `chat`, each prompt is a user's message in the tokenizer's template."""
 
-    def __init__(self, tokenizer: Any, config: SampleConfig | None = None) -> None:
-        self.tokenizer, self.config = tokenizer, config or SampleConfig()
+    def __init__(self, tokenizer: Any, config: SampleConfig, chat: bool = False) -> None:
+        self.tokenizer, self.config, self.chat = tokenizer, config, chat
+        prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
+        self.prompts = prompts if config.tokens else []
+
+    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if self.config.each_eval:
+            # Indented, Markdown shows it as it is.
+            texts = {f"samples/{n}": textwrap.indent(text, "    ") for n, text in enumerate(self._texts(trainer), 1)}
+            for tracker in trainer.accelerator.trackers:
+                if tracker.name == "tensorboard":
+                    tracker.log(texts, step=trainer.step)
 
     def on_run_end(self, trainer: "Trainer") -> None:
-        if trainer.finished and self.config.tokens:
-            # Every rank generates the same text, since a sharded model needs them all.
-            with evaluating(trainer.model), seeds.seeded(trainer.config.seed, trainer.engine.device):
-                text = trainer.engine.run(lambda model: generate(model, self.tokenizer, self.config))
+        for text in self._texts(trainer) if trainer.finished else ():
             log.info("Sample:\n%s", textwrap.indent(text, "  | ", lambda line: True))
 
+    def _texts(self, trainer: "Trainer") -> list[str]:
+        # Every rank generates the same text, since a sharded model needs them all.
+        def each(model: Any) -> list[str]:
+            options = (self.config.tokens, self.config.temperature, self.chat)
+            return [generate(model, self.tokenizer, prompt, *options) for prompt in self.prompts]
 
-def generate(model: Any, tokenizer: Any, config: SampleConfig) -> str:
-    ids = tokenizer(config.prompt)["input_ids"]
-    ids = (ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids) or [tokenizer.eos_token_id]
-    room = min(config.tokens, (positions(model) or 2**30) - len(ids))
-    if room < 1:
-        return config.prompt
+        with evaluating(trainer.model), seeds.seeded(trainer.config.seed, trainer.engine.device):
+            return trainer.engine.run(each) if self.prompts else []
+
+
+def generate(model: Any, tokenizer: Any, prompt: str, tokens: int, temperature: float, chat: bool) -> str:
+    """The prompt with its continuation, or on a new line its answer."""
+    answers = model.config.is_encoder_decoder or (chat and bool(tokenizer.chat_template))
+    if answers and not model.config.is_encoder_decoder:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+    else:
+        ids = tokenizer(prompt)["input_ids"]
+        ids = (ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] and not answers else ids) or [tokenizer.eos_token_id]
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
+    if (room := min(tokens, positions - len(ids))) < 1:
+        return f"{prompt}\n(The prompt fills all {positions} positions of the model.)"
     inputs = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
-    sampling = {"do_sample": True, "temperature": config.temperature} if config.temperature else {"do_sample": False}
-    output = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=room,
-        pad_token_id=tokenizer.eos_token_id,
-        synced_gpus=False,
-        **sampling,
-    )
-    return tokenizer.decode(output[0], skip_special_tokens=True)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options = {"max_new_tokens": room, "pad_token_id": tokenizer.eos_token_id, "synced_gpus": False, **sampling}
+    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[0]
+    if not answers:
+        return tokenizer.decode(output, skip_special_tokens=True)
+    return f"{prompt}\n{tokenizer.decode(output[0 if model.config.is_encoder_decoder else len(ids) :], skip_special_tokens=True)}"

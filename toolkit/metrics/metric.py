@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.devices import send
 from toolkit.errors import UsageError
 
 
@@ -85,7 +86,7 @@ class PerSource(Metric):
         if "source" not in batch:
             return {}
         per_target = torch.stack([losses, outputs["predictions"] == outputs["targets"], torch.ones_like(losses)], dim=1)
-        sources = batch["source"][outputs["rows"]].to(losses.device, non_blocking=True)
+        sources = send(batch["source"][outputs["rows"]], losses.device)
         return {
             "sums": losses.new_zeros(len(self.names), 3).index_add_(0, sources, per_target),
             "tokens": torch.bincount(batch["source"], batch["length"], len(self.names)),

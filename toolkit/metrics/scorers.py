@@ -1,5 +1,7 @@
 """The built-in `evaluate` metrics, which work offline."""
 
+import re
+import unicodedata
 from collections import Counter
 from statistics import fmean
 from typing import Any
@@ -18,12 +20,23 @@ class _Scorer(evaluate.Metric):
         return evaluate.MetricInfo(description=self.__doc__, citation="", inputs_description="", features=features)
 
 
+class _AnyScript:
+    """rouge-score sees only a-z and digits, and would score other scripts 0. Han, kana and Thai count by the letter."""
+
+    def tokenize(self, text: str) -> list[str]:
+        unspaced = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+        spaced = "".join(" " if unicodedata.category(letter)[0] in "PSZ" else letter for letter in text.casefold())
+        return re.findall(rf"[{unspaced}]|[^\s{unspaced}]+", spaced)
+
+
 class Rouge(_Scorer):
     """The mean F-measures of rouge-score, with stemming."""
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
         kinds = ["rougeL", "rouge1", "rouge2"]
-        scorer = require("rouge_score.rouge_scorer", "metrics", "ROUGE").RougeScorer(kinds, use_stemmer=True)
+        letters = [letter.isascii() for reference in references for letter in reference if letter.isalpha()]
+        words = None if 2 * sum(letters) >= len(letters) else _AnyScript()
+        scorer = require("rouge_score.rouge_scorer", "metrics", "ROUGE").RougeScorer(kinds, True, tokenizer=words)
         scores = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
         return {kind: fmean(score[kind].fmeasure for score in scores) for kind in kinds}
 

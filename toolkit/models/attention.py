@@ -16,6 +16,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from toolkit.devices import send
+
 NAME = "by_document"
 
 _unmasked: ContextVar[bool] = ContextVar("unmasked", default=False)
@@ -26,7 +28,7 @@ class Documents:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
-        self.borders = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        self.borders = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
 def has_fast_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -77,8 +79,9 @@ def _by_document(
         from torch.nn.attention.varlen import varlen_attn
 
         q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in inputs)
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) if grouped else tensor for tensor in (k, v))
         borders, longest = documents.borders, max(documents.lengths)
-        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": grouped}
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
         return varlen_attn(q, k, v, borders, borders, longest, longest, **options)[None]  # type: ignore[call-overload]
     outputs = [
         F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)

@@ -152,6 +152,7 @@ def weights_digest(model: Any, loaded_as: torch.dtype | None = None) -> str:
                 .to(loaded_as)
                 .bfloat16()
                 .float()
+                .cpu()
                 .numpy()
                 .tobytes()
             )
@@ -182,8 +183,25 @@ def _architecture(
     fields |= {**options, **config.overrides}
     # Built anew, so that what follows from a changed field, such as the size of a head, is derived again.
     built = type(known).from_dict({**stored, **{known.attribute_map.get(name, name): fields[name] for name in fields}})
+    if "pad_token_id" in options:  # A classifier looks for it in the text part of a config that has several.
+        built.get_text_config().pad_token_id = options["pad_token_id"]
     built.name_or_path = config.name or ""
     return built, source
+
+
+def load_generator(name: str) -> tuple[Any, Any]:
+    """A causal or encoder-decoder model on the best device, and its tokenizer."""
+    with loading("MODEL", name):
+        adapter = (Path(name) / "adapter_config.json").exists()
+        known = None if adapter else transformers.AutoConfig.from_pretrained(name)
+        if known and any("Classification" in kind for kind in known.architectures or ()):
+            raise UsageError(f"{name} is a classifier, which generates no text. Use transformers.pipeline for it.")
+        auto = (
+            transformers.AutoModelForSeq2SeqLM
+            if known and known.is_encoder_decoder
+            else transformers.AutoModelForCausalLM
+        )
+        return auto.from_pretrained(name).to(join().device), transformers.AutoTokenizer.from_pretrained(name)
 
 
 def head_labels(config: ModelConfig) -> list[str]:
@@ -204,7 +222,11 @@ def positions(model: Any) -> int | None:
 
 def _check_fit(model: Any, tokenizer: Any, seq_len: int | None) -> None:
     rows, needed = model.get_input_embeddings().weight.shape[0], max(tokenizer.get_vocab().values()) + 1
-    if needed > rows:
+    # Some models' own tokenizers end in a special token that has no embedding, and that no text produces.
+    in_use = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}{tokenizer.pad_token}"
+    added = tokenizer.added_tokens_decoder
+    spare = {index for index, token in added.items() if token.special and token.content not in in_use}
+    if not all(index in spare for index in range(rows, needed)):
         raise UsageError(
             f"The tokenizer has {needed:,} tokens, and the model's embedding only {rows:,}. Use the model's own "
             f"--model.tokenizer, or train from scratch with --model.overrides.vocab_size {needed}."

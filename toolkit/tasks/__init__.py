@@ -3,7 +3,7 @@
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.classification import Classification
 from toolkit.tasks.distillation import Distillation
-from toolkit.tasks.divergences import KDConfig
+from toolkit.tasks.divergences import KDConfig, distillation_loss
 from toolkit.tasks.scoring import LossConfig
 from toolkit.tasks.seq2seq import GenerateConfig, Seq2Seq
 from toolkit.tasks.teacher_cache import TeacherCache
@@ -17,4 +17,5 @@ __all__ = [
     "LossConfig",
     "Seq2Seq",
     "TeacherCache",
+    "distillation_loss",
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.data.rows import IGNORE
+from toolkit.devices import send
 from toolkit.tasks.checks import choose_head, choose_packing
 from toolkit.tasks.decoder import Decoder
 from toolkit.tasks.scoring import Runner, Scores, ScoringTask
@@ -36,5 +37,5 @@ class CausalLM(ScoringTask):
     def scores(self, model: Any, batch: Batch) -> Scores:
         wanted = batch["targets"] != IGNORE
         logits, auxiliary = self.decoder(model, batch, wanted)
-        targets = batch["targets"][wanted].to(logits.states.device, non_blocking=True)
+        targets = send(batch["targets"][wanted], logits.states.device)
         return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary)

@@ -71,6 +71,8 @@ def _attempt(runner: Runner, check: Callable[..., Any]) -> tuple[Any, str]:
 
 def _candidates(model: Any, layout: Layout) -> list[Packing]:
     config = model.config.get_text_config()
+    if "flash" in model.config._attn_implementation:
+        return [Packing.JOINED]
     # A short probe would not show a window that the model's own masks apply.
     windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     free = model.config._attn_implementation in ("sdpa", attention.NAME) and not getattr(
@@ -145,11 +147,14 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
     def outputs(decoder: Decoder, first_seed: int) -> Tensor:
         seeds = (first_seed, 1, 2)
         tokens = torch.cat([_probe(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
-        batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))])
-        return decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))[0].states
+        batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))] * 2)
+        return decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))[0].states.unflatten(
+            0, (2, -1)
+        )
 
     packed = outputs(decoder, 0)
-    if _error(outputs(decoder, 3)[_LENGTHS[0] :], packed[_LENGTHS[0] :]) > tolerance / 10:
+    # These two passes have the same shapes and so the same rounding, in any precision.
+    if _error(outputs(decoder, 3)[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
         raise Fails("one document would leak into the next")
     if _error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:
         raise Fails("packed documents give other outputs than separate ones")

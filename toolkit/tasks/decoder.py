@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from toolkit.devices import send
 from toolkit.models.attention import without_mask
 from toolkit.tasks.head import Logits
 from toolkit.tasks.packing import Packing, lay_out
@@ -43,7 +44,7 @@ class Decoder:
             keep = wanted.flatten()[call.tokens]
             flat = (caught[0] if self.head else output.logits).flatten(0, 1)
             whole = bool(keep.all()) and len(keep) == len(flat)
-            states.append(flat if whole else flat.index_select(0, call.slots[keep].to(device, non_blocking=True)))
+            states.append(flat if whole else flat.index_select(0, send(call.slots[keep], device)))
             places.append(call.tokens[keep])
             if routes and isinstance(loss := getattr(output, "aux_loss", None), Tensor):
                 share = _router_weight(model) * len(call.tokens) / int(batch["length"].sum())

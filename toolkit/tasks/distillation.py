@@ -11,6 +11,7 @@ from toolkit.console import count
 from toolkit.core.parallel import Layout
 from toolkit.core.parallel.layout import Root
 from toolkit.core.task import Loss, Task
+from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
@@ -106,9 +107,7 @@ class Distillation(Task):
         teacher: Logits | TopK | None = self._live.logits(batch) if self._live else None
         scores = self.task.scores(model, batch)
         if teacher is None:
-            ids, *rest = (
-                batch[f"teacher_{name}"].to(scores.targets.device, non_blocking=True) for name in TopK._fields
-            )
+            ids, *rest = (send(batch[f"teacher_{name}"], scores.targets.device) for name in TopK._fields)
             teacher = TopK(ids.long(), *rest)
         if len(teacher.states if isinstance(teacher, Logits) else teacher.ids) != len(scores.targets):
             raise UsageError("The teacher's outputs are not for this batch's targets. A hook must not change those.")

@@ -12,7 +12,7 @@ from torch import Tensor
 from toolkit.errors import UsageError
 from toolkit.optim.lookup import find
 from toolkit.settings import SettingError, Settings, setting
-from toolkit.tasks.head import CrossEntropy, Logits, Objective, top_class
+from toolkit.tasks.head import CrossEntropy, Logits, Objective, summed_loss, top_class
 
 Divergence = Callable[[Tensor, Tensor], Tensor]
 """From the student's and the teacher's log-probabilities, each (positions, classes), to a value for each position."""
@@ -55,6 +55,13 @@ def reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
 def jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
     return beta * forward_kl(mixture, teacher) + (1 - beta) * forward_kl(mixture, student)
+
+
+def distillation_loss(student: Tensor, teacher: Tensor, targets: Tensor, config: KDConfig | None = None) -> Tensor:
+    """The mean loss from both models' logits, each (..., classes), for your own loop. Negative targets are ignored."""
+    config, wanted = config or KDConfig(), targets >= 0
+    objective = Distilling(CrossEntropy(targets[wanted]), Logits(teacher[wanted]), config, config.function(), True)
+    return summed_loss(Logits(student[wanted]), objective) / wanted.sum().clamp(min=1)
 
 
 class TopK(NamedTuple):

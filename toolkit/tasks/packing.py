@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.devices import send
 from toolkit.models.attention import Documents
 
 
 class Packing(Enum):
     FLAT = "documents packed without padding, each attending to itself"
+    JOINED = "documents packed without padding, and kept apart by flash attention"
     MASKED = "documents packed, and kept apart by the attention mask"
     APART = "each document in a row of its own"
 
@@ -34,7 +36,7 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     lengths = starts.diff(append=torch.tensor([len(real)]))
 
     def call(tokens: Tensor, slots: Tensor, **inputs: Tensor) -> Call:
-        return Call({name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}, tokens, slots)
+        return Call({name: send(tensor, device) for name, tensor in inputs.items()}, tokens, slots)
 
     flat, everything = ids.flatten()[real], torch.arange(len(real))
     if (lengths == lengths[0]).all():  # No padding and no mask: every model's fastest case.
@@ -45,6 +47,8 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         only = call(real, everything, **{name: tensor[None] for name, tensor in row.items()})
         only.inputs["documents"] = Documents(lengths.tolist(), device)
         return [only]
+    if packing is Packing.JOINED:  # Flash attention looks for borders only in a batch of one row.
+        return [call(real, everything, input_ids=flat[None], position_ids=positions.flatten()[real][None])]
     if packing is Packing.MASKED and len(lengths) > len(ids):  # Rows of one document each are better grouped.
         return [call(real, real, input_ids=ids, position_ids=positions)]
 

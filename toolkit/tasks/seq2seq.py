@@ -53,7 +53,8 @@ class Seq2Seq(ScoringTask):
 
     def scores(self, model: Any, batch: Mapping[str, Any]) -> Scores:
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
-        with head_input(model) if self.head else nullcontext([]) as caught:
+        stopping: Any = head_input(model) if self.head else nullcontext()
+        with stopping as caught:
             output = model(**inputs, decoder_input_ids=_shifted(model, batch["labels"]), use_cache=False)
         states = (caught[0] if self.head else output.logits).flatten(0, 1)[batch["places"]]
         logits = head_logits(model, states, self.head) if self.head else Logits(states)

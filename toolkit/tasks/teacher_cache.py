@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from toolkit.console import count, log, progress_bar
 from toolkit.core.config import TrainConfig
@@ -208,7 +208,7 @@ class TeacherCache:
 
     def _fill(self, rows: Any, shelf: Shelf, parts: list[int]) -> None:
         teacher, world = self._load(), self.world
-        size = self.run.micro_batch_size or -(-self.run.batch_size // world.size)
+        size = self.run.rows_per_pass or -(-self.run.batch_size // world.size)
         with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
             for first in range(0, len(parts), world.size):
                 turn = parts[first : first + world.size]

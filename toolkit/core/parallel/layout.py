@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -94,6 +95,8 @@ class Layout:
             self.mesh = init_device_mesh(
                 self.device.type, (self.replicas, self.shards, self.tensor), mesh_dim_names=_DIMS
             )
+            for group in self.mesh.get_all_groups():
+                dist.distributed_c10d._set_pg_timeout(timedelta(minutes=config.timeout), group)
         self._place = dict(zip(_DIMS, (*divmod(self.data_rank, self.shards), self.tensor_rank), strict=True))
 
     def describe(self) -> str:
@@ -114,7 +117,7 @@ class Layout:
 
         Every rank ends up with the main process's weights. Where weights are split, the others may start on `meta`.
         """
-        root = Root(model, self.device, self.dtype)
+        root: Any = Root(model, self.device, self.dtype)
         if not self.splits_weights:
             return self.accelerator.prepare(root)
         if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
@@ -150,35 +153,37 @@ class Layout:
     @contextmanager
     def _weights_from_main(self, model: nn.Module) -> Iterator[Callable[[], None]]:
         """Let the block shard an empty model, then fill each rank's pieces, one tensor at a time."""
-        whole = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        whole = {name: parameter.detach() for name, parameter in model.named_parameters(remove_duplicate=False)}
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        first_names = {parameter: name for name, parameter in model.named_parameters()}
-        aliases = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+        # Loading can untie weights or keep some in fp32, which a rank that only built the model has not seen.
+        aliases, dtypes = self.world.on_main(
+            lambda: (_aliases(model), {n: t.dtype for n, t in (whole | buffers).items()})
+        )
 
         def retie() -> None:
             for alias, name in aliases.items():
                 if model.get_parameter(alias) is not model.get_parameter(name):
                     _assign(model, alias, model.get_parameter(name))
 
-        for parameter, name in first_names.items():
-            _assign(model, name, nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad))
-        del first_names
+        for name in dict.fromkeys(aliases.values()):
+            empty = torch.empty_like(whole[name], device="meta", dtype=dtypes[name])
+            _assign(model, name, nn.Parameter(empty, model.get_parameter(name).requires_grad))
         retie()
         yield retie
         model.to_empty(device=self.device)
         retie()
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                tensor = self._broadcast(whole.pop(name))
+                tensor = self._broadcast(whole.pop(name), dtypes[name])
                 piece_of(parameter).fill(local(parameter), Piece.whole(tensor.shape), tensor)
             for name, buffer in buffers.items():
-                _assign(model, name, self._broadcast(buffer))
+                _assign(model, name, self._broadcast(buffer, dtypes[name]))
 
-    def _broadcast(self, tensor: Tensor) -> Tensor:
+    def _broadcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if self.world.is_main:
             tensor = tensor.to(self.device).contiguous()
         else:
-            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+            tensor = torch.empty(tensor.shape, dtype=dtype, device=self.device)
         dist.broadcast(tensor, src=0)
         return tensor
 
@@ -231,6 +236,12 @@ def splits_weights(config: ParallelConfig) -> bool:
     """Whether this launch will shard the model, so that only the main process needs to load it."""
     tensor = max(config.tensor, launcher.requested_size("tp"))
     return "LOCAL_RANK" in os.environ and (launcher.is_set("ACCELERATE_USE_FSDP") or tensor > 1)
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    """Each parameter's name, and the first name of the same parameter."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 
 def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:

@@ -80,6 +80,12 @@ class World:
             raise outcome[0]
         return outcome[0]
 
+    def is_first(self, claim: str) -> bool:
+        """True on one rank of those that ask, without waiting for any."""
+        with suppress(dist.DistError):
+            return self.store is None or self.store.add(claim, 1) == 1
+        return False
+
     def report_failure(self, message: str, status: int) -> None:
         """Tell the user and the other ranks, which then exit. Only the job's first failure is printed."""
         if self.size > 1:
@@ -115,6 +121,9 @@ def join(timeout_minutes: float = 30) -> World:
         store = _meet("gloo" if cpu or not found else dist.get_default_backend_for_device(found), timeout_minutes)
     # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
     os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
+    if cpu and store is not None and "OMP_NUM_THREADS" not in os.environ:  # From notebook_launcher, which forks.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     state = PartialState(cpu=cpu)
     if state.num_processes != expected and "WORLD_SIZE" in os.environ:
         raise UsageError(

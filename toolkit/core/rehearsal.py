@@ -1,0 +1,125 @@
+"""Worst-case steps that change nothing: to see what fits, and how long the run will take."""
+
+import copy
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from toolkit.console import log, plural
+from toolkit.core import seeds
+from toolkit.core.clock import synchronize
+from toolkit.core.parallel.device import memory_limit, peak_memory
+from toolkit.core.passes import Pass, explaining_memory, forward
+from toolkit.metrics.recorder import Recorder
+
+if TYPE_CHECKING:
+    from toolkit.core.trainer import Trainer
+
+SAMPLE = 256
+HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
+
+
+class Rehearsal:
+    """Every rank makes the same calls."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.engine, self.layout = trainer, trainer.engine, trainer.engine.layout
+        feed, task = trainer._feed, trainer.task
+        self.share = -(-trainer.config.batch_size // self.layout.data_ranks)
+        if feed.length:
+            known = feed.data.longest_rows() if hasattr(feed.data, "longest_rows") else []
+            items: Any = [*known, *range(0, feed.length, -(-feed.length // SAMPLE))]
+        else:
+            items = feed.peek().candidates
+        batches = [feed.splitter.load(0, 0, [item]) for item in items]
+        sizes = [(task.weight(batch) > 0, task.tokens(batch), task.weight(batch)) for batch in batches]
+        self.worst, self.usual = items[sizes.index(max(sizes))], items
+
+    def passes(self, items: list[Any], count: int = 1) -> float:
+        """Forward and backward, leaving the gradients. Returns the seconds that it took."""
+        trainer, engine = self.trainer, self.engine
+        batch, began = trainer._feed.splitter.load(0, 0, items), time.perf_counter()
+        for index in range(count):
+            with engine.accumulating() if index + 1 < count else nullcontext():
+                engine.backward(forward(engine, trainer.task, Pass(0, batch, 0.0), Recorder(), seed=0) * 0)
+        synchronize(engine.device)
+        return time.perf_counter() - began
+
+    def update(self) -> float:
+        """A step of the optimizer at rate 0 on gradients of 0, which allocates its state and moves no weight."""
+        began = time.perf_counter()
+        self.engine.optimizer.zero_grad(set_to_none=False)
+        self.engine.optimizer.step()
+        synchronize(self.engine.device)
+        self.engine.discard()
+        return time.perf_counter() - began
+
+    @contextmanager
+    def undone(self, updates: bool = True) -> Iterator[None]:
+        trainer, optimizer = self.trainer, self.engine.optimizer
+        groups = [dict(group) for group in optimizer.param_groups]
+        state = {p: copy.deepcopy(value) for p, value in optimizer.state.items()} if updates else {}
+        task_state, training = copy.deepcopy(trainer.task.state_dict()), trainer.model.training
+        for group in optimizer.param_groups:
+            group.update(lr=0.0, **({"weight_decay": 0.0} if "weight_decay" in group else {}))
+        try:
+            with seeds.seeded(0, self.engine.device), explaining_memory("--micro_batch_size"):
+                if not training:
+                    trainer.model.train()
+                yield
+        finally:
+            self.engine.discard()
+            trainer.task.load_state_dict(task_state)
+            for group, before in zip(optimizer.param_groups, groups, strict=True):
+                group.clear()
+                group.update(before)
+            if updates:
+                optimizer.state.clear()
+                optimizer.state.update(state)
+
+    def largest_micro_batch(self) -> int:
+        """Grows the micro-batch while the memory that it took so far predicts a fit.
+
+        Trying until memory runs out would not do: a rank that fails inside a collective leaves the others waiting.
+        """
+        device, tried = self.engine.device, []
+        with self.undone():
+            self.passes([self.worst])
+            self.update()
+            size = 1
+            while True:
+                self.passes([self.worst] * size, count=2)  # The second runs beside the first one's gradients.
+                self.update()
+                tried.append((size, peak_memory(device)))
+                (before, less), (_, peak) = tried[-2:] if len(tried) > 1 else ((0, 0), tried[0])
+                per_row = max(1, peak - less) / (size - before)
+                room = HEADROOM * memory_limit(device) - peak
+                fits = size + int(room / per_row) if len(tried) > 1 else 1 + (room > 0)
+                wanted = min(self.layout.world.gather(min(2 * size, self.share, fits)))
+                if wanted <= size:
+                    break
+                size = wanted
+        return -(-self.share // -(-self.share // size))  # The same number of passes, evenly filled.
+
+    def dry_run(self) -> dict[str, float]:
+        config, device = self.trainer.config, self.engine.device
+        size = min(config.rows_per_pass or self.share, self.share)
+        with self.undone():
+            for _ in range(2):  # The second has the optimizer's state beside it.
+                self.passes([self.worst] * size, count=min(2, -(-self.share // size)))
+                updating = self.update()
+            usual = [self.usual[index * len(self.usual) // size % len(self.usual)] for index in range(size)]
+            passing = min(self.passes(usual) for _ in range(2))
+        figures = self.layout.world.gather((peak_memory(device), memory_limit(device), passing, updating))
+        peak, limit = max(figures, key=lambda each: each[0] / each[1])[:2]
+        seconds = max(passing * self.share / size + updating for *_, passing, updating in figures)
+        steps = self.trainer.last_step
+        log.info(
+            "Peak memory: %.2f GB of %.1f GB, with %s in a pass.", peak / 1e9, limit / 1e9, plural(size, "longest row")
+        )
+        total = f", so {tqdm.format_interval(seconds * steps)} for {plural(steps, 'step')}" if steps else ""
+        log.info("A usual step takes about %.3g s%s, without evaluation and saving.", seconds, total)
+        return {"memory/peak_gb": peak / 1e9, "speed/step_seconds": seconds}

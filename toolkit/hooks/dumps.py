@@ -1,0 +1,69 @@
+"""The first batches, and chosen activations on them, as safetensors."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from toolkit.checkpoint.pieces import local
+from toolkit.core.hook import Hook
+from toolkit.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from toolkit.core.trainer import Trainer
+
+
+class Dumps(Hook):
+    """Writes each micro-batch of the first `steps` to `dumps/`, with the outputs of the `modules` (names or globs)."""
+
+    def __init__(self, steps: int, modules: Sequence[str] = ()) -> None:
+        self.steps, self.patterns = steps, modules
+        self._hooks, self._pass = ExitStack(), 0
+        self._caught: dict[str, Tensor] = {}
+
+    def on_run_start(self, trainer: "Trainer") -> None:
+        if self.patterns and trainer.engine.compiled:
+            raise UsageError("--monitor.dump_activations would change what --compile builds. Drop one of them.")
+        modules = dict(trainer.model.named_modules())
+        for pattern in self.patterns:
+            if not any(fnmatchcase(name, pattern) for name in modules):
+                raise UsageError(f"--monitor.dump_activations {pattern} matches no module. {suggest(pattern, modules)}")
+        self._modules = {n: m for n, m in modules.items() if any(fnmatchcase(n, pattern) for pattern in self.patterns)}
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        self._pass = 0
+        if trainer.step < self.steps:
+            for name, module in self._modules.items():
+                self._hooks.enter_context(module.register_forward_hook(partial(self._catch, name)))
+
+    def _catch(self, name: str, module: Any, args: Any, output: Any) -> None:
+        self._caught = _tensors(name, output) | self._caught  # The first call counts; a later one is a recomputation.
+
+    def on_batch_end(self, trainer: "Trainer", batch: Any, loss: Tensor) -> None:
+        if trainer.step < self.steps:
+            name = (
+                f"dumps/step-{trainer.step + 1}-rank-{trainer.accelerator.process_index}-pass-{self._pass}.safetensors"
+            )
+            save_file(_tensors("batch", batch) | self._caught, trainer.file(name))
+            self._pass, self._caught = self._pass + 1, {}
+
+    def on_gradients(self, trainer: "Trainer") -> None:
+        self.on_leave(trainer, None)
+
+    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+        self._hooks.close()
+        self._caught = {}
+
+
+def _tensors(name: str, tree: Any) -> dict[str, Tensor]:
+    found = {}
+    for path, leaf in tree_flatten_with_path(tree)[0]:
+        if isinstance(leaf, Tensor):
+            keys = (str(part).strip("[].'") for part in path)
+            found["/".join([name, *keys])] = local(leaf).to("cpu", copy=True).contiguous()
+    return found

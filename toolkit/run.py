@@ -1,0 +1,77 @@
+"""Read a run's folder, also while the run is live. Nothing here imports torch."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from toolkit.console import count, plural
+from toolkit.core.folder import RunFolder
+from toolkit.core.records import find_record
+from toolkit.errors import UsageError
+
+
+class Run:
+    def __init__(self, path: str | Path) -> None:
+        self.path, self._folder = Path(path), RunFolder(path)
+        if not (self._folder.private.is_dir() or self._folder.metrics.exists()):
+            raise UsageError(f"{path} is not a run's folder. Give the run's --output_dir, which its summary shows.")
+
+    @property
+    def metrics(self) -> Any:
+        """A pandas DataFrame, with a row for each logged step and a column for each metric."""
+        import pandas as pd
+
+        path = self._folder.metrics
+        lines = path.read_bytes()[: find_record(path)[1]].splitlines() if path.exists() else []
+        table = pd.DataFrame([json.loads(line) for line in lines] or {"step": []})
+        return table.set_index("step").apply(pd.to_numeric)
+
+    @property
+    def rollbacks(self) -> list[tuple[int, int]]:
+        """Each as the step that it was made at, and the step that it returned to."""
+        return [(each["at"], each["to"]) for each in self._folder.read("rollbacks", [])]
+
+    @property
+    def state(self) -> str:
+        """running, stopped, finished or failed. A run that was killed has failed."""
+        noted = self._folder.read("status", {}).get("state", "finished" if self._folder.metrics.exists() else "stopped")
+        return "running" if self._folder.is_live() else "failed" if noted == "running" else noted
+
+    def plot(self, *others: "Run") -> Any:
+        """A matplotlib Figure of this run, beside any others."""
+        from toolkit.plots import compare
+
+        return compare([self, *others])
+
+    def status(self) -> str:
+        folder, state, (last, _) = self._folder, self.state, find_record(self._folder.metrics)
+        note = folder.read("status", {})
+        step, total = max(note.get("step", 0), last.get("step", 0)), note.get("last_step")
+        detail = {"running": folder.read("owner"), "failed": note.get("error", "killed, or its machine went down")}
+        lines = {"state": state + (f" ({detail[state]})" if detail.get(state) else "")}
+        lines["step"] = f"{step:,}" + (f" of {total:,} ({step / total:.0%})" if total else "")
+        if "train/loss_avg" in last:
+            age = tqdm.format_interval(time.time() - folder.metrics.stat().st_mtime)
+            speed = count(last["speed/tokens_per_second"])
+            lines["loss"] = f"{last['train/loss_avg']:.4f} at step {last['step']:,}, {speed} tokens/s, logged {age} ago"
+        scored = find_record(folder.metrics, containing=b'"eval/')[0]
+        for key in scored:
+            if key.startswith("eval/") and key.endswith("/loss") and key.count("/") == 2:
+                lines[key.split("/")[1]] = f"loss {scored[key]:.4f} at step {scored['step']:,}"
+        if state != "finished" and total and "step_seconds" in note:
+            lines["time left"] = tqdm.format_interval(max(0, total - step) * note["step_seconds"])
+        if last.get("train/skipped") or self.rollbacks:
+            lines["skipped"] = (
+                f"{plural(int(last.get('train/skipped', 0)), 'step')}, {plural(len(self.rollbacks), 'rollback')}"
+            )
+        manifests = folder.store.manifests()
+        best = manifests[-1].best_step if manifests else None
+        marks = [f"{m.step:,}" + " (best)" * (m.step == best) + " (weights only)" * m.weights_only for m in manifests]
+        lines["checkpoints"] = "; ".join(marks) or "none"
+        if folder.model.exists():
+            lines["model"] = str(folder.model)
+        width = max(map(len, lines)) + 2
+        return "\n".join(f"{name:<{width}}{text}" for name, text in lines.items())
