@@ -14,6 +14,7 @@ from toolkit.tasks import CausalLM, LossConfig
 
 DEFAULTS = {
     "workers": 1,
+    "tune_allocator": True,
     "schedule": {"name": "cosine", "warmup_fraction": 0.05, "floor": 0.1},
     "sample": {"prompts": "The"},
     "guard": {"spikes": True},

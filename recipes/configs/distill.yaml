@@ -4,5 +4,6 @@ teacher: {name: distilbert/distilgpt2}
 student: {layers: 2}
 data: {seq_len: 256}
 precision: auto
+tune_allocator: true
 batch_size: 4
 optim: {lr: 3e-4}

@@ -52,8 +52,9 @@ class TrainConfig(Settings):
     """Recompute each block's activations in the backward pass, to save memory."""
     deterministic: bool = setting(False, neutral=True)
     """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
-    tune_allocator: bool = setting(True, neutral=True)
-    """On a CPU under glibc, keep freed memory in the process instead of returning it, which is much faster."""
+    tune_allocator: bool = setting(False, neutral=True)
+    """On a CPU under glibc, keep freed memory in the process. Faster; but where batches vary in shape, it can take
+    much more memory."""
     optim: OptimConfig = setting(OptimConfig)
     schedule: ScheduleConfig = setting(ScheduleConfig)
     beta2: Beta2Config = setting(Beta2Config)

@@ -41,7 +41,7 @@ class AlertConfig(Settings):
 
 
 class Alerts(Hook):
-    """Tells of the start, the end, a crash, skipped steps, spikes, rollbacks and stalls. Sending never blocks a step."""
+    """Tells of the start, the end, a crash, skips, spikes, rollbacks and stalls. Sending never blocks a step."""
 
     def __init__(self, config: AlertConfig) -> None:
         self.config, self._apprise = config, _connect(config.targets) if config.targets else None

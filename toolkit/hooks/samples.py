@@ -77,4 +77,5 @@ def generate(model: Any, tokenizer: Any, prompt: str, tokens: int, temperature: 
     output = model.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[0]
     if not answers:
         return tokenizer.decode(output, skip_special_tokens=True)
-    return f"{prompt}\n{tokenizer.decode(output[0 if model.config.is_encoder_decoder else len(ids) :], skip_special_tokens=True)}"
+    answer = output if model.config.is_encoder_decoder else output[len(ids) :]
+    return f"{prompt}\n{tokenizer.decode(answer, skip_special_tokens=True)}"
