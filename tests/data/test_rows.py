@@ -264,7 +264,10 @@ def test_a_stream_resumes_at_any_row_rereading_one_shard_at_most(tmp_path, monke
 
 
 def test_three_resumes_in_a_row_of_a_shuffled_stream(recipe):
-    flags = f"{TINY} --data.train prose.txt --data.documents paragraph --data.streaming --data.shuffle_buffer 20 --batch_size 64 --epochs 2 --log.every 1"
+    flags = (
+        f"{TINY} --data.train prose.txt --data.documents paragraph --data.streaming "
+        "--data.shuffle_buffer 20 --batch_size 64 --epochs 2 --log.every 1"
+    )
     assert recipe(flags) == 2  # The cosine schedule needs a length.
     flags += " --schedule.name constant --schedule.warmup_steps 2"
     assert recipe(f"{flags} --output_dir whole") == 0

@@ -81,7 +81,8 @@ def test_an_endpoint_that_never_answers_stops_nothing(inbox, monkeypatch):
 def test_the_url_is_written_nowhere(inbox, recipe, capfd):
     assert (
         recipe(
-            f"{TINY} --data.train prose.txt --max_steps 2 --log.tensorboard true --alerts.urls {inbox.url} --output_dir run"
+            f"{TINY} --data.train prose.txt --max_steps 2 --log.tensorboard true --alerts.urls {inbox.url} "
+            "--output_dir run"
         )
         == 0
     )

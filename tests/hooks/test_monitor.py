@@ -57,7 +57,8 @@ def test_the_figures_hold_under_sharding_and_a_slow_rank_is_named(recipe, tmp_pa
     script = tmp_path / "slow.py"
     script.write_text(
         "import os, runpy, time\nfrom toolkit.core.batches import Feed\npeek = Feed.peek\n"
-        "Feed.peek = lambda feed: (time.sleep(0.3 * int(os.environ['RANK']) * (feed._pending is None)), peek(feed))[1]\n"
+        "Feed.peek = lambda feed: (time.sleep(0.3 * int(os.environ['RANK']) * (feed._pending is None)), "
+        "peek(feed))[1]\n"
         f"runpy.run_path('{ROOT}/recipes/pretrain.py', run_name='__main__')"
     )
     flags = f"{RUN} {EVERYTHING} --optim.name sgd --eval.max_rows 1 --micro_batch_size auto"

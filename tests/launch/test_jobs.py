@@ -89,7 +89,10 @@ def test_two_processes_that_both_believe_they_are_rank_0_write_nothing(tmp_path)
 def test_the_recipe_shards_a_pretrained_model_in_bf16(recipe, tmp_path):
     assert recipe(f"{TINY} --data.train prose.txt --max_steps 20 --output_dir first") == 0
     (tmp_path / "short.txt").write_text("\n".join(prose(5, seed).replace("\n", "") for seed in range(200)))
-    flags = "--model.name first/model --data.train short.txt --data.documents line --data.seq_len 32 --max_steps 3 --precision bf16 --activation_checkpointing"
+    flags = (
+        "--model.name first/model --data.train short.txt --data.documents line --data.seq_len 32 "
+        "--max_steps 3 --precision bf16 --activation_checkpointing"
+    )
     finish(
         start_launcher(
             "cpu_fsdp", ROOT / "recipes/pretrain.py", *flags.split(), "--output_dir", "sharded", cwd=tmp_path
@@ -189,7 +192,8 @@ def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
     tools, run = tmp_path / "bin", tmp_path / "run"
     tools.mkdir()
     (tools / "scontrol").write_text(
-        f'#!/bin/bash\nif [ "$1" = show ]; then printf "127.0.0.1\\nlocalhost\\n"; else echo "$@" >> {tmp_path}/calls; fi\n'
+        f'#!/bin/bash\nif [ "$1" = show ]; then\n'
+        f'printf "127.0.0.1\\nlocalhost\\n"; else echo "$@" >> {tmp_path}/calls; fi\n'
     )
     (tools / "srun").write_text(
         "#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\n"

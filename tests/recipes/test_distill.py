@@ -11,7 +11,11 @@ from tests.support import ROOT, contents, finish, prose, records, start_launcher
 from toolkit.checkpoint.contents import Saved
 from toolkit.tasks import teacher_cache
 
-BASE = f"--model.name student --data.train short.txt --data.documents paragraph --data.seq_len 32 --batch_size 5 --max_steps 6 --optim.name sgd --optim.lr 0.3 --kd.temperature 2 --log.every 1 {QUICK}"
+BASE = (
+    "--model.name student --data.train short.txt --data.documents paragraph --data.seq_len 32 "
+    "--batch_size 5 --max_steps 6 --optim.name sgd --optim.lr 0.3 --kd.temperature 2 "
+    f"--log.every 1 {QUICK}"
+)
 LIVE = f"{BASE} --teacher.name teacher"
 KEYS = (
     "train/loss",

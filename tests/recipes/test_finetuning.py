@@ -15,7 +15,10 @@ from toolkit.checkpoint.contents import Saved
 
 ANSWERS = {"red?": "rose", "blue?": "the sea", "green?": "grass", "a very long question?": "no"}
 WORDS = ["a cat", "dogs ran", "the sun", "it is up", "we go on it", "an owl", "red fox"]
-CHATS = f"--model.name base --data.train chats.jsonl --data.validation chats.jsonl --eval.each_epoch false --batch_size 4 {QUICK}"
+CHATS = (
+    "--model.name base --data.train chats.jsonl --data.validation chats.jsonl "
+    f"--eval.each_epoch false --batch_size 4 {QUICK}"
+)
 
 
 @pytest.fixture
@@ -122,10 +125,15 @@ def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path,
     model = save_model("base", "t5", "Seq2SeqLM")
     write_lines("pairs.jsonl", [{"translation": {"de": word.upper(), "en": f"{word} was here"}} for word in WORDS])
     Path("shorter.py").write_text(SCRIPT)
-    flags = f"--data.validation pairs.jsonl --data.prompt_column translation.de --data.completion_column translation.en --data.prefix x: --data.target_len 24 {QUICK}"
+    flags = (
+        "--data.validation pairs.jsonl --data.prompt_column translation.de "
+        f"--data.completion_column translation.en --data.prefix x: --data.target_len 24 {QUICK}"
+    )
     assert (
         recipe(
-            f"{flags} --model.name base --data.train pairs.jsonl --data.test pairs.jsonl --batch_size 7 --max_steps 60 --optim.lr 0.01 --eval.each_epoch false --eval.every 20 --eval.metrics rouge bleu shorter.py --log.every 1 --output_dir run",
+            f"{flags} --model.name base --data.train pairs.jsonl --data.test pairs.jsonl --batch_size 7 "
+            "--max_steps 60 --optim.lr 0.01 --eval.each_epoch false --eval.every 20 "
+            "--eval.metrics rouge bleu shorter.py --log.every 1 --output_dir run",
             "seq2seq",
         )
         == 0

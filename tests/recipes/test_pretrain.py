@@ -106,7 +106,10 @@ def test_export_from_any_checkpoint_holds_the_trained_weights(recipe, kind):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     more = {"num_key_value_heads": 1, "intermediate_size": 8, "num_local_experts": 2} if kind == "mixtral" else {}
     transformers.AutoConfig.for_model(kind, **sizes, **more).save_pretrained("shape")
-    flags = "--model.name shape --model.from_scratch --model.tokenizer bpe --model.overrides.vocab_size 300 --data.train prose.txt --data.seq_len 16"
+    flags = (
+        "--model.name shape --model.from_scratch --model.tokenizer bpe "
+        "--model.overrides.vocab_size 300 --data.train prose.txt --data.seq_len 16"
+    )
     assert recipe(f"{flags} --max_steps 4 --checkpoint.every 2 --eval.every 2 --output_dir run") == 0
     toolkit(["export", "run/checkpoints/step-00000002", "early"])
     assert recipe("--model.name early --data.train prose.txt --data.seq_len 16 --eval.only --output_dir score") == 0
@@ -136,7 +139,8 @@ def test_compiled_equals_eager(recipe):
     for name, flag in (("eager", ""), ("compiled", "--compile")):
         assert (
             recipe(
-                f"{TINY} --data.train short.jsonl --data.holdout 0 --sample.tokens 0 --max_steps 3 --optim.name sgd --output_dir {name} {flag}"
+                f"{TINY} --data.train short.jsonl --data.holdout 0 --sample.tokens 0 --max_steps 3 "
+                f"--optim.name sgd --output_dir {name} {flag}"
             )
             == 0
         )

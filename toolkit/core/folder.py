@@ -47,7 +47,7 @@ class RunFolder:
         if self.private.resolve() in _held:
             return True
         try:
-            with (self.private / "lock").open("r+b") as file:
+            with (self.private / "lock").open("rb") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except OSError as error:
             return error.errno in (errno.EACCES, errno.EAGAIN)

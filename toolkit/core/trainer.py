@@ -274,7 +274,8 @@ class Trainer:
         if logged:
             self._log(scores)
             self._tally.restart()
-        if overrides(self.hooks, "on_update", "on_skip", "on_epoch_end", "on_eval_end", "on_log", "on_checkpoint"):
+        occasional = (ends_epoch or logged) and overrides(self.hooks, "on_epoch_end", "on_eval_end", "on_log")
+        if occasional or overrides(self.hooks, "on_update", "on_skip"):  # One of them may have stopped one rank.
             stop = stop or ("trainer.stop()" if self._world.any("trainer.stop()" in self._control.raised) else None)
         if stop and not logged:
             self._log({})  # Without a restart, so that later averages are those of an unbroken run.
@@ -299,6 +300,7 @@ class Trainer:
     def _log(self, scores: dict[str, float]) -> None:
         self.metrics = self._tally.report() | scores
         self._call("on_log", self.metrics)
+        self.metrics = {key: value if isinstance(value, int) else float(value) for key, value in self.metrics.items()}
         self._logs.write(self.metrics)
         self._logs.say(self.metrics, last=self.finished)
 
