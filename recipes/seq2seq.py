@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
 from toolkit.data import Examples, Pairs, PairsConfig, preview
-from toolkit.hooks import Predictions
+from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Scored
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer
 from toolkit.tasks import GenerateConfig, LossConfig, Seq2Seq
@@ -24,6 +24,7 @@ class Config(RecipeConfig):
     data: PairsConfig = setting(PairsConfig)
     loss: LossConfig = setting(LossConfig)
     generate: GenerateConfig = setting(GenerateConfig, neutral=True)
+    sample: SampleConfig = setting(SampleConfig, neutral=True)
     eval: ScoredEvalConfig = setting(ScoredEvalConfig)
 
 
@@ -54,7 +55,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[scored],
-        hooks=[Predictions(), Export(tokenizer), *config.monitors()],
+        hooks=[Predictions(), Samples(tokenizer, config.sample), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -111,7 +111,7 @@ def _value(name: str, text: str | list[str], flag: Flag | None) -> Any:
     try:
         return parse_yaml(text)
     except yaml.YAMLError:
-        raise UsageError(f"--{name}: cannot read {text!r}. Write it as in YAML, such as '[0.9, 0.95]'.") from None
+        raise UsageError(f"--{name}: its value cannot be read. Write it as in YAML, such as '[0.9, 0.95]'.") from None
 
 
 def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:

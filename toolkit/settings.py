@@ -136,7 +136,8 @@ def convert(value: Any, kind: Any) -> Any:
     if get_origin(options[0]) is Literal:
         raise SettingError("", f"cannot be {value!r}. {suggest(str(value), get_args(options[0]))}")
     wanted = " or ".join(_KINDS.get(get_origin(option) or option, "a section of settings") for option in options)
-    raise SettingError("", f"must be {wanted}, not {value!r}.")
+    shown = f", not {value!r}" if (get_origin(options[0]) or options[0]) in _KINDS else ""  # It may be a secret.
+    raise SettingError("", f"must be {wanted}{shown}.")
 
 
 def _convert(value: Any, kind: Any) -> Any:

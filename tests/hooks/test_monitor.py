@@ -155,7 +155,11 @@ def test_a_dry_run_takes_the_longest_rows_and_leaves_no_trace(tmp_path, name, sa
 
     seen, settings = [], {"optim": {"name": name, "weight_decay": 0.1}}
     dry = trainer({**settings, "dry_run": True, "output_dir": tmp_path / "run"}, model(), Sized())
-    assert dry.fit()["memory/peak_gb"] > 0 and ([5] * 4, 6) in seen and "for 6 steps" in said()
+    assert (
+        dry.fit()["memory/peak_gb"] > 0
+        and any(indices.count(5) >= 3 and states == 6 for indices, states in seen)
+        and "for 6 steps" in said()
+    )
     assert not list(tmp_path.iterdir())
     dry.config.dry_run, plain = False, trainer(settings, model())
     dry.fit(), plain.fit()
@@ -182,3 +186,10 @@ def test_auto_finds_what_fits_and_keeps_its_choice(tmp_path, monkeypatch):
     plain = trainer({"micro_batch_size": 5, "batch_size": 20, "max_steps": 2}, data=rows(40))
     plain.fit()
     assert largest[0] == 6 and sizes == [5] * 8 and torch.equal(flat(ours.model), flat(plain.model))
+
+
+def test_auto_loses_no_row_of_a_generator():
+    runs = [trainer({"micro_batch_size": size, "shuffle": False}, data=iter(rows())) for size in ("auto", 4)]
+    assert runs[0].fit()["train/tokens"] == runs[1].fit()["train/tokens"] and torch.equal(
+        *(flat(each.model) for each in runs)
+    )

@@ -1,6 +1,7 @@
 """Form each step's rows, then split them over ranks and micro-batches, unevenly if need be."""
 
 import atexit
+import gc
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,7 @@ class Feed:
         if not self.order and layout.world.is_main:
             self.start["state"] = iterables.snapshot(data)
         self._shares: Generator[Share, None, None] | None = None
+        self._hand: Any = None
         self.seek(0, self.start)
 
     def seek(self, step: int, cursor: Cursor) -> None:
@@ -129,6 +131,21 @@ class Feed:
         share, self._pending, before = self.peek(), None, self.cursor.get("blend")
         self.step, self.cursor = share.step, share.cursor
         return before is not None and before != self.cursor.get("blend")
+
+    def sample(self, limit: int) -> list[Any]:
+        """Rows to judge sizes by, for `splitter.load`: the longest known and an even spread, or an iterable's next."""
+        if self.length:
+            known = self.data.longest_rows() if hasattr(self.data, "longest_rows") else []
+            return [*known, *range(0, self.length, -(-self.length // limit))]
+        self.peek()
+        return [*self._hand[2], *self._hand[3]][:limit]
+
+    def resize(self, micro: int) -> None:
+        """Split steps into micro-batches of another size. Rows already taken from an iterable are kept."""
+        self.splitter.micro = micro
+        self.rest()
+        if self._pending:
+            self._pending = self.splitter.share(*self._hand)
 
     def rest(self) -> None:
         """End the loader workers. An iterable is left open, since finding its place again can be slow."""
@@ -162,7 +179,7 @@ class Feed:
             sampler=jobs(self.cursor, self.step + 1),
             num_workers=self.workers,
             collate_fn=_unchanged,
-            worker_init_fn=_ignore_signals,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # Or starting the loader would draw from the global one.
         )
         shares: Any = iter(loader)
@@ -188,7 +205,8 @@ class Feed:
                 bounds = (splitter.bounds(len(rows), rank // self.layout.tensor) for rank in range(world.size))
                 hands = [(len(rows), rows[each.start : each.stop], spare, cursor) for each in bounds]
             total, mine, spare, cursor = world.scatter(hands)
-            yield splitter.share(step, total, mine, spare, own or cursor)
+            self._hand = (step, total, mine, spare, own or cursor)
+            yield splitter.share(*self._hand)
 
 
 def indexed_length(data: Any) -> int | None:
@@ -210,7 +228,8 @@ def _unchanged(share: Any) -> Any:
     return share
 
 
-def _ignore_signals(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    gc.enable()  # The trainer may have turned it off for itself before the fork.
     # A launcher signals the whole process tree, and a dead worker would crash the trainer before it has saved.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -37,7 +37,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return differences(before, {name: value for name, value in now.items() if name not in _UNREMARKABLE})
+    aside = (*_UNREMARKABLE, *["micro_batch_size"] * (now["micro_batch_size"] == "auto"))
+    return differences(before, {name: value for name, value in now.items() if name not in aside})
 
 
 def refuse_other_weights(saved: Saved, model: Any) -> None:

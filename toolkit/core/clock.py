@@ -9,7 +9,7 @@ import torch
 
 
 class Clock:
-    """Seconds so far in each phase: data, forward, backward, optimizer, evaluation and saving."""
+    """Seconds so far in each phase: data, waiting, forward, backward, optimizer, evaluation and saving."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -34,16 +34,16 @@ class Launch:
         with ExitStack() as stack:
             if folder := self.folder:
                 stack.enter_context(claim(self.world, folder))
-            self._size_passes(remember=True)
-            trainer._recovery.resume()
-            if folder:
-                trainer.metrics = self.world.on_main(lambda: find_record(folder.metrics, trainer.step)[0])
-            self._since = (trainer.step, time.monotonic())
             try:
+                trainer._recovery.resume()
+                if folder:
+                    trainer.metrics = self.world.on_main(lambda: find_record(folder.metrics, trainer.step)[0])
+                self._since = (trainer.step, time.monotonic())
                 if trainer.finished:
                     log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", trainer.step)
                     say_scores(trainer.step, trainer.metrics)
                 else:
+                    self._size_passes(remember=True)
                     self._open(stack)
                 if not self.begun:
                     self.begun, self.steps = True, 0
@@ -55,7 +55,8 @@ class Launch:
                 raise
             finally:
                 state = "failed" if error else "finished" if trainer.finished and not self.begun else "stopped"
-                self.report(state, error)
+                if self.begun or not isinstance(error, UsageError):  # A launch that is refused changes nothing.
+                    self.report(state, error)
                 trainer._call("on_leave", error)
 
     def _open(self, stack: ExitStack) -> None:
@@ -80,14 +81,15 @@ class Launch:
         if config.micro_batch_size != "auto":
             return
         engine = trainer.engine
-        key = f"{engine.layout.describe()}; {engine.layout.precision}; {config.batch_size}; {engine.recomputes}"
+        shape = config.batch_size, getattr(trainer._feed.data, "seq_len", None), engine.recomputes, engine.compiled
+        key = f"{engine.layout.describe()}; {engine.layout.precision}; {shape}"
         known = self.world.on_main(lambda: folder.read("micro", {}) if folder else {})
         if key not in known:
             known[key] = Rehearsal(trainer).largest_micro_batch()
             self.world.on_main(lambda: folder.write("micro", known) if folder else None)
         log.info("--micro_batch_size auto is %d here.", known[key])
-        config.micro_batch_size = trainer._feed.splitter.micro = known[key]
-        trainer._feed.seek(trainer.step, trainer._feed.cursor)
+        config.micro_batch_size = known[key]
+        trainer._feed.resize(known[key])
 
     def count_step(self) -> None:
         self.steps += 1
@@ -95,10 +97,10 @@ class Launch:
             self.report("running")
 
     def report(self, state: str, error: Exception | None = None) -> None:
-        """Leave a note for `toolkit status`. A rank that fails does so too, since the main one may never hear."""
+        """Leave a note for `toolkit status`. Of an error, the first rank to meet one does."""
         trainer, (first, began) = self.trainer, self._since
         self._reported = time.monotonic()
-        if self.folder and (self.world.is_main or error):
+        if self.folder and (self.world.is_first("error note") if error else self.world.is_main):
             note: dict[str, Any] = {"state": state, "step": trainer.step, "last_step": trainer.last_step}
             if error:
                 note["error"] = f"{type(error).__name__} on rank {self.world.rank}: {error}"

@@ -1,6 +1,7 @@
 """Worst-case steps that change nothing: to see what fits, and how long the run will take."""
 
 import copy
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from toolkit.console import log, plural
 from toolkit.core import seeds
 from toolkit.core.clock import synchronize
-from toolkit.core.parallel.device import memory_limit, peak_memory
+from toolkit.core.parallel.device import forget_peak, memory_limit, peak_memory
 from toolkit.core.passes import Pass, explaining_memory, forward
 from toolkit.metrics.recorder import Recorder
 
@@ -29,14 +30,17 @@ class Rehearsal:
         self.trainer, self.engine, self.layout = trainer, trainer.engine, trainer.engine.layout
         feed, task = trainer._feed, trainer.task
         self.share = -(-trainer.config.batch_size // self.layout.data_ranks)
-        if feed.length:
-            known = feed.data.longest_rows() if hasattr(feed.data, "longest_rows") else []
-            items: Any = [*known, *range(0, feed.length, -(-feed.length // SAMPLE))]
-        else:
-            items = feed.peek().candidates
-        batches = [feed.splitter.load(0, 0, [item]) for item in items]
-        sizes = [(task.weight(batch) > 0, task.tokens(batch), task.weight(batch)) for batch in batches]
-        self.worst, self.usual = items[sizes.index(max(sizes))], items
+        self.usual = feed.sample(SAMPLE)
+        batches = [feed.splitter.load(0, 0, [item]) for item in self.usual]
+        sizes = [(task.tokens(batch), task.weight(batch)) for batch in batches]
+        usable = [index for index, (_, weight) in enumerate(sizes) if weight] or [0]
+        # A batch is padded to its longest input and its longest target, which may be in different rows.
+        ends = max(usable, key=sizes.__getitem__), max(usable, key=lambda index: sizes[index][::-1])
+        self._worst = [self.usual[index] for index in ends]
+        self._fresh = not trainer.optimizer.state
+
+    def worst(self, size: int) -> list[Any]:
+        return [self._worst[index == 1] for index in range(size)]
 
     def passes(self, items: list[Any], count: int = 1) -> float:
         """Forward and backward, leaving the gradients. Returns the seconds that it took."""
@@ -51,17 +55,17 @@ class Rehearsal:
     def update(self) -> float:
         """A step of the optimizer at rate 0 on gradients of 0, which allocates its state and moves no weight."""
         began = time.perf_counter()
-        self.engine.optimizer.zero_grad(set_to_none=False)
-        self.engine.optimizer.step()
+        if self._fresh:  # State that is already there must stay as it is.
+            self.engine.optimizer.zero_grad(set_to_none=False)
+            self.engine.optimizer.step()
         synchronize(self.engine.device)
         self.engine.discard()
         return time.perf_counter() - began
 
     @contextmanager
-    def undone(self, updates: bool = True) -> Iterator[None]:
+    def undone(self) -> Iterator[None]:
         trainer, optimizer = self.trainer, self.engine.optimizer
         groups = [dict(group) for group in optimizer.param_groups]
-        state = {p: copy.deepcopy(value) for p, value in optimizer.state.items()} if updates else {}
         task_state, training = copy.deepcopy(trainer.task.state_dict()), trainer.model.training
         for group in optimizer.param_groups:
             group.update(lr=0.0, **({"weight_decay": 0.0} if "weight_decay" in group else {}))
@@ -76,9 +80,9 @@ class Rehearsal:
             for group, before in zip(optimizer.param_groups, groups, strict=True):
                 group.clear()
                 group.update(before)
-            if updates:
+            if self._fresh:
                 optimizer.state.clear()
-                optimizer.state.update(state)
+            forget_peak(self.engine.device)
 
     def largest_micro_batch(self) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.
@@ -87,33 +91,36 @@ class Rehearsal:
         """
         device, tried = self.engine.device, []
         with self.undone():
-            self.passes([self.worst])
+            self.passes(self.worst(1))
             self.update()
             size = 1
             while True:
-                self.passes([self.worst] * size, count=2)  # The second runs beside the first one's gradients.
-                self.update()
+                forget_peak(device)
+                self.passes(self.worst(size), count=2)  # The second runs beside the first one's gradients.
                 tried.append((size, peak_memory(device)))
+                self.engine.discard()
                 (before, less), (_, peak) = tried[-2:] if len(tried) > 1 else ((0, 0), tried[0])
                 per_row = max(1, peak - less) / (size - before)
                 room = HEADROOM * memory_limit(device) - peak
-                fits = size + int(room / per_row) if len(tried) > 1 else 1 + (room > 0)
+                fits = size + math.floor(room / per_row) if len(tried) > 1 else 1 + (room > 0)
                 wanted = min(self.layout.world.gather(min(2 * size, self.share, fits)))
                 if wanted <= size:
                     break
                 size = wanted
+        size = max(1, wanted)
         return -(-self.share // -(-self.share // size))  # The same number of passes, evenly filled.
 
     def dry_run(self) -> dict[str, float]:
         config, device = self.trainer.config, self.engine.device
         size = min(config.rows_per_pass or self.share, self.share)
         with self.undone():
+            forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
-                self.passes([self.worst] * size, count=min(2, -(-self.share // size)))
+                self.passes(self.worst(size), count=min(2, -(-self.share // size)))
                 updating = self.update()
             usual = [self.usual[index * len(self.usual) // size % len(self.usual)] for index in range(size)]
             passing = min(self.passes(usual) for _ in range(2))
-        figures = self.layout.world.gather((peak_memory(device), memory_limit(device), passing, updating))
+            figures = self.layout.world.gather((peak_memory(device), memory_limit(device), passing, updating))
         peak, limit = max(figures, key=lambda each: each[0] / each[1])[:2]
         seconds = max(passing * self.share / size + updating for *_, passing, updating in figures)
         steps = self.trainer.last_step

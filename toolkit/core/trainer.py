@@ -210,7 +210,8 @@ class Trainer:
             passes = [] if barred else plan_passes(share, self._feed, self._hooked)
             weight = sum(each.weight for each in passes) / layout.tensor
             tokens = sum(self.task.tokens(each.batch) for each in passes if each.weight) / layout.tensor
-        total_weight = layout.sum(engine.tensor(weight)).clamp(min=1e-30)
+        with self.clock("waiting"):  # For the rank whose rows come last.
+            total_weight = layout.sum(engine.tensor(weight)).clamp(min=1e-30)
 
         measured, losses = Recorder(self._tally.metrics), []
         for index, each in enumerate(passes):

@@ -87,7 +87,9 @@ class Alerts(Hook):
         if self._watching:
             self._watching.set()
         self._watching, world = None, trainer.engine.layout.world
-        if error and self._apprise and world.is_first("crash alert"):
+        if error and self._apprise and not world.is_first("crash alert"):
+            time.sleep(FAREWELL)  # Leaving would end the rank that is sending it.
+        elif error and self._apprise:
             ending = "".join(traceback.format_exception(error)).splitlines()[-12:]
             where = f"Step {trainer.step + 1}, on {socket.gethostname()}, rank {world.rank}:"
             self._tell(trainer, "crashed", "\n".join([where, *ending]), from_any_rank=True)

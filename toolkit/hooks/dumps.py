@@ -1,11 +1,13 @@
 """The first batches, and chosen activations on them, as safetensors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
@@ -25,6 +27,7 @@ class Dumps(Hook):
         self.steps, self.patterns = steps, modules
         self._hooks, self._pass = ExitStack(), 0
         self._caught: dict[str, Tensor] = {}
+        self._calls: Counter[str] = Counter()
 
     def on_run_start(self, trainer: "Trainer") -> None:
         if self.patterns and trainer.engine.compiled:
@@ -42,7 +45,9 @@ class Dumps(Hook):
                 self._hooks.enter_context(module.register_forward_hook(partial(self._catch, name)))
 
     def _catch(self, name: str, module: Any, args: Any, output: Any) -> None:
-        self._caught = _tensors(name, output) | self._caught  # The first call counts; a later one is a recomputation.
+        if torch._C._current_graph_task_id() < 0:  # Not a recomputation in the backward pass.
+            self._calls[name] += 1
+            self._caught |= _tensors(name if self._calls[name] == 1 else f"{name}#{self._calls[name]}", output)
 
     def on_batch_end(self, trainer: "Trainer", batch: Any, loss: Tensor) -> None:
         if trainer.step < self.steps:
@@ -50,14 +55,14 @@ class Dumps(Hook):
                 f"dumps/step-{trainer.step + 1}-rank-{trainer.accelerator.process_index}-pass-{self._pass}.safetensors"
             )
             save_file(_tensors("batch", batch) | self._caught, trainer.file(name))
-            self._pass, self._caught = self._pass + 1, {}
+            self._pass, self._caught, self._calls = self._pass + 1, {}, Counter()
 
     def on_gradients(self, trainer: "Trainer") -> None:
         self.on_leave(trainer, None)
 
     def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
         self._hooks.close()
-        self._caught = {}
+        self._caught, self._calls = {}, Counter()
 
 
 def _tensors(name: str, tree: Any) -> dict[str, Tensor]:

@@ -52,6 +52,7 @@ class Memory(Hook):
     """After a launch's first update, prints this rank's bytes in weights, gradients, optimizer state and activations.
 
     Activations are what a worst-case micro-batch keeps for its backward pass, under the module that kept it.
+    The chunked head keeps none, but holds one more copy of its gradient until then.
     """
 
     def on_run_start(self, trainer: "Trainer") -> None:
@@ -62,8 +63,8 @@ class Memory(Hook):
         if self.sizes:
             return
         rehearsal, model = Rehearsal(trainer), trainer.model
-        with rehearsal.undone(updates=False), self._watching(model), torch.compiler.set_stance("force_eager"):
-            rehearsal.passes([rehearsal.worst] * min(trainer.config.rows_per_pass or rehearsal.share, rehearsal.share))
+        with rehearsal.undone(), self._watching(model), torch.compiler.set_stance("force_eager"):
+            rehearsal.passes(rehearsal.worst(min(trainer.config.rows_per_pass or rehearsal.share, rehearsal.share)))
             self.sizes = {
                 "parameters": _bytes(model.parameters()),
                 "gradients": _bytes(parameter.grad for parameter in model.parameters()),
@@ -83,15 +84,15 @@ class Memory(Hook):
 
         def enter(module: Any, args: Any) -> None:
             inside.append(names[module])
-            seen.update(local(parameter).untyped_storage().data_ptr() for parameter in module.parameters(recurse=False))
+            seen.update(local(parameter).untyped_storage() for parameter in module.parameters(recurse=False))
 
         def leave(module: Any, args: Any, output: Any) -> None:
             inside.pop()
 
         def keep(tensor: Tensor) -> Tensor:
             storage = local(tensor).untyped_storage()
-            if storage.data_ptr() not in seen:
-                seen.add(storage.data_ptr())
+            if storage not in seen:
+                seen.add(storage)
                 self.activations[inside[-1]] += storage.nbytes()
             return tensor.detach()
 

@@ -178,6 +178,8 @@ class TeacherCache:
 
     def _load(self) -> Frozen:
         if self._teacher is None:
+            if self.run.dry_run:
+                raise UsageError("--dry_run writes nothing, and the teacher cache is not complete. Try it without one.")
             if self.run.parallel.tensor > 1:
                 raise UsageError("--parallel.tensor does not work with distillation. Drop it.")
             model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len)

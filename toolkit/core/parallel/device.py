@@ -43,6 +43,13 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def forget_peak(device: torch.device) -> None:
+    """Start a GPU's peak anew from what is in use. A process's own peak cannot be reset."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def memory_limit(device: torch.device) -> int:
     """What `peak_memory` could grow to."""
     if device.type == "cuda":
