@@ -275,9 +275,9 @@ class Trainer:
         if logged:
             self._log(scores)
             self._tally.restart()
-        occasional = (ends_epoch or logged) and overrides(self.hooks, "on_epoch_end", "on_eval_end", "on_log")
-        if occasional or overrides(self.hooks, "on_update", "on_skip"):  # One of them may have stopped one rank.
-            stop = stop or ("trainer.stop()" if self._world.any("trainer.stop()" in self._control.raised) else None)
+        # A signal or a hook may have raised a flag since the step's read. Asking again costs a collective.
+        if self._world.size == 1 or ends_epoch or logged or overrides(self.hooks, "on_update", "on_skip"):
+            stop = stop or min(set().union(*self._world.gather(self._control.raised.copy())), default=None)
         if stop and not logged:
             self._log({})  # Without a restart, so that later averages are those of an unbroken run.
 
