@@ -14,9 +14,9 @@ from toolkit.data.shards import Shard
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
-PART = 2**15  # A long document is tokenized in parts of about this many characters, side by side.
+PART = 12_000  # A long document is tokenized in parts of about this many characters, side by side.
 BATCH = 2**20
-_CONTEXT = 128
+_CONTEXT = 64
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
 
 
