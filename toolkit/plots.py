@@ -42,7 +42,7 @@ def compare(runs: Sequence["Run"]) -> Any:
     names = names if len(set(names)) == len(names) else [str(run.path) for run in runs]
     legend: dict[str, Any] = {}
     for place, (key, title) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, xlabel="step")
+        axes = figure.add_subplot(rows, columns, place, xlabel="step", sharex=figure.axes[0] if figure.axes else None)
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
@@ -50,7 +50,7 @@ def compare(runs: Sequence["Run"]) -> Any:
             values = table[key].dropna() if key in table else table.iloc[:0, 0]
             marker = "o" if len(values) <= 20 else None
             legend[name] = axes.plot(values, color=f"C{number}", linewidth=1.4, marker=marker, markersize=3)[0]
-        if key == "train/grad_norm":
+        if key == "train/grad_norm" and axes.dataLim.y1 > 30 * axes.dataLim.y0:
             axes.set_yscale("log")
         elif key in _PANELS:
             axes.set_ylim(bottom=0)

@@ -173,7 +173,7 @@ class Feed:
         if not self.workers:
             yield from map(self.splitter.__getitem__, jobs(self.cursor, self.step + 1))
             return
-        loader = DataLoader(
+        loader: Any = DataLoader(
             self.splitter,  # type: ignore[arg-type]
             batch_size=None,
             sampler=jobs(self.cursor, self.step + 1),
@@ -182,7 +182,7 @@ class Feed:
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # Or starting the loader would draw from the global one.
         )
-        shares: Any = iter(loader)
+        shares = iter(loader)
         atexit.register(shares._shutdown_workers)  # They ignore the SIGTERM that Python's own exit relies on.
         try:
             yield from shares

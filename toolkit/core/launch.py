@@ -83,7 +83,7 @@ class Launch:
         engine = trainer.engine
         shape = config.batch_size, getattr(trainer._feed.data, "seq_len", None), engine.recomputes, engine.compiled
         key = f"{engine.layout.describe()}; {engine.layout.precision}; {shape}"
-        known = self.world.on_main(lambda: folder.read("micro", {}) if folder else {})
+        known: dict[str, int] = self.world.on_main(lambda: folder.read("micro", {}) if folder else {})
         if key not in known:
             known[key] = Rehearsal(trainer).largest_micro_batch()
             self.world.on_main(lambda: folder.write("micro", known) if folder else None)

@@ -80,7 +80,8 @@ class Memory(Hook):
         )
 
     def _watching(self, model: Any) -> ExitStack:
-        stack, inside, seen = ExitStack(), ["(loss)"], set()
+        stack, inside = ExitStack(), ["(loss)"]
+        seen: set[torch.UntypedStorage] = set()
 
         def enter(module: Any, args: Any) -> None:
             inside.append(names[module])
