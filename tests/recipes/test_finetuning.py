@@ -110,7 +110,8 @@ def test_lora_in_bf16_under_fsdp_resumes_in_one_process(recipe, chats, tmp_path)
 
 
 SCRIPT = """
-import datasets, evaluate
+import datasets
+import evaluate
 class Shorter(evaluate.Metric):
     def _info(self):
         features = datasets.Features({"predictions": datasets.Value("string"), "references": datasets.Value("string")})

@@ -13,7 +13,7 @@ from toolkit.core.batches import Feed
 from toolkit.errors import UsageError
 
 # These say how one launch goes, and are expected to differ from the last one's.
-_UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data")
+_UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume")
 
 
 def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:

@@ -169,12 +169,12 @@ class Saver:
                 remote.upload(missing[-1])
                 there = [m for m in there if m.step != missing[-1].step] + missing[-1:]
             remote.prune(retain(there))
-            self._prune()
         except (TrainingError, OSError) as error:
             log.error("The upload failed, and will be tried again with the next checkpoint: %s", error)
             return str(error)
         finally:
             self._uploading = None
+            self._prune()  # What was spared while it was being sent.
         return None
 
     def finish_uploads(self) -> str | None:

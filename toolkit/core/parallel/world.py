@@ -1,5 +1,6 @@
 """The processes of one job: how they meet, agree and end together."""
 
+import atexit
 import os
 import socket
 import sys
@@ -145,7 +146,12 @@ def join(timeout_minutes: float = 30) -> World:
             world.report_failure("".join(traceback.format_exception(*error)).rstrip(), 1)
 
         sys.excepthook = report  # For scripts that do not go through `launch`.
-        threading.Thread(target=_watch, args=(world.store.clone(),), daemon=True, name="watch-peers").start()
+        leaving = threading.Event()
+        watcher = threading.Thread(target=_watch, args=(world.store.clone(), leaving), daemon=True, name="watch-peers")
+        watcher.start()
+        # A thread that returns from the store while Python shuts down aborts the process. These run last to first.
+        atexit.register(watcher.join, 10)
+        atexit.register(leaving.set)
     _worlds[os.getpid()] = world
     return world
 
@@ -162,10 +168,9 @@ def _meet(backend: str, timeout_minutes: float) -> dist.Store:
     return store
 
 
-def _watch(store: dist.Store) -> None:
+def _watch(store: dist.Store, leaving: threading.Event) -> None:
     """End this process when another has failed, even if it is stuck in a collective that waits for that one."""
-    while True:
-        time.sleep(0.5)
+    while not leaving.wait(0.5):
         try:
             if store.check(["failure"]):
                 time.sleep(1)  # Its own error, if it meets one, still reaches this rank's log file.
