@@ -52,7 +52,8 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self._device_type, self._dtype = model, device.type, dtype
-        self._no_split_modules = sorted({type(block).__name__ for block in blocks(model)})
+        # A bare layer is no unit: it may return a view, and an in-place activation would then drop FSDP2's hook.
+        self._no_split_modules = sorted({type(block).__name__ for block in blocks(model) if list(block.children())})
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(self._device_type, self._dtype):
