@@ -77,6 +77,7 @@ FILES = {
     "a.tsv": table("\t"),
     "all-quoted.tsv": table("\t", quoting=csv.QUOTE_ALL),
     "title.csv": "Export of text, 2024\n,,\n\n" + table() + ",,\n\n",
+    "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS),
     "padded.csv": table(header=("id", " TEXT ", "note")),
 }
 

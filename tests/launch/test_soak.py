@@ -6,7 +6,17 @@ import time
 import pytest
 import torch
 
-from tests.support import ROOT, final_weights, finish, kill_tree, records, start_launcher, wait_for, without_speed
+from tests.support import (
+    ROOT,
+    final_weights,
+    finish,
+    kill_tree,
+    logged_steps,
+    records,
+    start_launcher,
+    wait_for,
+    without_speed,
+)
 
 FLAGS = (
     "--max_steps 700 --log.every 3 --checkpoint.every 4 --checkpoint.minutes 0.001 --checkpoint.keep 2 "
@@ -22,11 +32,13 @@ def test_a_run_killed_at_random_ends_like_the_unbroken_one(config, kills, tmp_pa
 
     finish(launch("whole"), timeout=900)
     rng, run, inside_saves = random.Random(config), tmp_path / "broken", 0
-    for _ in range(kills):
+    for kill in range(1, kills + 1):
         began, job = time.time(), launch("broken")
         # From the moment that it starts to use the folder, so that no kill is spent on Python's imports.
         wait_for(lambda: (run / ".toolkit").exists() and (run / ".toolkit").stat().st_mtime > began, job)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.5 if config == "cpu" else 1.2))
+        # A fast machine must not reach the end before the last kill.
+        moment, logs = time.time() + rng.uniform(0, 0.5 if config == "cpu" else 1.2), 200 * kill // kills
+        wait_for(lambda: time.time() > moment or logged_steps(run) > logs, job)  # noqa: B023
         assert job.poll() is None, finish(job, succeeds=None)
         kill_tree(job)
         finish(job, succeeds=None)

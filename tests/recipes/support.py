@@ -35,7 +35,14 @@ def save_model(folder, kind="llama", auto="CausalLM", template=CHATML, seed=0, n
     own = {
         "llama": {"intermediate_size": 64, "bos_token_id": None},
         "bert": {"intermediate_size": 64, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
-        "t5": {"d_kv": 8, "d_ff": 64, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+        "t5": {
+            "d_kv": 8,
+            "d_ff": 64,
+            "num_decoder_layers": 2,
+            "dropout_rate": 0.0,
+            "decoder_start_token_id": 257,
+            "pad_token_id": 256,
+        },
     }
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **own.get(kind, {}), **fields})

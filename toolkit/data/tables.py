@@ -4,7 +4,7 @@ import csv
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from toolkit.data.config import ReadConfig
 from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, lines, too_large
@@ -41,7 +41,11 @@ def read_table(
     if quoted is None:
         quoted = header.separator != "\t" or _shows_quoting(sample[max(0, header.line - 1) :], width, size < SAMPLE)
 
-    for number, row in _rows(chain(sample[header.line :], rest), header.separator, quoted):
+    # A space after every separator, in the header and the first row alike, belongs to the separator.
+    top = [line for _, line in sample[max(0, header.line - 1) :][:HEADER_LINES] if line.strip()][:2]
+    spaced = width > 1 and all(line.count(f"{header.separator} ") >= width - 1 for line in top) and header.line > 0
+
+    for number, row in _rows(chain(sample[header.line :], rest), header.separator, quoted, spaced):
         where = f"{name}, line {number}"
         if isinstance(row, csv.Error):
             if "field limit" in str(row):
@@ -58,7 +62,9 @@ def read_table(
             yield Record({wanted: row[place] for wanted, place in places.items()}, where)
 
 
-def _rows(numbered: Lines, separator: str, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _rows(
+    numbered: Lines, separator: str, quoted: bool, spaced: bool = False
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Each row with the number of its first line. A broken row costs only that line, whatever its quote swallowed."""
     source, taken = iter(numbered), []
     again: deque[tuple[int, str]] = deque()
@@ -68,10 +74,11 @@ def _rows(numbered: Lines, separator: str, quoted: bool) -> Iterator[tuple[int, 
             taken.append(line)
             yield line[1]
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    dialect: dict[str, Any] = {"delimiter": separator, "strict": True, "skipinitialspace": spaced}
+    dialect["quoting"] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     while True:
         try:
-            for row in csv.reader(feed(), delimiter=separator, strict=True, quoting=quoting):  # type: ignore[arg-type]
+            for row in csv.reader(feed(), **dialect):
                 yield taken[0][0], row
                 taken.clear()
             return

@@ -38,6 +38,7 @@ class Seq2Seq(ScoringTask):
         self.head, about_head = choose_head(engine, self.config.chunked)
         self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
         generation = engine.model.generation_config
+        generation.pad_token_id = self.tokenizer.pad_token_id  # Any other would show in the texts of a padded batch.
         generation.update(max_length=None, **self.search)  # The exported model then generates as it was scored.
         if generation.num_beams == 1:
             generation.update(early_stopping=None, length_penalty=None)
