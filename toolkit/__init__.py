@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig
     from toolkit.core.engine import Engine
     from toolkit.core.hook import Hook
+    from toolkit.core.parallel.layout import ParallelConfig
     from toolkit.core.task import Task
     from toolkit.core.trainer import Trainer
     from toolkit.errors import TrainingError, UsageError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Engine",
     "Hook",
+    "ParallelConfig",
     "RecipeConfig",
     "Run",
     "ScoredEvalConfig",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Engine": "core.engine",
     "Hook": "core.hook",
+    "ParallelConfig": "core.parallel.layout",
     "Task": "core.task",
     "TrainConfig": "core.config",
     "Trainer": "core.trainer",

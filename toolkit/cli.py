@@ -1,15 +1,26 @@
 """The `toolkit` command. Whatever is slow to import is imported by the subcommand that needs it."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.checkpoint.store import MANIFEST, damage
-from toolkit.console import printable
+from toolkit.console import plural, printable
 from toolkit.core.folder import RunFolder
 from toolkit.errors import TrainingError, UsageError
 from toolkit.run import Run
+from toolkit.starter import write_starter
+
+
+def init(folder: str) -> None:
+    """Write the recipes, their presets and the accelerate configs into a folder, overwriting nothing."""
+    written, kept = write_starter(Path(folder).expanduser())
+    for path in kept:
+        print(f"Kept {printable(str(path))}, which differs from this version's.")
+    print(f"Wrote {plural(written, 'file')}. Next:")
+    print(f"  cd {printable(shlex.quote(folder))} && accelerate launch recipes/pretrain.py")
 
 
 def status(run: str) -> None:
@@ -82,14 +93,17 @@ def _run_folder(path: str, live: bool) -> RunFolder:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="toolkit", description="Steer runs, and use what they leave.")
+    parser = argparse.ArgumentParser(
+        prog="toolkit", description="Set up a folder to train in, steer runs, and use what they leave."
+    )
     parsers: dict[object, argparse.ArgumentParser] = {}
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (status, plot, stop, save, export, generate):
+    for command in (init, status, plot, stop, save, export, generate):
         parsers[command] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parsers[command].set_defaults(command=command)
     for command in (status, stop, save):
         parsers[command].add_argument("run", metavar="RUN", help="The run's folder.")
+    parsers[init].add_argument("folder", metavar="DIR", help="Where to work; it is made if need be.")
     parsers[stop].add_argument("--at", type=int, metavar="STEP", help="The last step to take; it outlasts a restart.")
     parsers[export].add_argument("checkpoint", metavar="CHECKPOINT", help="Such as RUN/checkpoints/step-00000100.")
     parsers[export].add_argument("folder", metavar="DIR", help="A new or empty folder.")

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 
 from toolkit.console import log, plural
-from toolkit.core.parallel import Layout, ParallelConfig, World
 from toolkit.core.parallel.device import best_seconds, matrix_speed
+from toolkit.core.parallel.layout import Layout, ParallelConfig
 from toolkit.core.parallel.sharing import cut_off
+from toolkit.core.parallel.world import World
 from toolkit.errors import TrainingError
 from toolkit.flags import parse
 from toolkit.recipe import reporting

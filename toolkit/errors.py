@@ -14,13 +14,13 @@ class TrainingError(RuntimeError):
     """The run cannot go on, for a known reason that the message gives. Recipes exit with status 1."""
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency."""
     try:
         return import_module(module)
     except ImportError:
         raise UsageError(
-            f"{purpose} needs {module.partition('.')[0]}. In the toolkit's folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs {module.partition('.')[0]}. Run: pip install 'accelerate-toolkit[{extra}]'"
         ) from None
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from toolkit.errors import import_extra
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
@@ -55,6 +57,15 @@ def whole_folder(path: Path) -> Iterator[Path]:
     finally:
         for leftover in (draft, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def file_system(url: str, **options: Any) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it."""
+    import fsspec
+
+    if url.startswith("s3://"):
+        import_extra("s3fs", "s3", "S3")
+    return fsspec.url_to_fs(url, **options)
 
 
 def sha256(path: Path) -> str:

@@ -4,6 +4,7 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -13,7 +14,16 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_or
 import yaml
 
 from toolkit.errors import UsageError, suggest
-from toolkit.settings import SettingError, Settings, alternatives, field_types, merge, parse_yaml
+from toolkit.settings import (
+    CONFIG_FORMAT,
+    CONFIG_HEADER,
+    SettingError,
+    Settings,
+    alternatives,
+    field_types,
+    merge,
+    parse_yaml,
+)
 
 S = TypeVar("S", bound=Settings)
 
@@ -121,13 +131,15 @@ def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:
 
 def _read(path: str) -> Mapping[str, Any]:
     try:
-        content = parse_yaml(Path(path).read_bytes())
+        content = parse_yaml(text := Path(path).read_bytes())
     except OSError as error:
         raise UsageError(f"--config {path}: {error.strerror}. Give the path of a YAML file.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may hold a secret.
         where = f"{path}, line {mark.line + 1}" if mark else path
         raise UsageError(f"{where}: not valid YAML ({getattr(error, 'problem', 'it is not UTF-8 text')}).") from None
+    if (header := re.match(rf"{CONFIG_HEADER} (\d+)".encode(), text)) and int(header[1]) > CONFIG_FORMAT:
+        raise UsageError(f"{path} has config format {int(header[1])}; this version reads {CONFIG_FORMAT}. Upgrade.")
     if not isinstance(content, Mapping):
         raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
     return content

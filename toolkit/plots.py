@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from toolkit.errors import UsageError, require
+from toolkit.errors import UsageError, import_extra
 
 if TYPE_CHECKING:
     from toolkit.run import Run
@@ -19,7 +19,7 @@ _SCORES = ("rougeL", "bleu", "f1", "accuracy")
 
 
 def compare(runs: Sequence["Run"]) -> Any:
-    figures = require("matplotlib.figure", "plots", "Plotting")
+    figures = import_extra("matplotlib.figure", "plots", "Plotting")
     tables = [run.metrics for run in runs]
     for run, table in zip(runs, tables, strict=True):
         if "train/loss_avg" not in table:

@@ -28,6 +28,8 @@ from toolkit.settings import Settings, field_types, setting
 
 @dataclass
 class RecipeConfig(TrainConfig):
+    """The loop's settings and those that every recipe has. A recipe derives from it, and adds its sections."""
+
     preview: int = setting(0, minimum=0, neutral=True)
     """Print this many rows as the model sees them, and exit."""
     prepare: bool = setting(False, neutral=True)

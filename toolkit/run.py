@@ -14,6 +14,8 @@ from toolkit.errors import UsageError
 
 
 class Run:
+    """A run's folder, to read from a notebook or another process."""
+
     def __init__(self, path: str | Path) -> None:
         self.path, self._folder = Path(path), RunFolder(path)
         if not (self._folder.private.is_dir() or self._folder.metrics.exists()):
@@ -47,6 +49,7 @@ class Run:
         return compare([self, *others])
 
     def status(self) -> str:
+        """What `toolkit status` prints."""
         folder, state, (last, _) = self._folder, self.state, find_record(self._folder.metrics)
         note = folder.read("status", {})
         step, total = max(note.get("step", 0), last.get("step", 0)), note.get("last_step")

@@ -13,6 +13,9 @@ import yaml
 
 from toolkit.errors import UsageError, suggest
 
+CONFIG_FORMAT = 1
+CONFIG_HEADER = "# toolkit config format"
+
 
 class SettingError(UsageError):
     """A wrong setting. Each enclosing section puts its own name in front, which spells the flag."""
@@ -34,7 +37,7 @@ def setting(
     neutral: bool = False,
     secret: bool = False,
 ) -> Any:
-    """A field with a range, or with a class as its default, one that starts as an instance of it.
+    """A field of a config, with an optional range. A class as the default stands for a new instance of it.
 
     A neutral one (length, interval, layout) does not make a run another experiment. A secret is written nowhere.
     """

@@ -6,13 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
-
 from toolkit.checkpoint.retention import Surplus
 from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store
 from toolkit.console import log
 from toolkit.errors import TrainingError, UsageError
-from toolkit.files import sync
+from toolkit.files import file_system, sync
 
 T = TypeVar("T")
 
@@ -24,9 +22,9 @@ class Remote:
     def __init__(self, url: str, store: Store) -> None:
         self.url, self.store = url, store
         try:
-            self.fs, self.root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self.fs, self.root = file_system(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise UsageError(f"--checkpoint.upload {url}: {error}. For s3://, install the s3 extra.") from None
+            raise UsageError(f"--checkpoint.upload {url} cannot be opened: {error}") from None
         self.root = self.root.rstrip("/")
 
     def _path(self, *names: str) -> str:

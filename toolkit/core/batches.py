@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from toolkit.core import iterables, seeds
 from toolkit.core.order import Cursor, Epochs, Order
-from toolkit.core.parallel import Layout
+from toolkit.core.parallel.layout import Layout
 from toolkit.errors import UsageError
 
 Collate = Callable[[list[Any]], Any]

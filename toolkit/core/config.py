@@ -1,4 +1,4 @@
-"""The settings of the loop. A recipe's config adds its own sections to these."""
+"""The config that a Trainer takes."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.core.evaluation import EvalConfig
 from toolkit.core.guard import GuardConfig, parse_ranges
 from toolkit.core.logs import LogConfig
-from toolkit.core.parallel import ParallelConfig
+from toolkit.core.parallel.layout import ParallelConfig
 from toolkit.core.plan import RampConfig
 from toolkit.errors import UsageError
 from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
@@ -16,6 +16,8 @@ from toolkit.settings import SettingError, Settings, setting
 
 @dataclass
 class TrainConfig(Settings):
+    """The settings of the loop."""
+
     output_dir: str | None = setting(None, neutral=True)
     """The run's folder; running again with it resumes. Unset in a recipe: runs/<recipe>-<hash of the settings>."""
     max_steps: int | None = setting(None, minimum=1, neutral=True)
@@ -47,7 +49,7 @@ class TrainConfig(Settings):
     """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it. Unset: what
     Accelerate was told."""
     compile: bool = setting(False, neutral=True)
-    """Compile the model with torch.compile. The first step then takes much longer."""
+    """Compile the model's blocks and a language model's loss with torch.compile, which slows the first steps."""
     activation_checkpointing: bool = setting(False, neutral=True)
     """Recompute each block's activations in the backward pass, to save memory."""
     deterministic: bool = setting(False, neutral=True)

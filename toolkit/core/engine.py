@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from toolkit.checkpoint.pieces import local
 from toolkit.console import log
-from toolkit.core.parallel import Layout, launcher
+from toolkit.core.parallel import launcher
 from toolkit.core.parallel.blocks import checkpoint_activations, compile_model
-from toolkit.core.parallel.layout import Split
+from toolkit.core.parallel.layout import Layout, ParallelConfig, Split
 from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.optim.optimizers import refuse_closure
@@ -44,7 +44,8 @@ class Engine:
     """Trains `model` in place, for people who write their own loop.
 
     `optimizer` may be a function of the model, called once that is on its devices. `scheduler` is anything with
-    `step()`. Each of `handlers` is called with the model after backward and before clipping.
+    `step()`. Each of `handlers` is called with the model after backward and before clipping. Tensor parallel needs
+    `split`, such as a task's.
     """
 
     def __init__(
@@ -58,13 +59,15 @@ class Engine:
         precision: str | None = None,
         compile: bool = False,
         activation_checkpointing: bool = False,
+        parallel: ParallelConfig | None = None,
+        split: Split | None = None,
         accelerator: Accelerator | None = None,
-        _layout: Layout | None = None,
-        _split: Split | None = None,
     ) -> None:
         self.model, self.scheduler, self.max_grad_norm, self.handlers = model, scheduler, max_grad_norm, list(handlers)
-        self.layout = _layout or Layout(precision=precision, accelerator=accelerator)
+        self.layout = Layout(parallel, precision, accelerator)
         self.accelerator, self.device = self.layout.accelerator, self.layout.device
+        if self.layout.tensor > 1 and split is None:
+            raise UsageError("Tensor parallel needs split=, a function of the model and a mesh, such as Task.split.")
         _train_in_fp32(model)
         self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
         self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
@@ -73,7 +76,7 @@ class Engine:
         if self.compiled:
             compile_model(model)
         names = {parameter: name for name, parameter in model.named_parameters()}
-        self._root = self.layout.prepare(model, _split)
+        self._root = self.layout.prepare(model, split)
         self.optimizer = self._follow(optimizer, names) if isinstance(optimizer, Optimizer) else optimizer(model)
         if self.layout.tensor > 1:  # Split and whole parameters cannot share one kernel launch.
             for group in self.optimizer.param_groups:

@@ -8,7 +8,7 @@ from toolkit.checkpoint.retention import Surplus
 from toolkit.checkpoint.store import MANIFEST, Manifest, Store, damage, read_manifest
 from toolkit.console import log
 from toolkit.core.folder import RunFolder
-from toolkit.core.parallel import World
+from toolkit.core.parallel.world import World
 from toolkit.errors import UsageError
 
 

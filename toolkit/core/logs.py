@@ -21,7 +21,7 @@ from toolkit.core.hook import Step
 from toolkit.core.records import find_record
 from toolkit.errors import suggest
 from toolkit.files import write_atomically
-from toolkit.settings import SettingError, Settings, setting
+from toolkit.settings import CONFIG_FORMAT, CONFIG_HEADER, SettingError, Settings, setting
 
 if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig
@@ -63,7 +63,7 @@ class Logs:
         """Start writing after `step`. What an earlier launch logged beyond it is dropped."""
         settings = yaml.safe_dump(self.config.to_dict(), sort_keys=False, allow_unicode=True)
         if self.folder:
-            write_atomically(self.folder.path / "config.yaml", settings)
+            write_atomically(self.folder.path / "config.yaml", f"{CONFIG_HEADER} {CONFIG_FORMAT}\n{settings}")
         self.rewind(step)
         if self._board:
             self._board.log({"config": f"```yaml\n{settings}```"}, step=step + 1)

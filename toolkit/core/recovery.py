@@ -1,8 +1,8 @@
-"""The Trainer's state: saving it, resuming from it, and rolling back to it."""
+"""A run's state: saving it, resuming from it, and rolling back to it."""
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.checkpoint.contents import Saved, hyperparameters
 from toolkit.checkpoint.retention import surplus, way_back
@@ -13,18 +13,16 @@ from toolkit.core.finding import Finder, chosen
 from toolkit.core.hook import by_name
 from toolkit.core.records import find_record
 from toolkit.core.saving import Retain, Saver, through_hook
+from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 
 class Recovery:
     """Every rank makes the same calls. Without a run folder nothing is saved, and there is no way back."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer, self.engine, self.folder = trainer, trainer.engine, trainer.folder
-        self.config, self.world = trainer.config.checkpoint, trainer.engine.layout.world
+    def __init__(self, training: Training) -> None:
+        self.training, self.engine, self.folder = training, training.engine, training.folder
+        self.config, self.world = training.config.checkpoint, training.world
         self.saver = Saver(self.engine, self.folder, self.config) if self.folder else None
         self.finder = Finder(self.world, self.folder, self.saver.remote) if self.folder and self.saver else None
         self.start = 0
@@ -41,31 +39,31 @@ class Recovery:
             raise UsageError("--checkpoint.export best needs --output_dir, where the best checkpoint is kept.")
 
     def _parts(self) -> dict[str, Any]:
-        trainer = self.trainer
-        parts = {"schedules": trainer._schedules, "tally": trainer._tally, "guard": trainer._guard}
-        parts |= {"best": trainer._best, "task": trainer.task, "scaler": self.engine.accelerator.scaler}
-        parts |= {f"hooks/{name}": hook for name, hook in by_name(trainer.hooks).items()}
+        training = self.training
+        parts = {"schedules": training.schedules, "tally": training.tally, "guard": training.guard}
+        parts |= {"best": training.best, "task": training.task, "scaler": self.engine.accelerator.scaler}
+        parts |= {f"hooks/{name}": hook for name, hook in by_name(training.hooks).items()}
         return {name: part for name, part in parts.items() if part is not None}
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged. The main process speaks for all: it alone may have loaded the weights."""
-        trainer = self.trainer
+        training = self.training
         self._identity = self._identity or self.world.on_main(
             lambda: {
-                "model": {**getattr(trainer.model, "identity", {}), **getattr(trainer.task, "identity", {})},
+                "model": {**getattr(training.model, "identity", {}), **getattr(training.task, "identity", {})},
                 "optimizer": {"class": type(self.engine.optimizer).__name__, "groups": len(self._first_groups)},
-                "data": changes.data_identity(trainer._feed, trainer.config.seed, trainer.config.shuffle),
+                "data": changes.data_identity(training.feed, training.config.seed, training.config.shuffle),
             }
         )
         return self._identity
 
     def _state(self) -> dict[str, Any]:
         return {
-            "step": self.trainer.step,
+            "step": self.training.step,
             "start": self.start,
-            "cursor": self.trainer._feed.cursor,
+            "cursor": self.training.feed.cursor,
             "identity": self.identity(),
-            "settings": {name: value for name, value, _ in self.trainer.config.leaves()},
+            "settings": {name: value for name, value, _ in self.training.config.leaves()},
             "groups": {"first": self._first_groups, "now": hyperparameters(self.engine.optimizer)},
             "parts": {name: part.state_dict() for name, part in self._parts().items()},
         }
@@ -74,43 +72,43 @@ class Recovery:
 
     def save(self, anchor: bool = False, last: bool = False) -> None:
         """Save this step. `last` is for the end of a launch: it waits, and fails if the save does."""
-        trainer, config, step = self.trainer, self.config, self.trainer.step
+        training, config, step = self.training, self.config, self.training.step
         if self.saver is None:
             return
         self.collect()
         manifest = Manifest(
             step,
-            anchor=anchor or trainer.finished,
+            anchor=anchor or training.finished,
             milestone=bool(step and config.milestones and step % config.milestones == 0),
-            best_step=trainer._best.step if config.best else None,
-            rollbacks=len(trainer._guard.rollbacks),
+            best_step=training.best.step if config.best else None,
+            rollbacks=len(training.guard.rollbacks),
         )
         # The start's checkpoint is not worth keeping a copy's memory for.
         self.saver.start(manifest, self._state(), self._retain(), wait=last or step == self.start)
-        self.saved_step, self._pending = step, (step, trainer._best.state_dict())
-        trainer._control.saved()
+        self.saved_step, self._pending = step, (step, training.best.state_dict())
+        training.control.saved()
         if last or not config.background:
             self.collect(must_succeed=last)
 
     def _retain(self) -> Retain:
-        guard = self.trainer._guard
-        needs = guard.needs_before(self.start) if guard.config.rollbacks and not self.trainer.finished else None
+        guard = self.training.guard
+        needs = guard.needs_before(self.start) if guard.config.rollbacks and not self.training.finished else None
         return partial(surplus, config=self.config, guard_needs=needs, start=self.start)
 
     def collect(self, must_succeed: bool = False) -> None:
         """Wait for the save under way, and tell the hooks of it."""
-        best, pending, self._pending = self.trainer._best, self._pending, None
+        best, pending, self._pending = self.training.best, self._pending, None
         path = self.saver.collect(must_succeed) if self.saver else None
         if path and pending:
             self._saved_best = pending[1]
         elif pending and self.config.best and best.step == pending[0]:
             best.load_state_dict(self._saved_best)  # Or the best checkpoint there is would be pruned for a lost one.
         if path and (self.config.at_start or path.name != Manifest(self.start).name):
-            self.trainer._call("on_checkpoint", path)
+            self.training.call("on_checkpoint", path)
 
     def begin(self) -> None:
         """Give a new run its way back to the start, and send on what an earlier launch did not upload."""
-        if self.saver and self.saved_step is None and (self.config.at_start or self.trainer.config.guard.rollbacks):
+        if self.saver and self.saved_step is None and (self.config.at_start or self.training.config.guard.rollbacks):
             self.save(anchor=True)
         elif self.saver:
             self.saver.upload(self._retain())
@@ -131,16 +129,16 @@ class Recovery:
 
     def resume(self) -> None:
         """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
-        trainer, folder, finder = self.trainer, self.folder, self.finder
+        training, folder, finder = self.training, self.folder, self.finder
         newest = None
         if folder and finder:
             steps = [manifest.step for manifest in finder.manifests()]
-            if self._restored and max(steps, default=0) <= trainer.step:
+            if self._restored and max(steps, default=0) <= training.step:
                 return
             self.world.on_main(lambda: finder.remote.check_writable() if finder.remote else None)
             self.world.on_main(folder.store.clear_drafts)
-            trainer._guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
-            finder.drop_abandoned(trainer._guard.rollbacks)
+            training.guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
+            finder.drop_abandoned(training.guard.rollbacks)
             newest = finder.newest()
         if newest:
             self._continue(Saved(newest))
@@ -151,16 +149,16 @@ class Recovery:
         self._restored = True
 
     def load_for_scoring(self) -> int:
-        """Give a trainer that has not run the weights it would start from, writing nothing. Returns their step."""
+        """Give a model that has not run the weights it would start from, writing nothing. Returns their step."""
         if self._restored:
-            return self.trainer.step
-        only = self.trainer.config.eval.only
+            return self.training.step
+        only = self.training.config.eval.only
         path = None if (only and self.config.resume) or not self.finder else self.finder.newest(tidy=False)
         path = path or (chosen(self.world, self.config.resume) if self.config.resume else None)
         if path is None:
             return 0
-        changes.refuse_other_weights(saved := Saved(path), self.trainer.model)
-        saved.load_weights(self.trainer.model)
+        changes.refuse_other_weights(saved := Saved(path), self.training.model)
+        saved.load_weights(self.training.model)
         log.info("Scoring the weights of %s.", path)
         return read_manifest(path).step
 
@@ -185,51 +183,51 @@ class Recovery:
                 "Branch into a new --output_dir, or drop that flag to go on with the run."
             )
         if self._restore(saved, restart=False):  # New data is a new start: no rollback may go back across it.
-            self.start, self.saved_step = self.trainer.step, None
+            self.start, self.saved_step = self.training.step, None
         else:
-            self.start, self.saved_step = saved.state["start"], self.trainer.step
+            self.start, self.saved_step = saved.state["start"], self.training.step
 
     def _branch(self, saved: Saved) -> None:
         if self.config.weights_only:
-            changes.refuse_other_weights(saved, self.trainer.model)
-            saved.load_weights(self.trainer.model)
+            changes.refuse_other_weights(saved, self.training.model)
+            saved.load_weights(self.training.model)
             log.info("Starting from the weights of %s.", saved.folder)
             return
         if read_manifest(saved.folder).weights_only:
             raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
         self._restore(saved, restart=self.config.restart_data)
         self._saved_best = {}  # The best so far is in the other run's folder.
-        self.trainer._best.load_state_dict({})
-        self.start = self.trainer.step
+        self.training.best.load_state_dict({})
+        self.start = self.training.step
 
     def _restore(self, saved: Saved, restart: bool) -> bool:
-        trainer, state = self.trainer, saved.state
+        training, state = self.training, saved.state
         other_data = self._load(saved, restart)
-        settings = {name: value for name, value, _ in trainer.config.leaves()}
+        settings = {name: value for name, value, _ in training.config.leaves()}
         changed = changes.changed_settings(state["settings"], settings)
-        if trainer._passed_optimizer:
+        if training.passed_optimizer:
             for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
                 changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
-        if trainer.finished:
+        if training.finished:
             return other_data
         log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" * (restart or other_data))
         if changed:
             rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
-            log.info("Changed settings apply from step %d: %s.", trainer.step + 1, "; ".join(changed))
+            log.info("Changed settings apply from step %d: %s.", training.step + 1, "; ".join(changed))
             log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
         if any(change.startswith("schedule.warmup") for change in changed):
-            log.warning("The warm-up stays at %s, as first resolved.", plural(trainer._schedules.warmup, "update"))
+            log.warning("The warm-up stays at %s, as first resolved.", plural(training.schedules.warmup, "update"))
         return other_data
 
     def _load(self, saved: Saved, restart: bool = False) -> bool:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
-        trainer, engine, state = self.trainer, self.engine, saved.state
-        changes.refuse_other_weights(saved, trainer.model)
+        training, engine, state = self.training, self.engine, saved.state
+        changes.refuse_other_weights(saved, training.model)
         other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
 
         def load(*_: Any) -> None:
-            saved.load_weights(trainer.model)
-            saved.load_optimizer(trainer.model, engine.optimizer)
+            saved.load_weights(training.model)
+            saved.load_optimizer(training.model, engine.optimizer)
 
         engine.discard()
         with through_hook(engine.accelerator, engine.accelerator.register_load_state_pre_hook, load):
@@ -240,33 +238,33 @@ class Recovery:
             same = (key for key in now.keys() - {"betas"} if first.get(key) == first_here.get(key))
             group.update({key: now[key] for key in same})
 
-        feed, fresh = trainer._feed, restart or other_data
+        feed, fresh = training.feed, restart or other_data
         feed.seek(state["step"], feed.start if fresh else state["cursor"])
-        trainer._schedules.total = trainer._plan.last_step(feed.step, feed.cursor) or 0
+        training.schedules.total = training.plan.last_step(feed.step, feed.cursor) or 0
         for name, part in self._parts().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
-        self._saved_best = trainer._best.state_dict()
+        self._saved_best = training.best.state_dict()
         if fresh:
-            trainer._guard.forget()
+            training.guard.forget()
         return other_data
 
     def load_best(self) -> None:
-        best = self.trainer._best
-        if self.finder and best.step is not None and best.step != self.trainer.step:
+        best = self.training.best
+        if self.finder and best.step is not None and best.step != self.training.step:
             if problem := self.finder.problem(best.step):
                 raise TrainingError(
                     f"The best checkpoint, of step {best.step}, cannot be used: {problem}. "
                     "Run again with --checkpoint.export last."
                 )
-            Saved(self.finder.store.path(best.step)).load_weights(self.trainer.model)
+            Saved(self.finder.store.path(best.step)).load_weights(self.training.model)
             log.info("Ending with the weights of step %d, the best by %s (%.4f).", best.step, best.key, best.score)
 
     # Rolling back
 
     def recover(self) -> bool:
         """Answer bad steps that persist. Returns whether the run has rolled back."""
-        trainer, guard, step = self.trainer, self.trainer._guard, self.trainer.step
+        training, guard, step = self.training, self.training.guard, self.training.step
         spikes = guard.only_spikes and guard.in_trouble
         if spikes and (guard.is_shift(step) or not (self.folder and guard.config.rollbacks)):
             guard.accept_shift(step)
@@ -298,15 +296,15 @@ class Recovery:
         self.saver.finish_uploads()
         self.finder.drop_abandoned(guard.rollbacks)
         self._load(Saved(target))
-        self.saved_step = trainer.step
-        trainer._logs.rewind(trainer.step)
-        trainer._call("on_rollback", step)
+        self.saved_step = training.step
+        training.logs.rewind(training.step)
+        training.call("on_rollback", step)
         return True
 
     def _way_back(self) -> Path | None:
         if self.finder is None:
             return None
-        manifests, before = self.finder.manifests(), self.trainer._guard.needs_before(self.start)
+        manifests, before = self.finder.manifests(), self.training.guard.needs_before(self.start)
         while target := way_back(manifests, before):
             if (problem := self.finder.problem(target.step)) is None:
                 return self.finder.store.path(target.step)

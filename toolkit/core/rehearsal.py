@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,10 +14,8 @@ from toolkit.core import seeds
 from toolkit.core.clock import synchronize
 from toolkit.core.parallel.device import forget_peak, memory_limit, peak_memory
 from toolkit.core.passes import Pass, explaining_memory, forward
+from toolkit.core.training import Training
 from toolkit.metrics.recorder import Recorder
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 SAMPLE = 256
 HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
@@ -26,10 +24,10 @@ HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evalua
 class Rehearsal:
     """Every rank makes the same calls."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer, self.engine, self.layout = trainer, trainer.engine, trainer.engine.layout
-        feed, task = trainer._feed, trainer.task
-        self.share = -(-trainer.config.batch_size // self.layout.data_ranks)
+    def __init__(self, training: Training) -> None:
+        self.training, self.engine, self.layout = training, training.engine, training.engine.layout
+        feed, task = training.feed, training.task
+        self.share = -(-training.config.batch_size // self.layout.data_ranks)
         self.usual = feed.sample(SAMPLE)
         batches = [feed.splitter.load(0, 0, [item]) for item in self.usual]
         sizes = [(task.tokens(batch), task.weight(batch)) for batch in batches]
@@ -37,18 +35,18 @@ class Rehearsal:
         # A batch is padded to its longest input and its longest target, which may be in different rows.
         ends = max(usable, key=sizes.__getitem__), max(usable, key=lambda index: sizes[index][::-1])
         self._worst = [self.usual[index] for index in ends]
-        self._fresh = not trainer.optimizer.state
+        self._fresh = not training.engine.optimizer.state
 
     def worst(self, size: int) -> list[Any]:
         return [self._worst[index == 1] for index in range(size)]
 
     def passes(self, items: list[Any], count: int = 1) -> float:
         """Forward and backward, leaving the gradients. Returns the seconds that it took."""
-        trainer, engine = self.trainer, self.engine
-        batch, began = trainer._feed.splitter.load(0, 0, items), time.perf_counter()
+        training, engine = self.training, self.engine
+        batch, began = training.feed.splitter.load(0, 0, items), time.perf_counter()
         for index in range(count):
             with engine.accumulating() if index + 1 < count else nullcontext():
-                engine.backward(forward(engine, trainer.task, Pass(0, batch, 0.0), Recorder(), seed=0) * 0)
+                engine.backward(forward(engine, training.task, Pass(0, batch, 0.0), Recorder(), seed=0) * 0)
         synchronize(engine.device)
         return time.perf_counter() - began
 
@@ -64,19 +62,19 @@ class Rehearsal:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        trainer, optimizer = self.trainer, self.engine.optimizer
+        training, optimizer = self.training, self.engine.optimizer
         groups = [dict(group) for group in optimizer.param_groups]
-        task_state, training = copy.deepcopy(trainer.task.state_dict()), trainer.model.training
+        task_state, was_training = copy.deepcopy(training.task.state_dict()), training.model.training
         for group in optimizer.param_groups:
             group.update(lr=0.0, **({"weight_decay": 0.0} if "weight_decay" in group else {}))
         try:
             with seeds.seeded(0, self.engine.device), explaining_memory("--micro_batch_size"):
-                if not training:
-                    trainer.model.train()
+                if not was_training:
+                    training.model.train()
                 yield
         finally:
             self.engine.discard()
-            trainer.task.load_state_dict(task_state)
+            training.task.load_state_dict(task_state)
             for group, before in zip(optimizer.param_groups, groups, strict=True):
                 group.clear()
                 group.update(before)
@@ -111,7 +109,7 @@ class Rehearsal:
         return -(-self.share // -(-self.share // size))  # The same number of passes, evenly filled.
 
     def dry_run(self) -> dict[str, float]:
-        config, device = self.trainer.config, self.engine.device
+        config, device = self.training.config, self.engine.device
         size = min(config.rows_per_pass or self.share, self.share)
         with self.undone():
             forget_peak(device)
@@ -123,7 +121,7 @@ class Rehearsal:
             figures = self.layout.world.gather((peak_memory(device), memory_limit(device), passing, updating))
         peak, limit = max(figures, key=lambda each: each[0] / each[1])[:2]
         seconds = max(passing * self.share / size + updating for *_, passing, updating in figures)
-        steps = self.trainer.last_step
+        steps = self.training.last_step
         log.info(
             "Peak memory: %.2f GB of %.1f GB, with %s in a pass.", peak / 1e9, limit / 1e9, plural(size, "longest row")
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit.console import log, plural
 from toolkit.core.hook import Step
-from toolkit.core.parallel import Layout
+from toolkit.core.parallel.layout import Layout
 from toolkit.metrics import Metric
 from toolkit.metrics.metric import ratio
 from toolkit.metrics.recorder import Recorder

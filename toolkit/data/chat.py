@@ -83,7 +83,7 @@ def holds_conversations(config: DataConfig) -> bool:
 
 
 class Chat(Form):
-    """Sets the tokenizer's template, where the config names one."""
+    """The form of conversations and instructions. It sets the tokenizer's template, where the config names one."""
 
     def __init__(self, tokenizer: Any, config: ChatConfig) -> None:
         if not getattr(tokenizer, "is_fast", False) or tokenizer.eos_token is None:

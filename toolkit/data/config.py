@@ -137,10 +137,12 @@ class DataConfig(ReadConfig):
 
     @property
     def given(self) -> bool:
+        """Whether any data is named."""
         return any(source is not None for source in (self.train, self.validation, self.test))
 
     @property
     def has_validation(self) -> bool:
+        """Whether there will be a validation set, named or held out."""
         return self.validation is not None or (self.train is not None and self.holdout != 0)
 
     @property

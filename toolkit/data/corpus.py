@@ -30,7 +30,7 @@ STREAM_HEAD = 2_000_000  # A stream's size is unknown, so its holdout is a fract
 class Corpus:
     """The documents that a DataConfig points at. With no data at all, it is text that comes with Python."""
 
-    def __init__(self, config: DataConfig, eval_only: bool = False) -> None:
+    def __init__(self, config: DataConfig, *, eval_only: bool = False) -> None:
         only_evals = eval_only and (config.validation is not None or config.test is not None)
         if config.train is None and not only_evals:
             config = replace(config, train=python_text())

@@ -157,7 +157,7 @@ class ExampleRows:
 class Examples:
     """The examples that a DataConfig points at."""
 
-    def __init__(self, config: DataConfig, eval_only: bool = False) -> None:
+    def __init__(self, config: DataConfig, *, eval_only: bool = False) -> None:
         if config.streaming:
             raise UsageError(
                 "--data.streaming is for documents. Examples are prepared once and memory-mapped; drop it."
@@ -169,6 +169,7 @@ class Examples:
         self._only_evals = eval_only and bool(self.evals)
 
     def prepare(self, form: Form) -> Prepared:
+        """Rows for `Trainer`, in a form: `Chat`, `Pairs` or `Labelled`."""
         train = [] if self._only_evals else [self._stored(source, form) for source in self.train]
         evals = [self._stored(source, form) for source in self.evals]
         form.settle(train, evals)

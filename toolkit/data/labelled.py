@@ -47,7 +47,10 @@ def _key(label: str) -> str:
 
 
 class Labelled(Form):
-    """`head` has the labels of a model that already classifies. After `prepare`, `labels` has the run's, in order."""
+    """The form of texts with a class.
+
+    `head` has the labels of a model that already classifies. After `prepare`, `labels` has the run's, in order.
+    """
 
     def __init__(self, tokenizer: Any, config: LabelledConfig, head: Sequence[str] = ()) -> None:
         if tokenizer.pad_token is None:

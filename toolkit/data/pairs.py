@@ -54,6 +54,8 @@ def fitted(tokenizer: Any, limit: int, flag: str, config: SourceConfig, notices:
 
 
 class Pairs(Form):
+    """The form of an input and its target text, for an encoder-decoder."""
+
     def __init__(self, tokenizer: Any, config: PairsConfig) -> None:
         languages = [config.source_lang, config.target_lang]
         if hasattr(tokenizer, "src_lang"):

@@ -8,12 +8,11 @@ from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import fsspec
-
 from toolkit.console import log, plural
 from toolkit.data.config import SourceConfig
 from toolkit.data.shards import FORMATS, TEXT, DatasetShard, FileShard, Shard, suffixes
 from toolkit.errors import UsageError, suggest
+from toolkit.files import file_system
 
 _NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".xz", ".7z", ".pt", ".pkl", ".arrow"}
 _ROWS_PER_PART = 100_000
@@ -47,7 +46,7 @@ class Source:
             raise UsageError(f"{self.flag} must be a path, a URL or a data set, not {given!r}.")
         text = str(given)
         try:
-            fs, path = fsspec.url_to_fs(text)
+            fs, path = file_system(text)
             if fs.isfile(path):
                 return [self._file(fs, path, text, fs.size(path))]
             if fs.isdir(path):

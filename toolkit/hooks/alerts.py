@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolkit.console import log
 from toolkit.core.hook import Hook, Step
-from toolkit.errors import UsageError, require
+from toolkit.errors import UsageError, import_extra
 from toolkit.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Alerts(Hook):
 
 
 def _connect(urls: list[str]) -> Any:
-    apprise = require("apprise", "alerts", "--alerts.urls")
+    apprise = import_extra("apprise", "alerts", "--alerts.urls")
     logging.getLogger("apprise").disabled = True  # It logs URLs.
     service = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
     for number, url in enumerate(urls, 1):

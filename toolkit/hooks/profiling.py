@@ -12,7 +12,6 @@ from torch import Tensor
 from toolkit.checkpoint.pieces import local
 from toolkit.console import log
 from toolkit.core.hook import Hook, Step
-from toolkit.core.rehearsal import Rehearsal
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
@@ -62,7 +61,7 @@ class Memory(Hook):
     def on_update(self, trainer: "Trainer", step: Step) -> None:
         if self.sizes:
             return
-        rehearsal, model = Rehearsal(trainer), trainer.model
+        rehearsal, model = trainer.rehearsal(), trainer.model
         with rehearsal.undone(), self._watching(model), torch.compiler.set_stance("force_eager"):
             rehearsal.passes(rehearsal.worst(min(trainer.config.rows_per_pass or rehearsal.share, rehearsal.share)))
             self.sizes = {

@@ -31,7 +31,7 @@ class SampleConfig(Settings):
 class Samples(Hook):
     """With `chat`, each prompt is a user's message in the tokenizer's template."""
 
-    def __init__(self, tokenizer: Any, config: SampleConfig, chat: bool = False) -> None:
+    def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool = False) -> None:
         self.tokenizer, self.config, self.chat = tokenizer, config, chat
         prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
         self.prompts = prompts if config.tokens else []

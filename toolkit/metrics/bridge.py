@@ -17,7 +17,7 @@ class Scored(Metric):
 
     in_training = False
 
-    def __init__(self, names: Sequence[str], texts: bool) -> None:
+    def __init__(self, names: Sequence[str], *, texts: bool) -> None:
         self.texts, self.modules = texts, {name: _load(name) for name in names}
         trial = ["the cat sat down", "a dog ran off"] if texts else [0, 1]
         self.keys: list[str] = []

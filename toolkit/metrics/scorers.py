@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 import evaluate
 
-from toolkit.errors import require
+from toolkit.errors import import_extra
 
 
 class _Scorer(evaluate.Metric):
@@ -36,7 +36,7 @@ class Rouge(_Scorer):
         kinds = ["rougeL", "rouge1", "rouge2"]
         letters = [letter.isascii() for reference in references for letter in reference if letter.isalpha()]
         words = None if 2 * sum(letters) >= len(letters) else _AnyScript()
-        scorer = require("rouge_score.rouge_scorer", "metrics", "ROUGE").RougeScorer(kinds, True, tokenizer=words)
+        scorer = import_extra("rouge_score.rouge_scorer", "metrics", "ROUGE").RougeScorer(kinds, True, tokenizer=words)
         scores = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
         return {kind: fmean(score[kind].fmeasure for score in scores) for kind in kinds}
 
@@ -45,7 +45,7 @@ class Bleu(_Scorer):
     """sacreBLEU's corpus score, from 0 to 100."""
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        return {"bleu": require("sacrebleu", "metrics", "BLEU").corpus_bleu(predictions, [references]).score}
+        return {"bleu": import_extra("sacrebleu", "metrics", "BLEU").corpus_bleu(predictions, [references]).score}
 
 
 class ExactMatch(_Scorer):

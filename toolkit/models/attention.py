@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -28,6 +29,7 @@ class Documents:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
+        self.longest = 1 << (max(lengths) - 1).bit_length()  # A bound that seldom changes, for compiled blocks.
         self.borders = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
@@ -67,7 +69,6 @@ def _attend(
     return _by_document(query, key, value, documents, dropout, scaling), None
 
 
-@torch.compiler.disable  # The lengths differ in every batch.
 def _by_document(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, dropout: float, scale: float | None
 ) -> Tensor:
@@ -76,13 +77,18 @@ def _by_document(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     inputs = [tensor.to(dtype) for tensor in (query, key, value)]
     if device == "cuda" and not dropout and dtype != torch.float32:
-        from torch.nn.attention.varlen import varlen_attn
-
         q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in inputs)
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) if grouped else tensor for tensor in (k, v))
-        borders, longest = documents.borders, max(documents.lengths)
+        borders, longest = documents.borders, documents.longest
         options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
         return varlen_attn(q, k, v, borders, borders, longest, longest, **options)[None]  # type: ignore[call-overload]
+    return _one_by_one(inputs, documents, dropout, scale, grouped)
+
+
+@torch.compiler.disable  # The lengths differ in every batch.
+def _one_by_one(
+    inputs: list[Tensor], documents: Documents, dropout: float, scale: float | None, grouped: bool
+) -> Tensor:
     outputs = [
         F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)
         for q, k, v in zip(*(tensor.split(documents.lengths, dim=2) for tensor in inputs), strict=True)

@@ -16,9 +16,9 @@ from accelerate import init_empty_weights
 from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
-from toolkit.core.parallel import join
 from toolkit.core.parallel.layout import splits_weights
 from toolkit.core.parallel.precision import DTYPES, resolve_precision
+from toolkit.core.parallel.world import join
 from toolkit.errors import UsageError, suggest
 from toolkit.files import fingerprint
 from toolkit.settings import SettingError, Settings, setting
@@ -46,6 +46,7 @@ class ModelConfig(Settings):
 
     @property
     def pretrained(self) -> bool:
+        """Whether weights are loaded, as opposed to made anew."""
         return self.name is not None and not self.from_scratch
 
 

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 from toolkit.core import seeds
-from toolkit.errors import UsageError, require
+from toolkit.errors import UsageError, import_extra
 from toolkit.models.loading import ModelConfig, loading, weights_digest
 from toolkit.settings import Settings, setting
 
@@ -37,7 +37,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
-    peft = require("peft", "lora", "LoRA")
+    peft = import_extra("peft", "lora", "LoRA")
     adapters = peft.LoraConfig(
         r=config.rank,
         lora_alpha=2 * config.rank if config.alpha is None else config.alpha,
@@ -78,7 +78,7 @@ def export(folder: Path, weights: dict[str, torch.Tensor]) -> None:
     if note["export"] == "adapter":
         (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
         return
-    peft = require("peft", "lora", "Merging LoRA")
+    peft = import_extra("peft", "lora", "Merging LoRA")
     name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
     with loading("The LoRA base", name):
         config = transformers.AutoConfig.from_pretrained(folder)

@@ -69,11 +69,20 @@ def teacher_files(name: str) -> str | None:
     return fingerprint(samples)
 
 
-def load_student(model: ModelConfig, student: StudentConfig, teacher: TeacherConfig, *arguments: Any) -> Any:
-    """The model that the flags name, or layers of the teacher. `arguments` are `load_model`'s after its config."""
+def load_student(
+    model: ModelConfig,
+    student: StudentConfig,
+    teacher: TeacherConfig,
+    tokenizer: Any,
+    run: TrainConfig,
+    seq_len: int | None = None,
+) -> Any:
+    """The model that the flags name, or layers of the teacher."""
     if not student.layers:
-        return load_model(model, *arguments)
-    whole = load_model(ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention), *arguments)
+        return load_model(model, tokenizer, run, seq_len)
+    whole = load_model(
+        ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention), tokenizer, run, seq_len
+    )
     total = whole.config.get_text_config().num_hidden_layers
     if student.layers > total:
         raise UsageError(f"--student.layers {student.layers} is more than the teacher's {total}. Lower it.")

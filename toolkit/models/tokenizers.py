@@ -21,6 +21,7 @@ BPE_SIZE, BPE_SAMPLE = 4096, 32 * 2**20
 
 
 def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
+    """The tokenizer that the config names. `bpe` is trained on `corpus`."""
     name = config.tokenizer or config.name or "bpe"
     if config.pretrained and config.tokenizer and config.tokenizer != config.name:
         log.warning("%s was trained with its own tokenizer; with %s its ids may mean other tokens.", config.name, name)

@@ -122,6 +122,7 @@ class Schedules:
         self._apply()
 
     def step(self) -> None:
+        """Move on by one update."""
         self.updates += 1
         self._apply()
         if self.scheduler and self.updates > self.warmup:
@@ -163,6 +164,7 @@ class Schedules:
         return {"groups": groups, "scheduler": state}
 
     def state_dict(self) -> dict[str, Any]:
+        """Plain values to keep in a checkpoint."""
         return {"updates": self.updates, "warmup": self.warmup, "start": self._start, "now": self._moving_parts()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ class CausalLM(ScoringTask):
     decoder = Decoder()
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
+        self.compiled = engine.compiled
         head, about_head = choose_head(engine, self.config.chunked)
         self.decoder, about_packing = choose_packing(engine, head, self.config.packed)
         return {"fast path": f"{about_head}\n{about_packing}"}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.core.evaluation import evaluating
-from toolkit.core.parallel import Layout
+from toolkit.core.parallel.layout import Layout
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.errors import UsageError
 from toolkit.models import attention

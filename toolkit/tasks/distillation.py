@@ -8,8 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from toolkit.console import count
-from toolkit.core.parallel import Layout
-from toolkit.core.parallel.layout import Root
+from toolkit.core.parallel.layout import Layout, Root
 from toolkit.core.task import Loss, Task
 from toolkit.devices import send
 from toolkit.errors import UsageError
@@ -23,6 +22,8 @@ from toolkit.tasks.scoring import Runner, ScoringTask
 
 class Frozen:
     """A model that only answers: no gradients, no dropout, and its own copy of the task's shortcuts."""
+
+    compiled = False
 
     def __init__(self, model: Any, task: ScoringTask, layout: Layout, shard: bool) -> None:
         self.model, self.layout, self.task = model.eval().requires_grad_(False), layout, copy.copy(task)

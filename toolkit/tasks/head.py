@@ -1,6 +1,8 @@
 """The output head and its loss, a chunk of positions at a time, so that the full logits never exist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -29,11 +31,16 @@ class Logits:
     def width(self) -> int:
         return self.states.shape[1] if self.weight is None else self.weight.shape[0]
 
-    def cast(self) -> "Logits":
-        """Detached, and in the type that autocast would multiply in."""
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that autocast would multiply in."""
         device = self.states.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.states.dtype
-        dtype = self.states.dtype if self.weight is None else dtype
+        autocast = self.weight is not None and torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if autocast else self.states.dtype
+
+    def cast(self) -> "Logits":
+        """Detached, and in that type."""
+        dtype = self.dtype
         weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
         return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap)
 
@@ -70,7 +77,7 @@ class CrossEntropy(Objective):
 
     def __init__(self, targets: Tensor, smoothing: float = 0.0, z_loss: float = 0.0) -> None:
         self.targets, self.smoothing, self.z_loss = targets, smoothing, z_loss
-        self.losses, self.partitions = torch.empty(2, len(targets), device=targets.device)
+        self.losses, self.partitions = (torch.empty_like(targets, dtype=torch.float32) for _ in range(2))
         self.predictions = torch.empty_like(targets)
 
     def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
@@ -93,15 +100,16 @@ class CrossEntropy(Objective):
 
 
 def top_class(logits: Tensor) -> Tensor:
-    # NumPy's argmax uses the CPU's vector instructions, and torch's does not.
-    return torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.device.type == "cpu" else logits.argmax(dim=1)
+    if logits.device.type == "cpu" and not torch.compiler.is_compiling():
+        return torch.from_numpy(logits.numpy().argmax(axis=1))  # It uses vector instructions, and torch's does not.
+    return logits.argmax(dim=1)
 
 
-def summed_loss(logits: Logits, objective: Objective) -> Tensor:
+def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) -> Tensor:
     """The objective summed over all positions, differentiable with respect to the states, weight and bias."""
     inputs = (logits.states, logits.weight, logits.bias)
     wanted = tuple(torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs)
-    return _Chunked.apply(*inputs, logits.cast(), objective, wanted)
+    return _Chunked.apply(*inputs, partial(_sweep, logits.cast(), objective, compiled), logits.dtype, wanted)
 
 
 class _Chunked(torch.autograd.Function):
@@ -112,31 +120,29 @@ class _Chunked(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, states: Any, weight: Any, bias: Any, logits: Logits, objective: Objective, wanted: Any
-    ) -> Tensor:
-        later = logits.states.dtype == torch.float16
-        total, ctx.gradients = _sweep(logits, objective, (False,) * 3 if later else wanted)
-        ctx.again = (logits, objective, wanted) if later else None
+    def forward(ctx: Any, states: Any, weight: Any, bias: Any, sweep: Any, dtype: torch.dtype, wanted: Any) -> Tensor:
+        later = dtype == torch.float16
+        total, ctx.gradients = sweep((False,) * 3 if later else wanted)
+        ctx.again = partial(sweep, wanted) if later else None
         return total
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.again:
-            logits, objective, wanted = ctx.again
-            return (*_sweep(logits, objective, wanted, incoming)[1], None, None, None)
+            return (*ctx.again(incoming)[1], None, None, None)
         gradients, ctx.gradients = ctx.gradients, None
         return (*(None if each is None else each.mul_(incoming) for each in gradients), None, None, None)
 
 
 @torch.no_grad()
 def _sweep(
-    logits: Logits, objective: Objective, wanted: tuple[bool, ...], factor: Tensor | None = None
+    logits: Logits, objective: Objective, compiled: bool, wanted: tuple[bool, ...], factor: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor | None]]:
     states, weight, width = logits.states, logits.weight, logits.width
     kind, exact = "cpu" if states.device.type == "cpu" else "other", torch.promote_types(states.dtype, torch.float32)
     chunks = max(1, -(-len(states) * width // CHUNK[kind]))
-    size, block = max(1, -(-len(states) // chunks)), max(1, BLOCK[kind] // width)
+    size = max(1, -(-len(states) // chunks))
+    score, block = (_compiled_score(), size) if compiled else (_score, max(1, BLOCK[kind] // width))
     buffer, sums = states.new_empty(size, width), [states.new_zeros((), dtype=exact)]
     d_states = torch.empty_like(states, dtype=exact) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] and weight is not None else None
@@ -149,15 +155,7 @@ def _sweep(
             objective.begin(rows)
             for offset in range(0, len(chunk), block):
                 part = chunk[offset : offset + block]
-                values = logits.finish(part)
-                loss, gradient = objective(values, slice(start + offset, start + offset + len(part)), any(wanted))
-                sums.append(loss)
-                if gradient is not None:
-                    if logits.cap:
-                        gradient.mul_(values.div_(logits.cap).square_().neg_().add_(1))
-                    if logits.scale != 1 or factor is not None:
-                        gradient.mul_(logits.scale * (1 if factor is None else factor))
-                    part.copy_(gradient)  # The chunk's logits turn into their own gradient.
+                sums.append(score(logits, objective, part, start + offset, any(wanted), factor))
             if d_states is not None:
                 d_states[rows] = chunk if weight is None else chunk @ weight
             if d_weight is not None:
@@ -165,6 +163,26 @@ def _sweep(
             if d_bias is not None:
                 d_bias += chunk.sum(dim=0, dtype=exact)
     return torch.stack(sums).sum(), [d_states, d_weight, d_bias]
+
+
+def _score(
+    logits: Logits, objective: Objective, part: Tensor, first: int, differentiate: bool, factor: Tensor | None
+) -> Tensor:
+    """The summed loss of a block of projected states, which turn into their own gradient."""
+    values = logits.finish(part)
+    loss, gradient = objective(values, slice(first, first + len(part)), differentiate)
+    if gradient is not None:
+        if logits.cap:
+            gradient.mul_(values.div_(logits.cap).square_().neg_().add_(1))
+        if logits.scale != 1 or factor is not None:
+            gradient.mul_(logits.scale * (1 if factor is None else factor))
+        part.copy_(gradient)
+    return loss
+
+
+@cache
+def _compiled_score() -> Callable[..., Tensor]:
+    return torch.compile(_score, dynamic=True)  # The number of targets differs in every batch.
 
 
 def _accumulate(total: Tensor, chunk: Tensor, states: Tensor) -> None:

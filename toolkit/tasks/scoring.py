@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from toolkit.core.parallel import Layout
+from toolkit.core.parallel.layout import Layout
 from toolkit.core.task import Loss, Task
 from toolkit.metrics.recorder import record
 from toolkit.models.tensor_parallel import split_model
@@ -36,6 +37,9 @@ class Runner(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def compiled(self) -> bool: ...
+
     def run(self, function: Callable[[Any], Any]) -> Any: ...
 
 
@@ -49,6 +53,9 @@ class Scores(NamedTuple):
 
 class ScoringTask(Task):
     """Metrics receive each target's `losses`, `predictions` and `targets`. In evaluation the loss is plain."""
+
+    compiled = False
+    """Whether the loss in training is compiled too, which pays over a large vocabulary."""
 
     def __init__(self, config: LossConfig | None = None) -> None:
         self.config = config or LossConfig()
@@ -73,7 +80,9 @@ class ScoringTask(Task):
 
     def reduce(self, scores: Scores, entropy: CrossEntropy, objective: Objective) -> tuple[Tensor, dict[str, Any]]:
         """The mean of an objective, which fills `entropy` on its way."""
-        loss = summed_loss(scores.logits, objective) / max(1, len(scores.targets))
+        loss = summed_loss(scores.logits, objective, self.compiled and torch.is_grad_enabled()) / max(
+            1, len(scores.targets)
+        )
         if entropy.z_loss:
             record("z_loss", entropy.z_loss * entropy.partitions.square().mean())
         if scores.auxiliary is not None:

@@ -25,7 +25,10 @@ class GenerateConfig(Settings):
 
 
 class Seq2Seq(ScoringTask):
-    """In evaluation it also generates up to `max_tokens`, and gives metrics the `inputs`, `texts` and `references`."""
+    """An encoder-decoder on batches from `Pairs`.
+
+    In evaluation it also generates up to `max_tokens`, and gives metrics the `inputs`, `texts` and `references`.
+    """
 
     head: Head | None = None
     in_step = False
@@ -35,6 +38,7 @@ class Seq2Seq(ScoringTask):
         self.tokenizer, self.search = tokenizer, {"max_new_tokens": max_tokens, "num_beams": beams, "do_sample": False}
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
+        self.compiled = engine.compiled
         self.head, about_head = choose_head(engine, self.config.chunked)
         self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
         generation = engine.model.generation_config

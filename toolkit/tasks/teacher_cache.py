@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from toolkit.console import count, log, progress_bar
 from toolkit.core.config import TrainConfig
-from toolkit.core.parallel import Layout, join
+from toolkit.core.parallel.layout import Layout
+from toolkit.core.parallel.world import join
 from toolkit.core.passes import explaining_memory
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, collate_rows
@@ -93,7 +94,7 @@ class TaughtRows:
 
 
 class TeacherCache:
-    """Every rank makes the same calls. The teacher is loaded only if something is missing."""
+    """A teacher's stored answers. Every rank makes the same calls. The teacher is loaded only for missing ones."""
 
     def __init__(self, config: TeacherConfig, tokenizer: Any, temperature: float, run: TrainConfig) -> None:
         self.config, self.tokenizer, self.run, self.world = config, tokenizer, run, join()

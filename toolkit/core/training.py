@@ -1,0 +1,132 @@
+"""The parts of a run and where it stands. The loop, its launches and its checkpoints all work on this."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+
+from toolkit.core import seeds
+from toolkit.core.batches import Collate, Feed, indexed_length
+from toolkit.core.best import Best
+from toolkit.core.clock import Clock
+from toolkit.core.config import TrainConfig
+from toolkit.core.control import Control
+from toolkit.core.engine import Engine
+from toolkit.core.evaluation import Evaluator
+from toolkit.core.folder import RunFolder
+from toolkit.core.guard import Guard
+from toolkit.core.hook import Hook
+from toolkit.core.logs import Logs
+from toolkit.core.parallel.allocator import keep_freed_memory
+from toolkit.core.plan import Plan
+from toolkit.core.tally import Tally
+from toolkit.core.task import Task
+from toolkit.metrics import Metric
+from toolkit.optim import Schedules, build_optimizer
+
+
+class Training:
+    """Made from the Trainer's arguments. Of the `trainer` itself it knows only that hooks receive it."""
+
+    def __init__(
+        self,
+        trainer: object,
+        model: nn.Module,
+        task: Task,
+        data: Any,
+        config: TrainConfig,
+        collate: Collate | None,
+        evals: Any,
+        metrics: Sequence[Metric],
+        hooks: list[Hook],
+        optimizer: Optimizer | None,
+        scheduler: Any,
+        accelerator: Accelerator | None,
+    ) -> None:
+        config.refuse_overridden(optimizer, scheduler)
+        self._trainer, self.model, self.task, self.config, self.hooks = trainer, model, task, config, hooks
+        self.folder = RunFolder(config.output_dir) if config.output_dir else None
+        self.passed_optimizer = optimizer is not None
+        self.metrics: dict[str, float] = {}
+        data = [None] if data is None and config.eval.only else data
+        self.plan = Plan(config, indexed_length(data), endless=getattr(data, "endless", False))
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+
+        self.engine = engine = Engine(
+            model,
+            optimizer or partial(build_optimizer, config=config.optim),
+            max_grad_norm=config.optim.max_grad_norm,
+            handlers=[lambda _: self.call("on_gradients")],
+            precision=config.precision,
+            compile=config.compile,
+            activation_checkpointing=config.activation_checkpointing,
+            parallel=config.parallel,
+            split=task.split,
+            accelerator=accelerator,
+        )
+        self.world, self.clock = engine.layout.world, Clock(engine.device)
+        if config.tune_allocator and engine.device.type == "cpu":
+            keep_freed_memory()
+        self.feed = Feed(
+            data,
+            collate,
+            task.weight,
+            engine.layout,
+            sizes=self.plan.batch_size,
+            micro=config.rows_per_pass,
+            seed=config.seed,
+            shuffle=config.shuffle,
+            workers=config.workers,
+        )
+        total = self.plan.last_step(0, self.feed.cursor)
+        self.schedules = engine.scheduler = Schedules(engine.optimizer, total, config.schedule, config.beta2, scheduler)
+        with seeds.seeded(config.seed, engine.device):
+            self.task_summary = task.setup(engine)
+        metrics = [*metrics, *task.metrics]
+        self.evaluator = Evaluator(engine, task, evals, collate, metrics, config)
+        self.best = Best(config, self.evaluator)
+        self.tally = Tally(metrics, engine.layout)
+        self.guard = Guard(config.guard, config.skip_batches)
+        self.control = Control(config, self.folder, self.world.is_main)
+        self.logs = Logs(config, self.folder, engine.accelerator)
+
+    @property
+    def step(self) -> int:
+        return self.feed.step
+
+    @property
+    def epoch(self) -> int:
+        return self.plan.epochs_done(self.step, self.feed.cursor)
+
+    @property
+    def last_step(self) -> int | None:
+        return self.schedules.total or None
+
+    @property
+    def finished(self) -> bool:
+        return self.plan.is_over(self.step, self.feed.cursor) or self.best.out_of_patience
+
+    @property
+    def final_step(self) -> int:
+        return (self.best.step if self.config.checkpoint.ends_with_best and self.folder else None) or self.step
+
+    def evaluate(self, names: Sequence[str]) -> dict[str, float]:
+        if not names:
+            return {}
+        self.call("on_eval_start")
+        with self.clock("evaluation"):
+            scores = self.evaluator.score(names)
+        self.call("on_eval_end", scores)
+        return scores
+
+    def call(self, event: str, *arguments: Any) -> None:
+        with self.tally.recorder.listening():
+            for hook in self.hooks:
+                getattr(hook, event)(self._trainer, *arguments)
