@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-gpu lint soak bench
+.PHONY: install demo test test-gpu lint wheel docs soak bench
 
 install: $(INSTALLED)
 
@@ -25,9 +25,17 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+wheel: install
+	PYTHON=$(PYTHON) bash tests/check_install.sh wheel
+
+docs: install
+	$(BIN)/python docs/reference.py
+
 soak: install
 	$(BIN)/pytest -m soak -s
 
 bench: install
-	$(BIN)/python benchmarks/pretrain.py
+	$(if $(DATA),,$(error Name the data's folder: make bench DATA=DIR. docs/performance.md says what it holds))
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(BIN)/python benchmarks/speed.py $(DATA)
 	$(BIN)/python benchmarks/save_pause.py

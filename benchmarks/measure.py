@@ -1,40 +1,66 @@
-"""Run each side of a comparison in a process of its own, taking turns."""
+"""Run a script in a process of its own, and time the lines in which it reports its steps."""
 
 import os
+import re
+import runpy
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+_STEP = re.compile(r"step (\d+)\S*\s+loss (\S+)")
 
 
 class Finished(NamedTuple):
     output: str
-    seconds: float
+    times: dict[int, float]
+    losses: dict[int, float]
     peak_gb: float
+
+    def step_seconds(self, after: int, until: int) -> float:
+        """By the wall clock, so that logging and all else between steps counts."""
+        return (self.times[until] - self.times[after]) / (until - after)
 
 
 def run(arguments: Sequence[object], **environment: str) -> Finished:
-    """Run Python with the machine's default threads, and measure its wall time and peak resident memory."""
-    variables = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", **environment}
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output, env=variables)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        if process.returncode:
-            sys.exit(output.read())
-        return Finished(output.read(), seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024))
+    """With the machine's default threads. The peak is the process's resident memory, or what it reserved on a GPU."""
+    variables = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1", **environment}
+    command = [sys.executable, __file__, *map(str, arguments)]
+    lines, times, losses = [], {}, {}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables) as job:
+        for line in job.stdout or ():
+            lines.append(line)
+            if step := _STEP.match(line):
+                times[int(step[1])], losses[int(step[1])] = time.perf_counter(), float(step[2])
+    if job.returncode:
+        sys.exit("".join(lines))
+    return Finished("".join(lines), times, losses, figure("".join(lines), "peak bytes") / 1e9)
+
+
+def figure(output: str, label: str) -> float:
+    """The number after the last `label` in a script's output."""
+    return float(re.findall(rf"{label} ([-+.\de]+)", output)[-1])
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
     """The median, with the lowest and highest."""
     low, middle, high = (f"{value:,.{digits}f}" for value in (min(values), statistics.median(values), max(values)))
     return f"{middle} ({low} to {high})"
+
+
+def _host() -> None:
+    sys.argv.pop(0)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    import torch
+
+    from toolkit.core.parallel.device import peak_memory
+
+    print("peak bytes", peak_memory(torch.device("cuda" if torch.cuda.is_initialized() else "cpu")))
+
+
+if __name__ == "__main__":
+    _host()

@@ -45,9 +45,9 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(replace(config.model, name=config.model.name or config.teacher.name))
     chat = Chat(tokenizer, config.data) if holds_conversations(config.data) else None
     if chat:
-        data = Examples(config.data, config.eval.only).prepare(chat)
+        data = Examples(config.data, eval_only=config.eval.only).prepare(chat)
     else:
-        data = Corpus(config.data, config.eval.only).prepare(tokenizer, config.seed, config.shuffle)
+        data = Corpus(config.data, eval_only=config.eval.only).prepare(tokenizer, config.seed, config.shuffle)
     if config.preview or config.prepare:
         preview(data, config)
         return

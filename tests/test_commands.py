@@ -4,7 +4,7 @@ import pytest
 
 from tests.core.test_guard import poisoned, run
 from tests.recipes.support import save_model
-from tests.support import records, rows, trainer
+from tests.support import ROOT, contents, records, rows, trainer
 from toolkit import Run
 from toolkit.cli import main as toolkit
 from toolkit.core.folder import RunFolder
@@ -57,3 +57,18 @@ def test_generate_equals_plain_transformers(tmp_path, capsys):
         model.generate(torch.tensor([[97, 98]]), max_new_tokens=5)[0], skip_special_tokens=True
     )
     assert capsys.readouterr().out == printable(expected) + "\n"
+
+
+def test_init_writes_what_the_checkout_has_and_overwrites_nothing(tmp_path, capsys):
+    mine = tmp_path / "recipes/pretrain.py"
+    mine.parent.mkdir()
+    mine.write_text("# mine")
+    toolkit(["init", str(tmp_path)])
+    assert f"Kept {mine}" in capsys.readouterr().out and mine.read_text() == "# mine"
+    for name in ("recipes/distill.py", "recipes/configs/finetune.yaml", "accelerate_configs/slurm.sh"):
+        assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()
+    before = contents(tmp_path)
+    toolkit(["init", str(tmp_path)])
+    assert contents(tmp_path) == before and "Wrote 0 files" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        toolkit(["init", str(mine)])

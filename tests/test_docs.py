@@ -1,10 +1,18 @@
+import json
 import re
+import shlex
+from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
-from tests.support import ROOT
+from docs import reference
+from tests.recipes.support import QUICK, save_model, write_lines
+from tests.support import ROOT, TINY, prose, records
+from toolkit.cli import main as toolkit
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = re.compile(r"(?m)^(?:accelerate launch|python) recipes/(\w+)\.py([^#\n]*)")
 
 
 @pytest.mark.parametrize(
@@ -25,3 +33,37 @@ def test_every_link_and_flag_exists(recipe, capsys):
             assert (page.parent / target).exists(), (page.name, target)
         for flag in re.findall(r"--[a-z0-9]+\.[a-z_]+", page.read_text()):
             assert flag in known, (page.name, flag)
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_current(name):
+    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "Run `make docs`."
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_commands_run(page, recipe):
+    """For one step, in a folder from `toolkit init` where tiny models have the names of those on the Hub."""
+    toolkit(["init", "."])
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        save_model(name, num_hidden_layers=4)
+    Path("corpus").mkdir()
+    for name in ("corpus.txt", "corpus/a.txt"):
+        Path(name).write_text(prose(400))
+    write_lines("chats.jsonl", [{"prompt": "a" * length, "completion": "b"} for length in range(1, 9)])
+    Path("run.yaml").write_text("data: {train: corpus.txt}")
+    for name, flags in COMMAND.findall(page.read_text()):
+        flags = shlex.split(f"{flags} --max_steps 1 --sample.tokens 1 {QUICK}")
+        assert recipe(flags, name) == 0, flags
+
+
+def test_the_mixture_example_runs(recipe):
+    Path("web").mkdir()
+    with pyarrow.output_stream("web/a.jsonl.zst") as file:
+        file.write(json.dumps({"text": prose(200)}).encode())
+    pyarrow.parquet.write_table(pyarrow.table({"content": [prose(200, 1)]}), "code.parquet")
+    Path("wiki.txt").write_text(prose(50, 2)), write_lines("held-out.jsonl", [{"text": prose(50, 3)}])
+    Path("mix.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1])
+    assert recipe(f"{TINY} --config mix.yaml --batch_size 10 --max_steps 1 --output_dir run") == 0
+    assert [records("run")[0][f"train/{name}/tokens"] / 32 for name in ("web", "code")] == pytest.approx([8, 2], abs=1)

@@ -12,6 +12,7 @@ import yaml
 
 from tests.support import ROOT, TINY, contents, finish, prose, records, saved_steps, start, without_speed
 from toolkit.cli import main as toolkit
+from toolkit.models import ModelConfig, load_model, load_tokenizer
 
 TEXT = f"{TINY} --data.train prose.txt"
 
@@ -204,4 +205,20 @@ def test_help_explains_every_flag(recipe, capsys, monkeypatch):
     entries = re.split(r"\n  (?=--)", capsys.readouterr().out)[1:]
     assert len(entries) > 80 and all(
         re.search(r"\w+ \w+.*\.", entry.partition("  ")[2], re.DOTALL) for entry in entries
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "millions"), [("shakespeare", 0.46), ("pretrain", 30), ("gpt2-sized", 124), ("1b", 1076)]
+)
+def test_a_preset_has_its_size_and_trains_when_made_small(recipe, preset, millions):
+    path = ROOT / f"recipes/configs/{preset}.yaml"
+    config = ModelConfig(tokenizer="bytes", overrides=yaml.safe_load(path.read_bytes())["model"]["overrides"])
+    tokenizer = load_tokenizer(config)
+    with torch.device("meta"):
+        assert load_model(config, tokenizer).num_parameters() / 1e6 == pytest.approx(millions, rel=0.01)
+    small = "--model.overrides.hidden_size 192 --model.overrides.intermediate_size 32 --model.overrides.vocab_size 257"
+    assert (
+        recipe(f"--config {path} {TINY} {small} --data.train prose.txt --max_steps 2 --compile false --precision fp32")
+        == 0
     )

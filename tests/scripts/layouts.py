@@ -127,7 +127,7 @@ def plain_module(out):
 
 
 def run_all(out, tensor=1, reference=None):
-    from toolkit.core.parallel import join
+    from toolkit.core.parallel.world import join
 
     world = join()
     world.on_main(lambda: (out.parent / "prose.txt").exists() or (out.parent / "prose.txt").write_text(prose(50)))
