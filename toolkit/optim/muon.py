@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from toolkit.devices import has_bf16
+
 _BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalised together, up to this many values at a time.
 
 
@@ -99,7 +101,11 @@ def _orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     x = matrices.flatten(0, -3)
     x = x.mT if tall else x
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    # A bf16 product sums in fp32 and rounds once. Without the hardware for it, doing just that is far quicker.
+    wide = torch.bfloat16 if has_bf16(x.device) else torch.float32
     for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        x = x.to(wide)
+        gram = (x @ x.mT).bfloat16().to(wide)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315).bfloat16().to(wide)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445).bfloat16()
     return (x.mT if tall else x).reshape(matrices.shape)

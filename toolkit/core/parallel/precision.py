@@ -9,6 +9,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 
 from toolkit.core.parallel import launcher
 from toolkit.core.parallel.world import World
+from toolkit.devices import has_bf16
 from toolkit.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +19,7 @@ def resolve_precision(asked: str | None, world: World, accelerator: Accelerator 
     told = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     told = "fp32" if told == "no" else told
     if asked == "auto":
-        asked = told if accelerator else "bf16" if all(world.gather(_has_bf16(world.device))) else "fp32"
+        asked = told if accelerator else "bf16" if all(world.gather(has_bf16(world.device))) else "fp32"
     if accelerator and asked not in (None, told):
         raise UsageError(f"--precision is {asked}, but the Accelerator that was passed has {told}. Set only one.")
     precision = asked or told
@@ -44,11 +45,3 @@ def adopt_accelerator(accelerator: Accelerator) -> None:
         accelerator.ddp_handler = DistributedDataParallelKwargs(
             find_unused_parameters=True, gradient_as_bucket_view=True
         )
-
-
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type == "cpu":
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
