@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +22,9 @@ class Finished(NamedTuple):
     losses: dict[int, float]
     peak_gb: float
 
-    def step_seconds(self, after: int, until: int) -> float:
-        """By the wall clock, so that logging and all else between steps counts."""
-        return (self.times[until] - self.times[after]) / (until - after)
+    def step_seconds(self) -> list[float]:
+        """From each reported step to the next. It is wall time, so logging and all else between steps counts."""
+        return [(self.times[b] - self.times[a]) / (b - a) for a, b in pairwise(self.times)]
 
 
 def run(arguments: Sequence[object], **environment: str) -> Finished:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import yaml
@@ -71,8 +72,13 @@ class Bench:
 
     def compare(self, job: Job, sides: Sides, unit: str, per_step: int, flops: float = 0.0) -> None:
         sides = {name: side for name, side in sides.items() if self.on_cpu or "allocator" not in name}
-        rounds = [{name: side() for name, side in sides.items()} for _ in range(self.args.rounds)]
-        speeds = {name: [per_step / each[name].step_seconds(WARM, job.steps) for each in rounds] for name in sides}
+        average = statistics.median if unit == "Tokens" else statistics.fmean  # Examples differ in length.
+        rounds: list[dict[str, Finished]] = [{} for _ in range(self.args.rounds)]
+        speeds: dict[str, list[float]] = {name: [] for name in sides}
+        for each, (name, side) in product(rounds, sides.items()):
+            each[name] = done = side()
+            speeds[name].append(per_step / average(done.step_seconds()[WARM - 1 :]))
+            print(f"  {name}: {speeds[name][-1]:,.2f}, {done.peak_gb:.2f} GB", file=sys.stderr, flush=True)
         peaks = {name: [each[name].peak_gb for each in rounds] for name in sides}
         first, expected = next(iter(sides)), next(iter(rounds[0].values())).losses
         print(f"| Side | {unit} per second | Ratio | Peak GB | Ratio | Loss at step {job.steps} | Of the matrix peak |")
@@ -140,8 +146,8 @@ class Bench:
             ours = recipe("pretrain", "--config", preset, "--data.train", text, "--seed", seed, "--sample.tokens", 0)
             seconds = []
             for name, done, per_step in (("nanoGPT", theirs, 12 * 64), ("toolkit", ours, rows * 64)):
-                first, *_, late, last = done.times
-                seconds.append(done.step_seconds(first, late) * last)
+                last = max(done.times)
+                seconds.append(statistics.fmean(done.step_seconds()[:-1]) * last)
                 loss = figure(done.output, r"validation at step \d+: loss")
                 print(f"| {seed} | {name} | {seconds[-1]:.1f} | {last * per_step:,} | {loss:.4f} |", flush=True)
             shares.append(seconds[1] / seconds[0])

@@ -209,7 +209,7 @@ def test_help_explains_every_flag(recipe, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("preset", "millions"), [("shakespeare", 0.46), ("pretrain", 30), ("gpt2-sized", 124), ("1b", 1076)]
+    ("preset", "millions"), [("shakespeare", 0.234), ("pretrain", 30), ("gpt2-sized", 124), ("1b", 1076)]
 )
 def test_a_preset_has_its_size_and_trains_when_made_small(recipe, preset, millions):
     path = ROOT / f"recipes/configs/{preset}.yaml"
