@@ -132,6 +132,7 @@ class Bench:
             "plain loop": job.peer("distillation", "--teacher", self.args.teacher),
             "plain loop, tuned allocator": job.peer("distillation", "--teacher", self.args.teacher, **TUNED),
             "toolkit, live": job.recipe("distill", *teacher),
+            "toolkit, live, tuned allocator": job.recipe("distill", *teacher, "--tune_allocator"),
             "toolkit, cached": cached,
         }
         self.compare(job, sides, "Tokens", job.rows * job.length)
