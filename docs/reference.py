@@ -18,7 +18,7 @@ GENERATED = "<!-- Written by `make docs`. Edit the docstrings instead. -->"
 
 # The public members. A class also has those of the public classes that it derives from.
 MEMBERS = {
-    "Trainer": "fit steps evaluate stop record file step updates epoch last_step finished final_step metrics listed",
+    "Trainer": "fit steps evaluate stop record file step updates epoch last_step finished export_step metrics listed",
     "Engine": "__call__ run accumulating backward step",
     "Task": " ".join(name for name, member in vars(Task).items() if inspect.isfunction(member)),
     "Hook": " ".join(name for name, member in vars(Hook).items() if inspect.isfunction(member)),
@@ -61,6 +61,7 @@ def flags_page() -> str:
         sections[name.rpartition(".")[0]].append(f"| `--{name}` | {'; '.join([usual, *others])} | {_cell(text)} |")
     lines = ["# Flags", "", GENERATED, ""]
     lines += ["Each flag is also a key of the YAML file given by `--config`, and a field of the config in Python."]
+    lines += ["The defaults are the recipes'. A `TrainConfig` has a constant rate, no workers and no timed saves."]
     for section, rows in sections.items():
         lines += ["", f"## {section or 'The run'}", "", "| Flag | Default | Meaning |", "|---|---|---|", *rows]
     return "\n".join(lines) + "\n"
@@ -68,7 +69,7 @@ def flags_page() -> str:
 
 def api_page() -> str:
     lines = ["# Python interface", "", GENERATED, ""]
-    lines += ["These names and members are public, with the attributes that [extending](extending.md) names."]
+    lines += ["These are public, with the attributes that [extending](extending.md) names or a recipe uses."]
     lines += ["The fields of each config class are [flags](flags.md). Everything else may change in any release."]
     for package in map(import_module, PACKAGES):
         lines += ["", f"## {package.__name__}", "", "| Name | What |", "|---|---|"]

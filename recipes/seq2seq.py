@@ -47,6 +47,7 @@ def main(config: Config) -> None:
     longest = max(config.data.seq_len, config.data.target_len)
     model = load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM")
     pairs.teach_language(model)
+    samples = Samples(tokenizer, config.sample, prefix=config.data.prefix)
     Trainer(
         model,
         Seq2Seq(tokenizer, config.data.target_len, config.generate.beams, config.loss),
@@ -55,7 +56,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[scored],
-        hooks=[Predictions(), Samples(tokenizer, config.sample), Export(tokenizer), *config.monitors()],
+        hooks=[Predictions(), samples, Export(tokenizer), *config.monitors()],
     ).fit()
 
 

@@ -97,7 +97,8 @@ def environment(**more):
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     more.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve the test that runs beside this one.
     inherited = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
-    return {**inherited, "PATH": path, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **more}
+    packages = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**inherited, "PATH": path, "PYTHONPATH": packages, "GLOO_SOCKET_IFNAME": "lo", **more}
 
 
 def start(*command, cwd=None, **variables):

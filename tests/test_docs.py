@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+import torch
 
 from docs import reference
 from tests.recipes.support import QUICK, save_model, write_lines
@@ -20,8 +21,10 @@ COMMAND = re.compile(r"(?m)^(?:accelerate launch|python) recipes/(\w+)\.py([^#\n
 )
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    names = {}  # Later examples on a page build on earlier ones.
+    torch.manual_seed(0)
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(code, {})
+        exec(code, names)
 
 
 def test_every_link_and_flag_exists(recipe, capsys):

@@ -88,7 +88,7 @@ def test_running_out_of_memory_and_finding_what_fits(recipe, capsys):
     ("name", "model", "flags"),
     [
         ("finetune", ("llama", "CausalLM"), "--lora.rank 4"),
-        ("seq2seq", ("t5", "Seq2SeqLM"), "--data.target_len 16"),
+        ("seq2seq", ("t5", "Seq2SeqLM"), "--data.target_len 16 --eval.metrics exact_match"),
         ("classify", ("bert", ""), ""),
         ("distill", ("llama", "CausalLM"), "--teacher.name teacher"),
         ("distill", ("llama", "CausalLM"), "--teacher.name teacher --teacher.top_k 16 --teacher.cache cache"),

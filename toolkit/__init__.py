@@ -4,10 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from toolkit.checkpoint.retention import CheckpointConfig
     from toolkit.core.config import TrainConfig
     from toolkit.core.engine import Engine
-    from toolkit.core.hook import Hook
+    from toolkit.core.evaluation import EvalConfig
+    from toolkit.core.guard import GuardConfig
+    from toolkit.core.hook import Hook, Step
+    from toolkit.core.logs import LogConfig
     from toolkit.core.parallel.layout import ParallelConfig
+    from toolkit.core.plan import RampConfig
     from toolkit.core.task import Task
     from toolkit.core.trainer import Trainer
     from toolkit.errors import TrainingError, UsageError
@@ -17,13 +22,19 @@ if TYPE_CHECKING:
     from toolkit.settings import Settings, setting
 
 __all__ = [
+    "CheckpointConfig",
     "Engine",
+    "EvalConfig",
+    "GuardConfig",
     "Hook",
+    "LogConfig",
     "ParallelConfig",
+    "RampConfig",
     "RecipeConfig",
     "Run",
     "ScoredEvalConfig",
     "Settings",
+    "Step",
     "Task",
     "TrainConfig",
     "Trainer",
@@ -36,21 +47,27 @@ __all__ = [
 
 # Imported on first use, so that the `toolkit` command answers without loading torch.
 _HOMES = {
+    "CheckpointConfig": "checkpoint.retention",
     "Engine": "core.engine",
+    "EvalConfig": "core.evaluation",
+    "GuardConfig": "core.guard",
     "Hook": "core.hook",
+    "LogConfig": "core.logs",
     "ParallelConfig": "core.parallel.layout",
+    "RampConfig": "core.plan",
+    "RecipeConfig": "recipe",
+    "Run": "run",
+    "ScoredEvalConfig": "recipe",
+    "Settings": "settings",
+    "Step": "core.hook",
     "Task": "core.task",
     "TrainConfig": "core.config",
     "Trainer": "core.trainer",
     "TrainingError": "errors",
     "UsageError": "errors",
-    "RecipeConfig": "recipe",
-    "Run": "run",
-    "ScoredEvalConfig": "recipe",
-    "Settings": "settings",
     "launch": "recipe",
-    "setting": "settings",
     "record": "metrics.recorder",
+    "setting": "settings",
 }
 
 

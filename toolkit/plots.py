@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from toolkit.core.records import is_test
 from toolkit.errors import UsageError, import_extra
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def compare(runs: Sequence["Run"]) -> Any:
         if "train/loss_avg" not in table:
             raise UsageError(f"{run.path} has logged no training step yet. Try again after its first log.")
     scored = [column for table in tables for column in table if column.startswith("eval/") and column.count("/") == 2]
-    sets = list(dict.fromkeys(column.split("/")[1] for column in scored if not column.startswith("eval/test")))
+    sets = [name for name in dict.fromkeys(column.split("/")[1] for column in scored) if not is_test(name)]
     score = next((name for name in _SCORES if sets and f"eval/{sets[0]}/{name}" in scored), None)
     panels = {"train/loss_avg": "training loss", **{f"eval/{name}/loss": f"{name} loss" for name in sets[:4]}}
     panels |= ({f"eval/{sets[0]}/{score}": f"{sets[0]} {score}"} if score else {}) | _PANELS

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from toolkit.console import is_main, printable
 from toolkit.core.config import TrainConfig
+from toolkit.core.control import time_counts_from_here
 from toolkit.core.evaluation import EvalConfig
 from toolkit.core.hook import Hook
 from toolkit.core.parallel.precision import resolve_precision
@@ -59,7 +60,7 @@ C = TypeVar("C", bound=RecipeConfig)
 
 def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping[str, Any] | None = None) -> None:
     """Call `main` with the config that the command line gives. A mistake ends the process with status 2."""
-    with reporting():
+    with reporting(), time_counts_from_here():
         config = parse(config_class, sys.argv[1:], defaults or {}, main.__globals__.get("__doc__") or "")
         resolve_optimizer(config.optim)
         resolve_schedule(config.schedule)
@@ -98,6 +99,10 @@ def experiment_hash(config: Settings) -> str:
     """Of the settings that shape the result and differ from their defaults, so that a new setting changes no hash."""
     usual = dict(_defaults(type(config)))
     shaping = {name: value for name, value, neutral in config.leaves() if not neutral and value != usual[name]}
+    # The order of sources shapes the run, and that of a model's fields or an optimizer's arguments does not.
+    shaping |= {
+        name: sorted(value.items()) for name, value in shaping.items() if name.endswith((".overrides", ".args"))
+    }
     return fingerprint(repr(sorted(shaping.items())))[:8]
 
 

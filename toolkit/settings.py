@@ -75,6 +75,12 @@ class Settings:
         """Nested dictionaries of plain values, as in config.yaml."""
         return {field.name: _plain(getattr(self, field.name)) for field in self._open_fields()}
 
+    def _need(self, met: bool, what: str, *names: str) -> None:
+        """Refuse settings that were changed from their defaults and would have no effect."""
+        for field in dataclasses.fields(self) if not met else ():
+            if field.name in names and getattr(self, field.name) not in (field.default, []):
+                raise SettingError(field.name, f"has no effect without {what}. Add that, or drop this.")
+
     def _open_fields(self) -> list[dataclasses.Field[Any]]:
         return [field for field in dataclasses.fields(self) if not field.metadata.get("secret")]
 

@@ -203,4 +203,4 @@ def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch
     monkeypatch.setattr(tensors, "save_file", failing)
     settings = {"max_steps": 12, "eval.every": 2, "checkpoint": {"every": 2, "keep": 1, "best": "loss"}}
     (ours := trainer({**settings, "output_dir": tmp_path}, evals=rows(3), hooks=[Scores()])).fit()
-    assert saved_steps(tmp_path) == [2, 12] and ours.final_step == 2
+    assert saved_steps(tmp_path) == [2, 12] and ours.export_step == 2

@@ -185,7 +185,7 @@ def test_evaluation_is_exact_for_any_batch_size_and_cap():
     for size in (1, 4, 50):
         sets = {"list": rows(13) + rows(4), "iterable": Iterable()}
         scores = trainer(
-            {"eval": {"batch_size": size, "max_rows": 13}}, model, evals=sets, metrics=[Accuracy(), Perplexity()]
+            {"eval": {"micro_batch_size": size, "max_rows": 13}}, model, evals=sets, metrics=[Accuracy(), Perplexity()]
         ).evaluate()
         for name in sets:
             found = [scores[f"eval/{name}/{key}"] for key in ("loss", "accuracy", "perplexity")]
@@ -362,3 +362,14 @@ def test_what_a_hook_draws_comes_from_the_seed():
 def test_a_script_exits_with_its_loop_still_open():
     code = "from tests.support import trainer; steps = trainer({'workers': 1}).steps(); next(steps)"
     finish(start(sys.executable, "-c", code), timeout=90)
+
+
+def test_a_model_that_changes_with_its_mode_is_switched_back_after_an_evaluation():
+    class Switching(torch.nn.Sequential):
+        def train(self, mode=True):
+            self.kernels = "training" if mode else "inference"
+            return super().train(mode)
+
+    model = Switching(*network())
+    steps = trainer({"max_steps": 3, "eval.every": 1}, model, evals=rows(3)).steps()
+    assert [model.kernels for _ in steps] == ["training"] * 3

@@ -30,8 +30,8 @@ def trace(total, key="train/lr", steps=None, **options):
 )
 def test_schedules_equal_their_formulas(name, formula):
     expected = pytest.approx([2 * (t + 1) / 10 if t < 10 else formula(t) for t in range(100)])
-    assert trace(100, lr=ScheduleConfig(name, warmup_fraction=0.1, floor=0.1)) == expected
-    assert trace(100, lr=ScheduleConfig(name, warmup_steps=10, warmup_fraction=0.5, floor=0.1)) == expected
+    assert trace(100, schedule=ScheduleConfig(name, warmup_fraction=0.1, floor=0.1)) == expected
+    assert trace(100, schedule=ScheduleConfig(name, warmup_steps=10, warmup_fraction=0.5, floor=0.1)) == expected
 
 
 def test_beta2():
@@ -79,9 +79,9 @@ def test_muon_equals_torchs_muon_beside_adamw():
     ("build", "message"),
     [
         (lambda: build_optimizer(network(), OptimConfig("lbfgs")), "closure"),
-        (lambda: trace(3, lr=ScheduleConfig("ReduceLROnPlateau")), "needs a metric"),
-        (lambda: trace(3, lr=ScheduleConfig("StepLR")), "--schedule.args.step_size"),
-        (lambda: trace(None, steps=1, lr=ScheduleConfig("cosine")), "--max_steps"),
+        (lambda: trace(3, schedule=ScheduleConfig("ReduceLROnPlateau")), "needs a metric"),
+        (lambda: trace(3, schedule=ScheduleConfig("StepLR")), "--schedule.args.step_size"),
+        (lambda: trace(None, steps=1, schedule=ScheduleConfig("cosine")), "--max_steps"),
         (lambda: Schedules(torch.optim.SGD(network().parameters()), 3, beta2=Beta2Config(c=0.8)), "no betas"),
     ],
 )

@@ -164,9 +164,8 @@ def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path,
     # As in Flan-T5, the head is a weight of its own although the config ties it, and only one rank loads it.
     exported.lm_head.weight = torch.nn.Parameter(exported.lm_head.weight * 1.00001)
     exported.save_pretrained("run/model")
-    scoring = (
-        f"{flags} --model.name run/model --eval.only --eval.metrics rouge,bleu --eval.batch_size 2 --output_dir two"
-    )
+    scoring = f"{flags} --model.name run/model --eval.only --eval.metrics rouge,bleu --output_dir two"
+    scoring += " --eval.micro_batch_size 2"
     finish(start_launcher("cpu_fsdp", ROOT / "recipes/seq2seq.py", *scoring.split(), cwd=tmp_path))
     for found, name in ((best, "validation"), (log[-1], "test"), (records("two")[0], "validation")):
         assert {key: found[f"eval/{name}/{key}"] for key in expected} == pytest.approx(expected)
@@ -208,7 +207,7 @@ def test_classification_keeps_its_labels_and_scores_alike_on_two_ranks(recipe, t
         start_launcher(
             "cpu_ddp",
             ROOT / "recipes/classify.py",
-            *f"{flags} --model.name run/model --eval.only --eval.batch_size 2 --output_dir two".split(),
+            *f"{flags} --model.name run/model --eval.only --eval.micro_batch_size 2 --output_dir two".split(),
             cwd=tmp_path,
         )
     )

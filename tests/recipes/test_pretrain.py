@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 import yaml
 
+from tests.recipes.support import save_model
 from tests.support import ROOT, TINY, contents, finish, prose, records, saved_steps, start, without_speed
 from toolkit.cli import main as toolkit
 from toolkit.models import ModelConfig, load_model, load_tokenizer
@@ -135,6 +136,13 @@ def test_the_best_model_is_exported_and_tested(recipe):
     assert records("score")[0]["eval/validation/loss"] == pytest.approx(scores[best], rel=1e-6)
 
 
+def test_a_loaded_model_fetches_no_kernels(tmp_path):
+    save_model(tmp_path)
+    config = ModelConfig(str(tmp_path))
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).use_kernels
+    assert not load_model(config, load_tokenizer(config)).use_kernels
+
+
 def test_compiled_equals_eager(recipe):
     Path("short.jsonl").write_text("\n".join(json.dumps({"text": prose(4, seed)}) for seed in range(60)))
     for name, flag in (("eager", ""), ("compiled", "--compile")):
@@ -184,6 +192,9 @@ def test_flags_win_over_the_file_wherever_they_stand(recipe):
         ("--log.trackers wanbd", "Did you mean wandb?"),
         ("--checkpoint.best acuracy", "Did you mean eval/validation/accuracy?"),
         ("--parallel.pipeline 2", "FSDP2"),
+        ("--ramp.every 5", "no effect without --ramp.start"),
+        ("--data.train.speed prose.txt", "Rename it"),
+        ("--data.validation.test prose.txt", "Rename it"),
         ("--parallel.tensor 2", "does not divide"),
         pytest.param(
             "--precision fp16", "fp16", marks=pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a CPU")

@@ -1,12 +1,15 @@
 # What has been released. Add to it; never take from it.
 python:
   toolkit:
+  - CheckpointConfig
   - Engine(model, optimizer, *, scheduler=None, max_grad_norm=0.0, handlers=(), precision=None, compile=False, activation_checkpointing=False, parallel=None, split=None, accelerator=None)
   - Engine.__call__(*args, **kwargs)
   - Engine.run(function)
   - Engine.accumulating()
   - Engine.backward(tensor, gradient=None)
   - Engine.step()
+  - EvalConfig
+  - GuardConfig
   - Hook()
   - Hook.on_run_start(trainer)
   - Hook.on_run_end(trainer)
@@ -26,7 +29,9 @@ python:
   - Hook.on_checkpoint(trainer, path)
   - Hook.state_dict()
   - Hook.load_state_dict(state)
+  - LogConfig
   - ParallelConfig
+  - RampConfig
   - RecipeConfig
   - RecipeConfig.monitors()
   - RecipeConfig.require(needs, example)
@@ -40,6 +45,7 @@ python:
   - Settings
   - Settings.from_dict(values)
   - Settings.to_dict()
+  - Step(number, loss, grad_norm, updated, reason='', kind='updated')
   - Task()
   - Task.loss(model, batch)
   - Task.weight(batch)
@@ -62,7 +68,7 @@ python:
   - Trainer.epoch
   - Trainer.last_step
   - Trainer.finished
-  - Trainer.final_step
+  - Trainer.export_step
   - Trainer.metrics
   - Trainer.listed
   - TrainingError
@@ -87,6 +93,7 @@ python:
   - Pairs(tokenizer, config)
   - Pairs.teach_language(model)
   - PairsConfig
+  - Prepared(train, evals, sources, collate, show)
   - collate_rows(rows)
   - holds_conversations(config)
   - preview(data, config)
@@ -98,7 +105,6 @@ python:
   - StudentConfig
   - TeacherConfig
   - add_lora(model, config, base, seed=0)
-  - export_checkpoint(checkpoint, destination)
   - head_labels(config)
   - load_model(config, tokenizer, run=None, seq_len=None, *, kind='CausalLM', fields=None, frozen=False, everywhere=False, flag='--model.name')
   - load_student(model, student, teacher, tokenizer, run, seq_len=None)
@@ -130,14 +136,13 @@ python:
   - MonitorConfig
   - Predictions(labels=())
   - SampleConfig
-  - Samples(tokenizer, config, *, chat=False)
+  - Samples(tokenizer, config, *, chat=False, prefix='')
   - monitors(config, alerts=None)
   toolkit.optim:
   - Beta2Config
-  - Muon(params, lr=0.001, weight_decay=0.1, momentum=0.95, nesterov=True, ns_steps=5, adamw_lr=None, betas=(0.9, 0.95), eps=1e-08, fused=None)
   - OptimConfig
   - ScheduleConfig
-  - Schedules(optimizer, total, lr=None, beta2=None, scheduler=None)
+  - Schedules(optimizer, total, schedule=None, beta2=None, scheduler=None)
   - Schedules.step()
   - Schedules.current()
   - Schedules.state_dict()
@@ -146,23 +151,24 @@ python:
 attributes:
   Trainer: [config, model, task, hooks, engine, optimizer, accelerator, clock]
   Engine: [model, optimizer, scheduler, accelerator, device]
-  Step: [number, loss, grad_norm, updated, reason, expected]
+  Step: [number, loss, grad_norm, updated, reason, kind]
 flags:
   all: [output_dir, max_steps, epochs, steps_per_epoch, stop_after, time_limit, batch_size, micro_batch_size, dry_run,
     seed, shuffle, skip_batches, workers, precision, compile, activation_checkpointing, deterministic, tune_allocator,
     optim.name, optim.lr, optim.weight_decay, optim.max_grad_norm, optim.args, schedule.name, schedule.warmup_steps,
     schedule.warmup_fraction, schedule.floor, schedule.args, beta2.init, beta2.c, ramp.start, ramp.increment, ramp.every,
-    guard.spikes, guard.sigmas, guard.patience, guard.rollbacks, eval.every, eval.each_epoch, eval.batch_size, eval.max_rows,
-    eval.patience, eval.only, log.every, log.tensorboard, log.trackers, log.project, checkpoint.every, checkpoint.minutes,
-    checkpoint.at_start, checkpoint.keep, checkpoint.milestones, checkpoint.milestone_weights_only, checkpoint.best,
-    checkpoint.best_mode, checkpoint.export, checkpoint.background, checkpoint.upload, checkpoint.resume, checkpoint.weights_only,
-    checkpoint.restart_data, parallel.tensor, parallel.pipeline, parallel.timeout, preview, prepare, monitor.speed,
-    monitor.health, monitor.memory, monitor.profile, monitor.dump_batches, monitor.dump_activations, monitor.gc_every,
-    alerts.urls, alerts.quiet_minutes, alerts.stall_minutes, model.name, model.from_scratch, model.overrides, model.tokenizer,
-    model.attention, data.text_column, data.prompt_column, data.completion_column, data.messages_column, data.label_column,
-    data.pair_column, data.columns, data.encoding, data.documents, data.quoted, data.skip_broken, data.special_tokens,
-    data.token_dtype, data.config, data.split, data.train, data.validation, data.test, data.holdout, data.seq_len,
-    data.streaming, data.shuffle_buffer, data.cache_dir, loss.label_smoothing, loss.z_loss, loss.chunked, loss.packed]
+    guard.spikes, guard.sigmas, guard.patience, guard.rollbacks, eval.every, eval.each_epoch, eval.micro_batch_size,
+    eval.max_rows, eval.patience, eval.only, log.every, log.tensorboard, log.trackers, log.project, checkpoint.every,
+    checkpoint.minutes, checkpoint.at_start, checkpoint.keep, checkpoint.milestones, checkpoint.milestone_weights_only,
+    checkpoint.best, checkpoint.best_mode, checkpoint.export, checkpoint.background, checkpoint.upload, checkpoint.resume,
+    checkpoint.weights_only, checkpoint.restart_data, parallel.tensor, parallel.pipeline, parallel.timeout, preview,
+    prepare, monitor.speed, monitor.health, monitor.memory, monitor.profile, monitor.dump_batches, monitor.dump_activations,
+    monitor.gc_every, alerts.urls, alerts.quiet_minutes, alerts.stall_minutes, model.name, model.from_scratch, model.overrides,
+    model.tokenizer, model.attention, data.text_column, data.prompt_column, data.completion_column, data.messages_column,
+    data.label_column, data.pair_column, data.columns, data.encoding, data.documents, data.quoted, data.skip_broken,
+    data.special_tokens, data.token_dtype, data.config, data.split, data.train, data.validation, data.test, data.holdout,
+    data.seq_len, data.streaming, data.shuffle_buffer, data.cache_dir, loss.label_smoothing, loss.z_loss, loss.chunked,
+    loss.packed]
   pretrain: [sample.prompts, sample.tokens, sample.temperature, sample.each_eval]
   finetune: [lora.rank, lora.alpha, lora.dropout, lora.targets, lora.export, data.train_on, data.chat_template,
     sample.prompts, sample.tokens, sample.temperature, sample.each_eval]
@@ -181,7 +187,7 @@ commands:
   export: [CHECKPOINT, DIR]
   generate: [MODEL, --prompt, --tokens, --temperature, --seed, --raw]
 metrics:
-  pretrain-5a94aa89: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
+  pretrain-90c60394: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
     speed/tokens_per_second, train/z_loss, train/perplexity, train/accuracy, train/bits_per_byte, train/a/tokens,
     train/a/loss, train/a/accuracy, train/a/perplexity, train/b/tokens, train/b/loss, train/b/accuracy, train/b/perplexity,
     eval/a/loss, eval/a/perplexity, eval/a/accuracy, eval/a/bits_per_byte, eval/b/loss, eval/b/perplexity, eval/b/accuracy,

@@ -85,13 +85,16 @@ def gradients(model):
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("fast", [True, False])
 def test_chunked_equals_full_logits_and_packed_equals_separate(kind, fast, monkeypatch):
-    monkeypatch.setitem(head.CHUNK, "cpu", VOCABULARY * 11)
-    monkeypatch.setitem(head.BLOCK, "cpu", VOCABULARY * 4)
+    monkeypatch.setattr(head, "CHUNK", dict.fromkeys(head.CHUNK, VOCABULARY * 11))
+    monkeypatch.setattr(head, "BLOCK", dict.fromkeys(head.BLOCK, VOCABULARY * 4))
     model, (batch, documents) = build(kind), example()
     plain = copy.deepcopy(model)
     task, notes, _ = prepared(model, recompute=fast, label_smoothing=0.1, z_loss=0.01, chunked=fast, packed=fast)
     assert (task.decoder.head is not None) == fast, notes
-    assert task.decoder.packing == (MODELS[kind][1] if fast else Packing.APART), notes
+    way = MODELS[kind][1] if fast else Packing.APART
+    if way is Packing.FLAT and model.device.type == "cuda":  # Its variable-length kernel takes no fp32.
+        way = Packing.MASKED
+    assert task.decoder.packing == way, notes
     assert ("not packed" in notes) == (task.decoder.packing is Packing.APART)
 
     loss, outputs = task.loss(model, batch)
@@ -116,7 +119,7 @@ def test_half_precision_stays_close(dtype, factor):
 
 
 def test_the_full_logits_never_exist(monkeypatch):
-    monkeypatch.setitem(head.CHUNK, "cpu", 5000 * 8)
+    monkeypatch.setattr(head, "CHUNK", dict.fromkeys(head.CHUNK, 5000 * 8))
     model, (batch, _) = build("llama", vocab_size=5000, hidden_size=8), example()
     task, largest = prepared(model)[0], [0]
 

@@ -36,13 +36,19 @@ def prepared(student, teacher, **settings):
 @pytest.mark.parametrize("divergence", FORMULAS)
 @pytest.mark.parametrize("padding", [(0, 7), (5, 0)])
 def test_loss_and_gradients_equal_the_formula_on_full_logits(divergence, temperature, padding, monkeypatch):
-    monkeypatch.setitem(head.CHUNK, "cpu", VOCABULARY * 12)
-    monkeypatch.setitem(head.BLOCK, "cpu", VOCABULARY * 5)
+    monkeypatch.setattr(head, "CHUNK", dict.fromkeys(head.CHUNK, VOCABULARY * 12))
+    monkeypatch.setattr(head, "BLOCK", dict.fromkeys(head.BLOCK, VOCABULARY * 5))
     student = build("granite", vocab_size=VOCABULARY + padding[0])
     teacher = build("gemma2", vocab_size=VOCABULARY + padding[1], hidden_size=48, attention_dropout=0.5)
     plain, (batch, documents) = copy.deepcopy(student), example()
     task = prepared(
-        student, teacher, weight=0.7, ce_weight=0.2, temperature=temperature, divergence=divergence, beta=0.3
+        student,
+        teacher,
+        weight=0.7,
+        ce_weight=0.2,
+        temperature=temperature,
+        divergence=divergence,
+        beta=0.3 if divergence == "jsd" else 0.5,
     )
     loss = task.loss(student, batch)[0]
     (entropy, ours, targets), theirs = reference(plain.to(student.device), documents), reference(teacher, documents)[1]
@@ -75,7 +81,9 @@ def test_the_top_k_loss_equals_the_formula_with_one_extra_class(divergence):
     def coarse(listed):
         return torch.cat([listed, 1 - listed.sum(1, keepdim=True)], dim=1)
 
-    config = KDConfig(weight=1, ce_weight=0.5, temperature=2, divergence=divergence, beta=0.3)
+    config = KDConfig(
+        weight=1, ce_weight=0.5, temperature=2, divergence=divergence, beta=0.3 if divergence == "jsd" else 0.5
+    )
     objective = Distilling(
         head.CrossEntropy(targets), TopK(ids, coarse(top).log(), torch.zeros(9)), config, config.function(), True
     )

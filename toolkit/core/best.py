@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from toolkit.console import log
+from toolkit.core.batches import indexed_length
 from toolkit.core.evaluation import Evaluator
 from toolkit.errors import UsageError, suggest
 
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig
 
 _LOWER = ("loss", "perplexity", "bits_per_byte", "divergence")
-_HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement")
+_HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match")
 
 
 class Best:
@@ -23,7 +25,7 @@ class Best:
     def __init__(self, config: "TrainConfig", evaluator: Evaluator) -> None:
         self.patience = config.eval.patience
         self.key: str | None = None
-        self.sign = 1
+        self.sign, self._basis = 1, ""
         self.load_state_dict({})
         name = config.checkpoint.best or ("loss" if self.patience else None)
         if name is None or config.eval.only:
@@ -42,6 +44,8 @@ class Best:
         if not (mode := config.checkpoint.best_mode or usual):
             raise UsageError(f"Which way is better for {self.key}? Say so with --checkpoint.best_mode min or max.")
         self.sign = 1 if mode == "min" else -1
+        data = evaluator.sets[self.key.split("/")[1]]
+        self._basis = f"{data.summary() if hasattr(data, 'summary') else indexed_length(data)}; {config.eval.max_rows}"
 
     def update(self, step: int, scores: Mapping[str, float]) -> bool:
         """Take an evaluation into account. Returns whether it is the new best."""
@@ -59,10 +63,14 @@ class Best:
         return 0 < self.patience <= self.stale
 
     def state_dict(self) -> dict[str, Any]:
-        return {"key": self.key, "sign": self.sign, "score": self.score, "step": self.step, "stale": self.stale}
+        measure = {"key": self.key, "sign": self.sign, "basis": self._basis}
+        return {**measure, "score": self.score, "step": self.step, "stale": self.stale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state = state if (state.get("key"), state.get("sign")) == (self.key, self.sign) else {}
+        if (state.get("key"), state.get("sign"), state.get("basis")) != (self.key, self.sign, self._basis):
+            if self.key and state.get("score") is not None:
+                log.warning("The metric or its evaluation set has changed, so the search for the best starts anew.")
+            state = {}
         self.score = state.get("score")
         self.step = state.get("step")
         self.stale = state.get("stale", 0)

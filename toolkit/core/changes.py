@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from toolkit.checkpoint.contents import Saved
 from toolkit.core.batches import Feed
+from toolkit.core.config import TrainConfig
 from toolkit.errors import UsageError
 
 # These say how one launch goes, and are expected to differ from the last one's.
@@ -41,12 +42,30 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
     return differences(before, {name: value for name, value in now.items() if name not in aside})
 
 
-def refuse_other_weights(saved: Saved, model: Any) -> None:
+def refuse_other_weights(saved: Saved, model: Any, meaning: Mapping[str, Any]) -> None:
+    """Weights of the right shapes still mean something else under other token ids or classes, or on another base."""
     if mismatch := saved.mismatch(model):
         raise UsageError(
             f"{saved.folder} is of another model: {mismatch}. Give that run's model settings (its config.yaml has "
             "them), or start a new run in another --output_dir. --checkpoint.weights_only needs the same shapes too."
         )
+    if found := differences(saved.state.get("meaning", {}), meaning):
+        raise UsageError(
+            f"The weights in {saved.folder} would mean something else here ({'; '.join(found)}). Undo that change. The "
+            "bpe tokenizer changes with the data: to keep it, `toolkit export` it and give --model.tokenizer."
+        )
+
+
+def refuse_shared_upload(saved: Saved, config: TrainConfig) -> None:
+    """A new experiment gets a new folder, where it would download, continue and prune the run at the same URL."""
+    before, upload = saved.state["settings"], config.checkpoint.upload
+    if upload and before["checkpoint.upload"] == upload and before["output_dir"] != config.output_dir:
+        shaping = {name: value for name, value, neutral in config.leaves() if not neutral and name not in _UNREMARKABLE}
+        if found := differences(before, shaping):
+            raise UsageError(
+                f"{upload} holds the run of {before['output_dir']}, which has other settings ({'; '.join(found)}). "
+                "Give that --output_dir to carry it on, or another --checkpoint.upload and a new --output_dir."
+            )
 
 
 def refuse_other_run(saved: Saved, identity: Mapping[str, Mapping[str, Any]], may_restart: bool) -> bool:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from toolkit.devices import synchronize
+
 
 class Clock:
     """Seconds so far in each phase: data, waiting, forward, backward, optimizer, evaluation and saving."""
@@ -24,8 +26,3 @@ class Clock:
         if self.waits:
             synchronize(self.device)
         self.seconds[phase] += time.perf_counter() - began
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

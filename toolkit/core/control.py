@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from toolkit.core.folder import RunFolder
@@ -23,6 +24,17 @@ STOPS = (
     "trainer.stop()",
 )
 _POLL = 0.25  # Seconds between looks at the run's folder, which may be on a slow network.
+_launched: ContextVar[float] = ContextVar("launched")
+
+
+@contextmanager
+def time_counts_from_here() -> Iterator[None]:
+    """Let the time limit of a Trainer made in this block include what came before it, such as tokenizing."""
+    token = _launched.set(time.monotonic())
+    try:
+        yield
+    finally:
+        _launched.reset(token)
 
 
 class Control:
@@ -31,7 +43,8 @@ class Control:
     def __init__(self, config: "TrainConfig", folder: RunFolder | None, is_main: bool) -> None:
         self.config, self.folder = config, folder if is_main else None
         self.raised: set[str] = set()
-        self._began = self._saved = time.monotonic()
+        self._saved = time.monotonic()
+        self._began = _launched.get(self._saved)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from toolkit.core.batches import Collate, Feed, indexed_length
 from toolkit.core.engine import Engine
 from toolkit.core.iterables import snapshot
 from toolkit.core.passes import explaining_memory, forward, plan_passes
+from toolkit.core.records import is_test
 from toolkit.core.task import Task
 from toolkit.errors import UsageError
 from toolkit.metrics import Metric
@@ -31,7 +32,7 @@ class EvalConfig(Settings):
     """Steps between evaluations; 0 means only at the end."""
     each_epoch: bool = setting(False, neutral=True)
     """Evaluate at the end of every epoch too."""
-    batch_size: int | None = setting(None, minimum=1, neutral=True)
+    micro_batch_size: int | None = setting(None, minimum=1, neutral=True)
     """Rows per forward pass in evaluation. Unset: as in training."""
     max_rows: int | None = setting(None, minimum=1, neutral=True)
     """Score only this many rows from the start of each set."""
@@ -60,7 +61,7 @@ class Evaluator:
         # An iterable with a state would otherwise go on from wherever its last evaluation left it.
         self._starts = {name: snapshot(data) for name, data in self.sets.items() if engine.layout.world.is_main}
         self.listed: dict[str, dict[str, list[Any]]] = {}
-        self.tests = [name for name in self.sets if name.partition(".")[0] == "test"]
+        self.tests = [name for name in self.sets if is_test(name)]
         """Scored only once, at the end, with the weights that the run ends with."""
         self.regular = [name for name in self.sets if name not in self.tests]
 
@@ -68,14 +69,14 @@ class Evaluator:
         scores, self.listed = {}, {}
         with evaluating(self.engine.model), seeds.seeded(0, self.engine.device):
             for name in names:
-                with explaining_memory("--eval.batch_size (unset, it follows --micro_batch_size)"):
+                with explaining_memory("--eval.micro_batch_size (unset, it follows --micro_batch_size)"):
                     values = self._score(name, limit or self.config.eval.max_rows)
                 scores.update({f"eval/{name}/{key}": value for key, value in values.items()})
         return scores
 
     def _score(self, name: str, limit: int | None) -> dict[str, float]:
         config, layout = self.config, self.engine.layout
-        size = config.eval.batch_size or config.rows_per_pass or -(-config.batch_size // layout.data_ranks)
+        size = config.eval.micro_batch_size or config.rows_per_pass or layout.share(config.batch_size)
         rows = size * layout.data_ranks
         length = min(indexed_length(self.sets[name]) or 0, limit or math.inf)
         feed = Feed(
@@ -99,7 +100,7 @@ class Evaluator:
                     seed = seeds.derive(config.seed, "eval", start)
                     for each in plan_passes(share, feed):
                         loss = forward(self.engine, self.task, each, recorder, seed, start)
-                        recorder.record("loss", loss, weight=each.weight)
+                        recorder.average("loss", loss, each.weight)
                     feed.advance()
                     bar.update(rows)
             finally:
@@ -120,5 +121,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # A model may do more there than set the flag: transformers swaps kernels.
         for module, training in modes:
             module.training = training

@@ -62,10 +62,10 @@ class Guard:
             return "its batch led to a rollback"
         return ""
 
-    def judge(self, step: int, reading: Reading) -> str:
-        """Why this step must not be applied, if so."""
+    def judge(self, step: int, reading: Reading) -> tuple[str, str]:
+        """The step's kind, and why it must not be applied, if so."""
         if reading.overflow:
-            return "its fp16 gradients overflowed, and the loss scale was lowered"
+            return "overflow", "its fp16 gradients overflowed, and the loss scale was lowered"
         reason = self._spike(step, reading) if reading.finite else "its loss or gradient is not finite"
         if reason:
             self.streak += 1
@@ -73,7 +73,7 @@ class Guard:
         else:
             self.history.append((reading.loss, reading.grad_norm))
             self.last_update, self.streak, self.only_spikes = step, 0, True
-        return reason
+        return "nonfinite" if not reading.finite else "spike" if reason else "updated", reason
 
     def _spike(self, step: int, reading: Reading) -> str:
         if not self.config.spikes or len(self.history) < WARM:

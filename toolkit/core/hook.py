@@ -22,8 +22,9 @@ class Step:
     updated: bool
     reason: str = ""
     """Why the step was not applied."""
-    expected: bool = False
-    """Whether that is no sign of trouble: the skip was asked for or decided earlier, or lowered the fp16 scale."""
+    kind: str = "updated"
+    """updated, or that reason for programs: barred (by --skip_batches or a rollback), empty (of targets), overflow (in
+    fp16), spike or nonfinite."""
 
 
 class Hook:

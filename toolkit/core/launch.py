@@ -135,7 +135,7 @@ class Launch:
         known = training.metrics if training.metrics.get("step") == step else {"step": step}
         unscored = [name for name in evaluator.sets if f"eval/{name}/loss" not in known]
         scores = training.evaluate([name for name in unscored if name in evaluator.regular])
-        if training.final_step != step:
+        if training.export_step != step:
             self.recovery.load_best()
         scores |= training.evaluate([name for name in unscored if name in evaluator.tests])
         if scores:

@@ -122,7 +122,7 @@ class Logs:
 
     def tick(self, step: Step, speed: float) -> None:
         if step.reason:
-            (log.debug if "overflowed" in step.reason else log.warning)(
+            (log.debug if step.kind == "overflow" else log.warning)(
                 "Step %d was skipped: %s.", step.number, step.reason
             )
         if self._bar is not None and not self._bar.disable:

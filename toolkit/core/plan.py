@@ -20,6 +20,10 @@ class RampConfig(Settings):
     every: int = setting(1, minimum=1)
     """Steps between increments."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._need(self.start is not None, "--ramp.start", "increment", "every")
+
 
 class Plan:
     """`length` is the rows in a pass over the data, where that is known; `endless` data has no passes."""

@@ -33,10 +33,11 @@ class Recovery:
         self._saved_best: dict[str, Any] = {}
         self._first_groups = hyperparameters(self.engine.optimizer)
         self._identity: dict[str, Any] = {}
+        self._meaning = self.world.on_main(lambda: getattr(training.model, "meaning", {}))
         if not self.folder and self.config.upload:
             raise UsageError("--checkpoint.upload needs --output_dir, where checkpoints are written first.")
-        if not self.folder and self.config.export == "best":
-            raise UsageError("--checkpoint.export best needs --output_dir, where the best checkpoint is kept.")
+        if not self.folder and self.config.ends_with_best:
+            raise UsageError("Ending with the best weights needs --output_dir. Give one, or --checkpoint.export last.")
 
     def _parts(self) -> dict[str, Any]:
         training = self.training
@@ -63,6 +64,7 @@ class Recovery:
             "start": self.start,
             "cursor": self.training.feed.cursor,
             "identity": self.identity(),
+            "meaning": self._meaning,
             "settings": {name: value for name, value, _ in self.training.config.leaves()},
             "groups": {"first": self._first_groups, "now": hyperparameters(self.engine.optimizer)},
             "parts": {name: part.state_dict() for name, part in self._parts().items()},
@@ -157,7 +159,7 @@ class Recovery:
         path = path or (chosen(self.world, self.config.resume) if self.config.resume else None)
         if path is None:
             return 0
-        changes.refuse_other_weights(saved := Saved(path), self.training.model)
+        changes.refuse_other_weights(saved := Saved(path), self.training.model, self._meaning)
         saved.load_weights(self.training.model)
         log.info("Scoring the weights of %s.", path)
         return read_manifest(path).step
@@ -182,6 +184,7 @@ class Recovery:
                 f"{saved.folder.parent.parent} already holds a run, which --checkpoint.resume would overwrite. "
                 "Branch into a new --output_dir, or drop that flag to go on with the run."
             )
+        changes.refuse_shared_upload(saved, self.training.config)
         if self._restore(saved, restart=False):  # New data is a new start: no rollback may go back across it.
             self.start, self.saved_step = self.training.step, None
         else:
@@ -189,7 +192,7 @@ class Recovery:
 
     def _branch(self, saved: Saved) -> None:
         if self.config.weights_only:
-            changes.refuse_other_weights(saved, self.training.model)
+            changes.refuse_other_weights(saved, self.training.model, self._meaning)
             saved.load_weights(self.training.model)
             log.info("Starting from the weights of %s.", saved.folder)
             return
@@ -202,27 +205,30 @@ class Recovery:
 
     def _restore(self, saved: Saved, restart: bool) -> bool:
         training, state = self.training, saved.state
-        other_data = self._load(saved, restart)
+        warmup, other_data = training.schedules.warmup, self._load(saved, restart)
         settings = {name: value for name, value, _ in training.config.leaves()}
         changed = changes.changed_settings(state["settings"], settings)
         if training.passed_optimizer:
             for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
                 changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
         if training.finished:
+            if changed:
+                log.warning("The scores are as the run left them, whatever has changed since: %s.", "; ".join(changed))
             return other_data
         log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" * (restart or other_data))
         if changed:
             rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
             log.info("Changed settings apply from step %d: %s.", training.step + 1, "; ".join(changed))
             log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
-        if any(change.startswith("schedule.warmup") for change in changed):
+        longer = warmup > max(training.schedules.warmup, training.schedules.updates)  # As after a short trial run.
+        if longer or any(change.startswith("schedule.warmup") for change in changed):
             log.warning("The warm-up stays at %s, as first resolved.", plural(training.schedules.warmup, "update"))
         return other_data
 
     def _load(self, saved: Saved, restart: bool = False) -> bool:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
         training, engine, state = self.training, self.engine, saved.state
-        changes.refuse_other_weights(saved, training.model)
+        changes.refuse_other_weights(saved, training.model, self._meaning)
         other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
 
         def load(*_: Any) -> None:

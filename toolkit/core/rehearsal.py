@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from toolkit.console import log, plural
 from toolkit.core import seeds
-from toolkit.core.clock import synchronize
 from toolkit.core.parallel.device import forget_peak, memory_limit, peak_memory
 from toolkit.core.passes import Pass, explaining_memory, forward
 from toolkit.core.training import Training
+from toolkit.devices import synchronize
 from toolkit.metrics.recorder import Recorder
 
 SAMPLE = 256
@@ -27,7 +27,7 @@ class Rehearsal:
     def __init__(self, training: Training) -> None:
         self.training, self.engine, self.layout = training, training.engine, training.engine.layout
         feed, task = training.feed, training.task
-        self.share = -(-training.config.batch_size // self.layout.data_ranks)
+        self.share = self.layout.share(training.config.batch_size)
         self.usual = feed.sample(SAMPLE)
         batches = [feed.splitter.load(0, 0, [item]) for item in self.usual]
         sizes = [(task.tokens(batch), task.weight(batch)) for batch in batches]

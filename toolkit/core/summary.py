@@ -39,7 +39,7 @@ def _training(training: Training) -> dict[str, str]:
     rows = plural(config.batch_size, "row")
     if hasattr(feed.data, "seq_len"):
         rows += f" x {feed.data.seq_len} = {count(config.batch_size * feed.data.seq_len)} tokens"
-    share = -(-config.batch_size // training.engine.layout.data_ranks)
+    share = training.engine.layout.share(config.batch_size)
     passes = -(-share // (config.rows_per_pass or share))
     steps = f"{f'{last:,}' if last else 'until the data ends,'} of {rows}"
     steps += f", in {passes} passes" * (passes > 1) + f", ramping up from {config.ramp.start}" * bool(config.ramp.start)

@@ -8,11 +8,12 @@ from typing import Any
 from toolkit.console import log, plural
 from toolkit.core.hook import Step
 from toolkit.core.parallel.layout import Layout
+from toolkit.core.records import METRIC_GROUPS
 from toolkit.metrics import Metric
 from toolkit.metrics.metric import ratio
 from toolkit.metrics.recorder import Recorder
 
-_GROUPS = ("train/", "speed/", "eval/", "health/", "memory/")  # Any other recorded name goes under train/.
+_GROUPS = tuple(f"{group}/" for group in METRIC_GROUPS)
 
 
 @dataclass
@@ -32,9 +33,7 @@ class Tally:
         self._tokens, self._seconds = 0, 0.0
         self._last: dict[str, float] = {}
 
-    def add(
-        self, step: Step, used: dict[str, float], measured: Recorder, tokens: int, seconds: float, overflow: bool
-    ) -> None:
+    def add(self, step: Step, used: dict[str, float], measured: Recorder, tokens: int, seconds: float) -> None:
         """Count a step. What a skipped one measured is dropped, or one NaN would spoil the averages around it."""
         counters = self.counters
         counters.tokens += tokens
@@ -43,7 +42,7 @@ class Tally:
             counters.loss_sum += step.loss
             counters.loss_steps += 1
             self.recorder.absorb(measured.totals)
-        elif overflow:
+        elif step.kind == "overflow":
             counters.overflows += 1
         else:
             counters.skipped += 1

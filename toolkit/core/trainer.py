@@ -96,9 +96,9 @@ class Trainer:
         return self._training.finished
 
     @property
-    def final_step(self) -> int:
+    def export_step(self) -> int:
         """The step whose weights a finished run ends with."""
-        return self._training.final_step
+        return self._training.export_step
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -139,7 +139,7 @@ class Trainer:
             self._launch.conclude(stop)
 
     def evaluate(self) -> dict[str, float]:
-        """Score the evaluation sets now. Nothing is logged, and training goes on as if this had not happened."""
+        """Score the validation sets now, or without those the test sets. Hooks see it; the log and training do not."""
         training = self._training
         if not training.evaluator.sets:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
@@ -195,16 +195,18 @@ class Trainer:
             reading = engine.read([weight, tokens, self._recovery.saving, *flags])
             weight, tokens, saving, *stops, save = reading.extra
             if reason := barred or ("" if weight else "it has no targets"):
-                reading = reading._replace(loss=math.nan, grad_norm=math.nan)
-            elif (reason := training.guard.judge(share.step, reading)) and not (reading.finite or reading.overflow):
+                kind, reading = "barred" if barred else "empty", reading._replace(loss=math.nan, grad_norm=math.nan)
+            else:
+                kind, reason = training.guard.judge(share.step, reading)
+            if kind == "nonfinite":
                 reason += f" ({blame(engine, share, passes, losses)})"
             used = training.schedules.current()
             engine.settle(reading, apply=not reason)
         if training.feed.advance():
             training.guard.forget()
 
-        step = Step(share.step, reading.loss, reading.grad_norm, not reason, reason, bool(barred) or reading.overflow)
-        training.tally.add(step, used, measured, round(tokens), time.perf_counter() - began, reading.overflow)
+        step = Step(share.step, reading.loss, reading.grad_norm, not reason, reason, kind)
+        training.tally.add(step, used, measured, round(tokens), time.perf_counter() - began)
         training.logs.tick(step, training.tally.speed)
         if not saving:
             self._recovery.collect()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
@@ -71,6 +71,7 @@ class Training:
             split=task.split,
             accelerator=accelerator,
         )
+        config.precision = cast(Any, engine.layout.precision)  # So that the run's records have what it really was.
         self.world, self.clock = engine.layout.world, Clock(engine.device)
         if config.tune_allocator and engine.device.type == "cpu":
             keep_freed_memory()
@@ -114,8 +115,8 @@ class Training:
         return self.plan.is_over(self.step, self.feed.cursor) or self.best.out_of_patience
 
     @property
-    def final_step(self) -> int:
-        return (self.best.step if self.config.checkpoint.ends_with_best and self.folder else None) or self.step
+    def export_step(self) -> int:
+        return (self.best.step if self.config.checkpoint.ends_with_best else None) or self.step
 
     def evaluate(self, names: Sequence[str]) -> dict[str, float]:
         if not names:

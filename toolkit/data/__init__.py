@@ -6,6 +6,7 @@ from toolkit.data.corpus import Corpus
 from toolkit.data.examples import Examples
 from toolkit.data.labelled import Labelled, LabelledConfig
 from toolkit.data.pairs import Pairs, PairsConfig
+from toolkit.data.prepared import Prepared
 from toolkit.data.previews import preview
 from toolkit.data.rows import collate_rows
 
@@ -19,6 +20,7 @@ __all__ = [
     "LabelledConfig",
     "Pairs",
     "PairsConfig",
+    "Prepared",
     "collate_rows",
     "holds_conversations",
     "preview",

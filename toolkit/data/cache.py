@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from toolkit.console import count, interactive, log, progress_bar
 from toolkit.data.config import ReadConfig
 from toolkit.data.documents import Encoder, Part, batched
-from toolkit.data.records import Losses
+from toolkit.data.records import Omissions
 from toolkit.data.sources import Source, reading
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, whole_folder
@@ -96,8 +96,8 @@ class Tokens:
         return np.asarray(np.memmap(self.folder / "starts.bin", "<i8", "r"))
 
     @property
-    def losses(self) -> Losses:
-        return Losses(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
+    def omitted(self) -> Omissions:
+        return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
 
 
 def tokenized(source: Source, encoder: Encoder, cache: Path) -> Tokens:
@@ -106,7 +106,7 @@ def tokenized(source: Source, encoder: Encoder, cache: Path) -> Tokens:
 
 
 def _build(source: Source, encoder: Encoder, draft: Path) -> dict[str, Any]:
-    losses, total = Losses(source.config.skip_broken), sum(shard.size for shard in source.shards)
+    omitted, total = Omissions(source.config.skip_broken), sum(shard.size for shard in source.shards)
     dtype, tokens, documents = "<u2" if encoder.vocabulary <= 2**16 else "<u4", 0, 0
     if not interactive() and total > 2**24:
         log.info("Tokenizing %s (%sB).", source.label, count(total).replace("B", "G"))
@@ -118,7 +118,7 @@ def _build(source: Source, encoder: Encoder, draft: Path) -> dict[str, Any]:
         done = 0
         for shard in source.shards:
             with reading(shard, source.config):
-                for index, part in enumerate(encoder.parts(shard, source.config, losses)):
+                for index, part in enumerate(encoder.parts(shard, source.config, omitted)):
                     if index % 64 == 0:
                         bar.update(done + shard.position() - bar.n)
                     yield part
@@ -132,9 +132,9 @@ def _build(source: Source, encoder: Encoder, draft: Path) -> dict[str, Any]:
                 digest.update(values.data)
             tokens, documents = tokens + len(chunk.tokens), documents + len(chunk.starts)
     if tokens == documents:
-        found = f", only {losses.describe()}" if losses.describe() else ""
+        found = f", only {omitted.describe()}" if omitted.describe() else ""
         raise UsageError(f"{source.flag}: {source.label} is empty: it holds no text{found}. Check the file.")
-    lost = {"losses": dict(losses.counts), "first_broken": losses.first_broken}
+    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken}
     # A resume compares the tokens themselves, which outlast a new format of file or a new version of the tokenizer.
     same = fingerprint([digest.hexdigest() for digest in digests])[:12]
     return {"dtype": dtype, "tokens": tokens, "documents": documents, "digest": same, **lost}

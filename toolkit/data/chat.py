@@ -16,7 +16,7 @@ from toolkit.data.documents import as_text, is_unicode, text_schema
 from toolkit.data.examples import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of
 from toolkit.data.prepared import find_sources
 from toolkit.data.previews import show_row
-from toolkit.data.records import Losses, Schema
+from toolkit.data.records import Omissions, Schema
 from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.data.sources import reading
 from toolkit.data.turns import Message, Template, left_out
@@ -78,7 +78,7 @@ def holds_conversations(config: DataConfig) -> bool:
         [*chat_schema(own).choices, *documents.choices], "--data.text_column or --data.prompt_column", (), "text"
     )
     with reading(shard, own):
-        first = next(shard.records(either, own, Losses(own.skip_broken)), None)
+        first = next(shard.records(either, own, Omissions(own.skip_broken)), None)
     return first is not None and not documents.match(first.values)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from toolkit.core.records import METRIC_GROUPS, is_test
 from toolkit.settings import SettingError, Settings, convert, setting
 
 
@@ -92,7 +93,7 @@ class DataConfig(ReadConfig):
     """Like train. It is scored once, at the end."""
     holdout: float | None = setting(None, minimum=0, below=1)
     """The fraction of each source to hold out when there is no validation data; 0 for none. Unset: 0.05, up to
-    a million tokens or 2,000 examples."""
+    a million tokens or 2,000 examples. Of a stream, only the first 2M tokens count."""
     seq_len: int = setting(256, minimum=1)
     """Input tokens per row. A longer example is cut, and counted."""
     streaming: bool = False
@@ -127,6 +128,10 @@ class DataConfig(ReadConfig):
         for name, entry in given.items() if named else [(role, given)]:
             if not re.fullmatch(r"[\w.-]+", str(name)):
                 raise SettingError(role, f"has a source named {name!r}. Use letters, digits, _ . and - only.")
+            if named and ((role != "test" and is_test(str(name))) or (role == "train" and name in METRIC_GROUPS)):
+                raise SettingError(
+                    role, f"has a source named {name}, which means something else in metrics. Rename it."
+                )
             own = entry if isinstance(entry, Mapping) and not hasattr(entry, "save_to_disk") else {"path": entry}
             try:
                 source = convert({**shared, "split": self.split if role == "train" else None, **own}, SourceConfig)

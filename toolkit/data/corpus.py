@@ -16,7 +16,7 @@ from toolkit.data.documents import Encoder, contents, text_schema
 from toolkit.data.mixture import Mixture
 from toolkit.data.prepared import HOLDOUT, Prepared, find_sources, set_name
 from toolkit.data.previews import show_row
-from toolkit.data.records import Losses
+from toolkit.data.records import Omissions
 from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
 from toolkit.data.sources import Source, reading
 from toolkit.data.stream import Stop, Stream, marked, read_chunks, unmarked
@@ -60,10 +60,12 @@ class Corpus:
                     break
 
     def _texts(self, source: Source) -> Iterator[str]:
-        losses = Losses(source.config.skip_broken)
+        omitted = Omissions(source.config.skip_broken)
         for shard in source.shards:
             with reading(shard, source.config):
-                for value, where in contents(shard.records(text_schema(source.config), source.config, losses), losses):
+                for value, where in contents(
+                    shard.records(text_schema(source.config), source.config, omitted), omitted
+                ):
                     for block in value if isinstance(value, Iterator) else [value]:
                         if not isinstance(block, str):
                             raise UsageError(f"{where} holds token ids. Give the --model.tokenizer that made them.")
@@ -88,7 +90,7 @@ class Corpus:
 
     def _span(self, source: Source) -> Span:
         tokens: Tokens = tokenized(source, self._encoders[source], self.config.cache)
-        if lost := tokens.losses.describe():
+        if lost := tokens.omitted.describe():
             log.warning("%s: skipped %s.", source.label, lost)
         return Span(tokens, 0, tokens.meta["tokens"])
 

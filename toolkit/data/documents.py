@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.data.config import SourceConfig
-from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, too_large
+from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, too_large
 from toolkit.data.shards import Shard
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
@@ -42,7 +42,7 @@ def text_schema(config: SourceConfig) -> Schema:
     return Schema(choices, "--data.text_column", optional=("attention_mask",), plain_text=choices[0][0])
 
 
-def contents(records: Iterable[Record], losses: Losses) -> Iterator[tuple[Any, str]]:
+def contents(records: Iterable[Record], omitted: Omissions) -> Iterator[tuple[Any, str]]:
     """Each record's text or ids, whole or as an iterator of blocks, and where it is from."""
     for values, where in records:
         value = next(iter(values.values()))
@@ -58,18 +58,18 @@ def contents(records: Iterable[Record], losses: Losses) -> Iterator[tuple[Any, s
                 value = list(compress(value, mask))  # Padding is no part of the document.
             value = np.array(value) if all(type(item) is int for item in value) else value
         if isinstance(value, list | dict | bytes):
-            losses.broken(where, f"a {type(value).__name__} where text or token ids should be.")
+            omitted.broken(where, f"a {type(value).__name__} where text or token ids should be.")
         elif isinstance(value, np.ndarray):
             if len(value) > 1:
                 yield value, where
             else:
-                losses.counts["empty document"] += 1
+                omitted.counts["empty document"] += 1
         elif not (text := as_text(value)) or text.isspace():
-            losses.counts["empty document"] += 1
+            omitted.counts["empty document"] += 1
         elif is_unicode(text):
             yield text, where
         else:
-            losses.broken(where, "half of a surrogate pair, which is no character.")
+            omitted.broken(where, "half of a surrogate pair, which is no character.")
 
 
 def as_text(value: Any) -> str:
@@ -120,10 +120,10 @@ class Encoder:
             return self.backend.encode(text, add_special_tokens=False).ids
         return list(self.ids([text])[0])
 
-    def parts(self, shard: Shard, config: SourceConfig, losses: Losses) -> Iterator[Part]:
+    def parts(self, shard: Shard, config: SourceConfig, omitted: Omissions) -> Iterator[Part]:
         dtype = config.token_dtype or ("uint16" if self.vocabulary <= 2**16 else "uint32")
         config = SourceConfig(**{**vars(config), "token_dtype": dtype})
-        for value, where in contents(shard.records(text_schema(config), config, losses), losses):
+        for value, where in contents(shard.records(text_schema(config), config, omitted), omitted):
             if isinstance(value, np.ndarray):
                 yield Part(self._checked(value, where))
             elif isinstance(value, str):

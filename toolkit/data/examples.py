@@ -18,7 +18,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import as_text, is_unicode
 from toolkit.data.mixture import Mixture
 from toolkit.data.prepared import HOLDOUT, Prepared, find_sources, set_name
-from toolkit.data.records import Losses, Schema
+from toolkit.data.records import Omissions, Schema
 from toolkit.data.sources import Source, reading
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
@@ -50,7 +50,6 @@ class Form:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = json.loads(backend.to_str()) if backend else dict(tokenizer.get_vocab())
         self.key = fingerprint(type(self).__name__, {**rules, "truncation": None, "padding": None}, settings)
-        self.specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def schema(self, config: SourceConfig) -> Schema:
         raise NotImplementedError
@@ -212,7 +211,7 @@ class Examples:
         return stored
 
     def _build(self, source: Source, form: Form, draft: Path) -> dict[str, Any]:
-        losses, digest, ends, examples = Losses(source.config.skip_broken), hashlib.sha256(), np.zeros(2, "<i8"), 0
+        omitted, digest, ends, examples = Omissions(source.config.skip_broken), hashlib.sha256(), np.zeros(2, "<i8"), 0
         notices: Counter[str] = Counter()
         with ExitStack() as stack:
             files = [stack.enter_context((draft / f"{name}.bin").open("wb")) for name in _FILES]
@@ -222,14 +221,14 @@ class Examples:
             )
             for shard in source.shards:
                 with reading(shard, source.config):
-                    for values, where in shard.records(form.schema(source.config), source.config, losses):
+                    for values, where in shard.records(form.schema(source.config), source.config, omitted):
                         bar.update()
                         try:
                             ids, marks, note = form.encode(values, source.config, notices)
                         except Broken as problem:
-                            losses.broken(where, str(problem))
+                            omitted.broken(where, str(problem))
                         except Dropped as kind:
-                            losses.counts[str(kind)] += 1
+                            omitted.counts[str(kind)] += 1
                         else:
                             ends, examples = ends + (len(ids), len(note.encode())), examples + 1
                             arrays = (
@@ -242,7 +241,7 @@ class Examples:
                                 file.write(array.data)
                                 digest.update(array.data)
         if not examples:
-            found = f", only {losses.describe()}" if losses.describe() else ""
+            found = f", only {omitted.describe()}" if omitted.describe() else ""
             raise UsageError(f"{source.flag}: {source.label} has no usable example{found}.")
-        counts = {"examples": examples, "tokens": int(ends[0]), "skipped": losses.describe(), "notices": dict(notices)}
+        counts = {"examples": examples, "tokens": int(ends[0]), "skipped": omitted.describe(), "notices": dict(notices)}
         return {**counts, "digest": digest.hexdigest()[:12]}

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, TextIO
 
 from toolkit.data.config import ReadConfig
-from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, lines, too_large
+from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, lines, too_large
 from toolkit.errors import UsageError
 
 BLOCK = 2**18
@@ -28,7 +28,7 @@ _JSON = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None, str
 _SPACE = re.compile(r"\s*")
 
 
-def read_text(file: TextIO, name: str, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+def read_text(file: TextIO, name: str, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
     """A whole file is one document, which comes as an iterator of blocks."""
     column = _plain_column(schema, name)
     if config.documents == "file":
@@ -47,22 +47,24 @@ def read_text(file: TextIO, name: str, schema: Schema, config: ReadConfig, losse
                 yield Record({column: "".join(parts).removesuffix("\n")}, f"{name}, line {number - len(parts) + 1}")
 
 
-def read_json_lines(file: TextIO, name: str, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
-    picker = _Picker(schema, losses)
+def read_json_lines(
+    file: TextIO, name: str, schema: Schema, config: ReadConfig, omitted: Omissions
+) -> Iterator[Record]:
+    picker = _Picker(schema, omitted)
     for number, line in lines(file, name):
         if not line.isspace():
             try:
                 value = _JSON.decode(line)
             except (ValueError, RecursionError) as error:
                 hint = " A file that spreads its records over lines must be named .json." * (line.strip() in "[{")
-                losses.broken(f"{name}, line {number}", f"not valid JSON ({getattr(error, 'msg', error)}).{hint}")
+                omitted.broken(f"{name}, line {number}", f"not valid JSON ({getattr(error, 'msg', error)}).{hint}")
             else:
                 yield from picker.pick(value, f"{name}, line {number}")
 
 
-def read_json(file: TextIO, name: str, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+def read_json(file: TextIO, name: str, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
     """An array's entries, or values that follow each other, read one at a time."""
-    picker, text, at, line, depth = _Picker(schema, losses), "", 0, 1, 0
+    picker, text, at, line, depth = _Picker(schema, omitted), "", 0, 1, 0
     while True:
         start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
@@ -93,8 +95,8 @@ def read_json(file: TextIO, name: str, schema: Schema, config: ReadConfig, losse
 class _Picker:
     """Takes the wanted fields from JSON values."""
 
-    def __init__(self, schema: Schema, losses: Losses) -> None:
-        self.schema, self.losses = schema, losses
+    def __init__(self, schema: Schema, omitted: Omissions) -> None:
+        self.schema, self.omitted = schema, omitted
         self.keys: Any = None
         self.match: dict[str, Any] | None = None
 
@@ -103,12 +105,12 @@ class _Picker:
             yield Record({_plain_column(self.schema, where): value}, where)
             return
         if not isinstance(value, dict):
-            self.losses.broken(where, f"a JSON {type(value).__name__} where an object with named fields should be.")
+            self.omitted.broken(where, f"a JSON {type(value).__name__} where an object with named fields should be.")
             return
         if value.keys() != self.keys:
             self.keys, self.match = set(value), self.schema.match(value)
         if self.match is None:
-            self.losses.broken(where, self.schema.lacking(value))
+            self.omitted.broken(where, self.schema.lacking(value))
         else:
             yield Record({wanted: value[key] for wanted, key in self.match.items()}, where)
 

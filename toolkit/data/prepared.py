@@ -10,6 +10,8 @@ HOLDOUT = 0.05
 
 
 class Prepared(NamedTuple):
+    """What `prepare` returns: the Trainer's data, `evals` and `collate`, and the names of the training sources."""
+
     train: Any
     """None when there is no training data."""
     evals: dict[str, Any]

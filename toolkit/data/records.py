@@ -62,7 +62,7 @@ def _only(wanted: str, spellings: list[Any]) -> Any:
 
 
 @dataclass
-class Losses:
+class Omissions:
     """Counts what a source held and training does not get."""
 
     skip_broken: bool = False

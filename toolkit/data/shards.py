@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.data.config import ReadConfig
 from toolkit.data.formats import read_json, read_json_lines, read_text
-from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, too_large
+from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, too_large
 from toolkit.data.tables import read_table
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, sha256, write_atomically
@@ -48,7 +48,7 @@ class Shard:
     size: int
     """Bytes, or a guess at them."""
 
-    def records(self, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         raise NotImplementedError
 
     def digest(self, cache: Path) -> str:
@@ -70,7 +70,7 @@ class FileShard(Shard):
         self.format, self.compression = suffixes(path)
         self._raw: Any = None
 
-    def records(self, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         with self.fs.open(self.path, "rb") as self._raw:
             binary = pa.input_stream(self._raw, self.compression) if self.compression else self._raw
             if self.format == ".parquet":
@@ -80,7 +80,7 @@ class FileShard(Shard):
             else:
                 encoding = "utf-8-sig" if config.encoding.lower() in ("utf-8", "utf8") else config.encoding
                 text = io.TextIOWrapper(binary, encoding)
-                yield from _READERS.get(self.format, read_text)(text, self.name, schema, config, losses)
+                yield from _READERS.get(self.format, read_text)(text, self.name, schema, config, omitted)
 
     def _parquet(self, binary: Any, schema: Schema) -> Iterator[Record]:
         try:
@@ -167,7 +167,7 @@ class DatasetShard(Shard):
         self.name = name if parts == 1 else f"{name}, part {part + 1}"
         self.size = dataset.data.nbytes // parts if hasattr(dataset, "data") else 0
 
-    def records(self, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
         dataset = dataset.with_format(None)
         names: Any = dataset.column_names or next(iter(dataset), {})
@@ -198,7 +198,7 @@ class MemoryShard(Shard):
     def __init__(self, texts: list[str], name: str) -> None:
         self.texts, self.name, self.size = texts, name, sum(map(len, texts))
 
-    def records(self, schema: Schema, config: ReadConfig, losses: Losses) -> Iterator[Record]:
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         return (Record({schema.plain_text or "text": text}, self.name) for text in self.texts)
 
     def digest(self, cache: Path) -> str:

@@ -14,7 +14,7 @@ from toolkit.core.plan import Plan
 from toolkit.core.seeds import derive
 from toolkit.data.documents import Chunk, Encoder, batched
 from toolkit.data.mixture import planned_rows, take_turns
-from toolkit.data.records import Losses
+from toolkit.data.records import Omissions
 from toolkit.data.rows import Row, make_row
 from toolkit.data.shards import Shard
 from toolkit.data.sources import Source, reading
@@ -46,10 +46,10 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
     """A shard's tokens, after the first `skip` chunks, which are read again but not tokenized."""
     failures = 0
     while True:
-        losses = Losses(stop.source.config.skip_broken)
+        omitted = Omissions(stop.source.config.skip_broken)
         try:
             with reading(stop.shard, stop.source.config, passing=True):
-                for batch in islice(batched(stop.encoder.parts(stop.shard, stop.source.config, losses)), skip, None):
+                for batch in islice(batched(stop.encoder.parts(stop.shard, stop.source.config, omitted)), skip, None):
                     yield stop.encoder.encode(batch)
                     skip, failures = skip + 1, 0
             break
@@ -61,8 +61,8 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
             log.warning("Reading %s failed (%r). Trying again in %g s.", stop.shard.name, error, PAUSES[failures])
             time.sleep(PAUSES[failures])
             failures += 1
-    if losses.describe() and not quiet:
-        log.warning("%s: skipped %s.", stop.shard.name, losses.describe())
+    if omitted.describe() and not quiet:
+        log.warning("%s: skipped %s.", stop.shard.name, omitted.describe())
 
 
 def marked(chunk: Chunk) -> np.ndarray:
@@ -154,7 +154,6 @@ class Stream:
         self, routes: Sequence[Sequence[Stop]], seq_len: int, buffer: int, seed: int | None, identity: dict[str, Any]
     ) -> None:
         self.sources, self.seq_len = [route[0].source for route in routes], seq_len
-        self.names = [source.name for source in self.sources]
         self.weights = [source.config.weights for source in self.sources if source.config.weights]
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless, "shuffle_buffer": buffer}

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 from toolkit.data.config import ReadConfig
-from toolkit.data.records import RECORD_LIMIT, Losses, Record, Schema, lines, too_large
+from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, lines, too_large
 from toolkit.errors import UsageError
 
 HEADER_LINES = 50  # How far down the header may stand, below titles and notes.
@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
 
 def read_table(
-    file: TextIO, name: str, schema: Schema, config: ReadConfig, losses: Losses, usual: str = ","
+    file: TextIO, name: str, schema: Schema, config: ReadConfig, omitted: Omissions, usual: str = ","
 ) -> Iterator[Record]:
     csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
     rest, sample, size = lines(file, name), [], 0
@@ -50,14 +50,14 @@ def read_table(
         if isinstance(row, csv.Error):
             if "field limit" in str(row):
                 raise too_large(where)
-            losses.broken(
+            omitted.broken(
                 where, f"a quote is not closed properly ({row}). If quotes are text, add --data.quoted false."
             )
         elif not any(field.strip() for field in row):
             continue
         elif any(field.strip() for field in row[width:]) or len(row) <= max(places.values()):
             problem = f"{len(row)} fields where there are {width} columns, split at {header.separator!r}."
-            losses.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
+            omitted.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
         else:
             yield Record({wanted: row[place] for wanted, place in places.items()}, where)
 

@@ -67,8 +67,8 @@ class Alerts(Hook):
         )
 
     def on_skip(self, trainer: "Trainer", step: Step) -> None:
-        if not step.expected:
-            kind = "spike" if "spiked" in step.reason else "skipped step"
+        if step.kind not in ("barred", "overflow"):
+            kind = "spike" if step.kind == "spike" else "skipped step"
             self._limited(trainer, kind, f"Step {step.number} was skipped: {step.reason}.")
 
     def on_rollback(self, trainer: "Trainer", origin: int) -> None:

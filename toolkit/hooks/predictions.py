@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from toolkit.core.hook import Hook
+from toolkit.core.records import is_test
 from toolkit.files import write_atomically
 
 if TYPE_CHECKING:
@@ -30,6 +31,6 @@ class Predictions(Hook):
             if self.labels:
                 columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}
             rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-            step = trainer.final_step if name.partition(".")[0] == "test" else trainer.step
+            step = trainer.export_step if is_test(name) else trainer.step
             path = trainer.file(f"predictions/{name}-step-{step:08d}.jsonl")
             write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -10,6 +10,7 @@ from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.evaluation import evaluating
 from toolkit.core.hook import Hook
+from toolkit.models.loading import positions
 from toolkit.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ class SampleConfig(Settings):
 
 
 class Samples(Hook):
-    """With `chat`, each prompt is a user's message in the tokenizer's template."""
+    """Generates from the config's prompts. With `chat`, each is a user's message in the tokenizer's template."""
 
-    def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool = False) -> None:
+    def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool = False, prefix: str = "") -> None:
         self.tokenizer, self.config, self.chat = tokenizer, config, chat
         prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
-        self.prompts = prompts if config.tokens else []
+        self.prompts = [prefix + prompt for prompt in prompts if config.tokens]
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         if self.config.each_eval:
@@ -68,9 +69,9 @@ def generate(model: Any, tokenizer: Any, prompt: str, tokens: int, temperature: 
     else:
         ids = tokenizer(prompt)["input_ids"]
         ids = (ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] and not answers else ids) or [tokenizer.eos_token_id]
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
-    if (room := min(tokens, positions - len(ids))) < 1:
-        return f"{prompt}\n(The prompt fills all {positions} positions of the model.)"
+    limit = positions(model) or 2**30
+    if (room := min(tokens, limit - len(ids))) < 1:
+        return f"{prompt}\n(The prompt fills all {limit} positions of the model.)"
     inputs = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options = {"max_new_tokens": room, "pad_token_id": tokenizer.eos_token_id, "synced_gpus": False, **sampling}

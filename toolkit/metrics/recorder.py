@@ -14,6 +14,8 @@ from toolkit.metrics.metric import Metric, ratio
 Reduce = Literal["mean", "sum", "max", "l2"]
 Key = tuple[str, str, str]  # (how to combine, whose it is, which part)
 
+_TAKEN = ("step", "loss", "loss_avg", "lr", "beta2", "grad_norm", "tokens", "skipped", "overflows")
+
 _listening: ContextVar[tuple["Recorder", float] | None] = ContextVar("recorder", default=None)
 
 
@@ -44,15 +46,19 @@ class Recorder:
     def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean", weight: float = 1.0) -> None:
         if reduce not in get_args(Reduce):
             raise UsageError(f"record({name!r}) cannot reduce by {reduce!r}. {suggest(reduce, get_args(Reduce))}")
-        if not weight:
-            return
-        values = _precise(value)
+        if name.removeprefix("train/") in _TAKEN:
+            raise UsageError(f"record({name!r}) would overwrite what the loop logs under that name. Choose another.")
         if reduce == "mean":
-            self._add(("mean", name, "total"), values.mean() * weight)
-            self._add(("mean", name, "weight"), weight)
-        else:
+            self.average(name, value, weight)
+        elif weight:
+            values = _precise(value)
             total = values.max() if reduce == "max" else values.square().sum() if reduce == "l2" else values.sum()
             self._add((reduce, name, "total"), total)
+
+    def average(self, name: str, value: Tensor | float, weight: float) -> None:
+        if weight:
+            self._add(("mean", name, "total"), _precise(value).mean() * weight)
+            self._add(("mean", name, "weight"), weight)
 
     def measure(self, outputs: Mapping[str, Any], place: int) -> None:
         """Add one micro-batch to every metric. `place` is that of its first row, which orders what is listed."""

@@ -1,6 +1,6 @@
 """Load or build transformers models and their tokenizers, and export them."""
 
-from toolkit.models.export import Export, export_checkpoint
+from toolkit.models.export import Export
 from toolkit.models.loading import ModelConfig, head_labels, load_model
 from toolkit.models.lora import LoraConfig, add_lora
 from toolkit.models.students import StudentConfig, TeacherConfig, load_student, load_teacher
@@ -13,7 +13,6 @@ __all__ = [
     "StudentConfig",
     "TeacherConfig",
     "add_lora",
-    "export_checkpoint",
     "head_labels",
     "load_model",
     "load_student",

@@ -49,22 +49,24 @@ class Export(Hook):
     def on_run_end(self, trainer: "Trainer") -> None:
         if not (trainer.finished and (folder := trainer.folder)):
             return
-        step = trainer.final_step
+        step, form = trainer.export_step, self.files.get(lora.NOTE)
+        note = [step, trainer.step, form and form.decode()]
 
         def export() -> None:
-            if not (folder.model.exists() and folder.read("exported") == [step, trainer.step]):
-                export_checkpoint(folder.store.path(step), folder.model)
-                folder.write("exported", [step, trainer.step])
+            if not (folder.model.exists() and folder.read("exported") == note):
+                export_checkpoint(folder.store.path(step), folder.model, form)
+                folder.write("exported", note)
 
         trainer.engine.layout.world.on_main(export)
         log.info("The model is in %s", folder.model)
 
 
-def export_checkpoint(checkpoint: str | Path, destination: str | Path) -> None:
+def export_checkpoint(checkpoint: str | Path, destination: str | Path, lora_note: bytes | None = None) -> None:
     """Replace `destination`, whole or not at all. A checkpoint made without `Export` gives only model.safetensors."""
     saved = Saved(Path(checkpoint))
     states = [state for state in saved.state["parts"].values() if isinstance(state, dict) and "model files" in state]
     files = states[0]["model files"] if states else {}
+    files |= {lora.NOTE: lora_note} if lora_note else {}  # --lora.export may have changed since.
     weights = {name: saved.weights.read(name) for name in saved.weights.names()}
     try:
         with whole_folder(Path(destination)) as draft:
@@ -78,7 +80,7 @@ def export_checkpoint(checkpoint: str | Path, destination: str | Path) -> None:
                     lora.export(draft, weights)
                 else:
                     _assemble(draft, weights).save_pretrained(draft, max_shard_size="5GB")
-                if name := next((name for name in files if name == "generation_config.json"), None):
+                if (name := "generation_config.json") in files:
                     (draft / name).write_bytes(files[name])  # The run's own, in place of the default just written.
             else:
                 log.warning("The run had no Export hook, so there is no config or tokenizer: only the weights.")

@@ -102,6 +102,9 @@ def load_model(
 
     model.origin = config.name if config.pretrained else f"{config.name or 'small Llama'}, from scratch"
     model.identity = {"architecture": source, "overrides": config.overrides, "first weights": "random"}
+    model.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
+    if "id2label" in (fields or {}):
+        model.meaning["order of classes"] = list(model.config.id2label.values())
     if config.pretrained and not empty:
         model.identity["first weights"] = weights_digest(model)
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
@@ -122,7 +125,12 @@ def _pretrained(auto_class: Any, config: ModelConfig, architecture: Any, build: 
     transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
     try:
         model, report = auto_class.from_pretrained(
-            config.name, config=architecture, output_loading_info=True, ignore_mismatched_sizes=True, **build
+            config.name,
+            config=architecture,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # Or on a GPU it would download kernels, and fail on a node without a network.
+            **build,
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -30,6 +30,10 @@ class LoraConfig(Settings):
     export: Literal["merged", "adapter"] = setting("merged", neutral=True)
     """Export a whole model with the adapters merged in, or only the adapters, for peft to load."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._need(self.rank > 0, "--lora.rank", "alpha", "dropout", "targets", "export")
+
 
 def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -> None:
     """Freeze the model that `base` gave, and add fp32 adapters. With rank 0, do nothing."""
@@ -59,7 +63,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
             parameter.data = parameter.data.float()
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
     model.lora, model.reloads_frozen_weights = (config, adapters), True
-    model.identity["LoRA alpha"] = adapters.lora_alpha
+    model.meaning |= {"LoRA base": model.identity["first weights"], "LoRA alpha": adapters.lora_alpha}
 
 
 def describe(model: Any, folder: Path) -> None:

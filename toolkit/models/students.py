@@ -110,6 +110,7 @@ def load_student(
             f"--student.layers cannot cut {type(whole).__name__}, whose layers differ by position. Use --model.name."
         ) from None
     cut.generation_config, cut.attention_is_chosen = whole.generation_config, whole.attention_is_chosen
+    cut.meaning = whole.meaning
     cut.origin, cut.identity = (
         f"layers {', '.join(map(str, kept))} of {teacher.name}",
         {**whole.identity, "layers": kept},

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.optim import lookup
 from toolkit.optim.muon import Muon, hidden_matrices
@@ -19,7 +20,7 @@ class OptimConfig(Settings):
     name: str | None = None
     """A torch.optim class in any letter case, an import path, or muon (Muon with AdamW). Unset: adamw."""
     lr: float | None = setting(None, minimum=0)
-    """Peak learning rate. Unset: the optimizer's own."""
+    """Peak learning rate. Unset: the optimizer's own, but pretrain.py and finetune.py choose one by the model."""
     weight_decay: float | None = setting(None, minimum=0)
     """Weight decay; norms and biases get none. Unset: the optimizer's own."""
     max_grad_norm: float = setting(1.0, minimum=0)
@@ -78,6 +79,8 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     if not filled:
         raise UsageError("The model has no trainable parameters. Set requires_grad on those that should learn.")
 
+    if issubclass(factory, Muon) and not groups["muon"]["params"]:
+        log.warning("The model has no trainable hidden matrix, so muon is plain AdamW here.")
     fusable = all(p.is_floating_point() for group in filled for p in group["params"])
     if factory in (torch.optim.AdamW, torch.optim.Adam, Muon) and fusable and "foreach" not in arguments:
         arguments.setdefault("fused", True)

@@ -87,11 +87,11 @@ class Schedules:
         self,
         optimizer: Optimizer,
         total: int | None,
-        lr: ScheduleConfig | None = None,
+        schedule: ScheduleConfig | None = None,
         beta2: Beta2Config | None = None,
         scheduler: Any = None,
     ) -> None:
-        self.optimizer, self.config, self.beta2 = optimizer, lr or ScheduleConfig(), beta2 or Beta2Config()
+        self.optimizer, self.config, self.beta2 = optimizer, schedule or ScheduleConfig(), beta2 or Beta2Config()
         self.updates = 0
         self._shape = resolve_schedule(self.config)
         _refuse_metric(type(scheduler))

@@ -72,6 +72,8 @@ class Distillation(Task):
         divergence: Divergence | None = None,
         shard: bool = True,
     ) -> None:
+        if not isinstance(task, ScoringTask):
+            raise UsageError("Distillation wraps CausalLM or Classification. Elsewhere, use distillation_loss.")
         self.task, self.teacher, self.config, self.shard = task, teacher, config or KDConfig(), shard
         self.function = divergence or self.config.function()
         self.metrics = [*task.metrics, TeacherScores()]

@@ -37,6 +37,7 @@ class KDConfig(Settings):
         super().__post_init__()
         if not (self.weight or self.ce_weight):
             raise SettingError("weight", "and --kd.ce_weight are both 0, which leaves no loss. Raise one.")
+        self._need(self.divergence.lower() == "jsd", "--kd.divergence jsd", "beta")
         self.function()
 
     def function(self) -> Divergence:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -21,7 +20,7 @@ from toolkit.core.passes import explaining_memory
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, sync, write_atomically
+from toolkit.files import fingerprint, whole_file, write_atomically
 from toolkit.models.students import TeacherConfig, load_teacher, teacher_files
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.distillation import Frozen
@@ -211,7 +210,7 @@ class TeacherCache:
 
     def _fill(self, rows: Any, shelf: Shelf, parts: list[int]) -> None:
         teacher, world = self._load(), self.world
-        size = self.run.rows_per_pass or -(-self.run.batch_size // world.size)
+        size = self.run.rows_per_pass or teacher.layout.share(self.run.batch_size)
         with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
             for first in range(0, len(parts), world.size):
                 turn = parts[first : first + world.size]
@@ -270,14 +269,10 @@ def _digest(rows: Any) -> str:
 
 
 def _save(path: Path, values: np.ndarray) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with draft.open("wb") as file:
+        with whole_file(path) as draft, draft.open("wb") as file:
             np.save(file, values)
-        sync(draft)
-        draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise UsageError(
             f"{path} cannot be written: {error}. Make room and run again; finished parts are kept."
         ) from None

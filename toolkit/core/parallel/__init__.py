@@ -1,1 +1,1 @@
-"""Every branch on devices, processes and backends."""
+"""Processes, layouts, precision and Accelerate's backends."""

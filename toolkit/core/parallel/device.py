@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from toolkit.core.clock import synchronize
+from toolkit.devices import synchronize
 
 # Dense bf16 TFLOP/s, without sparsity. These are the makers' data-sheet figures, as listed with links to each sheet in
 # torchtitan's torchtitan/tools/utils.py. The first name that a device's contains decides.

@@ -100,6 +100,10 @@ class Layout:
                 dist.distributed_c10d._set_pg_timeout(timedelta(minutes=config.timeout), group)
         self._place = dict(zip(_DIMS, (*divmod(self.data_rank, self.shards), self.tensor_rank), strict=True))
 
+    def share(self, rows: int) -> int:
+        """The most that one data rank gets of a step's rows."""
+        return -(-rows // self.data_ranks)
+
     def describe(self) -> str:
         cpu = f"cpu, {plural(torch.get_num_threads(), 'thread')}"
         device = cpu if self.device.type == "cpu" else self.device.type

@@ -44,14 +44,8 @@ class World:
         return self.rank == 0
 
     def barrier(self) -> None:
-        self.any(False)
-
-    def any(self, flag: bool) -> bool:
-        if self.size == 1:
-            return flag
-        flags = torch.tensor([int(flag)])
-        dist.all_reduce(flags, group=self.group)
-        return bool(flags)
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -12,7 +12,7 @@ seed: 0
 shuffle: true
 skip_batches: ''
 workers: 0
-precision: null
+precision: fp32
 compile: false
 activation_checkpointing: false
 deterministic: false
@@ -44,7 +44,7 @@ guard:
 eval:
   every: 0
   each_epoch: false
-  batch_size: null
+  micro_batch_size: null
   max_rows: null
   patience: 0
   only: false
