@@ -179,3 +179,10 @@ def test_arrow_adds_no_arguments_to_tool_calls():
     config = ChatConfig(train=datasets.Dataset.from_list([calling(city="Paris"), calling(amount=3)]), holdout=0)
     data = Examples(config).prepare(Chat(tokenizer(), config))
     assert '{"city": "Paris"}' in data.show(data.train[0])[1] and "null" not in data.show(data.train[1])[1]
+
+
+def test_an_empty_prompt_is_counted(tmp_path, said):
+    (tmp_path / "rows.csv").write_text("question,answer\n,a\nb,c\n")
+    config = ChatConfig(train=tmp_path / "rows.csv", holdout=0)
+    assert len(Examples(config).prepare(Chat(tokenizer(), config)).train) == 2
+    assert "1 of 2 examples have an empty prompt" in said()

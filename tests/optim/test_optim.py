@@ -42,7 +42,7 @@ def test_beta2():
 
 def test_a_torch_scheduler_starts_after_the_warm_up():
     config = ScheduleConfig("steplr", warmup_steps=2, args={"step_size": 2, "gamma": 0.5})
-    assert trace(7, lr=config) == [1, 2, 2, 2, 1, 1, 0.5]
+    assert trace(7, schedule=config) == [1, 2, 2, 2, 1, 1, 0.5]
 
 
 def test_norms_and_biases_get_no_decay():

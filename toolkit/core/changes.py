@@ -50,9 +50,10 @@ def refuse_other_weights(saved: Saved, model: Any, meaning: Mapping[str, Any]) -
             "them), or start a new run in another --output_dir. --checkpoint.weights_only needs the same shapes too."
         )
     if found := differences(saved.state.get("meaning", {}), meaning):
+        hint = " The bpe tokenizer changes with the data: to keep it, `toolkit export` it and give --model.tokenizer."
         raise UsageError(
-            f"The weights in {saved.folder} would mean something else here ({'; '.join(found)}). Undo that change. The "
-            "bpe tokenizer changes with the data: to keep it, `toolkit export` it and give --model.tokenizer."
+            f"The weights in {saved.folder} are for another model ({'; '.join(found)}). Undo that change."
+            + hint * found[0].startswith("tokenizer")
         )
 
 

@@ -219,7 +219,8 @@ class Recovery:
         if changed:
             rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
             log.info("Changed settings apply from step %d: %s.", training.step + 1, "; ".join(changed))
-            log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
+            if rates[0] != rates[1]:
+                log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
         longer = warmup > max(training.schedules.warmup, training.schedules.updates)  # As after a short trial run.
         if longer or any(change.startswith("schedule.warmup") for change in changed):
             log.warning("The warm-up stays at %s, as first resolved.", plural(training.schedules.warmup, "update"))

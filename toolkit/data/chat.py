@@ -136,6 +136,7 @@ class Chat(Form):
             raise Dropped(f"example| with no target within --data.seq_len {self.seq_len}")
         last = int(np.flatnonzero(marks)[-1])
         notices.update([f"are cut at --data.seq_len {self.seq_len}"] * (last > self.seq_len))
+        notices.update({"have an empty prompt" for m in messages if m["role"] == "user" and not m["content"].strip()})
         notices.update(["spell a special token, which the model sees as that token"] * spells_special)
         notices.update(f"have {kind} that the chat template leaves out" for kind in left_out(messages, tools, text))
         return Example(encoding["input_ids"][: self.seq_len + 1], marks[: self.seq_len + 1])
