@@ -16,11 +16,12 @@ from toolkit.starter import write_starter
 
 def init(folder: str) -> None:
     """Write the recipes, their presets and the accelerate configs into a folder, overwriting nothing."""
-    written, kept = write_starter(Path(folder).expanduser())
+    destination = Path(folder).expanduser()
+    written, kept = write_starter(destination)
     for path in kept:
         print(f"Kept {printable(str(path))}, which differs from this version's.")
     print(f"Wrote {plural(written, 'file')}. Next:")
-    print(f"  cd {printable(shlex.quote(folder))} && accelerate launch recipes/pretrain.py")
+    print(f"  cd {printable(shlex.quote(str(destination)))} && accelerate launch recipes/pretrain.py")
 
 
 def status(run: str) -> None:

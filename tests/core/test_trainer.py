@@ -373,3 +373,8 @@ def test_a_model_that_changes_with_its_mode_is_switched_back_after_an_evaluation
     model = Switching(*network())
     steps = trainer({"max_steps": 3, "eval.every": 1}, model, evals=rows(3)).steps()
     assert [model.kernels for _ in steps] == ["training"] * 3
+
+
+def test_the_best_may_be_judged_on_a_set_with_a_slash_in_its_name(tmp_path):
+    settings = {"max_steps": 2, "checkpoint.best": "loss", "output_dir": tmp_path}
+    assert "eval/glue/sst2/loss" in trainer(settings, evals={"glue/sst2": rows(3)}).fit()

@@ -44,7 +44,7 @@ class Best:
         if not (mode := config.checkpoint.best_mode or usual):
             raise UsageError(f"Which way is better for {self.key}? Say so with --checkpoint.best_mode min or max.")
         self.sign = 1 if mode == "min" else -1
-        data = evaluator.sets[self.key.split("/")[1]]
+        data = next(data for each, data in evaluator.sets.items() if self.key.startswith(f"eval/{each}/"))
         self._basis = f"{data.summary() if hasattr(data, 'summary') else indexed_length(data)}; {config.eval.max_rows}"
 
     def update(self, step: int, scores: Mapping[str, float]) -> bool:

@@ -55,7 +55,7 @@ class ScoringTask(Task):
     """Metrics receive each target's `losses`, `predictions` and `targets`. In evaluation the loss is plain."""
 
     compiled = False
-    """Whether the loss in training is compiled too, which pays over a large vocabulary."""
+    """Whether the loss in training is compiled too."""
 
     def __init__(self, config: LossConfig | None = None) -> None:
         self.config = config or LossConfig()
@@ -80,9 +80,8 @@ class ScoringTask(Task):
 
     def reduce(self, scores: Scores, entropy: CrossEntropy, objective: Objective) -> tuple[Tensor, dict[str, Any]]:
         """The mean of an objective, which fills `entropy` on its way."""
-        loss = summed_loss(scores.logits, objective, self.compiled and torch.is_grad_enabled()) / max(
-            1, len(scores.targets)
-        )
+        total = summed_loss(scores.logits, objective, self.compiled and torch.is_grad_enabled())
+        loss = total / max(1, len(scores.targets))
         if entropy.z_loss:
             record("z_loss", entropy.z_loss * entropy.partitions.square().mean())
         if scores.auxiliary is not None:
