@@ -2,6 +2,7 @@ import logging
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,8 +43,8 @@ def recipe(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prose.txt").write_text(prose(3000))
 
-    def run(flags, name="pretrain"):
-        path = str(ROOT / "recipes" / f"{name}.py")
+    def run(flags, name="pretrain", folder=ROOT / "recipes"):
+        path = str(Path(folder, f"{name}.py").resolve())
         monkeypatch.setattr(sys, "argv", [path, *(flags.split() if isinstance(flags, str) else map(str, flags))])
         try:
             runpy.run_path(path, run_name="__main__")

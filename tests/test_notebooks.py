@@ -18,9 +18,9 @@ other = Trainer(model, loss, rows, TrainConfig(max_steps=20, precision="bf16"), 
 """
 
 
-def execute(name, folder, more=lambda cells: []):
+def execute(name, folder, more=lambda cells: [], home=ROOT / "docs/notebooks"):
     """Each code cell's outputs."""
-    notebook = nbformat.read(ROOT / "docs/notebooks" / f"{name}.ipynb", 4)
+    notebook = nbformat.read(home / f"{name}.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for cell in cells:
         cell.source = cell.source.replace("num_processes=2", f"num_processes=2, use_port={free_port()}")

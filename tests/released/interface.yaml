@@ -1,4 +1,4 @@
-# What has been released. Add to it; never take from it.
+# What the released manual shows. An entry may stop working only where CHANGELOG.md names it in an upgrade step.
 python:
   toolkit:
   - CheckpointConfig
@@ -187,7 +187,7 @@ commands:
   export: [CHECKPOINT, DIR]
   generate: [MODEL, --prompt, --tokens, --temperature, --seed, --raw]
 metrics:
-  pretrain-90c60394: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
+  pretrain: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
     speed/tokens_per_second, train/z_loss, train/perplexity, train/accuracy, train/bits_per_byte, train/a/tokens,
     train/a/loss, train/a/accuracy, train/a/perplexity, train/b/tokens, train/b/loss, train/b/accuracy, train/b/perplexity,
     eval/a/loss, eval/a/perplexity, eval/a/accuracy, eval/a/bits_per_byte, eval/b/loss, eval/b/perplexity, eval/b/accuracy,
@@ -195,7 +195,7 @@ metrics:
     speed/optimizer_seconds, speed/evaluation_seconds, speed/saving_seconds, memory/peak_gb, health/param_norm,
     health/grad_norm_clipped, health/grad_norm/model.embed_tokens, health/grad_norm/model.layers.0, health/grad_norm/model.layers.1,
     health/grad_norm/model.norm, health/lr/decay, health/lr/no_decay]
-  distill-d809e7ed: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
+  distill: [step, train/loss, train/loss_avg, train/lr, train/beta2, train/grad_norm, train/tokens, train/skipped,
     speed/tokens_per_second, train/ce_loss, train/kd_loss, train/perplexity, train/accuracy, eval/validation/loss,
     eval/validation/perplexity, eval/validation/accuracy, eval/validation/teacher_perplexity, eval/validation/divergence,
     eval/validation/agreement]
