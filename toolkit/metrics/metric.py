@@ -43,33 +43,45 @@ class Accuracy(Metric):
         if predictions.shape != targets.shape:
             shapes = f"{tuple(predictions.shape)} and {tuple(targets.shape)}"
             raise UsageError(f"Accuracy needs predictions and targets of one shape, and the task returned {shapes}.")
-        return {"correct": (predictions == targets).sum(), "count": (targets >= 0).sum()}
+        counted = targets >= 0
+        return {"correct": ((predictions == targets) & counted).sum(), "count": counted.sum()}
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         return {"accuracy": ratio(totals["correct"], totals["count"])}
 
 
 class Perplexity(Metric):
-    """The exponential of the mean of `losses`, each target's cross-entropy; without those, of the task's loss."""
+    """The exponential of the mean of `losses`, each target's cross-entropy; without those, of the task's loss.
+
+    Negative `targets` are ignored.
+    """
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "losses" in outputs:
+        if "losses" not in outputs:
+            return {"nats": outputs["loss"] * outputs["weight"], "count": outputs["weight"]}
+        if "targets" not in outputs:
             return {"nats": outputs["losses"].sum(), "count": outputs["losses"].numel()}
-        return {"nats": outputs["loss"] * outputs["weight"], "count": outputs["weight"]}
+        losses, counted = _counted_losses("Perplexity", outputs)
+        return {"nats": losses.sum(), "count": counted.sum()}
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         return {"perplexity": exp(ratio(totals["nats"], totals["count"]))}
 
 
 class BitsPerByte(Metric):
-    """Cross-entropy per byte of text, which compares across tokenizers. `token_bytes` has each id's size."""
+    """Cross-entropy per byte of text, which compares across tokenizers. `token_bytes` has each id's size.
+
+    Negative `targets` are ignored.
+    """
 
     def __init__(self, token_bytes: Tensor) -> None:
         self.token_bytes = token_bytes
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        self.token_bytes = self.token_bytes.to(outputs["targets"].device)
-        return {"nats": outputs["losses"].sum(), "bytes": self.token_bytes[outputs["targets"]].sum()}
+        losses, counted = _counted_losses("BitsPerByte", outputs)
+        self.token_bytes = self.token_bytes.to(losses.device)
+        sizes = self.token_bytes[outputs["targets"].flatten().clamp(min=0)]
+        return {"nats": losses.sum(), "bytes": (sizes * counted).sum()}
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         return {"bits_per_byte": ratio(totals["nats"], totals["bytes"]) / math.log(2)}
@@ -82,10 +94,12 @@ class PerSource(Metric):
         self.names = list(names)
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        batch, losses = outputs["batch"], outputs["losses"]
+        batch = outputs["batch"]
         if "source" not in batch:
             return {}
-        per_target = torch.stack([losses, outputs["predictions"] == outputs["targets"], torch.ones_like(losses)], dim=1)
+        losses, counted = _counted_losses("PerSource", outputs)
+        correct = (outputs["predictions"] == outputs["targets"]) & counted
+        per_target = torch.stack([losses, correct, counted], dim=1)
         sources = send(batch["source"][outputs["rows"]], losses.device)
         return {
             "sums": losses.new_zeros(len(self.names), 3).index_add_(0, sources, per_target),
@@ -100,6 +114,18 @@ class PerSource(Metric):
                 values[f"{name}/loss"], values[f"{name}/accuracy"] = nats / count, correct / count
                 values[f"{name}/perplexity"] = exp(nats / count)
         return values
+
+
+def _counted_losses(metric: str, outputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each target's loss, which is 0 where the target is negative, and which targets count. Both are flat."""
+    losses, targets = outputs["losses"].flatten(), outputs["targets"].flatten()
+    if len(losses) != len(targets):
+        raise UsageError(
+            f"{metric} needs one loss for each target, and the task returned {len(losses)} losses and "
+            f"{len(targets)} targets. Return the very targets that the losses were computed from."
+        )
+    counted = targets >= 0
+    return losses.where(counted, 0), counted  # Selecting them would make the host wait for the device.
 
 
 def ratio(total: float, count: float) -> float:
