@@ -1,12 +1,17 @@
 """Metrics from the `evaluate` library, computed once over a whole set's predictions."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from toolkit.errors import UsageError, suggest
 from toolkit.metrics.metric import Metric
+
+# The keys and indices that lead to a part of a metric's result. None stands for every entry of a list.
+_Place = tuple[str | None, ...]
 
 
 class Scored(Metric):
@@ -18,42 +23,140 @@ class Scored(Metric):
     in_training = False
 
     def __init__(self, names: Sequence[str], *, texts: bool) -> None:
-        self.texts, self.modules = texts, {name: _load(name) for name in names}
-        trial = ["the cat sat down", "a dog ran off"] if texts else [0, 1]
-        self.keys: list[str] = []
+        self.texts = texts
+        self.modules = {name: _load(name) for name in names}
+        self._averaged: dict[str, set[_Place]] = {}
+        self._keys: dict[tuple[str, _Place], str] = {}
+        places = {name: self._try(name) for name in self.modules}
+        for name in sorted(places, key=lambda name: not _is_built_in(name)):  # These never give way to a script.
+            for place in places[name]:
+                self._key(name, place)
+        self.keys = list(dict.fromkeys(self._key(name, place) for name in places for place in places[name]))
         """The names of the scores, the main one first."""
-        for name in names:
-            try:
-                self.keys += self._score(name, trial, trial)
-            except UsageError:
-                raise
-            except Exception as error:  # Whatever someone's script raises.
-                kind = "generated texts" if texts else "classes"
-                raise UsageError(
-                    f"--eval.metrics {name} cannot score {kind}: {error!r:.300}. Choose another."
-                ) from None
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.texts:
             return {"input": outputs["inputs"], "prediction": outputs["texts"], "reference": outputs["references"]}
-        return {"prediction": outputs["predictions"].tolist(), "reference": outputs["targets"].tolist()}
+        predictions = outputs["predictions"] if "predictions" in outputs else outputs["logits"].argmax(-1)
+        rows = {"prediction": predictions.tolist(), "reference": outputs["targets"].tolist()}
+        if classes := _count_classes(outputs):
+            return {**rows, "classes": classes, "batches": 1}  # Totals are sums, so `compute` divides one by the other.
+        return rows
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
-        scores = [self._score(name, totals["prediction"], totals["reference"]) for name in self.modules]
-        return {key: value for each in scores for key, value in each.items()}
+        classes = round(totals["classes"] / totals["batches"]) if "classes" in totals else None
+        scores = dict.fromkeys(self.keys, math.nan)
+        for name in self.modules:
+            result = self._run(name, totals["prediction"], totals["reference"], classes)
+            for place, value in _means(result, self._averaged[name]).items():
+                scores[self._key(name, place)] = value
+        return scores
 
-    def _score(self, name: str, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+    def _try(self, name: str) -> list[_Place]:
+        """Where a metric's result has numbers, the plain ones first.
+
+        Trials of two sizes tell a list with an entry for each row from one that merely is as long as the set.
+        """
+        rows: list[Any] = ["the cat sat down", "a dog ran off", "one bird flew by"] if self.texts else [0, 1, 1]
+        try:
+            small, large = self._run(name, rows[:2], rows[:2]), self._run(name, rows, rows)
+        except UsageError:
+            raise
+        except Exception as error:  # Whatever someone's script raises.
+            kind = "generated texts" if self.texts else "classes"
+            raise UsageError(f"--eval.metrics {name} cannot score {kind}: {error!r:.300}. Choose another.") from None
+        self._averaged[name] = set(_growing_lists(small, large))
+        places = _means(large, self._averaged[name])
+        if not places:
+            raise UsageError(
+                f"--eval.metrics {name} gives no number, only {large!r:.200}. "
+                "Make it return a number or a dictionary of numbers, or choose another."
+            )
+        return sorted(places, key=lambda place: len(place) > 1)
+
+    def _run(self, name: str, predictions: list[Any], references: list[Any], classes: int | None = None) -> Any:
         module = self.modules[name]
         features = module.features if isinstance(module.features, list) else [module.features]
         if all((getattr(each["predictions"], "dtype", "") == "string") != self.texts for each in features):
             raise TypeError("it takes predictions of another type")
         if all(hasattr(each["references"], "feature") for each in features):  # It takes several references for each.
             references = [[reference] for reference in references]
-        scores = module.compute(predictions=predictions, references=references)
+        options = {"classes": classes} if name.lower() == "f1" else {}
+        result = _plain(module.compute(predictions=predictions, references=references, **options))
+        return result if isinstance(result, dict) else {"score": result}
+
+    def _key(self, name: str, place: _Place) -> str:
+        """The name of one number in the log. Where that is taken, the metric's own name goes before it."""
+        if (name, place) in self._keys:
+            return self._keys[name, place]
         own = Path(name).stem
-        return {
-            own if key == "score" else key: float(value) for key, value in scores.items() if isinstance(value, Real)
-        }
+        first, *rest = (part for part in place if part is not None)
+        key = "_".join([own if first == "score" else first, *rest])
+        taken = {"loss", *self._keys.values()}
+        if key in taken and not _is_built_in(name):  # Built-in metrics share a key only as two names of one metric.
+            key = f"{own}_{key}"
+            if key in taken:
+                raise UsageError(f"--eval.metrics {name} gives {key}, and so does another metric. Rename its script.")
+        self._keys[name, place] = key
+        return key
+
+
+def _count_classes(outputs: Mapping[str, Any]) -> int | None:
+    """The width of the model's logits, if the task tells it."""
+    if "logits" not in outputs:
+        return outputs.get("logits_width")
+    logits = outputs["logits"]
+    return 1 if logits.shape == outputs["targets"].shape else logits.shape[-1]
+
+
+def _plain(result: Any) -> Any:
+    """A result with its arrays, tensors and tuples turned into Python's numbers, lists and dictionaries."""
+    if hasattr(result, "tolist"):
+        result = result.tolist()
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping):
+        return {str(key): _plain(value) for key, value in result.items()}
+    if isinstance(result, list | tuple):
+        return [_plain(value) for value in result]
+    return result
+
+
+def _growing_lists(small: Any, large: Any, place: _Place = ()) -> Iterator[_Place]:
+    """The lists that have no fixed length, by the results for two sets of different size."""
+    if isinstance(small, dict) and isinstance(large, dict):
+        for key in small.keys() & large.keys():
+            yield from _growing_lists(small[key], large[key], (*place, key))
+    elif isinstance(small, list) and isinstance(large, list):
+        grows = len(small) != len(large) or not small
+        if grows:
+            yield place
+        for index, (first, second) in enumerate(zip(small, large, strict=False)):
+            yield from _growing_lists(first, second, (*place, None if grows else str(index)))
+
+
+def _means(result: Any, averaged: set[_Place]) -> dict[_Place, float]:
+    """Every number in a result, with the lists at `averaged` reduced to their means."""
+    numbers: dict[_Place, list[float]] = defaultdict(list)
+
+    def collect(part: Any, place: _Place) -> None:
+        if isinstance(part, Real):
+            numbers[place].append(float(part))
+        elif isinstance(part, dict):
+            for key, value in part.items():
+                collect(value, (*place, key))
+        elif isinstance(part, list):
+            for index, value in enumerate(part):
+                collect(value, (*place, None if place in averaged else str(index)))
+
+    collect(result, ())
+    return {place: sum(values) / len(values) for place, values in numbers.items()}
+
+
+def _is_built_in(name: str) -> bool:
+    from toolkit.metrics.scorers import BUILT_IN
+
+    return name.lower() in BUILT_IN
 
 
 def _load(name: str) -> Any:
@@ -61,11 +164,12 @@ def _load(name: str) -> Any:
 
     from toolkit.metrics.scorers import BUILT_IN
 
-    if name.lower() in BUILT_IN:
+    if _is_built_in(name):
         return BUILT_IN[name.lower()](keep_in_memory=True, seed=0)
     hint = suggest(name, BUILT_IN)
     if name.endswith(".py") and not Path(name).is_file():
         raise UsageError(f"--eval.metrics {name} does not exist. Check the path.")
+    evaluate.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         return evaluate.load(name, keep_in_memory=True, seed=0)
     except Exception as error:  # A script's own errors, or the network's.

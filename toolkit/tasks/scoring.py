@@ -75,8 +75,10 @@ class ScoringTask(Task):
         return self.reduce(scores, entropy, entropy)
 
     def cross_entropy(self, model: Any, scores: Scores) -> CrossEntropy:
-        extras = (self.config.label_smoothing, self.config.z_loss) if model.training else ()
-        return CrossEntropy(scores.targets, *extras)
+        if not model.training:
+            return CrossEntropy(scores.targets)
+        own_z_loss = getattr(model, "z_loss_coefficient", None) or 0.0  # Bamba adds one to its loss.
+        return CrossEntropy(scores.targets, self.config.label_smoothing, self.config.z_loss or own_z_loss)
 
     def reduce(self, scores: Scores, entropy: CrossEntropy, objective: Objective) -> tuple[Tensor, dict[str, Any]]:
         """The mean of an objective, which fills `entropy` on its way."""
@@ -91,5 +93,6 @@ class ScoringTask(Task):
             "losses": entropy.losses,
             "predictions": entropy.predictions,
             "targets": scores.targets,
+            "logits_width": scores.logits.width,
             **scores.outputs,
         }
