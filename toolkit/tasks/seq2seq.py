@@ -58,12 +58,17 @@ class Seq2Seq(ScoringTask):
 
     def scores(self, model: Any, batch: Mapping[str, Any]) -> Scores:
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        routes = model.training and hasattr(model.config, "router_aux_loss_coef")
+        if routes:
+            inputs["output_router_logits"] = True
+            _restore_expert_capacity(model)
         stopping: Any = head_input(model) if self.head else nullcontext()
         with stopping as caught:
             output = model(**inputs, decoder_input_ids=_shifted(model, batch["labels"]), use_cache=False)
         states = (caught[0] if self.head else output.logits).flatten(0, 1)[batch["places"]]
         logits = head_logits(model, states, self.head) if self.head else Logits(states)
-        return Scores(logits, batch["labels"].flatten()[batch["places"]])
+        auxiliary = _router_loss(model.config, output, batch["attention_mask"]) if routes else None
+        return Scores(logits, batch["labels"].flatten()[batch["places"]], auxiliary=auxiliary)
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Loss:
         loss, outputs = super().loss(model, batch)
@@ -79,6 +84,29 @@ class Seq2Seq(ScoringTask):
             "texts": [text.strip() for text in texts],
             "references": batch["references"],
         }
+
+
+def _restore_expert_capacity(model: Any) -> None:
+    """NLLB-MoE's routers keep the capacity of their last evaluation, and would drop tokens by it in training."""
+    for module in model.modules():
+        if hasattr(module, "moe_eval_capacity_token_fraction"):
+            module.expert_capacity = model.config.expert_capacity
+
+
+def _router_loss(config: Any, output: Any, attention_mask: Tensor) -> Tensor | None:
+    """What transformers adds to the cross-entropy of a mixture of experts, when the model is given the labels."""
+    if config.model_type == "nllb-moe":  # Without labels it gives only its routers' logits.
+        from transformers.models.nllb_moe.modeling_nllb_moe import load_balancing_loss_func
+
+        stacks = [(output.encoder_router_logits, attention_mask), (output.decoder_router_logits, None)]
+        balancing = [load_balancing_loss_func(logits, config.num_experts, 2, mask) for logits, mask in stacks if logits]
+        z_losses = []
+    else:
+        balancing = [output.get("encoder_aux_loss"), output.get("decoder_aux_loss")]
+        z_losses = [output.get("encoder_z_loss"), output.get("decoder_z_loss")]
+    terms = [config.router_aux_loss_coef * loss for loss in balancing if isinstance(loss, Tensor)]
+    terms += [config.router_z_loss_coef * loss for loss in z_losses if isinstance(loss, Tensor)]
+    return torch.stack(terms).sum() if terms else None
 
 
 def _shifted(model: Any, labels: Tensor) -> Tensor:
