@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from toolkit.console import log
@@ -61,9 +62,19 @@ def refuse_closure(cls: type[Optimizer]) -> None:
         )
 
 
+def _refuse_sharded_adafactor(cls: type[Optimizer], model: nn.Module) -> None:
+    from_transformers = (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor")
+    if from_transformers and any(isinstance(p, DTensor) and p.requires_grad for p in model.parameters()):
+        raise UsageError(
+            "transformers' Adafactor cannot update weights that FSDP2 or tensor parallel has split. Launch with DDP, "
+            "or use torch's, --optim.name adafactor, whose rate is relative to the size of each weight."
+        )
+
+
 def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     """The configured optimizer over the model's trainable parameters, fused where torch can."""
     factory, arguments = resolve_optimizer(config)
+    _refuse_sharded_adafactor(factory, model)
     matrices = hidden_matrices(model) if issubclass(factory, Muon) else set()
     in_norms = {p for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
     groups: dict[str, dict[str, Any]] = {

@@ -110,6 +110,11 @@ class Schedules:
         self.warmup = round(self.config.warmup_fraction * self.total) if steps is None else steps
 
         groups = optimizer.param_groups
+        if any(group["lr"] is None for group in groups):
+            raise UsageError(
+                f"{type(optimizer).__name__} has no learning rate for the schedule to set. Give one with --optim.lr. "
+                "transformers' Adafactor also needs --optim.args.relative_step false."
+            )
         if (self.beta2.c or self.beta2.init is not None) and any(len(g.get("betas", ())) < 2 for g in groups):
             raise UsageError(f"{type(optimizer).__name__} has no betas. Drop the --beta2 flags, or use adamw.")
         if self.beta2.init is not None and not self.beta2.c:
