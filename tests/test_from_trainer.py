@@ -6,6 +6,7 @@ import json
 import os
 import re
 import runpy
+from functools import cache
 from typing import NamedTuple
 from unittest import mock
 
@@ -85,6 +86,13 @@ def ours(flags, length="--max_steps 10", **options):
     trainer = Trainer(trained, Classification(config.loss), ROWS, config, collate=collate, evals=ROWS, **options)
     rates = [trainer.metrics["train/lr"] for _ in trainer.steps()]
     return Run(flat(trained), rates, trainer.metrics.get("eval/validation/loss"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_parsing():
+    """Each parse of flags reads the configs' source for the help texts."""
+    with mock.patch.object(inspect, "getsource", cache(inspect.getsource)):
+        yield
 
 
 @pytest.fixture
@@ -243,15 +251,16 @@ def test_torchs_adafactor_takes_smaller_steps():
     assert (torchs.weights - flat(model())).norm() < 0.5 * (trainers.weights - flat(model())).norm()
 
 
-def test_transformers_adafactor_is_refused_where_it_cannot_work():
+def test_adafactor_is_refused_where_it_cannot_work():
     with pytest.raises(UsageError, match="relative_step false"):
         ours("--optim.name transformers.Adafactor --optim.lr null")
     sharded = torch.nn.Linear(2, 2)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
-        with pytest.raises(UsageError, match="cannot update weights that FSDP2"):
-            build_optimizer(sharded, parse(Config, OPTIMIZERS["adafactor"].split(), {}).optim)
+        for flags in (OPTIMIZERS["adafactor"], "--optim.name adafactor"):
+            with pytest.raises(UsageError, match="cannot update weights that FSDP2"):
+                build_optimizer(sharded, parse(Config, flags.split(), {}).optim)
     finally:
         dist.destroy_process_group()
 

@@ -15,6 +15,8 @@ from toolkit.optim import lookup
 from toolkit.optim.muon import Muon, hidden_matrices
 from toolkit.settings import Settings, setting
 
+_TRANSFORMERS_ADAFACTOR = "transformers.optimization.Adafactor"  # By name, to spare importing transformers.
+
 
 @dataclass
 class OptimConfig(Settings):
@@ -63,11 +65,11 @@ def refuse_closure(cls: type[Optimizer]) -> None:
 
 
 def _refuse_sharded_adafactor(cls: type[Optimizer], model: nn.Module) -> None:
-    from_transformers = (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor")
-    if from_transformers and any(isinstance(p, DTensor) and p.requires_grad for p in model.parameters()):
+    is_known = cls is torch.optim.Adafactor or f"{cls.__module__}.{cls.__name__}" == _TRANSFORMERS_ADAFACTOR
+    if is_known and any(isinstance(p, DTensor) and p.ndim > 1 and p.requires_grad for p in model.parameters()):
         raise UsageError(
-            "transformers' Adafactor cannot update weights that FSDP2 or tensor parallel has split. Launch with DDP, "
-            "or use torch's, --optim.name adafactor, whose rate is relative to the size of each weight."
+            "Adafactor cannot update weights that FSDP2 or tensor parallel has split. "
+            "Launch with accelerate_configs/ddp.yaml, or choose another --optim.name, such as adamw."
         )
 
 
