@@ -11,7 +11,6 @@ from toolkit.tasks import CausalLM, Distillation, KDConfig, LossConfig, TeacherC
 
 DEFAULTS = {
     "workers": 1,
-    "data": {"seq_len": 512},
     "optim": {"lr": 2e-4},
     "schedule": {"name": "cosine", "warmup_fraction": 0.05, "floor": 0.1},
     "checkpoint": {"minutes": 30},

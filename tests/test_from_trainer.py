@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support import ROOT, flat
 from toolkit import TrainConfig, Trainer, UsageError
-from toolkit.flags import flags_of, parse
+from toolkit.flags import CommandLine, flags_of
 from toolkit.optim import OptimConfig, build_optimizer
 from toolkit.tasks import Classification
 
@@ -80,7 +80,7 @@ class Run(NamedTuple):
 
 
 def ours(flags, length="--max_steps 10", **options):
-    config = parse(Config, f"{FLAGS} {length} --log.every 1 --log.tensorboard false {flags}".split(), {})
+    config = CommandLine(Config, f"{FLAGS} {length} --log.every 1 --log.tensorboard false {flags}".split(), {}).config()
     collate = transformers.default_data_collator
     trained = options.pop("model", None) or model()
     trainer = Trainer(trained, Classification(config.loss), ROWS, config, collate=collate, evals=ROWS, **options)
@@ -160,7 +160,7 @@ def test_every_name_exists_on_its_side():
     known = {flag.name for flag in flags_of(Config())}
     assert flag_names(PAGE) - known == {"config_file"}  # That one is Accelerate's.
     examples = [flags for flags in code(PAGE.replace("```", "")) if flags.startswith("--") and " " in flags]
-    parse(Config, " ".join(examples).split(), {})
+    CommandLine(Config, " ".join(examples).split(), {}).config()
 
 
 def test_the_defaults_are_as_stated():
@@ -260,7 +260,7 @@ def test_adafactor_is_refused_where_it_cannot_work():
         fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
         for flags in (OPTIMIZERS["adafactor"], "--optim.name adafactor"):
             with pytest.raises(UsageError, match="cannot update weights that FSDP2"):
-                build_optimizer(sharded, parse(Config, flags.split(), {}).optim)
+                build_optimizer(sharded, CommandLine(Config, flags.split(), {}).config().optim)
     finally:
         dist.destroy_process_group()
 

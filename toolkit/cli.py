@@ -48,7 +48,7 @@ def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int
         raise UsageError("--tokens must be at least 1, and --temperature at least 0.")
     from toolkit.core import seeds
     from toolkit.hooks import samples
-    from toolkit.models.loading import load_generator
+    from toolkit.models.generator import load_generator
 
     loaded, tokenizer = load_generator(str(RunFolder(model).model) if RunFolder(model).model.is_dir() else model)
     seeds.reseed(seed, loaded.device)

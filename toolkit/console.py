@@ -12,14 +12,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+from toolkit.urls import scrubbed
+
 log = logging.getLogger("toolkit")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that data cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)
+    """Text with its control characters spelt out, so that data cannot drive the terminal, and without secrets."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], scrubbed(text))
 
 
 def is_main() -> bool:
@@ -69,6 +71,13 @@ class _Terminal(logging.Handler):
             pass
 
 
+class _Printable(logging.Formatter):
+    """A log file is read on a terminal too."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 _terminal = _Terminal()
 log.addHandler(_terminal)
 log.setLevel(logging.DEBUG)
@@ -76,11 +85,21 @@ log.propagate = False
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """For work whose messages have been given once already."""
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
+
+
+@contextmanager
 def log_file(path: Path) -> Iterator[None]:
     """Also write every message to `path`, starting with those of the start-up, and any error that ends the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
     for record in _terminal.unfiled:
         handler.handle(record)
     log.addHandler(handler)

@@ -18,7 +18,7 @@ from toolkit.core.parallel.layout import Layout, ParallelConfig
 from toolkit.core.parallel.sharing import cut_off
 from toolkit.core.parallel.world import World
 from toolkit.errors import TrainingError
-from toolkit.flags import parse
+from toolkit.flags import CommandLine
 from toolkit.recipe import reporting
 from toolkit.settings import Settings, setting
 
@@ -78,7 +78,7 @@ def findings(ranks: list[dict[str, Any]]) -> list[str]:
 
 def main() -> None:
     with reporting():
-        config = parse(DoctorConfig, sys.argv[1:], {}, __doc__ or "")
+        config = CommandLine(DoctorConfig, sys.argv[1:], {}, __doc__ or "").config()
         layout = Layout(config.parallel)
         world, ranks = layout.world, layout.world.gather(examine(layout))
         hosts = len({rank["host"] for rank in ranks})

@@ -5,12 +5,19 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+from toolkit.urls import scrubbed
 
-class UsageError(ValueError):
+
+class _Message(Exception):
+    def __str__(self) -> str:
+        return scrubbed(super().__str__())
+
+
+class UsageError(_Message, ValueError):
     """A mistake in settings or input. The message says what, where and the fix. Recipes exit with status 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Message, RuntimeError):
     """The run cannot go on, for a known reason that the message gives. Recipes exit with status 1."""
 
 

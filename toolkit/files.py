@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.errors import import_extra
+from toolkit.errors import UsageError, import_extra
+from toolkit.urls import lacks_secret
 
 
 def sync(path: Path) -> None:
@@ -28,6 +31,54 @@ def seal(path: Path) -> None:
     sync(path)
 
 
+def take_access(path: Path, like: Path) -> None:
+    """Give `path` the group and the mode of `like`, if that exists. Failing the group, the group gets no access."""
+    with suppress(FileNotFoundError):
+        known, allowed = like.stat(), 0o7777
+        try:
+            os.chown(path, -1, known.st_gid)
+        except PermissionError:
+            allowed = 0o5707
+        path.chmod(known.st_mode & allowed)
+
+
+def make_folder(path: Path, access: "Access") -> None:
+    """Make a folder, if it is not there, that no one can enter who lacks `access`."""
+    if not path.is_dir():
+        path.mkdir(parents=True, exist_ok=True)
+        access.restrict(path)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who, besides this user, may read some data, and so what is made from it."""
+
+    everyone: bool = True
+    group: int | None = None
+
+    @classmethod
+    def of(cls, file: Path) -> "Access":
+        """Reading a file takes a way through every folder above it."""
+        file = file.resolve()
+        needs = [(file.stat(), 0o004), *((folder.stat(), 0o001) for folder in file.parents)]
+        closed = [(stat, bit) for stat, bit in needs if not stat.st_mode & bit]
+        groups = {stat.st_gid if stat.st_mode & (bit << 3) else None for stat, bit in closed}
+        return cls(not closed, groups.pop() if len(groups) == 1 else None)
+
+    @classmethod
+    def to_all(cls, parts: Iterable["Access"]) -> "Access":
+        limits = {part for part in parts if not part.everyone}
+        return PRIVATE if len(limits) > 1 else next(iter(limits), cls())
+
+    def restrict(self, folder: Path) -> None:
+        if not self.everyone:
+            stat = folder.stat()
+            folder.chmod(stat.st_mode & (0o7770 if stat.st_gid == self.group else 0o7700))
+
+
+PRIVATE = Access(everyone=False)
+
+
 def write_atomically(path: Path, text: str) -> None:
     with whole_file(path) as draft:
         draft.write_text(text, encoding="utf-8")
@@ -38,6 +89,8 @@ def whole_file(path: Path) -> Iterator[Path]:
     """Yield a draft that takes the place of `path` once the block has written it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        draft.touch()
+        take_access(draft, like=path)
         yield draft
         sync(draft)
         draft.replace(path)
@@ -47,18 +100,23 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a draft folder that takes the place of `path` once the block has filled it. One writer at a time."""
+def whole_folder(path: Path, earlier: Path | None = None) -> Iterator[Path]:
+    """Yield a draft folder that takes the place of `path`, with its access, once the block has filled it.
+
+    What was there is moved to `earlier`, or else deleted. One writer at a time.
+    """
     draft, replaced = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.replaced")
     for leftover in (draft, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
+        take_access(draft, like=path)
         yield draft
         for written in (*draft.rglob("*"), draft):
             seal(written)
         if path.exists():
-            path.rename(replaced)
+            (earlier or replaced).parent.mkdir(exist_ok=True)
+            path.rename(earlier or replaced)
         draft.rename(path)
         sync(path.parent)
     finally:
@@ -70,6 +128,8 @@ def file_system(url: str, **options: Any) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path in it."""
     import fsspec
 
+    if lacks_secret(url):
+        raise UsageError(f"The secret of {url} is never stored. Give the whole URL again.")
     if url.startswith("s3://"):
         import_extra("s3fs", "s3", "S3")
     return fsspec.url_to_fs(url, **options)
@@ -78,6 +138,24 @@ def file_system(url: str, **options: Any) -> tuple[Any, str]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digest(path: Path, notes: Path) -> str:
+    """Reading a large file at every start could take hours, so its digest stands while it is untouched."""
+    stat = path.stat()
+    note = notes / fingerprint(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if note.exists():
+        return note.read_text()
+    digest = sha256(path)
+    if stat.st_size > 2**24 and time.time() - stat.st_ctime > 2:  # An edit within the clock's tick would not show.
+        with suppress(OSError):
+            notes.mkdir(parents=True, exist_ok=True)
+            write_atomically(note, digest)
+    return digest
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "toolkit"
 
 
 def fingerprint(*parts: Any) -> str:

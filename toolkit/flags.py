@@ -7,25 +7,29 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 import yaml
 
+from toolkit.console import log
 from toolkit.errors import UsageError, suggest
 from toolkit.settings import (
+    CHANGED_MARK,
     CONFIG_FORMAT,
     CONFIG_HEADER,
+    S,
     SettingError,
     Settings,
     alternatives,
+    convert,
     field_types,
     merge,
     parse_yaml,
 )
-
-S = TypeVar("S", bound=Settings)
+from toolkit.urls import without_secrets
 
 
 class Flag(NamedTuple):
@@ -49,31 +53,48 @@ def flags_of(settings: Settings, prefix: str = "") -> Iterator[Flag]:
             yield Flag(prefix + field.name, field_types(type(settings))[field.name], value, helps.get(field.name, ""))
 
 
-def parse(cls: type[S], argv: Sequence[str], defaults: Mapping[str, Any], description: str = "") -> S:
-    """The recipe's defaults, then each `--config` file, then the flags, wherever they stand."""
-    sections = [field.name for field in dataclasses.fields(cls)]
-    flags = {flag.name: flag for flag in flags_of(cls.from_dict(defaults))}
-    named = [word[2:].split("=")[0] for word in argv if word.startswith("--") and word not in ("--config", "--help")]
-    maps = tuple(f"{name}." for name, flag in flags.items() if flag.takes(dict))
-    keys = {name for name in named if name.startswith(maps)}
-    for name in named:
-        if name not in {*flags, *keys, "config"}:
-            raise UsageError(f"--{name} is not a flag. {_nearest_flag(name, flags)} --help lists them all.")
+class CommandLine(Generic[S]):
+    """Each `--config` file and then the flags, wherever they stand, over a recipe's defaults."""
 
-    given = vars(_parser(flags, keys, description).parse_args(argv))
-    values, origins = merge({}, defaults, sections), []
-    for path in given.pop("config", []):
-        content = merge({}, _read(path), sections)
-        values = merge(values, content)
-        origins.append((path, content))
-    values = merge(values, {name: _value(name, text, flags.get(name)) for name, text in given.items()}, sections)
-    try:
-        return cls.from_dict(values)
-    except SettingError as error:
-        for path, content in reversed(origins):
-            if error.name not in given and _holds(content, error.name):
-                raise UsageError(f"{path}: {error.name} {error.problem}") from None
-        raise
+    def __init__(self, cls: type[S], argv: Sequence[str], defaults: Mapping[str, Any], description: str = "") -> None:
+        without_secrets(" ".join(argv))  # Makes them known, before any message could show them.
+        self._cls, self._sections = cls, [field.name for field in dataclasses.fields(cls)]
+        self._defaults, self.defaults = merge({}, defaults, self._sections), cls.from_dict(defaults)
+        self._flags = flags = {flag.name: flag for flag in flags_of(self.defaults)}
+        named = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
+        maps = tuple(f"{name}." for name, flag in flags.items() if flag.takes(dict))
+        keys = {name for name in named if name.startswith(maps)}
+        for name in named:
+            if name not in {*flags, *keys, "config", "help"}:
+                raise UsageError(f"--{name} is not a flag. {_nearest_flag(name, flags)} --help lists them all.")
+
+        typed = vars(_parser(flags, keys, description).parse_args(argv))
+        self._files = [(path, merge({}, _read(path), self._sections)) for path in typed.pop("config", [])]
+        self._typed = {name: _value(name, text, flags.get(name)) for name, text in typed.items()}
+        self._given: dict[str, Any] = {}
+        for values in (*(content for _, content in self._files), self._typed):
+            self._given = merge(self._given, values, self._sections)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that the command names, by dotted name. Each is converted alone; `config` checks them."""
+        found = {}
+        for name, flag in self._flags.items():
+            if _holds(self._given, name):
+                value = _look_up(merge(self._defaults, self._given), name)
+                with suppress(SettingError):
+                    found[name] = convert(value, flag.kind)
+        return found
+
+    def config(self, inherited: Mapping[str, Any] | None = None) -> S:
+        """With the `inherited` settings, by dotted name, in the place of the defaults."""
+        values = merge(merge(self._defaults, inherited or {}, self._sections), self._given)
+        try:
+            return self._cls.from_dict(values)
+        except SettingError as error:
+            for path, content in reversed(self._files):
+                if error.name not in self._typed and _holds(content, error.name):
+                    raise UsageError(f"{path}: {error.name} {error.problem}") from None
+            raise
 
 
 class _Parser(argparse.ArgumentParser):
@@ -140,6 +161,8 @@ def _read(path: str) -> Mapping[str, Any]:
         raise UsageError(f"{where}: not valid YAML ({getattr(error, 'problem', 'it is not UTF-8 text')}).") from None
     if (header := re.match(rf"{CONFIG_HEADER} (\d+)".encode(), text)) and int(header[1]) > CONFIG_FORMAT:
         raise UsageError(f"{path} has config format {int(header[1])}; this version reads {CONFIG_FORMAT}. Upgrade.")
+    if CHANGED_MARK.encode() in text:
+        log.info("%s has only the last launch of a run that changed on its way. launches/ beside it has each.", path)
     if not isinstance(content, Mapping):
         raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
     return content
@@ -148,6 +171,12 @@ def _read(path: str) -> Mapping[str, Any]:
 def _holds(content: Any, name: str) -> bool:
     key, _, rest = name.partition(".")
     return isinstance(content, Mapping) and key in content and (not rest or _holds(content[key], rest))
+
+
+def _look_up(content: Any, name: str) -> Any:
+    for key in name.split("."):
+        content = content[key]
+    return content
 
 
 def _docstrings(cls: type) -> dict[str, str]:

@@ -5,35 +5,40 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from toolkit.console import is_main, printable
+from toolkit.core import seeds
+from toolkit.core.agreement import refuse_other_settings
 from toolkit.core.config import TrainConfig
 from toolkit.core.control import time_counts_from_here
 from toolkit.core.evaluation import EvalConfig
 from toolkit.core.hook import Hook
 from toolkit.core.parallel.precision import resolve_precision
-from toolkit.core.parallel.world import join, joined
+from toolkit.core.parallel.world import World, join, joined
 from toolkit.errors import TrainingError, UsageError
-from toolkit.files import fingerprint
-from toolkit.flags import parse
+from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
-from toolkit.settings import Settings, field_types, setting
+from toolkit.runtime.code import recipe_code
+from toolkit.runtime.experiment import Command, default_folder
+from toolkit.runtime.record import as_stored
+from toolkit.runtime.stored import Stored, launching, read_stored
+from toolkit.settings import copied, flat, setting
 
 
 @dataclass
 class RecipeConfig(TrainConfig):
     """The loop's settings and those that every recipe has. A recipe derives from it, and adds its sections."""
 
-    preview: int = setting(0, minimum=0, neutral=True)
+    preview: int = setting(0, minimum=0, per_launch=True)
     """Print this many rows as the model sees them, and exit."""
-    prepare: bool = setting(False, neutral=True)
+    prepare: bool = setting(False, per_launch=True)
     """Only build the token cache, which needs no GPU, and exit."""
     monitor: MonitorConfig = setting(MonitorConfig, neutral=True)
     alerts: AlertConfig = setting(AlertConfig, neutral=True)
@@ -52,23 +57,49 @@ class RecipeConfig(TrainConfig):
 @dataclass
 class ScoredEvalConfig(EvalConfig):
     metrics: list[str] = setting(list, neutral=True)
-    """Built-in names (rouge, bleu, exact_match, accuracy, f1), paths of `evaluate` scripts, or names on the Hub."""
+    """Built-in names (rouge, bleu, exact_match, accuracy, f1, macro_f1), paths of `evaluate` scripts, or Hub names."""
 
 
 C = TypeVar("C", bound=RecipeConfig)
 
 
 def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping[str, Any] | None = None) -> None:
-    """Call `main` with the config that the command line gives. A mistake ends the process with status 2."""
+    """Call `main` with the command line's config, filled from the stored run. A mistake ends it with status 2."""
     with reporting(), time_counts_from_here():
-        config = parse(config_class, sys.argv[1:], defaults or {}, main.__globals__.get("__doc__") or "")
-        resolve_optimizer(config.optim)
-        resolve_schedule(config.schedule)
-        world = join(config.parallel.timeout)
+        line = CommandLine(config_class, sys.argv[1:], defaults or {}, main.__globals__.get("__doc__") or "")
+        given = line.given()
+        if not given.keys() & {"output_dir", "checkpoint.resume"}:
+            _check(line.config())  # The command is whole, so its mistakes need not wait for the other processes.
+        command = Command.of(line.defaults, given)
+        command.code = recipe_code(main)
+        world = join(command["parallel.timeout"])
+        refuse_other_settings(world, command.defaults | command.given, command.code)
+        stored = _find_run(command, given.get("checkpoint.upload", line.defaults.checkpoint.upload), world)
+
+        config = copied(line.config(stored.inherited), stored.settled)
+        config.output_dir = stored.output_dir
+        stored.asked = as_stored(flat(config))
+        _check(config)
         if not (config.preview or config.prepare):
             resolve_precision(config.precision, world)
-        config.output_dir = config.output_dir or f"runs/{Path(sys.argv[0]).stem}-{experiment_hash(config)}"
-        main(config)
+        seeds.reseed(config.seed, world.device)  # For a model or data that the recipe makes itself.
+        with launching(stored):
+            main(config)
+
+
+def _check(config: RecipeConfig) -> None:
+    resolve_optimizer(config.optim)
+    resolve_schedule(config.schedule)
+
+
+def _find_run(command: Command, upload: str | None, world: World) -> Stored:
+    if command["precision"] in (None, "auto"):
+        command.resolved["precision"] = resolve_precision(command["precision"], world)
+
+    def find() -> Stored:
+        return read_stored(command, command["output_dir"] or default_folder(command, Path(sys.argv[0]).stem), upload)
+
+    return world.on_main(find)
 
 
 @contextmanager
@@ -84,7 +115,7 @@ def reporting() -> Iterator[None]:
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command again to carry on from the last checkpoint.", 1)
     except Exception:
-        _fail(traceback.format_exc().rstrip(), 1)
+        _fail(printable(traceback.format_exc().rstrip()), 1)
 
 
 def _fail(message: str, status: int) -> None:
@@ -93,23 +124,3 @@ def _fail(message: str, status: int) -> None:
     else:  # Before the ranks have met they all find the same mistake, and whichever exits first ends the others.
         print(message if is_main() else f"[rank {os.environ['RANK']}] {message}", file=sys.stderr, flush=True)
     sys.exit(status)
-
-
-def experiment_hash(config: Settings) -> str:
-    """Of the settings that shape the result and differ from their defaults, so that a new setting changes no hash."""
-    usual = dict(_defaults(type(config)))
-    shaping = {name: value for name, value, neutral in config.leaves() if not neutral and value != usual[name]}
-    # The order of sources shapes the run, and that of a model's fields or an optimizer's arguments does not.
-    shaping |= {
-        name: sorted(value.items()) for name, value in shaping.items() if name.endswith((".overrides", ".args"))
-    }
-    return fingerprint(repr(sorted(shaping.items())))[:8]
-
-
-def _defaults(cls: type[Settings], prefix: str = "") -> Any:
-    for field in fields(cls):
-        kind = field_types(cls)[field.name]
-        if isinstance(kind, type) and issubclass(kind, Settings):
-            yield from _defaults(kind, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field.default_factory() if callable(field.default_factory) else field.default

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from toolkit.console import count, plural
 from toolkit.core.folder import RunFolder
-from toolkit.core.records import find_record
+from toolkit.core.records import find_record, is_test
 from toolkit.errors import UsageError
 
 
@@ -63,7 +63,9 @@ class Run:
         scored = find_record(folder.metrics, containing=b'"eval/')[0]
         for key in scored:
             if key.startswith("eval/") and key.endswith("/loss") and key.count("/") == 2:
-                lines[key.split("/")[1]] = f"loss {scored[key]:.4f} at step {scored['step']:,}"
+                name = key.split("/")[1]
+                of_step = scored.get("export_step", scored["step"]) if is_test(name) else scored["step"]
+                lines[name] = f"loss {scored[key]:.4f} at step {of_step:,}"
         if state != "finished" and total and "step_seconds" in note:
             lines["time left"] = tqdm.format_interval(max(0, total - step) * note["step_seconds"])
         if last.get("train/skipped") or self.rollbacks:

@@ -7,14 +7,28 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
 from toolkit.errors import UsageError, suggest
+from toolkit.urls import is_url, scrubbed, without_secrets
 
 CONFIG_FORMAT = 1
 CONFIG_HEADER = "# toolkit config format"
+CHANGED_MARK = "# This run changed on its way"
+
+Kind = Literal["experiment", "upkeep", "launch"]
+
+
+class Leaf(NamedTuple):
+    name: str
+    """As its flag has it, such as optim.lr."""
+    value: Any
+    """As it may be stored: plain, and without the secrets of URLs."""
+    kind: Kind
+    given: bool
+    """Whether it was set, as opposed to left at its default."""
 
 
 class SettingError(UsageError):
@@ -25,7 +39,7 @@ class SettingError(UsageError):
         self.name, self.problem = name, problem
 
     def __str__(self) -> str:
-        return f"--{self.name} {self.problem}"
+        return scrubbed(f"--{self.name} {self.problem}")
 
 
 def setting(
@@ -36,12 +50,15 @@ def setting(
     below: float | None = None,
     neutral: bool = False,
     secret: bool = False,
+    per_launch: bool = False,
 ) -> Any:
     """A field of a config, with an optional range. A class as the default stands for a new instance of it.
 
-    A neutral one (length, interval, layout) does not make a run another experiment. A secret is written nowhere.
+    A setting is part of the experiment, unless it is `neutral` (upkeep, such as an interval) or `per_launch` (such as
+    the layout). A resume inherits all but the last kind. A secret is written nowhere.
     """
-    metadata = {"minimum": minimum, "maximum": maximum, "below": below, "neutral": neutral, "secret": secret}
+    kind = "launch" if per_launch else "upkeep" if neutral else None
+    metadata = {"minimum": minimum, "maximum": maximum, "below": below, "kind": kind, "secret": secret}
     if isinstance(default, type):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
@@ -51,15 +68,27 @@ def setting(
 class Settings:
     """A dataclass whose values are converted to their declared types and checked when it is made."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made, names = super().__new__(cls), [field.name for field in dataclasses.fields(cls)]
+        vars(made).update(_given=frozenset([*names[: len(args)], *kwargs]), _derived=frozenset())
+        return made
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if name in own:  # Not the first assignment, which is the constructor's.
+            own.update(_given=own["_given"] | {name}, _derived=own["_derived"] - {name})
+        super().__setattr__(name, value)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             try:
+                plain(getattr(self, field.name))  # Makes its secrets known, before any message could show them.
                 value = convert(getattr(self, field.name), field_types(type(self))[field.name])
                 _check_range(value, field.metadata)
             except SettingError as error:
                 problem = "is not valid." if field.metadata.get("secret") else error.problem
                 raise SettingError(f"{field.name}.{error.name}".rstrip("."), problem) from None
-            setattr(self, field.name, value)
+            vars(self)[field.name] = value
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -73,7 +102,7 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of plain values, as in config.yaml."""
-        return {field.name: _plain(getattr(self, field.name)) for field in self._open_fields()}
+        return {field.name: plain(asked(self, field.name)) for field in self._open_fields()}
 
     def _need(self, met: bool, what: str, *names: str) -> None:
         """Refuse settings that were changed from their defaults and would have no effect."""
@@ -84,14 +113,46 @@ class Settings:
     def _open_fields(self) -> list[dataclasses.Field[Any]]:
         return [field for field in dataclasses.fields(self) if not field.metadata.get("secret")]
 
-    def leaves(self, prefix: str = "", neutral: bool = False) -> Iterator[tuple[str, Any, bool]]:
-        """Each setting as (dotted name, plain value, whether it is neutral)."""
+    def leaves(self, prefix: str = "", kind: Kind = "experiment") -> Iterator[Leaf]:
+        """Each setting, those of the sections included. One that declares no kind has its section's."""
         for field in self._open_fields():
-            value, aside = getattr(self, field.name), neutral or field.metadata.get("neutral", False)
+            value, own = asked(self, field.name), field.metadata.get("kind") or kind
             if isinstance(value, Settings):
-                yield from value.leaves(f"{prefix}{field.name}.", aside)
+                yield from value.leaves(f"{prefix}{field.name}.", own)
             else:
-                yield prefix + field.name, _plain(value), aside
+                yield Leaf(prefix + field.name, plain(value), own, field.name in vars(self)["_given"])
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def flat(settings: Settings) -> dict[str, Any]:
+    return {leaf.name: leaf.value for leaf in settings.leaves()}
+
+
+def derive(settings: Settings, name: str, value: Any) -> None:
+    """Give a field that is 0 a value that follows from the data. It is stored as 0, so each launch finds it anew."""
+    own = vars(settings)
+    own.update({name: value, "_derived": own["_derived"] | {name}})
+
+
+def asked(settings: Settings, name: str) -> Any:
+    """A field's value; 0 if it was derived."""
+    return 0 if name in vars(settings)["_derived"] else getattr(settings, name)
+
+
+def copied(settings: S, values: Mapping[str, Any] | None = None) -> S:
+    """A checked copy, which remembers what was given. `values`, by dotted name, replace others and do not count."""
+    changes = {}
+    for name, value in merge({}, values or {}, field_types(type(settings))).items():
+        section = getattr(settings, name)
+        try:
+            changes[name] = copied(section, value) if isinstance(section, Settings) else value
+        except SettingError as error:
+            raise SettingError(f"{name}.{error.name}", error.problem) from None
+    made = dataclasses.replace(settings, **changes)
+    vars(made).update({name: vars(settings)[name] for name in ("_given", "_derived")})
+    return made
 
 
 field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
@@ -173,7 +234,7 @@ def _convert(value: Any, kind: Any) -> Any:
         return {convert(key, key_kind): convert(item, value_kind) for key, item in value.items()}
     elif isinstance(kind, type) and issubclass(kind, Settings):
         if isinstance(value, kind):
-            return dataclasses.replace(value)
+            return copied(value)
         if value is None or isinstance(value, Mapping):
             return kind.from_dict(value or {})
     raise TypeError
@@ -190,11 +251,15 @@ def _check_range(value: Any, limits: Mapping[str, Any]) -> None:
         raise SettingError("", f"must be below {limits['below']}, not {value}.")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.to_dict()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and is_url(value):
+        return without_secrets(value)
     return value if isinstance(value, str | int | float | NoneType) else f"<{type(value).__name__}>"

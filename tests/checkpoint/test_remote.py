@@ -89,3 +89,9 @@ def test_a_store_that_stays_down_is_loud_and_is_caught_up_later(tmp_path, s3, ur
 def test_a_wrong_url_is_refused_before_training(tmp_path):
     with pytest.raises(UsageError, match="--checkpoint.upload"):
         run(tmp_path, "s4://bucket/run")
+
+
+def test_a_mistyped_bucket_is_not_created(tmp_path, s3):
+    with pytest.raises(UsageError, match="cannot be written"):
+        run(tmp_path / "run", "s3://bukcet/run")
+    assert not s3.exists("bukcet") and not (tmp_path / "run").exists()

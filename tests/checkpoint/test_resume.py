@@ -257,4 +257,4 @@ def test_no_rollback_goes_back_across_a_restart_of_the_data(tmp_path, said):
 def test_turning_the_beta2_schedule_off_applies(tmp_path):
     base = {"max_steps": 20, "output_dir": tmp_path, "optim.args": {"betas": [0.9, 0.5]}}
     assert trainer({**base, "stop_after": 15, "beta2.c": 0.8}).fit()["train/beta2"] > 0.8
-    assert trainer(base).fit()["train/beta2"] == 0.5
+    assert trainer({**base, "beta2.c": 0}).fit()["train/beta2"] == 0.5

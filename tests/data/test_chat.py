@@ -135,8 +135,8 @@ def test_a_base_model_gets_one_bos_and_keeps_eos_as_a_target(tmp_path):
 
 def test_cut_empty_and_special_rows_are_counted(tmp_path, said):
     rows = [chat("q", "a" * 50), chat("q" * 50, "a"), chat("q", " "), chat("<|im_end|>", "x<|im_end|>y")]
-    found = encode(tmp_path, [{"messages": messages} for messages in rows], seq_len=40)
-    assert [len(ids) for ids, _ in found] == [41, 25] and found[1][1] == ["x<|im_end|>y<|im_end|>"]
+    found = encode(tmp_path, [{"messages": messages} for messages in rows], seq_len=45)
+    assert [len(ids) for ids, _ in found] == [46, 43] and found[1][1] == ["x<|im_end|>y<|im_end|>"]
     for count in (
         "1 of 2 examples are cut",
         "1 example with no target",

@@ -16,7 +16,7 @@ from tests.support import TINY, prose, records
 from toolkit import UsageError
 from toolkit.core.batches import Splitter
 from toolkit.core.order import Epochs
-from toolkit.data import Corpus, DataConfig, cache, documents, stream
+from toolkit.data import Corpus, DataConfig, documents, stream, tokens
 from toolkit.data.mixture import deal, dealt
 from toolkit.data.rows import IGNORE, PackedRows, Span, WindowRows
 from toolkit.data.shards import FileShard
@@ -45,7 +45,7 @@ def test_every_target_appears_once_per_epoch():
     rng = random.Random(0)
     for _ in range(150):
         span, expected = numbered([rng.randint(2, 25) for _ in range(rng.randint(2, 12))])
-        train, held = span.split(rng.randint(2, span.end // 2))
+        train, held = span.split(span.end - rng.randint(2, span.end // 2))
         seq_len, size, ranks = rng.randint(1, 12), rng.randint(1, 9), rng.randint(1, 5)
         data = PackedRows(train, seq_len)
         order, cursor, micro = (
@@ -109,20 +109,20 @@ def test_a_long_document_in_parts_equals_the_tokenizers_own_encoding(tmp_path, k
     monkeypatch.setattr("toolkit.data.formats.BLOCK", 1000)
     tokenizer, text = trained(kind), prose(9000, seed=1) + "lazy" * 900 + " " * 2000 + prose(500)
     (tmp_path / "a.txt").write_text(text)
-    tokens = Corpus(DataConfig(train=tmp_path / "a.txt")).prepare(tokenizer).train.parts[0].span.tokens
-    assert tokens.ids.tolist() == tokenizer(text)["input_ids"] + [1] * (kind == "sentencepiece")
-    assert tokens.starts.tolist() == [0]
+    stored = Corpus(DataConfig(train=tmp_path / "a.txt", holdout=0)).prepare(tokenizer).train.parts[0].span.tokens
+    assert stored.ids.tolist() == tokenizer(text)["input_ids"] + [1] * (kind == "sentencepiece")
+    assert stored.starts.tolist() == [0]
 
 
 def build(path, folder, die=False):
     if die:
         documents.Encoder.encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-    original = cache._build
-    cache._build = lambda *args: (print(file=(folder.parent / "builds").open("a")), original(*args))[1]
+    original = tokens._build
+    tokens._build = lambda *args: (print(file=(folder.parent / "builds").open("a")), original(*args))[1]
     try:
         return Corpus(DataConfig(train=path, cache_dir=folder)).prepare(BYTES).train
     finally:
-        cache._build = original
+        tokens._build = original
 
 
 def test_the_cache_is_built_once_and_follows_the_content(tmp_path):
@@ -143,7 +143,7 @@ def test_the_cache_is_built_once_and_follows_the_content(tmp_path):
     first = build(path, folder)
     moved = path.rename(tmp_path / "b.txt")
     assert build(moved, folder).identity == first.identity and builds() == 2
-    os.truncate(next(folder.glob("tokens/*/tokens.bin")), 10)
+    os.truncate(next(folder.glob("tokens/*/train-tokens.bin")), 10)
     assert build(moved, folder).identity == first.identity and builds() == 3
     moved.write_text(prose(200_000).replace("fox", "box", 1))
     assert build(moved, folder).identity != first.identity and builds() == 4

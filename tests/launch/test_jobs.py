@@ -119,6 +119,20 @@ def test_nodes_that_do_not_share_the_folder_are_caught(tmp_path):
     assert not list(tmp_path.glob("*/run/[!.]*"))
 
 
+def test_ranks_that_were_given_different_things_are_refused_by_name(tmp_path):
+    output = finish(start_launcher("cpu_ddp", ROOT / "tests/scripts/disagreeing.py", cwd=tmp_path), succeeds=False)
+    for case, cause in {
+        "flags": "optim.lr is 1.1 there and 0.1 on rank 0",
+        "data": "the training data's",
+        "scored": "the validation set is",
+        "resumed": "the training data's",
+    }.items():
+        (line,) = [line for line in output.splitlines() if line.startswith(f"{case}: ")]
+        assert "Rank 1 on" in line and cause in line
+    assert "batch_size is 9 there and 8 on rank 0" in output and "the recipe ran" not in output
+    assert [path.name for path in tmp_path.iterdir()] == ["resumed"] and records(tmp_path / "resumed")[-1]["step"] == 2
+
+
 def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(

@@ -4,25 +4,28 @@ import time
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import TINY, prose, records, rows, trainer
 from toolkit import UsageError, record
-from toolkit.cli import main as toolkit
 from toolkit.data import Corpus
 
 TEXT = f"{TINY} --data.train prose.txt"
 
 
 @pytest.mark.parametrize("how", ["--checkpoint.restart_data", "--checkpoint.weights_only", "--eval.only"])
-def test_weights_are_not_loaded_under_other_token_ids(recipe, capsys, how):
+def test_weights_keep_their_tokenizer_and_refuse_another(recipe, capsys, how):
     Path("other.txt").write_text(prose(3000).upper())
     flags = f"{TEXT} --model.tokenizer bpe --model.overrides.vocab_size 270 --max_steps 2"
-    assert recipe(f"{flags} --stop_after 1 --output_dir run") == 0
+    assert recipe(f"{flags} --output_dir run --checkpoint.every 1") == 0
+    assert recipe(f"{flags} --data.train other.txt --output_dir other") == 0
     flags += f" --data.train other.txt --checkpoint.resume run/checkpoints/step-00000001 {how} --output_dir branch"
-    assert recipe(flags) == 2 and "tokenizer was" in capsys.readouterr().err
-    toolkit(["export", "run/checkpoints/step-00000001", "kept"])
-    assert recipe(f"{flags} --model.tokenizer kept") == 0
+    assert recipe(f"{flags} --model.tokenizer other/model") == 2 and "tokenizer was" in capsys.readouterr().err
+    assert recipe(flags) == 0
+    if how != "--eval.only":
+        vocabularies = [AutoTokenizer.from_pretrained(f"{run}/model").get_vocab() for run in ("run", "branch", "other")]
+        assert vocabularies[0] == vocabularies[1] != vocabularies[2]
 
 
 def test_classes_keep_their_order(recipe, capsys):
@@ -61,9 +64,9 @@ def test_another_experiment_is_refused_the_same_upload(recipe, capsys, tmp_path)
 def test_what_no_longer_holds_is_said(recipe, said):
     flags = f"{TEXT} --output_dir run --checkpoint.best loss"
     assert recipe(f"{flags} --max_steps 1") == recipe(f"{flags} --max_steps 1 --data.test prose.txt") == 0
-    assert "whatever has changed since: data.test was None" in said() and "anew" not in said()
+    assert "test at step 1: loss" in said() and "scored again" not in said()
     assert recipe(f"{flags} --max_steps 1000 --stop_after 1 --eval.max_rows 2") == 0
-    assert "The warm-up stays at 0 updates" in said() and "the search for the best starts anew" in said()
+    assert "The warm-up stays at 0 updates" in said() and "of step 1, were scored again" in said()
 
 
 def test_the_time_limit_counts_preparation(recipe, monkeypatch):

@@ -48,7 +48,10 @@ def distill(recipe, monkeypatch):
 
 
 def last(run):
-    return {key: records(run)[-1][key] for key in KEYS}
+    """A cache of the top tokens reports a bound of the divergence, under a name of its own."""
+    record = records(run)[-1]
+    is_cut = run in ("a", "b") or Path(f"{run}-cache").exists()
+    return {key: record[key.replace("/divergence", "/top_k_divergence") if is_cut else key] for key in KEYS}
 
 
 @pytest.mark.parametrize(("config", "cached"), [("cpu_ddp", False), ("cpu_fsdp", False), ("cpu_fsdp", True)])
@@ -152,5 +155,5 @@ def test_a_cache_refuses_what_it_was_not_made_for(distill, capsys):
     }
     for mistake, message in mistakes.items():
         assert distill(f"{flags} {mistake}") == 2 and message in capsys.readouterr().err
-    Path("cache/teacher.json").write_text('{"format": 2}')
-    assert distill(flags) == 2 and "format 2" in capsys.readouterr().err
+    Path("cache/teacher.json").write_text('{"format": 3}')
+    assert distill(flags) == 2 and "format 3" in capsys.readouterr().err

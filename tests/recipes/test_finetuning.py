@@ -148,7 +148,8 @@ def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path,
     )
 
     best = max(
-        (each for each in log if "eval/validation/rougeL" in each), key=lambda each: each["eval/validation/rougeL"]
+        (each for each in log if "eval/validation/rougeL" in each),
+        key=lambda each: (each["eval/validation/rougeL"], -each["eval/validation/loss"]),
     )
     exported = transformers.AutoModelForSeq2SeqLM.from_pretrained("run/model")
     texts = [text.strip() for text in tokenizer.batch_decode(exported.generate(**inputs), skip_special_tokens=True)]
@@ -219,12 +220,12 @@ def test_classification_keeps_its_labels_and_scores_alike_on_two_ranks(recipe, t
 
     save_model("headed", "bert", "SequenceClassification", id2label={0: "odd", 1: "GOOD", 2: "bad"})
     write_lines(
-        "pairs.jsonl", [{"premise": "a", "hypothesis": "b", "label": label} for label in ("bad", 1, "good", 0.0)]
+        "pairs.jsonl", [{"premise": f"{label}", "hypothesis": "b", "label": label} for label in ("bad", 1, "good", 0.0)]
     )
     assert recipe(f"{QUICK} --model.name headed --data.train pairs.jsonl --output_dir kept", "classify") == 0
     assert transformers.AutoConfig.from_pretrained("kept/model").id2label == {0: "odd", 1: "GOOD", 2: "bad"}
     assert "odd (1), GOOD (2), bad (1)" in capsys.readouterr().out
-    write_lines("other.jsonl", [{"text": "a", "label": label} for label in (10, 2, 2)])
+    write_lines("other.jsonl", [{"text": "a" * n, "label": label} for n, label in enumerate((10, 2, 2), 1)])
     assert (
         recipe(f"{QUICK} --model.name headed --data.train other.jsonl", "classify") == 2
         and "--data.labels" in capsys.readouterr().err

@@ -3,13 +3,15 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 import yaml
 from safetensors.torch import load_file
 
-from tests.support import contents, flat, records
+from tests.recipes.support import read_lines
+from tests.support import contents, records
 from toolkit.checkpoint.contents import Saved
 from toolkit.cli import main as toolkit
 from toolkit.tasks.teacher_cache import TeacherCache
@@ -17,7 +19,11 @@ from toolkit.tasks.teacher_cache import TeacherCache
 RECIPES = {"stream": "pretrain", "lora": "finetune", "cached": "distill"}
 HERE = Path(__file__).parent
 RUNS = yaml.safe_load((HERE / "format-1/runs.yaml").read_bytes())
-MENDED = ()  # Their training read tokens that are now read otherwise.
+MENDED = (
+    "cut targets",
+    "spelt tokens",
+    "cached spelt tokens",
+)  # Their training read tokens that are now read otherwise.
 
 
 @pytest.fixture(autouse=True)
@@ -26,17 +32,16 @@ def _stored(tmp_path):
 
 
 @pytest.mark.parametrize(("run", "name"), RECIPES.items())
-def test_a_stored_run_carries_on_to_where_a_new_one_ends(recipe, monkeypatch, run, name):
+def test_a_stored_config_carries_its_run_on_to_where_the_release_did(recipe, monkeypatch, run, name):
     cache, before = contents("teacher-cache"), records(run)
-    flags = f"--config {run}/config.yaml --stop_after null"
-    assert recipe(f"{flags} --output_dir new" + " --teacher.cache new-cache" * (run == "cached"), name) == 0
     monkeypatch.delattr(TeacherCache, "_load")
-    assert recipe(flags, name) == 0
+    assert recipe(f"--config {run}/config.yaml --stop_after null", name) == 0
     assert records(run)[:2] == before and contents("teacher-cache") == cache
     for key in ("step", "train/loss", "train/tokens"):
-        assert [each[key] for each in records(run)] == pytest.approx([each[key] for each in records("new")], rel=1e-4)
-    exported = (transformers.AutoModelForCausalLM.from_pretrained(f"{each}/model") for each in (run, "new"))
-    torch.testing.assert_close(*map(flat, exported), rtol=0, atol=1e-4)
+        expected = [each[key] for each in read_lines(f"ends/{run}.jsonl")]
+        assert [each[key] for each in records(run)] == pytest.approx(expected, rel=1e-4)
+    exported = load_file(f"{run}/model/model.safetensors")
+    torch.testing.assert_close(exported, load_file(f"ends/{run}.safetensors"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("recipes", [HERE / "recipes", HERE.parent.parent / "recipes"], ids=["released", "current"])
@@ -55,6 +60,73 @@ def test_the_same_command_finds_its_run_and_ends_where_the_release_did(recipe, m
         reached = {name: weights.read(name) for name in weights.names()}
         torch.testing.assert_close(reached, load_file(f"ends/{folder.name}.safetensors"), rtol=0, atol=1e-5)
         assert records(folder)[-1]["eval/validation/loss"] == pytest.approx(run["validation loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("title", "message"),
+    [
+        ("bpe", "tokenizer was learnt from its held-out text too, which flatters"),
+        ("streamed bpe", "tokenizer was learnt from its held-out text too, which flatters"),
+        ("copies", "held out by this run are trained on too, which flatters"),
+        ("spelt tokens", "were misread, and now give other tokens"),
+        ("cut targets", "were misread, and now give other tokens"),
+        ("holdout", ""),
+    ],
+)
+def test_a_run_says_what_was_wrong_with_it(recipe, said, title, message):
+    assert recipe(f"--output_dir {RUNS[title]['folder']}", RUNS[title]["recipe"]) == 0
+    assert message in said() and bool(message) == ("flatters" in said() or "misread" in said())
+
+
+@pytest.mark.parametrize(("title", "file"), [("holdout", "labelled.jsonl"), ("spelt tokens", "spelt.jsonl")])
+def test_changed_data_is_still_refused_and_cannot_be_held_out_anew(recipe, capsys, title, file):
+    Path(file).write_text(Path(file).read_text().partition("\n")[2])
+    flags, name = f"--output_dir {RUNS[title]['folder']} --checkpoint.best null", RUNS[title]["recipe"]
+    assert recipe(flags, name) == 2 and "other data" in capsys.readouterr().err
+    assert recipe(f"{flags} --checkpoint.restart_data", name) == 2 and "may have been" in capsys.readouterr().err
+    assert recipe(f"{flags} --checkpoint.restart_data --data.holdout 0", name) == 0
+
+
+@pytest.mark.parametrize(
+    ("cache", "data"),
+    [
+        ("chats-cache", "--data.train chats.jsonl --data.chat_template chatml.jinja"),
+        ("teacher-cache", "--data.train text.txt --data.seq_len 16"),
+    ],
+)
+def test_a_new_student_learns_from_an_old_cache_without_its_teacher(recipe, cache, data):
+    before = contents(cache)
+    shutil.move("base", "student")
+    for _ in range(2):
+        flags = f"--model.name student --teacher.cache {cache} {data} --max_steps 2 --stop_after 1 --output_dir new"
+        assert recipe(f"{flags} --workers 0", "distill") == 0
+    scores = records("new")[-1]  # The student is the teacher, two tiny steps on.
+    assert scores["eval/validation/teacher_perplexity"] == pytest.approx(scores["eval/validation/perplexity"], rel=0.01)
+    assert contents(cache) == before
+
+
+def test_misread_rows_are_scored_again_beside_the_old_ones(recipe):
+    before, flags = contents("spelt-cache"), f"{RUNS['cached spelt tokens']['flags']} --max_steps 10"
+    assert recipe(f"{flags} --output_dir old", "distill") == 0
+    assert recipe(f"{flags} --teacher.cache fresh --output_dir new", "distill") == 0
+    assert before.items() <= contents("spelt-cache").items()
+    assert sum(len(np.load(path)) - 1 for path in Path("spelt-cache").glob("*/ends.npy")) == 20 + 4
+    losses = [[each["train/kd_loss"] for each in records(run)] for run in ("old", "new")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3, abs=1e-6)
+
+
+def test_a_finished_run_keeps_its_export_until_it_is_extended(recipe, capsys):
+    exported, loss = contents("finished/model"), records("finished")[0]["eval/validation/loss"]
+    Path("finished/model/notes.md").write_text("mine")
+    assert recipe("--output_dir finished") == 0 and exported.items() < contents("finished/model").items()
+    shutil.copytree("finished", "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    for run in ("finished", "bare"):
+        capsys.readouterr()
+        assert recipe(f"--output_dir {run} --eval.only") == 0
+        assert f"at step 1: loss {loss:.4f}" in capsys.readouterr().out
+    assert recipe("--output_dir finished --max_steps 6 --checkpoint.export last") == 0
+    assert {path.name for path in Path("finished/exports/step-00000001").iterdir()} == {p.name for p in exported}
+    assert Path("finished/model/notes.md").read_text() == "mine"
 
 
 def test_the_commands_read_a_stored_run(tmp_path, capsys):

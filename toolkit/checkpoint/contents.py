@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from toolkit import migration
 from toolkit.checkpoint import values
+from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, Shard, Staging
 
 STATE = "state.json"
@@ -78,11 +80,15 @@ class Saved:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._document = json.loads((folder / STATE).read_bytes())
-        self.weights = Reader(folder, "weights")
+
+    @cached_property
+    def weights(self) -> Reader:
+        return Reader(self.folder, "weights")
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        return values.decode(self._document["run"], Reader(self.folder, "state").read)
+        read = Reader(self.folder, "state").read
+        return migration.run_state(values.decode(self._document["run"], read), read_manifest(self.folder).format)
 
     def mismatch(self, model: nn.Module) -> str | None:
         """The first difference between the saved weights and the model's, in names or shapes."""

@@ -11,6 +11,8 @@ from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store
 from toolkit.console import log
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import file_system, sync
+from toolkit.settings import CONFIG_HEADER
+from toolkit.urls import without_secrets
 
 T = TypeVar("T")
 
@@ -20,11 +22,11 @@ _COMPANIONS = ("config.yaml", "metrics.jsonl")
 
 class Remote:
     def __init__(self, url: str, store: Store) -> None:
-        self.url, self.store = url, store
+        self.url, self.store = without_secrets(url), store
         try:
             self.fs, self.root = file_system(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise UsageError(f"--checkpoint.upload {url} cannot be opened: {error}") from None
+            raise UsageError(f"--checkpoint.upload {self.url} cannot be opened: {error}") from None
         self.root = self.root.rstrip("/")
 
     def _path(self, *names: str) -> str:
@@ -38,21 +40,35 @@ class Remote:
                 raise
             except Exception as error:  # Each store's client has errors of its own.
                 if pause is None:
-                    raise TrainingError(f"{self.url} failed {len(PAUSES) + 1} times: {error!r}.") from error
+                    raise TrainingError(f"{self.url} failed {len(PAUSES) + 1} times: {error!r}.") from None
                 log.warning("%s failed (%r). Trying again in %g s.", self.url, error, pause)
                 time.sleep(pause)
         raise AssertionError
 
-    def check_writable(self) -> None:
-        probe = f"{self.root}/.toolkit-probe"
+    def check(self) -> None:
+        """Refuse a place that cannot be written, or where an upload would replace files of someone else's."""
+        probe, config = f"{self.root}/.toolkit-probe", f"{self.root}/config.yaml"
         try:
-            self.fs.makedirs(self.root, exist_ok=True)
-            self.fs.pipe_file(probe, b"")
-            self.fs.rm_file(probe)
+            taken = [name for name in _COMPANIONS if self.fs.exists(f"{self.root}/{name}")]
+            ours = "config.yaml" in taken and self.fs.cat_file(config).startswith(CONFIG_HEADER.encode())
+            ours = ours and self.fs.exists(self._path())
+            if ours or not taken:
+                self._make_folder(self.root)
+                self.fs.pipe_file(probe, b"")
+                self.fs.rm_file(probe)
         except Exception as error:
             raise UsageError(
                 f"--checkpoint.upload {self.url} cannot be written: {error!r}. Check the URL and the credentials."
             ) from None
+        if taken and not ours:
+            raise UsageError(
+                f"--checkpoint.upload {self.url} already holds {' and '.join(taken)}, which no upload wrote. "
+                "Nothing was changed. Name a new folder."
+            )
+
+    def _make_folder(self, path: str) -> None:
+        if path.startswith("/"):  # Any other starts with a bucket, which needs no folders and which this would create.
+            self.fs.makedirs(path, exist_ok=True)
 
     def manifests(self) -> list[Manifest]:
         """Those of the complete checkpoints, oldest first."""
@@ -72,7 +88,7 @@ class Remote:
         return found
 
     def upload(self, manifest: Manifest) -> None:
-        self._retrying(self.fs.makedirs, self._path(manifest.name), exist_ok=True)
+        self._retrying(self._make_folder, self._path(manifest.name))
         self._delete(manifest.name, MANIFEST)  # An earlier checkpoint of this step must not vouch for the new files.
         for name in manifest.files:
             source = self.store.path(manifest.step) / name
@@ -91,14 +107,21 @@ class Remote:
         draft = self.store.draft(manifest.step)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        wanted = {self._path(manifest.name, name): draft / name for name in manifest.files}
+        self.fetch(manifest, draft)
         if manifest.step > max((local.step for local in self.store.manifests()), default=-1):
-            wanted[f"{self.root}/metrics.jsonl"] = self.store.root.parent / "metrics.jsonl"
-        for source, target in wanted.items():
-            if self._retrying(self.fs.exists, source):
-                self._retrying(self.fs.get_file, source, str(target))
-                sync(target)
+            self._get(f"{self.root}/metrics.jsonl", self.store.root.parent / "metrics.jsonl")
         return self.store.commit(manifest)
+
+    def fetch(self, manifest: Manifest, folder: Path, prefix: str = "") -> None:
+        """Copy those of a checkpoint's files that start with `prefix`."""
+        for name in manifest.files:
+            if name.startswith(prefix):
+                self._get(self._path(manifest.name, name), folder / name)
+
+    def _get(self, source: str, target: Path) -> None:
+        if self._retrying(self.fs.exists, source):
+            self._retrying(self.fs.get_file, source, str(target))
+            sync(target)
 
     def prune(self, surplus: Surplus) -> None:
         for manifest in surplus.remove:

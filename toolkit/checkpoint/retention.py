@@ -33,11 +33,11 @@ class CheckpointConfig(Settings):
     """Write while training goes on, from a copy in host memory."""
     upload: str | None = setting(None, neutral=True)
     """An fsspec URL, such as s3://bucket/run, that checkpoints are copied to and resumed from."""
-    resume: str | None = None
+    resume: str | None = setting(None, per_launch=True)
     """A chosen checkpoint's folder to branch from into a new output_dir, or with --eval.only to score."""
-    weights_only: bool = False
+    weights_only: bool = setting(False, per_launch=True)
     """Take only the weights from --checkpoint.resume, and start at step 1 with a new optimizer."""
-    restart_data: bool = setting(False, neutral=True)
+    restart_data: bool = setting(False, per_launch=True)
     """Accept other data or another seed: keep weights, optimizer and step, and start the data from its beginning."""
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, seal, sha256, sync, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 NAME = re.compile(r"step-\d{8,}")
 
@@ -32,6 +33,7 @@ class Manifest:
     rollbacks: int = 0
     """How many the run had made when this was saved."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    format: int = FORMAT
 
     @property
     def name(self) -> str:
@@ -39,10 +41,11 @@ class Manifest:
 
     def to_json(self) -> str:
         body = asdict(self)
-        return json.dumps({"format": FORMAT, **body, "checksum": fingerprint(body)}, indent=1)
+        return json.dumps({"format": body.pop("format"), **body, "checksum": fingerprint(body)}, indent=1)
 
     @classmethod
-    def from_json(cls, text: bytes, where: object) -> "Manifest":
+    def from_json(cls, text: bytes, where: str) -> "Manifest":
+        """`where` is the path or URL of its folder."""
         try:
             body = json.loads(text)
             version = int(body.pop("format"))
@@ -55,7 +58,13 @@ class Manifest:
             )
         if body.pop("checksum", None) != fingerprint(body):
             raise Damaged(f"{MANIFEST} does not match its checksum")
-        return cls(**body)
+        manifest = cls(**body, format=version)
+        # These names are deleted and written, and whoever can write a manifest can also give it a checksum.
+        if outside := [name for name in manifest.files if name in ("", ".", "..") or re.search(r"[/\\]", name)]:
+            raise Damaged(f"{MANIFEST} names {outside[0]!r}, which is outside its checkpoint")
+        if NAME.fullmatch(folder := where.rpartition("/")[2]) and folder != manifest.name:
+            raise Damaged(f"{MANIFEST} is that of step {manifest.step}")
+        return manifest
 
     def without_optimizer(self) -> "Manifest":
         kept = {name: entry for name, entry in self.files.items() if not name.startswith("optimizer-")}
@@ -70,15 +79,15 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        return Manifest.from_json((folder / MANIFEST).read_bytes(), folder)
+        return Manifest.from_json((folder / MANIFEST).read_bytes(), str(folder))
     except (FileNotFoundError, NotADirectoryError):
         raise Damaged(f"{MANIFEST} is missing") from None
 
 
-def damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
-    """What is wrong with a checkpoint, if anything. Ranks share the work by each checking one part of the files."""
+def damage(folder: Path, part: int = 0, parts: int = 1, prefix: str = "") -> str | None:
+    """What is wrong with the files that start with `prefix`, if anything. Ranks each check one part of them."""
     try:
-        files = sorted(read_manifest(folder).files.items())
+        files = sorted(each for each in read_manifest(folder).files.items() if each[0].startswith(prefix))
     except Damaged as error:
         return str(error)
     for name, entry in files[part::parts]:
@@ -136,7 +145,7 @@ class Store:
         self._empty(self.path(manifest.step).rename(self.root / f".{manifest.name}.pruned"))
 
     def _empty(self, folder: Path) -> None:
-        if (folder / MANIFEST).exists():
+        with suppress(Damaged):
             for name in (*read_manifest(folder).files, MANIFEST):
                 (folder / name).unlink(missing_ok=True)
         for leftover in folder.glob("optimizer-*.safetensors"):

@@ -95,7 +95,9 @@ class Feed:
         shuffle: bool,
         workers: int,
         limit: int | None = None,
+        resumable: bool = True,
     ) -> None:
+        self._checks_order = resumable and not hasattr(data, "identity")  # Data with an identity vouches for its order.
         self.data, self.weigh, self.layout = data, weigh, layout
         self.sizes, self.workers, self.limit, self.seed = sizes, workers, limit, seed
         self.length = indexed_length(data)
@@ -193,7 +195,8 @@ class Feed:
     def _streamed(self) -> Generator[Share, None, None]:
         """The main process reads and deals the rows out, so no two ranks can disagree on them or on their end."""
         world, splitter = self.layout.world, self.splitter
-        steps = iterables.read_steps(self.data, self.sizes, self.step + 1, self.cursor, self.seed, self.limit)
+        reader = iterables.Reader(self.data, self.start.get("state"), self.seed, self.limit, self._checks_order)
+        steps = reader.steps(self.sizes, self.step + 1, self.cursor)
         for step in count(self.step + 1):
             hands, own = None, None
             if world.is_main:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from toolkit.console import log
-from toolkit.core.batches import indexed_length
 from toolkit.core.evaluation import Evaluator
 from toolkit.errors import UsageError, suggest
+from toolkit.files import fingerprint
 
 if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig
@@ -18,14 +18,16 @@ _HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match")
 
 class Best:
     score: float | None
+    loss: float | None
+    """Of the same evaluation. It decides between equal scores."""
     step: int | None
     stale: int
     """Evaluations since."""
 
     def __init__(self, config: "TrainConfig", evaluator: Evaluator) -> None:
-        self.patience = config.eval.patience
+        self.patience, self._evaluator = config.eval.patience, evaluator
         self.key: str | None = None
-        self.sign, self._basis = 1, ""
+        self.sign, self.set = 1, ""
         self.load_state_dict({})
         name = config.checkpoint.best or ("loss" if self.patience else None)
         if name is None or config.eval.only:
@@ -44,33 +46,40 @@ class Best:
         if not (mode := config.checkpoint.best_mode or usual):
             raise UsageError(f"Which way is better for {self.key}? Say so with --checkpoint.best_mode min or max.")
         self.sign = 1 if mode == "min" else -1
-        data = next(data for each, data in evaluator.sets.items() if self.key.startswith(f"eval/{each}/"))
-        self._basis = f"{data.summary() if hasattr(data, 'summary') else indexed_length(data)}; {config.eval.max_rows}"
+        self.set = next(each for each in evaluator.sets if self.key.startswith(f"eval/{each}/"))
+
+    @cached_property
+    def basis(self) -> str:
+        """All that the score depends on, besides the weights. Every rank must ask together."""
+        return fingerprint(self.key, self.sign, self._evaluator.basis(self.set)) if self.key else ""
 
     def update(self, step: int, scores: Mapping[str, float]) -> bool:
         """Take an evaluation into account. Returns whether it is the new best."""
         if self.key is None or self.key not in scores:
             return False
-        score = scores[self.key]
-        better = math.isfinite(score) and (self.score is None or self.sign * score < self.sign * self.score)
+        score, loss = scores[self.key], scores[f"eval/{self.set}/loss"]
+        better = math.isfinite(score)
+        if better and self.score is not None:
+            better = (self.sign * score, loss) < (self.sign * self.score, self.loss)
         self.stale = 0 if better else self.stale + 1
         if better:
-            self.score, self.step = score, step
+            self.score, self.loss, self.step = score, loss, step
         return better
+
+    def rescored(self, state: Mapping[str, Any], scores: Mapping[str, float]) -> dict[str, Any]:
+        """A saved state, with the scores that its best weights get today."""
+        score = scores[self.key or ""]
+        return {**state, "score": score if math.isfinite(score) else None, "loss": scores[f"eval/{self.set}/loss"]}
 
     @property
     def out_of_patience(self) -> bool:
         return 0 < self.patience <= self.stale
 
     def state_dict(self) -> dict[str, Any]:
-        measure = {"key": self.key, "sign": self.sign, "basis": self._basis}
-        return {**measure, "score": self.score, "step": self.step, "stale": self.stale}
+        found = {"score": self.score, "loss": self.loss, "step": self.step, "stale": self.stale}
+        return {"key": self.key, "basis": self.basis, **found}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if (state.get("key"), state.get("sign"), state.get("basis")) != (self.key, self.sign, self._basis):
-            if self.key and state.get("score") is not None:
-                log.warning("The metric or its evaluation set has changed, so the search for the best starts anew.")
-            state = {}
-        self.score = state.get("score")
-        self.step = state.get("step")
+        state = state if self.key else {}
+        self.score, self.loss, self.step = state.get("score"), state.get("loss"), state.get("step")
         self.stale = state.get("stale", 0)

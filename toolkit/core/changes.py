@@ -11,10 +11,17 @@ from torch.utils._pytree import tree_leaves
 from toolkit.checkpoint.contents import Saved
 from toolkit.core.batches import Feed
 from toolkit.core.config import TrainConfig
+from toolkit.core.digests import sample_digest
+from toolkit.core.order import Cursor
+from toolkit.core.plan import Plan
 from toolkit.errors import UsageError
+from toolkit.runtime.record import as_stored
 
 # These say how one launch goes, and are expected to differ from the last one's.
 _UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume")
+# A finished run may be given these anew: they only say where something is, which is known by its content, or what
+# becomes of the result.
+_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "checkpoint.", "max_steps", "epochs")
 
 
 def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:
@@ -28,6 +35,7 @@ def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:
             elif isinstance(leaf, str | int):
                 digest.update(repr(leaf).encode())
         identity["first and last row"] = digest.hexdigest()[:12]
+        identity["a sample of rows"] = sample_digest(feed.data, feed.length)
     return identity
 
 
@@ -39,7 +47,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     aside = (*_UNREMARKABLE, *["micro_batch_size"] * (now["micro_batch_size"] == "auto"))
-    return differences(before, {name: value for name, value in now.items() if name not in aside})
+    return differences(as_stored(before), as_stored({name: now[name] for name in now if name not in aside}))
 
 
 def refuse_other_weights(saved: Saved, model: Any, meaning: Mapping[str, Any]) -> None:
@@ -50,23 +58,36 @@ def refuse_other_weights(saved: Saved, model: Any, meaning: Mapping[str, Any]) -
             "them), or start a new run in another --output_dir. --checkpoint.weights_only needs the same shapes too."
         )
     if found := differences(saved.state.get("meaning", {}), meaning):
-        hint = " The bpe tokenizer changes with the data: to keep it, `toolkit export` it and give --model.tokenizer."
+        hint = " To get that tokenizer, `toolkit export` the checkpoint and give the folder as --model.tokenizer."
         raise UsageError(
             f"The weights in {saved.folder} are for another model ({'; '.join(found)}). Undo that change."
             + hint * found[0].startswith("tokenizer")
         )
 
 
-def refuse_shared_upload(saved: Saved, config: TrainConfig) -> None:
-    """A new experiment gets a new folder, where it would download, continue and prune the run at the same URL."""
-    before, upload = saved.state["settings"], config.checkpoint.upload
-    if upload and before["checkpoint.upload"] == upload and before["output_dir"] != config.output_dir:
-        shaping = {name: value for name, value, neutral in config.leaves() if not neutral and name not in _UNREMARKABLE}
-        if found := differences(before, shaping):
-            raise UsageError(
-                f"{upload} holds the run of {before['output_dir']}, which has other settings ({'; '.join(found)}). "
-                "Give that --output_dir to carry it on, or another --checkpoint.upload and a new --output_dir."
-            )
+def refuse_passed_length(saved: Saved, plan: Plan, cursor: Cursor) -> None:
+    step, most = saved.state["step"], plan.config.max_steps
+    if most is not None and step > most:
+        asked = f"--max_steps {most}"
+    elif plan.epochs and plan.epochs_done(step, cursor) + (not plan.starts_epoch(step, cursor)) > plan.epochs:
+        asked = f"--epochs {plan.epochs}"
+    else:
+        return
+    raise UsageError(
+        f"{saved.folder} is at step {step}, which is past {asked}. Ask for more, or start a new run in another "
+        "--output_dir."
+    )
+
+
+def refuse_change_after_the_end(saved: Saved, config: TrainConfig, settings: Mapping[str, Any]) -> None:
+    """The result would be that of the old settings."""
+    shaping = [leaf.name for leaf in config.leaves() if leaf.kind == "experiment"]
+    now = {name: settings[name] for name in shaping if not name.startswith(_BESIDE_TRAINING)}
+    if found := differences(as_stored(saved.state["settings"]), as_stored(now)):
+        raise UsageError(
+            f"{saved.folder} is the end of a run with other settings ({'; '.join(found)}), and no step is left for "
+            "the new ones. Raise --max_steps or --epochs to train on, or start a new run in another --output_dir."
+        )
 
 
 def refuse_other_run(saved: Saved, identity: Mapping[str, Mapping[str, Any]], may_restart: bool) -> bool:

@@ -11,31 +11,31 @@ from toolkit.core.parallel.layout import ParallelConfig
 from toolkit.core.plan import RampConfig
 from toolkit.errors import UsageError
 from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
-from toolkit.settings import SettingError, Settings, setting
+from toolkit.settings import SettingError, Settings, flat, setting
 
 
 @dataclass
 class TrainConfig(Settings):
     """The settings of the loop."""
 
-    output_dir: str | None = setting(None, neutral=True)
-    """The run's folder; running again with it resumes. Unset in a recipe: runs/<recipe>-<hash of the settings>."""
-    max_steps: int | None = setting(None, minimum=1, neutral=True)
+    output_dir: str | None = setting(None, per_launch=True)
+    """The run's folder; running again with it resumes. Unset in a recipe: this experiment's folder in runs/."""
+    max_steps: int | None = setting(None, minimum=1)
     """Length of the whole run in steps. With epochs too, whichever comes first."""
-    epochs: int | None = setting(None, minimum=1, neutral=True)
+    epochs: int | None = setting(None, minimum=1)
     """Length of the whole run in passes over the data. With neither length given: 1."""
-    steps_per_epoch: int | None = setting(None, minimum=1, neutral=True)
+    steps_per_epoch: int | None = setting(None, minimum=1)
     """Call this many steps an epoch, for data that has no end."""
-    stop_after: int | None = setting(None, minimum=1, neutral=True)
+    stop_after: int | None = setting(None, minimum=1, per_launch=True)
     """Steps in this launch; then save and exit, leaving the schedule as planned."""
-    time_limit: float | None = setting(None, minimum=0, neutral=True)
+    time_limit: float | None = setting(None, minimum=0, per_launch=True)
     """Minutes in this launch; then save and exit."""
     batch_size: int = setting(8, minimum=1)
     """Rows per step, over all processes."""
-    micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, neutral=True)
+    micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, per_launch=True)
     """Rows per forward pass; lower it to save memory, or let auto find what fits. Unset: the process's whole share of
     the step."""
-    dry_run: bool = setting(False, neutral=True)
+    dry_run: bool = setting(False, per_launch=True)
     """Take a worst-case step that changes nothing, report peak memory and the expected duration, and exit."""
     seed: int = setting(0, minimum=0)
     """Seeds the initial weights, the order of rows and dropout."""
@@ -43,18 +43,18 @@ class TrainConfig(Settings):
     """Visit the rows in a new order every epoch."""
     skip_batches: str = ""
     """Steps whose batch is consumed and not trained on, as 2-5,9 (both ends included)."""
-    workers: int = setting(0, minimum=0, neutral=True)
+    workers: int = setting(0, minimum=0, per_launch=True)
     """Processes per rank that load batches ahead. A stream reads ahead by itself."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
     """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it. Unset: what
     Accelerate was told."""
-    compile: bool = setting(False, neutral=True)
+    compile: bool = setting(False, per_launch=True)
     """Compile the model's blocks and a language model's loss with torch.compile, which slows the first steps."""
-    activation_checkpointing: bool = setting(False, neutral=True)
+    activation_checkpointing: bool = setting(False, per_launch=True)
     """Recompute each block's activations in the backward pass, to save memory."""
     deterministic: bool = setting(False, neutral=True)
     """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
-    tune_allocator: bool = setting(False, neutral=True)
+    tune_allocator: bool = setting(False, per_launch=True)
     """On a CPU under glibc, keep freed memory in the process. Faster; but where batches vary in shape, it can take
     much more memory."""
     optim: OptimConfig = setting(OptimConfig)
@@ -65,7 +65,7 @@ class TrainConfig(Settings):
     eval: EvalConfig = setting(EvalConfig)
     log: LogConfig = setting(LogConfig, neutral=True)
     checkpoint: CheckpointConfig = setting(CheckpointConfig)
-    parallel: ParallelConfig = setting(ParallelConfig, neutral=True)
+    parallel: ParallelConfig = setting(ParallelConfig, per_launch=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,9 +82,9 @@ class TrainConfig(Settings):
         """A setting that a passed optimizer or scheduler would override is a mistake."""
         if scheduler is not None and (optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer):
             raise UsageError("A passed scheduler needs its own optimizer passed too, as optimizer=.")
-        untouched = {name: value for name, value, _ in TrainConfig().leaves()}
+        untouched = flat(TrainConfig())
         passed = {"optim.": ("optimizer", optimizer), "schedule.": ("scheduler", scheduler)}
-        for name, value, _ in self.leaves():
+        for name, value in flat(self).items():
             for section, (kind, given) in passed.items():
                 overridden = given is not None and name.startswith(section) and name != "optim.max_grad_norm"
                 if overridden and value != untouched.get(name, value):

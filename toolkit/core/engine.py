@@ -21,6 +21,8 @@ from toolkit.optim.optimizers import refuse_closure
 
 T = TypeVar("T")
 
+_TRAINING_WEIGHTS = "training_weights"
+
 
 class Reading(NamedTuple):
     """The step's one read from the device. The same on every rank."""
@@ -87,6 +89,7 @@ class Engine:
         self._buffer_names = [name for name, _ in model.named_buffers() if name in persistent]
         self._buffers_before: dict[str, Tensor] | None = None
         self._losses: list[Tensor] = []
+        self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward pass, with autocast and the layout's hooks."""
@@ -95,11 +98,32 @@ class Engine:
     def run(self, function: Callable[[Any], T]) -> T:
         """`function(model)` in the place of the forward pass: it may call parts of the model, or `generate`."""
         if torch.is_grad_enabled() and self._buffers_before is None:
+            self.use_training_weights()
             self._buffers_before = {name: self.model.get_buffer(name).clone() for name in self._buffer_names}
         result = self._root(function)
         if not torch.is_grad_enabled():
             self.layout.reshard(self._root)
         return result
+
+    @torch.no_grad()
+    def use_evaluation_weights(self) -> None:
+        """An optimizer with `train()` and `eval()`, such as a schedule-free one, scores other weights than it trains.
+
+        Going there and back rounds, so the training weights wait in its state, where a checkpoint finds them too.
+        """
+        if self._has_modes:
+            for parameter, state in self.optimizer.state.items():
+                if state and _TRAINING_WEIGHTS not in state:
+                    state[_TRAINING_WEIGHTS] = parameter.detach().clone()
+            self.optimizer.eval()  # type: ignore[attr-defined]
+
+    @torch.no_grad()
+    def use_training_weights(self) -> None:
+        if self._has_modes:
+            self.optimizer.train()  # type: ignore[attr-defined]
+            for parameter, state in self.optimizer.state.items():
+                if _TRAINING_WEIGHTS in state:
+                    parameter.copy_(state.pop(_TRAINING_WEIGHTS))
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Wrap each forward and backward pass of a step but the last, so that DDP synchronises only once."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,12 +13,14 @@ from torch import nn
 from toolkit.console import progress_bar
 from toolkit.core import seeds
 from toolkit.core.batches import Collate, Feed, indexed_length
+from toolkit.core.digests import rows_digest, sample_digest
 from toolkit.core.engine import Engine
-from toolkit.core.iterables import snapshot
+from toolkit.core.iterables import rewind, snapshot
 from toolkit.core.passes import explaining_memory, forward, plan_passes
 from toolkit.core.records import is_test
 from toolkit.core.task import Task
 from toolkit.errors import UsageError
+from toolkit.files import fingerprint
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder
 from toolkit.settings import Settings, setting
@@ -32,14 +35,14 @@ class EvalConfig(Settings):
     """Steps between evaluations; 0 means only at the end."""
     each_epoch: bool = setting(False, neutral=True)
     """Evaluate at the end of every epoch too."""
-    micro_batch_size: int | None = setting(None, minimum=1, neutral=True)
+    micro_batch_size: int | None = setting(None, minimum=1, per_launch=True)
     """Rows per forward pass in evaluation. Unset: as in training."""
     max_rows: int | None = setting(None, minimum=1, neutral=True)
     """Score only this many rows from the start of each set."""
-    patience: int = setting(0, minimum=0, neutral=True)
+    patience: int = setting(0, minimum=0)
     """Finish early after this many evaluations in a row without a new best (by checkpoint.best, or else the loss);
     0 means never."""
-    only: bool = False
+    only: bool = setting(False, per_launch=True)
     """Evaluate the model as it is, and train nothing."""
 
 
@@ -52,7 +55,10 @@ class Evaluator:
         collate: Collate | None,
         metrics: Sequence[Metric],
         config: "TrainConfig",
+        code: str = "",
     ) -> None:
+        """`code` is a digest of the recipe's, which may decide how a set is scored."""
+        self._code, self._bases = code, dict[str, str]()
         self.engine, self.task, self.collate, self.metrics, self.config = engine, task, collate, metrics, config
         self.sets = {} if sets is None else dict(sets) if isinstance(sets, Mapping) else {"validation": sets}
         for name, data in self.sets.items():
@@ -67,12 +73,41 @@ class Evaluator:
 
     def score(self, names: Sequence[str], limit: int | None = None) -> dict[str, float]:
         scores, self.listed = {}, {}
+        self.engine.use_evaluation_weights()
         with evaluating(self.engine.model), seeds.seeded(0, self.engine.device):
             for name in names:
                 with explaining_memory("--eval.micro_batch_size (unset, it follows --micro_batch_size)"):
                     values = self._score(name, limit or self.config.eval.max_rows)
                 scores.update({f"eval/{name}/{key}": value for key, value in values.items()})
         return scores
+
+    def basis(self, name: str) -> str:
+        """A digest of all that a set's scores depend on, besides the weights. Every rank must ask together."""
+        if name not in self._bases:
+            rows = self.engine.layout.world.on_main(lambda: self._digest(name))
+            metrics = [[type(metric).__name__, getattr(metric, "keys", None)] for metric in self.metrics]
+            how = self.config.eval.max_rows, self.config.precision, self.task.scoring, metrics, self._code
+            self._bases[name] = fingerprint(rows, repr(how))
+        return self._bases[name]
+
+    def _digest(self, name: str) -> str:
+        data, length = self.sets[name], indexed_length(self.sets[name])
+        if hasattr(data, "digest"):
+            return data.digest
+        rewind(data, self._starts[name])
+        with seeds.seeded(0):
+            return rows_digest(
+                islice(map(data.__getitem__, range(length)) if length else data, self.config.eval.max_rows)
+            )
+
+    def samples(self) -> dict[str, str]:
+        """For each indexed set, a cheap digest for ranks to compare. Only the main process reads the other sets."""
+        found = {}
+        for name, data in self.sets.items():
+            if length := indexed_length(data):
+                digest = data.digest if hasattr(data, "digest") else sample_digest(data, length)
+                found[f"the {name} set"] = f"{length:,} rows ({digest[:12]})"
+        return found
 
     def _score(self, name: str, limit: int | None) -> dict[str, float]:
         config, layout = self.config, self.engine.layout
@@ -90,6 +125,7 @@ class Evaluator:
             shuffle=False,
             workers=config.workers if length > 32 * rows else 0,  # Starting workers costs more than a small set.
             limit=limit,
+            resumable=False,
         )
         feed.seek(0, {**feed.start, "state": self._starts.get(name)})
         recorder = Recorder(self.metrics)

@@ -25,15 +25,13 @@ class Finder:
     def _far(self) -> list[Manifest]:
         return self.remote.manifests() if self.remote else []
 
-    def newest(self, tidy: bool = True) -> Path | None:
+    def newest(self) -> Path | None:
         """The newest checkpoint that a run can go on from. None only if the run has never had one."""
         near, far = self.world.on_main(lambda: (self.store.folders(), self._far()))
-        problems: dict[Path, str] = {}
+        problems = self._damaged = dict[Path, str]()
         for step in sorted({int(path.name[5:]) for path in near} | {m.step for m in far}, reverse=True):
             path, problem = self.store.path(step), self.problem(step)
             if problem is None and not read_manifest(path).weights_only:
-                if tidy:
-                    self.world.on_main(lambda: self._set_aside(problems))
                 for name, reason in problems.items():
                     log.warning("%s is damaged (%s), so %s is used instead.", name, reason, path.name)
                 return path
@@ -61,9 +59,9 @@ class Finder:
             self.remote.download(found[0])
         return bool(found)
 
-    def _set_aside(self, problems: dict[Path, str]) -> None:
-        for path in problems:
-            self.store.set_aside(path, "damaged")
+    def set_damaged_aside(self) -> None:
+        """Those that `newest` passed over."""
+        self.world.on_main(lambda: [self.store.set_aside(path, "damaged") for path in self._damaged])
 
     def drop_abandoned(self, rollbacks: list[dict[str, Any]]) -> None:
         """Remove the checkpoints of the stretches that rollbacks have undone."""

@@ -3,19 +3,26 @@
 import errno
 import json
 import os
+import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from toolkit.checkpoint.store import Store
 from toolkit.console import log
+from toolkit.core.records import find_record
 from toolkit.errors import UsageError
 from toolkit.files import write_atomically
+from toolkit.settings import CONFIG_HEADER
 
 LOCK_PATIENCE = 8.0  # Seconds, for workers whose launcher was killed to save and leave.
+
+# What a run writes in its folder. The first kind could replace someone else's files, and the second only adds.
+_REPLACED = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "launches", "predictions")
+OWN_NAMES = (*_REPLACED, "exports", "logs", "tensorboard", "dumps", "profile", ".toolkit")
 
 _held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
 
@@ -24,15 +31,21 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.private = self.path / ".toolkit"
+        self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model"
         self.store = Store(self.path / "checkpoints")
+        self.refused = False
+        """Set by a launch that is refused while it holds the folder. A folder that was no run's is then put back."""
 
     def read(self, note: str, default: Any = None) -> Any:
         try:
             return json.loads((self.private / f"{note}.json").read_bytes())
         except FileNotFoundError:
             return default
+
+    def has(self, note: str) -> bool:
+        return (self.private / f"{note}.json").exists()
 
     def write(self, note: str, value: Any) -> None:
         write_atomically(self.private / f"{note}.json", json.dumps(value))
@@ -42,6 +55,25 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return self.private.is_dir() or bool(self.store.manifests())
+
+    def has_trained(self) -> bool:
+        return bool(self.store.folders()) or self.has("exported") or "train/loss" in find_record(self.metrics)[0]
+
+    def wrote_config(self) -> bool:
+        return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
+
+    def refuse_foreign_files(self) -> None:
+        """A run replaces only what a run wrote."""
+        if self.is_run():
+            taken = ["config.yaml"] if self.config.exists() and not self.wrote_config() else []
+        else:
+            taken = [name for name in _REPLACED if _used(self.path / name)]
+            taken += ["a model's config.json"] if holds_model(self.path) else []
+        if taken:
+            raise UsageError(
+                f"{self.path} already holds {', '.join(taken)}, which no run of this toolkit wrote there. "
+                "Nothing was changed. Choose another --output_dir."
+            )
 
     def is_live(self) -> bool:
         if self.private.resolve() in _held:
@@ -56,12 +88,10 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other runs. The lock dies with this process, and its children do not inherit it."""
-        taken = [name for name in ("config.yaml", "metrics.jsonl", "checkpoints", "model") if _used(self.path / name)]
-        if taken and not self.is_run():
-            raise UsageError(
-                f"{self.path} already holds {', '.join(taken)}, which no run of this toolkit wrote. "
-                "Nothing was changed. Choose another --output_dir."
-            )
+        self.refuse_foreign_files()
+        was_run, absent = self.is_run(), [self.path / name for name in OWN_NAMES if not (self.path / name).exists()]
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.refused = False
         try:
             self.private.mkdir(parents=True, exist_ok=True)
             key = self.private.resolve()
@@ -79,6 +109,8 @@ class RunFolder:
                 yield
             finally:
                 _held.discard(key)
+                if self.refused and not was_run:  # Or the next launch would resume what this one downloaded.
+                    _remove(absent, then_if_empty=made)
 
     def _lock(self, descriptor: int) -> None:
         deadline = time.monotonic() + LOCK_PATIENCE
@@ -105,3 +137,20 @@ class RunFolder:
 
 def _used(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def holds_model(path: Path) -> bool:
+    return (path / "config.json").is_file() and any(
+        each.suffix in (".safetensors", ".bin") for each in path.glob("*model*")
+    )
+
+
+def _remove(paths: list[Path], then_if_empty: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        for path in then_if_empty:
+            path.rmdir()

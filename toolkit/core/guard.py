@@ -12,12 +12,15 @@ from toolkit.core.engine import Reading
 from toolkit.settings import SettingError, Settings, setting
 
 WINDOW, WARM = 128, 64  # A spike is judged against the last WINDOW accepted steps, once there are WARM.
+# Rare data looks like a spike. So the first RARE in a row are applied, unless their loss or gradient norm is this many
+# times the largest that the run has ever accepted.
+RARE, BEYOND_DATA = 2, (4, 20)
 
 
 @dataclass
 class GuardConfig(Settings):
     spikes: bool = False
-    """Also skip a step whose loss or gradient norm is far above that of the last 128."""
+    """Also skip steps whose loss or gradient norm stays far above that of the last 128, or is beyond any seen."""
     sigmas: float = setting(6.0, minimum=0)
     """How many standard deviations above the mean make a spike."""
     patience: int = setting(10, minimum=1, neutral=True)
@@ -46,6 +49,10 @@ class Guard:
     """Bad steps since `last_update`; `only_spikes` says whether all of them were finite."""
     only_spikes: bool
     last_update: int
+    """The last step that was applied and no spike."""
+    peaks: list[float]
+    unusual: int
+    """Spikes in a row that were applied."""
 
     def __init__(self, config: GuardConfig, skip_batches: str) -> None:
         self.config, self.requested = config, parse_ranges(skip_batches, "skip_batches")
@@ -66,33 +73,49 @@ class Guard:
         """The step's kind, and why it must not be applied, if so."""
         if reading.overflow:
             return "overflow", "its fp16 gradients overflowed, and the loss scale was lowered"
-        reason = self._spike(step, reading) if reading.finite else "its loss or gradient is not finite"
+        reason = self._spike(reading) if reading.finite else "its loss or gradient is not finite"
+        if reading.finite and reason and self._may_be_rare_data(reading):
+            log.debug("Step %d was applied, although %s.", step, reason)
+            self.unusual += 1
+            return "updated", ""
+        if reading.finite and reason and self._is_new_level(step):
+            reason = ""
         if reason:
             self.streak += 1
             self.only_spikes &= reading.finite
         else:
             self.history.append((reading.loss, reading.grad_norm))
-            self.last_update, self.streak, self.only_spikes = step, 0, True
+            self.peaks = np.maximum(self.peaks, self.history[-1]).tolist()
+            self.last_update, self.streak, self.unusual, self.only_spikes = step, 0, 0, True
         return "nonfinite" if not reading.finite else "spike" if reason else "updated", reason
 
-    def _spike(self, step: int, reading: Reading) -> str:
+    def _spike(self, reading: Reading) -> str:
         if not self.config.spikes or len(self.history) < WARM:
             return ""
         history = np.array(self.history)
         limits = history.mean(0) + self.config.sigmas * history.std(0)
         values = zip(("loss", "gradient norm"), (reading.loss, reading.grad_norm), limits, strict=True)
         reasons = [f"its {name} spiked to {value:.4g} (limit {top:.4g})" for name, value, top in values if value > top]
-        if not reasons:
-            return ""
+        return reasons[0] if reasons else ""
+
+    def _may_be_rare_data(self, reading: Reading) -> bool:
+        within = np.less_equal((reading.loss, reading.grad_norm), np.multiply(self.peaks, BEYOND_DATA)).all()
+        return bool(within) and not self.streak and self.unusual < RARE
+
+    def _is_new_level(self, step: int) -> bool:
+        """Count a spike. Scattered ones make no streak, so only their number can end the skipping."""
         self.spikes = [earlier for earlier in self.spikes if earlier > step - WINDOW] + [step]
-        if len(self.spikes) >= 3 * self.config.patience:  # Scattered, so no streak would ever end the skipping.
+        if many := len(self.spikes) >= 3 * self.config.patience:
             self.accept_shift(step)
-            return ""
-        return reasons[0]
+        return many
+
+    def fails_to_the_end(self, step: int) -> bool:
+        """At the last step: whether several have gone by since a good one. A single bad batch is only skipped."""
+        return self.streak > 0 and step - self.last_update > 1 and not self.bars(step)
 
     @property
     def in_trouble(self) -> bool:
-        return self.streak >= self.config.patience
+        return self.streak > 0 and self.streak + self.unusual >= self.config.patience
 
     def is_shift(self, step: int) -> bool:
         """Whether these spikes came straight back after a rollback had skipped the batches blamed for them."""
@@ -107,7 +130,7 @@ class Guard:
 
     def forget(self) -> None:
         self.history.clear()
-        self.spikes, self.streak = [], 0
+        self.spikes, self.streak, self.unusual = [], 0, 0
 
     @property
     def exhausted(self) -> bool:
@@ -124,7 +147,7 @@ class Guard:
         return self.rollbacks[-1]
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("spikes", "streak", "only_spikes", "last_update", "rollbacks")
+        names = ("spikes", "streak", "only_spikes", "last_update", "peaks", "unusual", "rollbacks")
         return {"history": [list(pair) for pair in self.history], **{name: getattr(self, name) for name in names}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,4 +156,6 @@ class Guard:
         self.streak = state.get("streak", 0)
         self.only_spikes = state.get("only_spikes", True)
         self.last_update = state.get("last_update", 0)
+        self.peaks = state.get("peaks") or np.max([(0.0, 0.0), *self.history], axis=0).tolist()
+        self.unusual = state.get("unusual", 0)
         self.rollbacks = max(state.get("rollbacks", []), self.rollbacks, key=len)

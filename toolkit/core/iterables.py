@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
 from toolkit.console import log
 from toolkit.core import seeds
+from toolkit.core.digests import rows_digest
 from toolkit.core.order import Cursor
 from toolkit.errors import UsageError
 
@@ -15,35 +17,77 @@ def is_stateful(data: Any) -> bool:
     return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
 
 
-def read_steps(
-    data: Any, sizes: Callable[[int], int], first: int, cursor: Cursor, seed: int, limit: int | None
-) -> Iterator[tuple[list[Any], Cursor]]:
-    """Each step's rows and the cursor after them. It looks one row ahead, to know a pass's last step."""
-    step, offset, state = first, cursor["offset"], cursor.get("state")
-    for epoch in count(cursor["epoch"]):
-        _tell(data, "set_epoch", epoch)
+@dataclass
+class Reader:
+    """With `checks_order`, a cursor has digests of the pass so far and of the next row, which a resume compares."""
+
+    data: Any
+    first_state: Any
+    seed: int
+    limit: int | None
+    checks_order: bool
+
+    def steps(self, sizes: Callable[[int], int], step: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        """Each step's rows and the cursor after them. It looks one row ahead, to know a pass's last step."""
+        data = self.data
+        for epoch in count(cursor["epoch"]):
+            reader, ahead, seen = self._open(epoch, step, cursor)
+            offset = cursor["offset"]
+            while ahead:
+                rows = ahead + reader.take(sizes(step) - 1)
+                step, offset, state = step + 1, offset + len(rows), snapshot(data)
+                _tell(data, "set_step", step)
+                if not (ahead := reader.take(1)):
+                    yield rows, {"epoch": epoch + 1, "offset": 0, "state": snapshot(data), "dry": reader.once}
+                elif self.checks_order:
+                    seen = None if seen is None else rows_digest(rows, seen)
+                    yield (
+                        rows,
+                        {"epoch": epoch, "offset": offset, "state": state, "seen": seen, "next": rows_digest(ahead)},
+                    )
+                else:
+                    yield rows, {"epoch": epoch, "offset": offset, "state": state}
+            cursor = {"offset": 0}
+
+    def _open(self, epoch: int, step: int, cursor: Cursor) -> tuple["_Pass", list[Any], str | None]:
+        """A pass at the cursor, its next row, and the digest of the rows before that if it is known."""
+        offset, state = cursor["offset"], cursor.get("state")
+
+        def start(state: Any) -> _Pass:
+            _tell(self.data, "set_epoch", epoch)
+            rewind(self.data, state)
+            _tell(self.data, "set_step", step)
+            return _Pass(self.data, seeds.derive(self.seed, "pass", epoch), self.limit)
+
+        reader = start(state)
+        if not offset:
+            if not (ahead := reader.take(1)) and state is not None:  # The state was that of the last pass's end.
+                ahead = (reader := start(None)).take(1)
+            if not ahead:
+                raise UsageError(f"The data gave no rows in pass {epoch + 1}. Each iter() of it must start it again.")
+            return reader, ahead, ""
         if state is not None:
-            data.load_state_dict(copy.deepcopy(state))
-        _tell(data, "set_step", step)
-        reader = _Pass(data, seeds.derive(seed, "pass", epoch), limit)
-        if offset and state is None:
-            log.warning("The data has no state_dict(), so its first %s rows are read again to resume.", f"{offset:,}")
-            if sum(len(reader.take(min(1024, offset - done))) for done in range(0, offset, 1024)) < offset:
-                raise UsageError(f"The data ended before row {offset:,}, where the run was. Give the same data.")
-        ahead = reader.take(1)
-        if not ahead and state is not None and not offset:  # The state was that of the last pass's end.
-            ahead = (reader := _Pass(data, seeds.derive(seed, "pass", epoch), limit)).take(1)
-        if not ahead:
-            raise UsageError(f"The data gave no rows in pass {epoch + 1}. Each iter() of it must start it again.")
-        while ahead:
-            rows = ahead + reader.take(sizes(step) - 1)
-            step, offset, state = step + 1, offset + len(rows), snapshot(data)
-            _tell(data, "set_step", step)
-            if ahead := reader.take(1):
-                yield rows, {"epoch": epoch, "offset": offset, "state": state}
-            else:
-                yield rows, {"epoch": epoch + 1, "offset": 0, "state": snapshot(data), "dry": reader.once}
-        offset, state = 0, None
+            ahead = reader.take(1)
+            if ahead and cursor.get("next") in (None, rows_digest(ahead)):
+                return reader, ahead, cursor.get("seen")
+            reader = start(self.first_state)
+
+        why = "has no state_dict()" if state is None else "does not go on from its state_dict()"
+        log.warning("The data %s, so its first %s rows are read again to resume.", why, f"{offset:,}")
+        seen = ""
+        for done in range(0, offset, 1024):
+            seen = rows_digest(reader.take(min(1024, offset - done)), seen)
+        if not (ahead := reader.take(1)) or cursor.get("seen") not in (None, seen):
+            raise UsageError(
+                f"The data does not begin with the {offset:,} rows that the run has trained on, in their order. Give "
+                "the same data, shuffled with a seed; or start the data anew with --checkpoint.restart_data."
+            )
+        return reader, ahead, seen
+
+
+def rewind(data: Any, state: Any) -> None:
+    if state is not None:
+        data.load_state_dict(copy.deepcopy(state))
 
 
 def snapshot(data: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from toolkit.console import log, log_file
+from toolkit.console import log, log_file, printable
 from toolkit.core.logs import say_scores
 from toolkit.core.parallel.sharing import claim
 from toolkit.core.records import find_record
@@ -16,6 +16,7 @@ from toolkit.core.training import Training
 from toolkit.errors import UsageError
 
 _REPORT_EVERY = 5.0  # Seconds between notes for `toolkit status`.
+_LONG_ROW = 256  # Tokens. Data with a longer example is tried on it before the first step.
 
 
 class Launch:
@@ -29,7 +30,9 @@ class Launch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Claim the folder, resume, and open what the loop needs; close it all however the loop is left."""
-        training, error = self.training, None
+        training, error, accepted = self.training, None, False
+        if not self.begun:
+            self.recovery.refuse_other_data_on_ranks()
         with ExitStack() as stack:
             if folder := self.folder:
                 stack.enter_context(claim(self.world, folder))
@@ -40,13 +43,17 @@ class Launch:
                 self._since = (training.step, time.monotonic())
                 if training.finished:
                     log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", training.step)
-                    say_scores(training.step, training.metrics)
                 else:
                     self._size_passes(remember=True)
+                    if not self.begun and self._has_long_rows():
+                        Rehearsal(training).try_longest_rows()
                     self._open(stack)
                 if not self.begun:
-                    self.begun, self.steps = True, 0
                     training.call("on_run_start")
+                    self.begun, self.steps = True, 0
+                accepted = True
+                if not training.finished:
+                    self.report("running")
                 self.recovery.begin()
                 yield
             except Exception as raised:
@@ -54,8 +61,10 @@ class Launch:
                 raise
             finally:
                 state = "failed" if error else "finished" if training.finished and not self.begun else "stopped"
-                if self.begun or not isinstance(error, UsageError):  # A launch that is refused changes nothing.
+                if accepted or not isinstance(error, UsageError):
                     self.report(state, error)
+                elif self.folder:  # A launch that is refused changes nothing.
+                    self.folder.refused = True
                 training.call("on_leave", error)
 
     def _open(self, stack: ExitStack) -> None:
@@ -69,10 +78,14 @@ class Launch:
         stack.callback(lambda: training.logs.close(for_good=not self.begun))
         stack.callback(self.recovery.drain)
         stack.callback(training.feed.rest)
+        stack.callback(training.engine.use_evaluation_weights)
         stack.callback(training.engine.discard)
         training.logs.open(training.step)
         training.logs.show_progress(training.step, training.last_step)
-        self.report("running")
+
+    def _has_long_rows(self) -> bool:
+        sets = (self.training.feed.data, *self.training.evaluator.sets.values())
+        return any(getattr(data, "longest", 0) > _LONG_ROW for data in sets)
 
     def _size_passes(self, remember: bool) -> None:
         """Resolve `--micro_batch_size auto`. The choice is kept, since another would change the rounding."""
@@ -102,7 +115,7 @@ class Launch:
         if self.folder and (self.world.is_first("error note") if error else self.world.is_main):
             note: dict[str, Any] = {"state": state, "step": training.step, "last_step": training.last_step}
             if error:
-                note["error"] = f"{type(error).__name__} on rank {self.world.rank}: {error}"
+                note["error"] = printable(f"{type(error).__name__} on rank {self.world.rank}: {error}")
             if state != "finished" and training.step > first:
                 note["step_seconds"] = (self._reported - began) / (training.step - first)
             with suppress(OSError):  # A full disk is reported by the next save.
@@ -113,6 +126,7 @@ class Launch:
         """End the launch. It does only what is still undone, since a kill may have come after the last checkpoint."""
         training = self.training
         training.logs.hide_progress()
+        training.engine.use_evaluation_weights()
         if self.recovery.saved_step != training.step:  # A rollback or an interrupt came in the way.
             self.recovery.save(last=True)
         if training.finished:
@@ -134,19 +148,42 @@ class Launch:
             log.warning("The data ran out at step %d, short of the plan, and cannot be read again.", step)
         known = training.metrics if training.metrics.get("step") == step else {"step": step}
         unscored = [name for name in evaluator.sets if f"eval/{name}/loss" not in known]
+        outdated = self._outdated([name for name in evaluator.sets if name not in unscored])
         scores = training.evaluate([name for name in unscored if name in evaluator.regular])
         if training.export_step != step:
             self.recovery.load_best()
         scores |= training.evaluate([name for name in unscored if name in evaluator.tests])
         if scores:
-            training.metrics = known | scores
+            ends_earlier = {"export_step": training.export_step} if training.export_step != step else {}
+            training.metrics = known | scores | ends_earlier
             training.logs.write(training.metrics, amend=True)
-            say_scores(step, scores)
+        self._note_bases([name for name in evaluator.sets if self.steps or name in unscored])
+
+        current = {key: value for key, value in training.metrics.items() if not _is_of(key, outdated)}
+        say_scores(step, scores if self.steps else current, training.export_step)
+        if outdated:  # The logged scores stay, as the record of the run.
+            log.info("The evaluation has changed since the run ended, so its result is scored again.")
+            scores = evaluator.score(outdated)
+            say_scores(training.export_step, scores)
+            training.metrics = current | scores
+
+    def _outdated(self, names: list[str]) -> list[str]:
+        """The sets whose logged scores measured something else than an evaluation would now."""
+        if self.steps or not (folder := self.folder):
+            return []
+        noted = self.world.on_main(lambda: folder.read("scored", {}))
+        return [name for name in names if noted.get(name) != self.training.evaluator.basis(name)]
+
+    def _note_bases(self, names: list[str]) -> None:
+        if (folder := self.folder) and names:
+            bases = {name: self.training.evaluator.basis(name) for name in names}
+            self.world.on_main(lambda: folder.write("scored", folder.read("scored", {}) | bases))
 
     def only_evaluate(self) -> None:
         training = self.training
         if not training.evaluator.sets:
             raise UsageError("--eval.only has nothing to evaluate. Give --data.validation or --data.test.")
+        self.recovery.refuse_other_data_on_ranks()
         step = self.recovery.load_for_scoring()
         say_summary(training)
         training.metrics = {"step": step, **training.evaluate(list(training.evaluator.sets))}
@@ -157,3 +194,7 @@ class Launch:
         self._size_passes(remember=False)
         say_summary(self.training)
         self.training.metrics = Rehearsal(self.training).dry_run()
+
+
+def _is_of(key: str, sets: list[str]) -> bool:
+    return key.startswith(tuple(f"eval/{name}/" for name in sets))

@@ -3,14 +3,14 @@
 import json
 import math
 import os
+import sys
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
 from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, TensorBoardTracker, get_available_trackers
 from tqdm import tqdm
@@ -18,10 +18,11 @@ from tqdm import tqdm
 from toolkit.console import count, interactive, log, progress_bar
 from toolkit.core.folder import RunFolder
 from toolkit.core.hook import Step
-from toolkit.core.records import find_record
+from toolkit.core.records import find_record, is_test
 from toolkit.errors import suggest
 from toolkit.files import write_atomically
-from toolkit.settings import CONFIG_FORMAT, CONFIG_HEADER, SettingError, Settings, setting
+from toolkit.runtime.record import config_text
+from toolkit.settings import SettingError, Settings, flat, setting
 
 if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig
@@ -61,12 +62,9 @@ class Logs:
 
     def open(self, step: int) -> None:
         """Start writing after `step`. What an earlier launch logged beyond it is dropped."""
-        settings = yaml.safe_dump(self.config.to_dict(), sort_keys=False, allow_unicode=True)
-        if self.folder:
-            write_atomically(self.folder.path / "config.yaml", f"{CONFIG_HEADER} {CONFIG_FORMAT}\n{settings}")
         self.rewind(step)
         if self._board:
-            self._board.log({"config": f"```yaml\n{settings}```"}, step=step + 1)
+            self._board.log({"config": f"```yaml\n{config_text(self.config)}```"}, step=step + 1)
         if self.accelerator.is_main_process and not self._trackers:
             project = self.config.log.project or Path(self.config.output_dir or "toolkit").name
             for name in set(self.config.log.trackers) - {"tensorboard"}:
@@ -74,8 +72,9 @@ class Logs:
                 tracker = (
                     kind(project, self.config.output_dir or ".") if kind.requires_logging_directory else kind(project)
                 )
-                tracker.start()
-                tracker.store_init_configuration({name: str(value) for name, value, _ in self.config.leaves()})
+                with _without_arguments():
+                    tracker.start()
+                tracker.store_init_configuration({name: str(value) for name, value in flat(self.config).items()})
                 self._trackers.append(tracker)
             self.accelerator.trackers += self._trackers
 
@@ -107,10 +106,12 @@ class Logs:
     def write_alone(self, metrics: Mapping[str, float]) -> None:
         """Record an evaluation without training, unless the folder is that of a training run."""
         folder = self.folder
-        if folder and (folder.store.folders() or "train/loss" in find_record(folder.metrics)[0]):
+        if folder and folder.has_trained():
             log.info("%s holds a training run, and is left untouched.", folder.path)
             return
         with folder.claimed() if folder else nullcontext():
+            if folder:
+                write_atomically(folder.config, config_text(self.config))
             self.open(-1)
             self.write(metrics)
             self.close(for_good=True)
@@ -159,11 +160,22 @@ class Logs:
             self.accelerator.trackers.remove(tracker)
 
 
-def say_scores(step: int, scores: Mapping[str, float]) -> None:
+@contextmanager
+def _without_arguments() -> Iterator[None]:
+    """Some trackers record the command line, with any secrets in it."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
+def say_scores(step: int, scores: Mapping[str, float], export_step: int | None = None) -> None:
+    """A test set is scored with the weights of `export_step`, where the run ends with earlier ones."""
     sets: dict[str, list[str]] = {}
     for key, value in scores.items():
         if key.startswith("eval/"):
             name, _, metric = key.removeprefix("eval/").partition("/")
             sets.setdefault(name, []).append(f"{metric} {value:.4f}" if abs(value) < 100 else f"{metric} {value:.1f}")
     for name, values in sets.items():
-        log.info("%s at step %d: %s", name, step, ", ".join(values))
+        log.info("%s at step %d: %s", name, (export_step if is_test(name) else None) or step, ", ".join(values))

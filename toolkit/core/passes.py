@@ -45,7 +45,7 @@ def forward(engine: Engine, task: Task, each: Pass, recorder: Recorder, seed: in
 
 
 @contextmanager
-def explaining_memory(flag: str) -> Iterator[None]:
+def explaining_memory(flag: str, cause: str = "") -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -53,6 +53,7 @@ def explaining_memory(flag: str) -> Iterator[None]:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in known)):
             raise
         raise UsageError(
-            f"Out of memory ({str(error).partition(chr(10))[0][:160]}). Lower {flag}: the result stays the same. "
+            f"Out of memory ({str(error).partition(chr(10))[0][:160]}). {cause + ' ' if cause else ''}"
+            f"Lower {flag}: the result stays the same. "
             "If one row is too much, add --activation_checkpointing, or shard with accelerate_configs/fsdp.yaml."
         ) from error

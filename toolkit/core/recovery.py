@@ -1,20 +1,28 @@
 """A run's state: saving it, resuming from it, and rolling back to it."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
+
+from toolkit import migration
 from toolkit.checkpoint.contents import Saved, hyperparameters
 from toolkit.checkpoint.retention import surplus, way_back
 from toolkit.checkpoint.store import Manifest, read_manifest
 from toolkit.console import log, plural
 from toolkit.core import changes
+from toolkit.core.agreement import refuse_disagreement
 from toolkit.core.finding import Finder, chosen
 from toolkit.core.hook import by_name
 from toolkit.core.records import find_record
 from toolkit.core.saving import Retain, Saver, through_hook
 from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
+from toolkit.files import make_folder
+from toolkit.runtime.history import History
+from toolkit.settings import flat
 
 
 class Recovery:
@@ -28,6 +36,8 @@ class Recovery:
         self.start = 0
         """The step that this folder's run began after: 0, unless it is a branch."""
         self.saved_step: int | None = None
+        self.history = History(training.stored)
+        self.decisions: dict[str, Any] = {}
         self._restored = False
         self._pending: tuple[int, dict[str, Any]] | None = None
         self._saved_best: dict[str, Any] = {}
@@ -48,15 +58,33 @@ class Recovery:
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged. The main process speaks for all: it alone may have loaded the weights."""
-        training = self.training
+        training, kind = self.training, type(self.engine.optimizer)
+        package = kind.__module__.partition(".")[0] if kind.__name__ in vars(torch.optim) else None
         self._identity = self._identity or self.world.on_main(
             lambda: {
-                "model": {**getattr(training.model, "identity", {}), **getattr(training.task, "identity", {})},
-                "optimizer": {"class": type(self.engine.optimizer).__name__, "groups": len(self._first_groups)},
+                "model": self._model_identity(),
+                "optimizer": {"class": kind.__name__, "from": package, "groups": len(self._first_groups)},
                 "data": changes.data_identity(training.feed, training.config.seed, training.config.shuffle),
             }
         )
         return self._identity
+
+    def refuse_other_data_on_ranks(self) -> None:
+        training, config = self.training, self.training.config
+        if self.world.size == 1:
+            return
+        facts: dict[str, Any] = training.evaluator.samples()
+        if training.feed.length and (
+            training.origin or not config.eval.only
+        ):  # Only the main process reads an iterable.
+            own = changes.data_identity(training.feed, config.seed, config.shuffle)
+            facts |= {f"the training data's {name}": value for name, value in own.items()}
+        if not self.engine.layout.splits_weights:  # Or only the main process has loaded any weights.
+            facts |= {f"the model's {name}": value for name, value in self._model_identity().items()}
+        refuse_disagreement(self.world, facts, "Give every node the same files, and seed whatever makes the rows.")
+
+    def _model_identity(self) -> dict[str, Any]:
+        return {**getattr(self.training.model, "identity", {}), **getattr(self.training.task, "identity", {})}
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -65,7 +93,9 @@ class Recovery:
             "cursor": self.training.feed.cursor,
             "identity": self.identity(),
             "meaning": self._meaning,
-            "settings": {name: value for name, value, _ in self.training.config.leaves()},
+            "settings": flat(self.training.config),
+            "record": asdict(self.history.record),
+            "decisions": self.decisions,
             "groups": {"first": self._first_groups, "now": hyperparameters(self.engine.optimizer)},
             "parts": {name: part.state_dict() for name, part in self._parts().items()},
         }
@@ -78,6 +108,7 @@ class Recovery:
         if self.saver is None:
             return
         self.collect()
+        self.engine.use_evaluation_weights()
         manifest = Manifest(
             step,
             anchor=anchor or training.finished,
@@ -109,7 +140,15 @@ class Recovery:
             self.training.call("on_checkpoint", path)
 
     def begin(self) -> None:
-        """Give a new run its way back to the start, and send on what an earlier launch did not upload."""
+        """Record the launch, give a new run its way back to the start, and send on what was not yet uploaded."""
+        training, folder = self.training, self.folder
+        if folder:
+            self.history.enter(training.step, training.config, trains=not training.finished)
+            self.world.on_main(
+                lambda: self.history.write(folder, training.config, self.decisions, not training.finished)
+            )
+        if folder and not training.feed.length:  # The state of a stream holds rows.
+            self.world.on_main(lambda: make_folder(folder.store.root, training.access))
         if self.saver and self.saved_step is None and (self.config.at_start or self.training.config.guard.rollbacks):
             self.save(anchor=True)
         elif self.saver:
@@ -137,32 +176,68 @@ class Recovery:
             steps = [manifest.step for manifest in finder.manifests()]
             if self._restored and max(steps, default=0) <= training.step:
                 return
-            self.world.on_main(lambda: finder.remote.check_writable() if finder.remote else None)
+            self.world.on_main(lambda: finder.remote.check() if finder.remote else None)
             self.world.on_main(folder.store.clear_drafts)
             training.guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
             finder.drop_abandoned(training.guard.rollbacks)
             newest = finder.newest()
-        if newest:
+        if newest and finder:
             self._continue(Saved(newest))
+            finder.set_damaged_aside()
         elif not self._restored:
             self._refuse_to_overwrite()
             if self.config.resume:
                 self._branch(Saved(chosen(self.world, self.config.resume)))
+            else:
+                self._decide(None)
         self._restored = True
 
+    def _decide(self, saved: Saved | None, same_run: bool = True) -> None:
+        """Check what was decided for the data against what was for the checkpoint's weights, and keep both."""
+        self.decisions, origin = saved.state["decisions"] if saved else {}, self.training.origin
+        if origin:
+            other_data = bool(saved and changes.differences(saved.state["identity"]["data"], self.identity()["data"]))
+            self.decisions = origin.decide(self.decisions, other_data, same_run)
+
     def load_for_scoring(self) -> int:
-        """Give a model that has not run the weights it would start from, writing nothing. Returns their step."""
+        """Give a model that has not run the weights to score, writing nothing. Returns their step."""
         if self._restored:
             return self.training.step
-        only = self.training.config.eval.only
-        path = None if (only and self.config.resume) or not self.finder else self.finder.newest(tidy=False)
+        own = self.folder and not (self.training.config.eval.only and self.config.resume)
+        path = self.finder.newest() if own and self.finder else None
+        if own and (step := self.world.on_main(lambda: self._result_step(path))) is not None:
+            if not self.finder or self.finder.problem(step):
+                return self._load_export(step)
+            path = self.finder.store.path(step)
+        elif own and not path and self.folder and self.folder.has_trained():
+            raise UsageError(f"{self.folder.path} has no checkpoint and no model left to score. Drop --output_dir.")
         path = path or (chosen(self.world, self.config.resume) if self.config.resume else None)
         if path is None:
             return 0
         changes.refuse_other_weights(saved := Saved(path), self.training.model, self._meaning)
+        self._decide(saved)
         saved.load_weights(self.training.model)
         log.info("Scoring the weights of %s.", path)
         return read_manifest(path).step
+
+    def _result_step(self, newest: Path | None) -> int | None:
+        """The step whose weights the folder's run ended with. None unless it has finished."""
+        folder, manifest = self.folder, read_manifest(newest) if newest else None
+        if folder and folder.model.exists():
+            note = migration.export_note(folder.read("exported"), folder.model)
+            if note["step"] and (manifest is None or manifest.step == note["last step"]):
+                return note["step"]
+        if folder and manifest and folder.read("status", {}).get("state") == "finished":
+            return (manifest.best_step if self.config.ends_with_best else None) or manifest.step
+        return None
+
+    def _load_export(self, step: int) -> int:
+        exports = [hook for hook in self.training.hooks if hasattr(hook, "load_export")]
+        if not (exports and self.folder and self.folder.model.exists()):
+            raise UsageError(f"The run ended with the weights of step {step}, whose checkpoint is gone or damaged.")
+        exports[0].load_export(self.training.model, self.folder.model)
+        log.info("Scoring the weights of %s.", self.folder.model)
+        return step
 
     def _refuse_to_overwrite(self) -> None:
         if not self.folder:
@@ -173,18 +248,24 @@ class Recovery:
                 f"Choose another --output_dir; to train that model further, add --model.name {self.folder.model}."
             )
         if (record := find_record(self.folder.metrics)[0]) and "train/loss" in record:
+            if self.folder.read("status", {}).get("state") == "finished":
+                raise UsageError(
+                    f"{self.folder.path} holds the scores of a finished run and no checkpoint, so a run there would "
+                    "replace them. Choose another --output_dir."
+                )
             log.warning(
                 "The last launch reached step %d without a checkpoint, so this one starts over.", record["step"]
             )
 
     def _continue(self, saved: Saved) -> None:
-        asked, origin = self.config.resume, saved.state["settings"].get("checkpoint.resume")
+        if self.folder:
+            self.history.continue_from(saved.state["record"], self.folder)
+        asked, origin = self.config.resume, self.history.record.origin[0]
         if asked and asked != origin and Path(asked).resolve() != saved.folder.resolve():
             raise UsageError(
                 f"{saved.folder.parent.parent} already holds a run, which --checkpoint.resume would overwrite. "
                 "Branch into a new --output_dir, or drop that flag to go on with the run."
             )
-        changes.refuse_shared_upload(saved, self.training.config)
         if self._restore(saved, restart=False):  # New data is a new start: no rollback may go back across it.
             self.start, self.saved_step = self.training.step, None
         else:
@@ -193,44 +274,55 @@ class Recovery:
     def _branch(self, saved: Saved) -> None:
         if self.config.weights_only:
             changes.refuse_other_weights(saved, self.training.model, self._meaning)
+            self._decide(saved, same_run=False)
             saved.load_weights(self.training.model)
             log.info("Starting from the weights of %s.", saved.folder)
             return
         if read_manifest(saved.folder).weights_only:
             raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
-        self._restore(saved, restart=self.config.restart_data)
-        self._saved_best = {}  # The best so far is in the other run's folder.
-        self.training.best.load_state_dict({})
+        self._restore(saved, restart=self.config.restart_data, branches=True)
         self.start = self.training.step
 
-    def _restore(self, saved: Saved, restart: bool) -> bool:
-        training, state = self.training, saved.state
-        warmup, other_data = training.schedules.warmup, self._load(saved, restart)
-        settings = {name: value for name, value, _ in training.config.leaves()}
+    def _restore(self, saved: Saved, restart: bool, branches: bool = False) -> bool:
+        training, state, settings = self.training, saved.state, flat(self.training.config)
+        warmup, other_data = training.schedules.warmup, self._load(saved, restart, branches)
+        changes.refuse_passed_length(saved, training.plan, training.feed.cursor)
+        self._decide(saved)
         changed = changes.changed_settings(state["settings"], settings)
         if training.passed_optimizer:
             for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
                 changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
         if training.finished:
-            if changed:
-                log.warning("The scores are as the run left them, whatever has changed since: %s.", "; ".join(changed))
+            changes.refuse_change_after_the_end(saved, training.config, settings)
             return other_data
+        if self._warmup_is_changed(saved) and warmup != training.schedules.warmup:
+            raise UsageError(
+                f"The warm-up of {saved.folder} was settled at {plural(training.schedules.warmup, 'update')}. Drop the "
+                "--schedule.warmup flags, or start from its weights alone with --checkpoint.weights_only."
+            )
+        if not training.feed.length:
+            training.feed.peek()  # An iterable shows only now whether it has the same rows.
         log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" * (restart or other_data))
         if changed:
             rates = state["groups"]["now"][0].get("lr"), self.engine.optimizer.param_groups[0].get("lr")
             log.info("Changed settings apply from step %d: %s.", training.step + 1, "; ".join(changed))
             if rates[0] != rates[1]:
                 log.info("That step's learning rate was to be %.6g, and is %.6g.", *rates)
-        longer = warmup > max(training.schedules.warmup, training.schedules.updates)  # As after a short trial run.
-        if longer or any(change.startswith("schedule.warmup") for change in changed):
+        if warmup > max(training.schedules.warmup, training.schedules.updates):  # As after a short trial run.
             log.warning("The warm-up stays at %s, as first resolved.", plural(training.schedules.warmup, "update"))
         return other_data
 
-    def _load(self, saved: Saved, restart: bool = False) -> bool:
+    def _warmup_is_changed(self, saved: Saved) -> bool:
+        given = self.training.stored.command.given
+        names = given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
+        return any(given[name] != saved.state["settings"][name] for name in names)
+
+    def _load(self, saved: Saved, restart: bool = False, branches: bool = False) -> bool:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
         training, engine, state = self.training, self.engine, saved.state
         changes.refuse_other_weights(saved, training.model, self._meaning)
         other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
+        best = {} if branches else self._best_of(saved)  # A branch's best so far is in the other run's folder.
 
         def load(*_: Any) -> None:
             saved.load_weights(training.model)
@@ -248,13 +340,34 @@ class Recovery:
         feed, fresh = training.feed, restart or other_data
         feed.seek(state["step"], feed.start if fresh else state["cursor"])
         training.schedules.total = training.plan.last_step(feed.step, feed.cursor) or 0
+        states = state["parts"] | {"best": best}
         for name, part in self._parts().items():
-            if name in state["parts"]:
-                part.load_state_dict(state["parts"][name])
+            if name in states:
+                part.load_state_dict(states[name])
         self._saved_best = training.best.state_dict()
         if fresh:
             training.guard.forget()
         return other_data
+
+    def _best_of(self, saved: Saved) -> dict[str, Any]:
+        """A checkpoint's best score. If it measured something else than today's would, it is taken again."""
+        best, state = self.training.best, saved.state["parts"]["best"]
+        if not best.key or state["step"] is None or state["basis"] == best.basis:
+            return state
+        if not self.finder or self.finder.problem(state["step"]):
+            if 0 < best.patience <= state["stale"]:  # The run has finished, and stays so.
+                return state
+            log.info(
+                "The metric or its set has changed, and step %d was not kept: patience starts anew.", state["step"]
+            )
+            return {}
+        self.engine.use_evaluation_weights()
+        Saved(self.finder.store.path(state["step"])).load_weights(self.training.model)
+        scores = self.training.evaluator.score([best.set])
+        log.info(
+            "The best weights, of step %d, were scored again: %s is %.4f.", state["step"], best.key, scores[best.key]
+        )
+        return best.rescored(state, scores)
 
     def load_best(self) -> None:
         best = self.training.best
@@ -265,7 +378,8 @@ class Recovery:
                     "Run again with --checkpoint.export last."
                 )
             Saved(self.finder.store.path(best.step)).load_weights(self.training.model)
-            log.info("Ending with the weights of step %d, the best by %s (%.4f).", best.step, best.key, best.score)
+            score = "not finite" if best.score is None else f"{best.score:.4f}"
+            log.info("Ending with the weights of step %d, the best by %s (%s).", best.step, best.key, score)
 
     # Rolling back
 
@@ -278,7 +392,11 @@ class Recovery:
             return False
         self.collect()
         target = self._way_back() if guard.config.rollbacks else None
-        trouble = f"{plural(guard.streak, 'bad step')} in a row" if guard.in_trouble else "weights that are not finite"
+        trouble = (
+            f"{plural(guard.streak + guard.unusual, 'bad step')} in a row"
+            if guard.in_trouble
+            else "weights that are not finite"
+        )
         if target is None and spikes:
             guard.accept_shift(step)
             return False
@@ -307,6 +425,15 @@ class Recovery:
         training.logs.rewind(training.step)
         training.call("on_rollback", step)
         return True
+
+    def refuse_failed_end(self, reason: str) -> NoReturn:
+        first, step = self.training.guard.last_update + 1, self.training.step
+        self.collect()
+        raise TrainingError(
+            f"No step from {first} to the last, {step}, went well; in the last, {reason}. So the run has no result. "
+            f"Look at their data, and run it again with --skip_batches {first}-{step} or a lower --optim.lr"
+            + (f", and --output_dir {self.folder.path}." if self.folder else ".")
+        )
 
     def _way_back(self) -> Path | None:
         if self.finder is None:

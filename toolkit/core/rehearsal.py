@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from toolkit.console import log, plural
 from toolkit.core import seeds
-from toolkit.core.parallel.device import forget_peak, memory_limit, peak_memory
+from toolkit.core.evaluation import evaluating
+from toolkit.core.parallel.device import failing_allocations, forget_peak, memory_limit, peak_memory
 from toolkit.core.passes import Pass, explaining_memory, forward
 from toolkit.core.training import Training
 from toolkit.devices import synchronize
@@ -19,6 +20,7 @@ from toolkit.metrics.recorder import Recorder
 
 SAMPLE = 256
 HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
+_LONGEST = "The longest {} row, of {:,} tokens, does not fit. --data.seq_len would cut it."
 
 
 class Rehearsal:
@@ -35,7 +37,8 @@ class Rehearsal:
         # A batch is padded to its longest input and its longest target, which may be in different rows.
         ends = max(usable, key=sizes.__getitem__), max(usable, key=lambda index: sizes[index][::-1])
         self._worst = [self.usual[index] for index in ends]
-        self._fresh = not training.engine.optimizer.state
+        self._longest = sizes[ends[0]][0]
+        self._fresh = not any(training.engine.optimizer.state.values())
 
     def worst(self, size: int) -> list[Any]:
         return [self._worst[index == 1] for index in range(size)]
@@ -63,6 +66,7 @@ class Rehearsal:
     @contextmanager
     def undone(self) -> Iterator[None]:
         training, optimizer = self.training, self.engine.optimizer
+        self.engine.use_training_weights()
         groups = [dict(group) for group in optimizer.param_groups]
         task_state, was_training = copy.deepcopy(training.task.state_dict()), training.model.training
         for group in optimizer.param_groups:
@@ -81,6 +85,22 @@ class Rehearsal:
             if self._fresh:
                 optimizer.state.clear()
             forget_peak(self.engine.device)
+
+    def try_longest_rows(self) -> None:
+        """Run out of memory now, if a long row would make the run do so hours from now."""
+        training, engine = self.training, self.engine
+        size = min(training.config.rows_per_pass or self.share, self.share)
+        usual = [self.usual[-1 - index % len(self.usual)] for index in range(size - 1)]
+        with self.undone(), failing_allocations(engine.device):
+            with explaining_memory("--micro_batch_size", _LONGEST.format("training", self._longest)):
+                self.passes([self._worst[0], *usual])
+                self.update()
+            for name, data in training.evaluator.sets.items():
+                if hasattr(data, "longest_row"):
+                    batch = training.feed.splitter.collate([data[data.longest_row()]])
+                    cause = _LONGEST.format(name, training.task.tokens(batch))
+                    with evaluating(training.model), explaining_memory("--eval.micro_batch_size", cause):
+                        forward(engine, training.task, Pass(0, batch, 0.0), Recorder(), seed=0)
 
     def largest_micro_batch(self) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.

@@ -22,6 +22,8 @@ class Task:
 
     metrics: Sequence[Metric] = ()
     """Metrics that always go with this task."""
+    scoring: Mapping[str, Any] = {}
+    """The task's own settings that change its scores, such as those of a search."""
 
     def loss(self, model: Any, batch: Any) -> Loss:
         """The mean loss of the micro-batch, alone or with a dictionary of outputs for the metrics."""

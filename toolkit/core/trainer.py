@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,10 @@ from toolkit.core.rehearsal import Rehearsal
 from toolkit.core.task import FunctionTask, Loss, Task
 from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
+from toolkit.files import make_folder
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder, Reduce
+from toolkit.runtime.stored import open_run
 
 
 class Trainer:
@@ -48,7 +49,7 @@ class Trainer:
         scheduler: Any = None,
         accelerator: Accelerator | None = None,
     ) -> None:
-        self.config = replace(config)  # Checks it again, in case it was edited.
+        self.config, stored = open_run(config)
         self.model, self.hooks = model, list(hooks)
         self.task = task if isinstance(task, Task) else FunctionTask(task)
         self._training = training = Training(
@@ -64,6 +65,7 @@ class Trainer:
             optimizer,
             scheduler,
             accelerator,
+            stored,
         )
         self.engine, self.folder, self.clock = training.engine, training.folder, training.clock
         self.accelerator, self.optimizer = self.engine.accelerator, self.engine.optimizer
@@ -125,6 +127,7 @@ class Trainer:
         with self._launch.running():
             while not (self.finished or stop):
                 self._reseed("start")
+                self.engine.use_training_weights()
                 if training.plan.starts_epoch(self.step, training.feed.cursor):
                     training.call("on_epoch_start")
                 training.call("on_step_start")
@@ -133,6 +136,8 @@ class Trainer:
                     step, stop, save = self._train()
                 training.call("on_update" if step.updated else "on_skip", step)
                 ruined = self.finished and not self.engine.weights_are_finite()
+                if self.finished and self.updates and not ruined and training.guard.fails_to_the_end(self.step):
+                    self._recovery.refuse_failed_end(step.reason)
                 if not ((training.guard.in_trouble or ruined) and self._recovery.recover()):
                     stop = self._after(step, self.epoch > epoch, stop, save)
                 yield step
@@ -158,7 +163,8 @@ class Trainer:
         """Where a hook can write a file of its own in the run's folder."""
         if self.folder is None:
             raise UsageError(f"{name} has nowhere to go. Give the run an output_dir.")
-        (self.folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        make_folder((self.folder.path / name).parent, self._training.access)  # It may come to hold rows.
         return self.folder.path / name
 
     def rehearsal(self) -> Rehearsal:

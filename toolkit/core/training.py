@@ -26,8 +26,11 @@ from toolkit.core.parallel.allocator import keep_freed_memory
 from toolkit.core.plan import Plan
 from toolkit.core.tally import Tally
 from toolkit.core.task import Task
+from toolkit.files import Access, fingerprint
 from toolkit.metrics import Metric
 from toolkit.optim import Schedules, build_optimizer
+from toolkit.runtime.code import bare
+from toolkit.runtime.stored import Stored
 
 
 class Training:
@@ -47,11 +50,12 @@ class Training:
         optimizer: Optimizer | None,
         scheduler: Any,
         accelerator: Accelerator | None,
+        stored: Stored,
     ) -> None:
         config.refuse_overridden(optimizer, scheduler)
         self._trainer, self.model, self.task, self.config, self.hooks = trainer, model, task, config, hooks
         self.folder = RunFolder(config.output_dir) if config.output_dir else None
-        self.passed_optimizer = optimizer is not None
+        self.passed_optimizer, self.stored = optimizer is not None, stored
         self.metrics: dict[str, float] = {}
         data = [None] if data is None and config.eval.only else data
         self.plan = Plan(config, indexed_length(data), endless=getattr(data, "endless", False))
@@ -91,7 +95,12 @@ class Training:
         with seeds.seeded(config.seed, engine.device):
             self.task_summary = task.setup(engine)
         metrics = [*metrics, *task.metrics]
-        self.evaluator = Evaluator(engine, task, evals, collate, metrics, config)
+        code = fingerprint({name: bare(text) for name, text in (stored.command.code or {}).items()})
+        self.evaluator = Evaluator(engine, task, evals, collate, metrics, config, code)
+        self.origin = data.origin if hasattr(getattr(data, "origin", None), "decide") else None
+        """The recipes' data says what was decided for it, and who may read it."""
+        limits = (getattr(each, "access", None) for each in (self.origin, *self.evaluator.sets.values()))
+        self.access = Access.to_all(each for each in limits if isinstance(each, Access))
         self.best = Best(config, self.evaluator)
         self.tally = Tally(metrics, engine.layout)
         self.guard = Guard(config.guard, config.skip_batches)

@@ -1,35 +1,31 @@
 """The token cache: built once for a content, tokenizer and settings, then memory-mapped."""
 
-import hashlib
 import json
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+from collections.abc import Callable
 from dataclasses import fields
-from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
-from toolkit.console import count, interactive, log, progress_bar
+from toolkit.console import log
 from toolkit.data.config import ReadConfig
-from toolkit.data.documents import Encoder, Part, batched
-from toolkit.data.records import Omissions
 from toolkit.data.sources import Source, reading
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, whole_folder
+from toolkit.files import Access, fingerprint, whole_folder
 
-FORMAT = 1
+FORMAT = 2
 META = "meta.json"
 
-T = TypeVar("T")
-U = TypeVar("U")
 
+def cached(folder: Path, build: Callable[[Path], dict[str, Any]], access: Access) -> Path:
+    """A folder that `build` fills if no one has. Ranks and jobs that come at once wait for the first.
 
-def cached(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Path:
-    """`folder`, which `build` fills if no one has. Ranks and jobs that come at once wait for the first."""
+    It is shared between users only where everyone has `access` to what it is made from.
+    """
+    if not access.everyone:
+        folder = folder.with_name(f"{folder.name}-{os.getuid()}")
     if _is_whole(folder):
         return folder
     try:
@@ -45,6 +41,7 @@ def cached(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Path:
                 if folder.exists():
                     log.warning("The cache in %s is damaged, and is built again.", folder)
                 with whole_folder(folder) as draft:
+                    access.restrict(draft)
                     meta = build(draft)
                     sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
                     (draft / META).write_text(json.dumps({"format": FORMAT, **meta, "sizes": sizes}))
@@ -76,76 +73,3 @@ def content_key(source: Source, cache: Path) -> str:
         with reading(shard, source.config):
             digests.append(shard.digest(cache))
     return fingerprint(FORMAT, digests, reading_settings(source.config))
-
-
-class Tokens:
-    """A source's documents, end to end. Loader workers receive only the path, and map the files themselves."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.meta = folder, json.loads((folder / META).read_bytes())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.folder,)
-
-    @cached_property
-    def ids(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / "tokens.bin", self.meta["dtype"], "r"))
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / "starts.bin", "<i8", "r"))
-
-    @property
-    def omitted(self) -> Omissions:
-        return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
-
-
-def tokenized(source: Source, encoder: Encoder, cache: Path) -> Tokens:
-    key = fingerprint(content_key(source, cache), encoder.fingerprint)
-    return Tokens(cached(cache / "tokens" / key, lambda draft: _build(source, encoder, draft)))
-
-
-def _build(source: Source, encoder: Encoder, draft: Path) -> dict[str, Any]:
-    omitted, total = Omissions(source.config.skip_broken), sum(shard.size for shard in source.shards)
-    dtype, tokens, documents = "<u2" if encoder.vocabulary <= 2**16 else "<u4", 0, 0
-    if not interactive() and total > 2**24:
-        log.info("Tokenizing %s (%sB).", source.label, count(total).replace("B", "G"))
-    bar = progress_bar(total=total, desc=f"tokenizing {source.name}", unit="B", unit_scale=True, leave=False, delay=0.5)
-
-    digests = hashlib.sha256(), hashlib.sha256()
-
-    def parts() -> Iterator[Part]:
-        done = 0
-        for shard in source.shards:
-            with reading(shard, source.config):
-                for index, part in enumerate(encoder.parts(shard, source.config, omitted)):
-                    if index % 64 == 0:
-                        bar.update(done + shard.position() - bar.n)
-                    yield part
-            done += shard.size
-
-    with bar, (draft / "tokens.bin").open("wb") as ids, (draft / "starts.bin").open("wb") as starts:
-        for chunk in overlapped(encoder.encode, batched(parts())):
-            arrays = chunk.tokens.astype(dtype), (chunk.starts + tokens).astype("<i8")
-            for file, digest, values in zip((ids, starts), digests, arrays, strict=True):
-                file.write(values.data)
-                digest.update(values.data)
-            tokens, documents = tokens + len(chunk.tokens), documents + len(chunk.starts)
-    if tokens == documents:
-        found = f", only {omitted.describe()}" if omitted.describe() else ""
-        raise UsageError(f"{source.flag}: {source.label} is empty: it holds no text{found}. Check the file.")
-    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken}
-    # A resume compares the tokens themselves, which outlast a new format of file or a new version of the tokenizer.
-    same = fingerprint([digest.hexdigest() for digest in digests])[:12]
-    return {"dtype": dtype, "tokens": tokens, "documents": documents, "digest": same, **lost}
-
-
-def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map`, two items at a time: the tokenizer's own threads work on one while Python reads or converts another."""
-    with ThreadPoolExecutor(2, "tokenize") as pool:
-        waiting: deque[Future[U]] = deque()
-        for item in items:
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > 2:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)

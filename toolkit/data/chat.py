@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,8 @@ import transformers
 from toolkit.console import log
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import as_text, is_unicode, text_schema
-from toolkit.data.examples import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of
+from toolkit.data.example_rows import Stored
+from toolkit.data.forms import Broken, Dropped, Example, Form, chosen_pair, column_pairs, length_limit, text_of
 from toolkit.data.prepared import find_sources
 from toolkit.data.previews import show_row
 from toolkit.data.records import Omissions, Schema
@@ -21,7 +23,7 @@ from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.data.sources import reading
 from toolkit.data.turns import Message, Template, left_out
 from toolkit.errors import UsageError
-from toolkit.settings import setting
+from toolkit.settings import asked, derive, setting
 
 PAIRS = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
 PAIRS += [("instruction", "output"), ("instruction", "response")]
@@ -42,8 +44,9 @@ _JOINED = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assi
 
 @dataclass
 class ChatConfig(DataConfig):
-    seq_len: int = setting(1024, minimum=1)
-    """Input tokens per row. A longer example is cut, and counted."""
+    seq_len: int = setting(0, minimum=0)
+    """Input tokens per row. A longer example is cut and counted, or in a given evaluation set scored in windows.
+    0 means the model's limit; for plain text, 512."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """The tokens that count: every assistant turn, only the last one, or the whole conversation."""
     chat_template: str | None = None
@@ -92,8 +95,8 @@ class Chat(Form):
         if config.chat_template:
             plain = config.chat_template.lower() == "plain"
             tokenizer.chat_template = self._bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
-        super().__init__(tokenizer, tokenizer.chat_template, tokenizer.eos_token, config.seq_len, config.train_on)
-        self.seq_len, self.train_on = config.seq_len, config.train_on
+        self.config, self.limit, self.train_on = config, length_limit(tokenizer, config, "seq_len"), config.train_on
+        super().__init__(tokenizer, tokenizer.chat_template, self.limit, self.train_on)
 
     @cached_property
     def template(self) -> Template:
@@ -118,7 +121,7 @@ class Chat(Form):
     def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
         messages, first = self._conversation(values, config)
         tools = _parsed(values.get("tools")) or None
-        text, spans, spells_special = self.template.spans(messages, tools, first)
+        text, spans, blank = self.template.spans(messages, tools, first)
         if not is_unicode(text):
             raise Broken("half of a surrogate pair, which is no character.")
         said = [
@@ -126,20 +129,47 @@ class Chat(Form):
         ]
         if not (said and spans) and self.train_on != "all":
             raise Dropped("example| with no answer")
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoding["offset_mapping"]).T
+        if blank != text and not config.special_tokens:
+            ids, offsets = self.template.encode_literally(text, blank)
+            notices["spell a special token, which stays text"] += 1
+        else:
+            options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+            encoding = self.tokenizer(text, return_offsets_mapping=True, **options)
+            ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
+        starts, ends = np.array(offsets).T
         marks = np.full(len(starts), self.train_on == "all")
         for start, end in spans[-1:] if self.train_on == "last" else spans:
             marks |= (ends > start) & (starts < end)
         marks[0] = False
-        if not marks[: self.seq_len + 1].any():
-            raise Dropped(f"example| with no target within --data.seq_len {self.seq_len}")
-        last = int(np.flatnonzero(marks)[-1])
-        notices.update([f"are cut at --data.seq_len {self.seq_len}"] * (last > self.seq_len))
         notices.update({"have an empty prompt" for m in messages if m["role"] == "user" and not m["content"].strip()})
-        notices.update(["spell a special token, which the model sees as that token"] * spells_special)
         notices.update(f"have {kind} that the chat template leaves out" for kind in left_out(messages, tools, text))
-        return Example(encoding["input_ids"][: self.seq_len + 1], marks[: self.seq_len + 1])
+        return Example(ids, marks)
+
+    def fit(self, example: Example, notices: Counter[str], scored: bool) -> list[Example]:
+        ids, marks, size = example.ids, example.marks, self.limit.tokens + 1
+        if not marks[: None if scored else size].any():
+            raise Dropped(f"example| with no target within {self.limit.cause}")
+        if not marks[size:].any():
+            return [Example(ids[:size], marks[:size])]
+        if not scored:
+            notices[f"are cut at {self.limit.cause}"] += 1
+            return [Example(ids[:size], marks[:size])]
+        notices[f"are scored in windows of {self.limit.cause}"] += 1
+        windows, left = [], np.flatnonzero(marks)
+        while len(left):  # Each target once, after at least half a window of context.
+            end = min(left[-1] + 1, max(size, left[0] + size // 2))
+            start = max(0, end - size)
+            windows.append(Example(ids[start:end], marks[start:end] & (np.arange(start, end) >= left[0])))
+            left = left[left >= end]
+        return windows
+
+    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
+        messages = self._conversation(values, config)[0]
+        return [message["content"] + str(message.get("tool_calls", "")) for message in messages]
+
+    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+        if not asked(self.config, "seq_len"):
+            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)) - 1)
 
     def _conversation(self, values: dict[str, Any], config: SourceConfig) -> tuple[list[Message], int]:
         """The messages, and the first that may be trained on."""

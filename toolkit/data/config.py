@@ -1,7 +1,6 @@
 """Where the data is, and how to read it."""
 
 import codecs
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.core.records import METRIC_GROUPS, is_test
+from toolkit.files import user_cache
 from toolkit.settings import SettingError, Settings, convert, setting
 
 
@@ -45,7 +45,7 @@ class ReadConfig(Settings):
     config: str | None = None
     """The config of a Hub data set."""
     split: str | None = None
-    """The split of a Hub or saved data set to train on. Unset: train. Other sets take the split of their own name."""
+    """The split of a data set or a folder to train on. Unset: train. Other sets take the split of their own name."""
 
     def refuse_unused(self, *used: str) -> None:
         """A column that the recipe does not read was surely meant for something."""
@@ -89,18 +89,18 @@ class DataConfig(ReadConfig):
     path, weight and any of the reading settings."""
     validation: Any = None
     """Like train; a map gives several named sets. Unset: a part of the training data is held out."""
-    test: Any = None
+    test: Any = setting(None, neutral=True)
     """Like train. It is scored once, at the end."""
     holdout: float | None = setting(None, minimum=0, below=1)
     """The fraction of each source to hold out when there is no validation data; 0 for none. Unset: 0.05, up to
-    a million tokens or 2,000 examples. Of a stream, only the first 2M tokens count."""
+    4M characters, 1M token ids or 2,000 examples. Of a stream, only the first 8M characters or 2M ids count."""
     seq_len: int = setting(256, minimum=1)
-    """Input tokens per row. A longer example is cut, and counted."""
+    """Input tokens per row."""
     streaming: bool = False
     """Read and tokenize the training data as the run goes, for a corpus too large to prepare."""
     shuffle_buffer: int = setting(10_000, minimum=1)
     """Rows that a stream holds back to shuffle. Each checkpoint stores them."""
-    cache_dir: str | None = setting(None, neutral=True)
+    cache_dir: str | None = setting(None, per_launch=True)
     """Where prepared tokens are kept. Unset: $XDG_CACHE_HOME/toolkit, or ~/.cache/toolkit."""
 
     def __post_init__(self) -> None:
@@ -152,8 +152,7 @@ class DataConfig(ReadConfig):
 
     @property
     def cache(self) -> Path:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "toolkit"
-        return Path(self.cache_dir or usual).expanduser()
+        return Path(self.cache_dir).expanduser() if self.cache_dir else user_cache()
 
 
 def weight_at(weights: Mapping[int, float], step: int) -> float:

@@ -1,44 +1,87 @@
-"""Documents to pretrain on: found, tokenized, held out and cut into rows."""
+"""Documents to pretrain on: found, held out, tokenized and cut into rows."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from toolkit import migration
 from toolkit.console import log
-from toolkit.data.cache import Tokens, content_key, reading_settings, tokenized
+from toolkit.data import stream_head
+from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.demo import python_text
-from toolkit.data.documents import Encoder, contents, text_schema
+from toolkit.data.documents import Encoder, Vocabulary, blocks_of
+from toolkit.data.holdout import Choice, Holdouts
 from toolkit.data.mixture import Mixture
-from toolkit.data.prepared import HOLDOUT, Prepared, find_sources, set_name
+from toolkit.data.origin import Origin
+from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
 from toolkit.data.previews import show_row
 from toolkit.data.records import Omissions
 from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
 from toolkit.data.sources import Source, reading
-from toolkit.data.stream import Stop, Stream, marked, read_chunks, unmarked
-from toolkit.errors import UsageError
-from toolkit.files import fingerprint
+from toolkit.data.stream import Stop, Stream
+from toolkit.data.survey import Split, Survey, refuse_empty, source_documents
+from toolkit.data.tokens import Tokens, tokenized
+from toolkit.files import Access, fingerprint
+from toolkit.runtime.stored import decision
+from toolkit.settings import derive
 
-HOLDOUT_CAP = 1_000_000
-STREAM_HEAD = 2_000_000  # A stream's size is unknown, so its holdout is a fraction of this many first tokens.
+TEXT_ROW = 512  # Tokens in a row, for a config whose default length is meant for examples.
 
 
 class Corpus:
     """The documents that a DataConfig points at. With no data at all, it is text that comes with Python."""
 
     def __init__(self, config: DataConfig, *, eval_only: bool = False) -> None:
-        only_evals = eval_only and (config.validation is not None or config.test is not None)
-        if config.train is None and not only_evals:
+        if not config.seq_len:
+            derive(config, "seq_len", TEXT_ROW)
+        self._only_evals = eval_only and (config.validation is not None or config.test is not None)
+        if config.train is None and not self._only_evals:
             config = replace(config, train=python_text())
-        self.config, self._only_evals = config, only_evals
+        self.config, self._eval_only = config, eval_only
         self.train, self.evals = find_sources(config)
+        self.holdouts = Holdouts(config, decision("holdout"))
+        self.access = Access.to_all(source.access for source in self.train)
+        self.tokenizer: dict[str, Any] | None = None
+        """The one that was learnt from this corpus, as the run stores it."""
+        self._chosen: set[Source] = set()
+
+    # What a tokenizer learns from
 
     def fingerprint(self) -> str:
-        return fingerprint([self._key(source) for source in self.train])
+        """Of the text that `texts` draws on."""
+        splits = [vars(split) for split in self._text_splits().values()]
+        return fingerprint([self._key(source) for source in self.train], splits)
+
+    def texts(self, limit: int) -> Iterator[str]:
+        """About `limit` characters, none of them held out: an equal part from the start of each training source."""
+        share = limit // len(self.train)
+        for source, split in self._text_splits().items():
+            room = share
+            for text in self._texts(source, split):
+                yield text
+                if (room := room - len(text)) <= 0:
+                    log.info("The tokenizer learns from the first %d MB of %s.", share >> 20, source.label)
+                    break
+
+    def _texts(self, source: Source, split: Split) -> Iterator[str]:
+        held = set()  # A stream's later copies are known only as they come.
+        for (value, _), is_held in split.apply(source_documents(source, None, Omissions(source.config.skip_broken))):
+            if is_held and source.streaming and isinstance(value, str):
+                held.add(value)
+            elif not is_held and not (isinstance(value, str) and value in held):
+                yield from blocks_of(value)
+
+    def _text_splits(self) -> dict[Source, Split]:
+        if self.holdouts.places or not self.holdouts.wanted:
+            return {source: Split() for source in self.train}
+        if not self.config.streaming:
+            return {survey.source: split for survey, split in self._splits(self.train, None).items()}
+        return {source: stream_head.text_split(source, self.holdouts) for source in self.train}
 
     def _key(self, source: Source) -> str:
         if not source.streaming:
@@ -47,107 +90,117 @@ class Corpus:
             ends = source.shards[0].glance(), source.shards[-1].glance()
         return fingerprint(ends, [shard.size for shard in source.shards], reading_settings(source.config))
 
-    def texts(self, limit: int) -> Iterator[str]:
-        """About `limit` characters to train a tokenizer on: an equal part from the start of each training source."""
-        for source in self.train:
-            room = limit // len(self.train)
-            for text in self._texts(source):
-                yield text
-                if (room := room - len(text)) <= 0:
-                    log.info(
-                        "The tokenizer learns from the first %d MB of %s.", limit // len(self.train) >> 20, source.label
-                    )
-                    break
-
-    def _texts(self, source: Source) -> Iterator[str]:
-        omitted = Omissions(source.config.skip_broken)
-        for shard in source.shards:
-            with reading(shard, source.config):
-                for value, where in contents(
-                    shard.records(text_schema(source.config), source.config, omitted), omitted
-                ):
-                    for block in value if isinstance(value, Iterator) else [value]:
-                        if not isinstance(block, str):
-                            raise UsageError(f"{where} holds token ids. Give the --model.tokenizer that made them.")
-                        yield block
+    # Rows
 
     def prepare(self, tokenizer: Any, seed: int = 0, shuffle: bool = True) -> Prepared:
         """Rows for `Trainer`. A stream takes its order from `seed` and `shuffle`."""
-        config = self.config
         sources = self.evals + ([] if self._only_evals else self.train)
         encoders = {literal: Encoder(tokenizer, literal) for literal in {s.config.special_tokens for s in sources}}
         self._encoders = {source: encoders[source.config.special_tokens] for source in sources}
         train: Any = None
-        held: dict[Source, Span] = {}
+        held: dict[Source, tuple[Span, str]] = {}
         if not self._only_evals:
-            train = self._stream(held, seed if shuffle else None) if config.streaming else self._mixture(held)
-        spans = {"validation" if len(self.train) == 1 else source.name: span for source, span in held.items()}
-        spans |= {set_name(source): self._span(source) for source in self.evals}
-        evals = {name: WindowRows(span, config.seq_len) for name, span in spans.items()}
-        return Prepared(
-            train, evals, [source.name for source in self.train], collate_rows, partial(show_row, tokenizer)
-        )
+            train = self._stream(held, seed if shuffle else None) if self.config.streaming else self._mixture(held)
+            train.origin = Origin(self.holdouts, self.access, self.tokenizer, partial(self._again, tokenizer))
+        if self._eval_only and held:
+            say_only_held_is_scored()
+        evals = {held_name(source, self.train): self._rows(source, *found) for source, found in held.items()}
+        for source in self.evals:
+            evals[set_name(source)] = self._rows(source, self._span(source, Split()), self._overlap(source))
+        names = [source.name for source in self.train]
+        return Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
 
-    def _span(self, source: Source) -> Span:
-        tokens: Tokens = tokenized(source, self._encoders[source], self.config.cache)
+    def _again(self, tokenizer: Any, holdouts: dict[str, Any]) -> Prepared:
+        other = copy.copy(self)
+        other.holdouts, other._chosen = Holdouts(self.config, holdouts), set()
+        return other.prepare(tokenizer)
+
+    def _rows(self, source: Source, span: Span, note: str) -> WindowRows:
+        return WindowRows(span, self.config.seq_len, note, source.access)
+
+    def _span(self, source: Source, split: Split) -> Span:
+        tokens = Tokens(tokenized(source, self._encoders[source], self.config.cache, split))
         if lost := tokens.omitted.describe():
             log.warning("%s: skipped %s.", source.label, lost)
         return Span(tokens, 0, tokens.meta["tokens"])
 
-    def _held_out(self, source: Source, tokens: int) -> int:
-        fraction = self.config.holdout
-        if self.config.validation is not None or fraction == 0:
-            return 0
-        held = max(2, round(tokens * fraction) if fraction else min(round(tokens * HOLDOUT), HOLDOUT_CAP))
-        if tokens - held < 2:
-            raise UsageError(
-                f"{source.flag}: {source.label} has {tokens} tokens, too few to hold a part out. Give more text, "
-                "or --data.validation, or --data.holdout 0."
-            )
-        return held
+    def _splits(self, sources: list[Source], vocabulary: Vocabulary | None) -> dict[Survey, Split]:
+        """A source that still has some of what was held out keeps that. Any other gives its end."""
+        surveys = [Survey(source, vocabulary, self.config.cache) for source in sources]
+        for survey in [survey for survey in surveys if not survey.split(self.holdouts).scored]:
+            survey.hold_out_end(self.holdouts)
+            self._chosen.add(survey.source)
+        return {survey: survey.split(self.holdouts) for survey in surveys}
 
-    def _mixture(self, held: dict[Source, Span]) -> Mixture:
-        parts, identity = {}, {}
+    def _mixture(self, held: dict[Source, tuple[Span, str]]) -> Mixture:
+        holdouts, spans = self.holdouts, {}
+        for source in self.train if holdouts.places or not holdouts.wanted else ():
+            whole = self._span(source, Split())
+            if not holdouts.wanted:
+                spans[source] = whole
+            elif (cut := self._place(whole)) < whole.end:
+                spans[source], rest = whole.split(cut)
+                held[source] = rest, "held out"
+        rest_of_them = [source for source in self.train if source not in spans]
+        for survey, split in self._splits(rest_of_them, self._encoders[self.train[0]].vocabulary).items():
+            source = survey.source
+            spans[source] = self._span(source, split)
+            ours, theirs = spans[source].tokens, Tokens(spans[source].tokens.folder, "held")
+            held[source] = Span(theirs, 0, theirs.meta["tokens"]), f"held out: {survey.describe(split)}".rstrip(": ")
+            if source in self._chosen:
+                keys = (theirs.sample("records").keys, theirs.sample("passages").keys, ours.sample("passages").keys)
+                holdouts.choices.append(Choice(source.label, *keys))
+
+        parts, sources = {}, []
         for source in self.train:
-            span = self._span(source)
-            if size := self._held_out(source, span.end):
-                span, held[source] = span.split(size)
+            span = spans[source]
+            for sample in (span.tokens.sample("records"), span.tokens.sample("passages")):
+                holdouts.trained.add(sample.keys, sample.bound)
             parts[source.name] = PackedRows(span, self.config.seq_len)
-            identity[source.name] = f"{span.end:,} tokens, {span.tokens.meta['digest']}"
+            sources.append({"size": span.end, "digest": span.tokens.meta["digest"]})
         weights = [source.config.weights for source in self.train if source.config.weights]
         labels = [source.label for source in self.train]
-        return Mixture(parts, weights, {"seq_len": self.config.seq_len, "sources": list(identity.values())}, labels)
+        return Mixture(parts, weights, {"seq_len": self.config.seq_len, "sources": sources}, labels)
 
-    def _stream(self, held: dict[Source, Span], seed: int | None) -> Stream:
+    def _place(self, whole: Span) -> int:
+        """The token at which a source that is divided by place is cut; for any other, its end."""
+        holdouts, digest = self.holdouts, whole.tokens.meta["digest"]
+        if not holdouts.is_placed(digest):
+            return whole.end
+        cut = holdouts.places.get(digest) or migration.training_tokens(
+            whole.tokens.starts, whole.end, holdouts.fraction
+        )
+        holdouts.places[digest] = cut
+        return cut
+
+    def _overlap(self, source: Source) -> str:
+        if self._only_evals:
+            return ""
+        if self.config.streaming:
+            return overlap_note(source, 1, 1, "document") if source.is_trained_on else ""
+        vocabulary, cache = self._encoders[source].vocabulary, self.config.cache
+        keys = Survey(source, vocabulary, cache).keys
+        shared = np.zeros(len(keys), bool)
+        for survey in (Survey(each, vocabulary, cache) for each in self.train):
+            shared |= np.isin(keys, survey.keys[survey.find(keys)])
+        shared &= ~np.isin(keys, self.holdouts.keys)
+        return overlap_note(source, int(shared.sum()), len(keys), "document")
+
+    def _stream(self, held: dict[Source, tuple[Span, str]], seed: int | None) -> Stream:
         routes, keys = [], []
+        self.holdouts.trained.bound = 0  # What a stream has trained on is not remembered.
         for index, source in enumerate(self.train):
-            route = [Stop(index, source, self._encoders[source], shard, 0) for shard in source.shards]
-            heads = _heads(route, STREAM_HEAD if self.config.validation is None and self.config.holdout != 0 else 2)
-            if not (total := sum(map(len, heads))):
-                raise UsageError(f"{source.flag}: {source.label} is empty: it holds no text. Check the file.")
-            if size := self._held_out(source, total):
-                ids, starts = unmarked(np.concatenate(heads))
-                near = starts[(starts >= max(2, size // 2)) & (starts <= size * 3 // 2)]
-                cut = int(near[np.abs(near - size).argmin()]) if len(near) else size
-                held[source] = Span(SimpleNamespace(ids=ids[: cut + 1], starts=starts), 0, cut + (not len(near)))
-                for number, head in enumerate(heads):
-                    route[number], cut = route[number]._replace(held_out=min(cut, len(head))), max(0, cut - len(head))
+            encoder = self._encoders[source]
+            route = [Stop(index, source, encoder, shard) for shard in source.shards]
+            key = partial(fingerprint, self._key(source), encoder.fingerprint)
+            if not sum(map(len, stream_head.first_tokens(route, 2))):
+                raise refuse_empty(source, Omissions())
+            size = 0
+            if self.holdouts.wanted:
+                head = stream_head.find(route, self.holdouts, key)
+                (route, span), size = stream_head.hold_out(route, head["cut"]), head["size"]
+                held[source] = span, "held out: its start"
             routes.append(route)
-            keys.append(fingerprint(self._key(source), self._encoders[source].fingerprint, size))
+            keys.append(key(size))
         identity = {"seq_len": self.config.seq_len, "sources": keys}
         return Stream(routes, self.config.seq_len, self.config.shuffle_buffer, seed, identity)
-
-
-def _heads(route: list[Stop], limit: int) -> list[np.ndarray]:
-    """The marked tokens of the first shards, up to `limit` in all."""
-    heads = []
-    for stop in route:
-        chunks = [np.empty(0, np.int32)]
-        for chunk in read_chunks(stop, quiet=True):
-            chunks.append(marked(chunk)[:limit])
-            if not (limit := limit - len(chunks[-1])):
-                break
-        heads.append(np.concatenate(chunks))
-        if not limit:
-            break
-    return heads

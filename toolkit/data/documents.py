@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress
+from dataclasses import replace
+from itertools import chain, compress, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,19 @@ PART = 12_000  # A long document is tokenized in parts of about this many charac
 BATCH = 2**20
 _CONTEXT = 64
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
+
+
+class Document(NamedTuple):
+    value: Any
+    """Text or an array of ids, or an iterator of blocks of either."""
+    where: str
+
+
+class Vocabulary(NamedTuple):
+    """What it takes to read token ids."""
+
+    size: int
+    eos: int
 
 
 class Part(NamedTuple):
@@ -40,6 +54,51 @@ def text_schema(config: SourceConfig) -> Schema:
     config.refuse_unused("text")
     choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
     return Schema(choices, "--data.text_column", optional=("attention_mask",), plain_text=choices[0][0])
+
+
+def blocks_of(value: Any) -> Iterator[Any]:
+    return value if isinstance(value, Iterator) else iter([value])
+
+
+def documents(
+    shard: Shard, config: SourceConfig, vocabulary: Vocabulary | None, omitted: Omissions
+) -> Iterator[Document]:
+    """Without a `vocabulary`, only text will do."""
+    if vocabulary and not config.token_dtype:
+        config = replace(config, token_dtype="uint16" if vocabulary.size <= 2**16 else "uint32")
+    for value, where in contents(shard.records(text_schema(config), config, omitted), omitted):
+        head = next(value) if isinstance(value, Iterator) else value
+        whole = chain([head], value) if isinstance(value, Iterator) else value
+        if isinstance(head, str):
+            yield Document(whole, where)
+        elif vocabulary is None:
+            raise UsageError(f"{where} holds token ids. Give the --model.tokenizer that made them.")
+        elif isinstance(whole, Iterator):
+            pieces = _numbered((_checked(block, vocabulary, where) for block in whole), vocabulary.eos)
+            for _, own in groupby(pieces, key=lambda piece: piece[0]):
+                yield Document((ids for _, ids in own), where)
+        else:
+            yield Document(_checked(whole, vocabulary, where), where)
+
+
+def _checked(ids: np.ndarray, vocabulary: Vocabulary, where: str) -> np.ndarray:
+    if ids.min() < 0 or ids.max() >= vocabulary.size:
+        raise UsageError(
+            f"{where} has the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has "
+            f"{vocabulary.size:,} tokens. Give the --model.tokenizer that made the ids, "
+            "and for a .bin file its --data.token_dtype."
+        )
+    return ids
+
+
+def _numbered(blocks: Iterable[np.ndarray], eos: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The pieces of a flat array, each with its document's number. A document ends after each EOS."""
+    number = 0
+    for block in blocks:
+        for ids in np.split(block, np.flatnonzero(block == eos) + 1):
+            if len(ids):
+                yield number, ids
+                number += int(ids[-1] == eos)
 
 
 def contents(records: Iterable[Record], omitted: Omissions) -> Iterator[tuple[Any, str]]:
@@ -90,7 +149,8 @@ class Encoder:
         if tokenizer.eos_token_id is None:
             raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
-        self.eos, self.vocabulary = tokenizer.eos_token_id, max(tokenizer.get_vocab().values()) + 1
+        self.eos = tokenizer.eos_token_id
+        self.vocabulary = Vocabulary(max(tokenizer.get_vocab().values()) + 1, self.eos)
         self.backend = None
         if hasattr(tokenizer, "backend_tokenizer"):
             self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -100,7 +160,7 @@ class Encoder:
         self._is_bytes = False
         probe = "a é\n"
         bare, dressed = list(self.ids([probe])[0]), tokenizer(probe)["input_ids"]
-        self._is_bytes = self.vocabulary == 257 and bare == list(probe.encode()) and not special_tokens
+        self._is_bytes = self.vocabulary.size == 257 and bare == list(probe.encode()) and not special_tokens
         at = next(at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
         self.prefix, self.suffix = dressed[:at], [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
         rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
@@ -120,36 +180,17 @@ class Encoder:
             return self.backend.encode(text, add_special_tokens=False).ids
         return list(self.ids([text])[0])
 
-    def parts(self, shard: Shard, config: SourceConfig, omitted: Omissions) -> Iterator[Part]:
-        dtype = config.token_dtype or ("uint16" if self.vocabulary <= 2**16 else "uint32")
-        config = SourceConfig(**{**vars(config), "token_dtype": dtype})
-        for value, where in contents(shard.records(text_schema(config), config, omitted), omitted):
-            if isinstance(value, np.ndarray):
-                yield Part(self._checked(value, where))
-            elif isinstance(value, str):
-                yield from [Part(value)] if len(value) < 2 * PART else self._cut([value], where)
-            elif isinstance(head := next(value), str):
-                yield from self._cut(chain([head], value), where)
+    def parts(self, found: Iterable[Document]) -> Iterator[Part]:
+        for value, where in found:
+            blocks = blocks_of(value)
+            head = next(blocks)
+            if not isinstance(head, str):
+                yield Part(head)
+                yield from (Part(ids, first=False) for ids in blocks)
+            elif isinstance(value, str) and len(value) < 2 * PART:
+                yield Part(value)
             else:
-                yield from self._flat(chain([head], value), where)
-
-    def _checked(self, ids: np.ndarray, where: str) -> np.ndarray:
-        if ids.min() < 0 or ids.max() >= self.vocabulary:
-            raise UsageError(
-                f"{where} has the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has "
-                f"{self.vocabulary:,} tokens. Give the --model.tokenizer that made the ids, "
-                "and for a .bin file its --data.token_dtype."
-            )
-        return ids
-
-    def _flat(self, blocks: Iterable[np.ndarray], where: str) -> Iterator[Part]:
-        """In a flat array, a document ends after each EOS."""
-        first = True
-        for block in blocks:
-            for ids in np.split(self._checked(block, where), np.flatnonzero(block == self.eos) + 1):
-                if len(ids):
-                    yield Part(ids, first)
-                    first = ids[-1] == self.eos
+                yield from self._cut(chain([head], blocks), where)
 
     def _cut(self, blocks: Iterable[str], where: str) -> Iterator[Part]:
         text, context, reach = "", "", PART

@@ -10,11 +10,12 @@ import torch
 
 from toolkit.console import log
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples import Broken, Dropped, Example, Form, Stored, text_of
+from toolkit.data.example_rows import Stored
+from toolkit.data.forms import Broken, Dropped, Example, Form, length_limit, text_of
 from toolkit.data.pairs import encoder_inputs, fitted, padded
 from toolkit.data.records import Schema
 from toolkit.errors import UsageError
-from toolkit.settings import SettingError, setting
+from toolkit.settings import SettingError, asked, derive, setting
 
 _TEXTS = [
     ("text", "text_pair"),
@@ -30,6 +31,8 @@ _WHOLE = re.compile(r"[-+]?\d+(\.0*)?")
 
 @dataclass
 class LabelledConfig(DataConfig):
+    seq_len: int = setting(0, minimum=0)
+    """Input tokens per row. A longer example is cut, and counted. 0 means the model's limit."""
     labels: list[str] = setting(list)
     """The classes in order, as in negative,positive; numbers in the data count from 0 into it. Unset: those of the
     model's head, or else those in the data."""
@@ -55,8 +58,9 @@ class Labelled(Form):
     def __init__(self, tokenizer: Any, config: LabelledConfig, head: Sequence[str] = ()) -> None:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        super().__init__(tokenizer, config.seq_len)
-        self.seq_len, self.head, self.labels = config.seq_len, list(head), list(config.labels)
+        self.config, self.limit = config, length_limit(tokenizer, config, "seq_len")
+        super().__init__(tokenizer, self.limit)
+        self.head, self.labels = list(head), list(config.labels)
         self._ids: dict[str, int] = {}
 
     @property
@@ -83,14 +87,17 @@ class Labelled(Form):
         if re.fullmatch(r"[-+]?\d*[.,]\d+", label.strip()) and not _WHOLE.fullmatch(label.strip()):
             raise Broken(f"its label {label} is a fraction, and this recipe does no regression.")
         pair = dict(zip(("text", "text_pair"), texts, strict=False))
-        encoding = fitted(self.tokenizer, self.seq_len, "--data.seq_len", config, notices, **pair)
+        encoding = fitted(self.tokenizer, self.limit, config, notices, **pair)
         ids = encoding["input_ids"]
         return Example(ids, encoding.get("token_type_ids", [0] * len(ids)), label.strip())
 
+    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
+        return [text_of(values, column) for column in values][:-1]
+
     def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+        if not asked(self.config, "seq_len"):
+            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)))
         found = {stored: Counter(stored[index].note for index in range(len(stored))) for stored in (*train, *evals)}
-        if self.labels and self.head and list(map(_key, self.labels)) != list(map(_key, self.head)):
-            log.warning("--data.labels replaces the labels of the model's head (%s).", ", ".join(self.head))
         self.labels = self.labels or self.head or _from_data(train or evals, found)
         by_name = {_key(name): index for index, name in enumerate(self.labels)}
         by_number = {} if any(map(_WHOLE.fullmatch, by_name)) else {str(i): i for i in range(len(self.labels))}

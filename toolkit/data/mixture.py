@@ -10,6 +10,7 @@ from toolkit.core.order import Cursor, permute
 from toolkit.core.plan import Plan
 from toolkit.core.seeds import derive
 from toolkit.data.config import weight_at
+from toolkit.data.origin import Origin
 
 Weights = Sequence[Mapping[int, float]]
 """For each source, its weight from each step on."""
@@ -59,6 +60,8 @@ def take_turns(cursor: Cursor, count: int, weights: Weights, step: int) -> tuple
 class Mixture:
     """Indexed sources end to end. With `weights`, each source cycles and reshuffles by itself, without end."""
 
+    origin: Origin
+
     def __init__(
         self, parts: Mapping[str, Any], weights: Weights, identity: dict[str, Any], labels: Sequence[str]
     ) -> None:
@@ -66,6 +69,7 @@ class Mixture:
         self.weights, self.endless = weights, bool(weights)
         self.identity = {**identity, "weighted": self.endless}
         self.offsets = np.cumsum([0, *map(len, self.parts)])
+        self.longest = max(getattr(part, "longest", 0) for part in self.parts)
         if hasattr(self.parts[0], "seq_len"):
             self.seq_len = self.parts[0].seq_len
 

@@ -1,31 +1,37 @@
 """Inputs and the texts that an encoder-decoder should turn them into."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.data.chat import PAIRS
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples import Dropped, Example, Form, chosen_pair, column_pairs, text_of
+from toolkit.data.example_rows import Stored
+from toolkit.data.forms import Dropped, Example, Form, Limit, chosen_pair, column_pairs, length_limit, text_of
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE
 from toolkit.errors import UsageError
-from toolkit.settings import setting
+from toolkit.settings import asked, derive, setting
 
 _USUAL = [*PAIRS[:3], ("source", "target"), ("article", "highlights")]
 _USUAL += [(name, "summary") for name in ("document", "text", "article", "dialogue")]
+_LEAST_GENERATED = 128
+_INPUT, _TARGET, _CLOSING = range(3)  # The last is what follows a cut target: the model reads it, and never learns it.
 
 
 @dataclass
 class PairsConfig(DataConfig):
-    seq_len: int = setting(512, minimum=2)
-    """Input tokens per row. A longer example is cut, and counted."""
-    target_len: int = setting(128, minimum=2)
-    """Tokens in a target, and in a generated text. A longer target is cut, and counted."""
+    seq_len: int = setting(0, minimum=0)
+    """Input tokens per row. A longer example is cut, and counted. 0 means the model's limit."""
+    target_len: int = setting(0, minimum=0)
+    """Tokens in a target, and in a generated text. A longer target is cut, and counted. 0 means the model's limit; a
+    generated text may then be as long as the longest target, and at least 128."""
     prefix: str = ""
     """Text to put before every input, such as "summarize: " for T5."""
     source_lang: str | None = None
@@ -43,14 +49,14 @@ def encoder_inputs(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
 
 
-def fitted(tokenizer: Any, limit: int, flag: str, config: SourceConfig, notices: Counter[str], **texts: Any) -> Any:
+def fitted(tokenizer: Any, limit: Limit, config: SourceConfig, notices: Counter[str], **texts: Any) -> Any:
     """The tokenizer's own encoding, cut to `limit` in its own way where it is longer."""
     options = {"split_special_tokens": not config.special_tokens, "verbose": False, **texts}
     encoding = tokenizer(**options)
-    if len(encoding["input_ids"]) <= limit:
+    if len(encoding["input_ids"]) <= limit.tokens:
         return encoding
-    notices[f"are cut at {flag} {limit}"] += 1
-    return tokenizer(**options, truncation=True, max_length=limit)
+    notices[f"are cut at {limit.cause}"] += 1
+    return tokenizer(**options, truncation=True, max_length=limit.tokens)
 
 
 class Pairs(Form):
@@ -68,8 +74,9 @@ class Pairs(Form):
             tokenizer.src_lang, tokenizer.tgt_lang = languages
         elif any(languages):
             raise UsageError("This model has no language codes. Drop --data.source_lang and --data.target_lang.")
-        super().__init__(tokenizer, config.seq_len, config.target_len, config.prefix, languages)
-        self.seq_len, self.target_len, self.prefix = config.seq_len, config.target_len, config.prefix
+        self.config, self.prefix = config, config.prefix
+        self.limit, self.target_limit = (length_limit(tokenizer, config, name) for name in ("seq_len", "target_len"))
+        super().__init__(tokenizer, self.limit, self.target_limit, config.prefix, languages)
 
     def teach_language(self, model: Any) -> None:
         """Where targets start with their language's code, make `generate` start with it too."""
@@ -87,21 +94,52 @@ class Pairs(Form):
         prompt, completion = (text_of(values, column) for column in chosen_pair(values, config))
         if not (prompt.strip() and completion.strip()):
             raise Dropped("example| with an empty side")
-        inputs = fitted(self.tokenizer, self.seq_len, "--data.seq_len", config, notices, text=self.prefix + prompt)
-        target = fitted(self.tokenizer, self.target_len, "--data.target_len", config, notices, text_target=completion)
-        inputs, target = inputs["input_ids"], target["input_ids"]
-        if target[-1] != self.tokenizer.eos_token_id and self.tokenizer.eos_token_id not in target:
-            target = [*target, self.tokenizer.eos_token_id]  # Or the model would never learn to stop.
-        return Example(inputs + target, [0] * len(inputs) + [1] * len(target), completion)
+        inputs = fitted(self.tokenizer, self.limit, config, notices, text=self.prefix + prompt)["input_ids"]
+        options = {
+            "split_special_tokens": not config.special_tokens,
+            "return_special_tokens_mask": True,
+            "verbose": False,
+        }
+        encoding = self.tokenizer(text_target=completion, **options)
+        target, eos = encoding["input_ids"], self.tokenizer.eos_token_id
+        text_end = len(np.trim_zeros(1 - np.array(encoding["special_tokens_mask"]), "b"))
+        if eos not in target:
+            target = [*target, eos]  # Or the model would never learn to stop.
+        marks = [_TARGET] * len(target)
+        if len(target) > self.target_limit.tokens:
+            notices[f"have a target that is cut at {self.target_limit.cause}"] += 1
+            closing = target[text_end:]  # Some models start decoding from the last of these.
+            kept = max(1, self.target_limit.tokens - len(closing))
+            target, marks = target[:kept] + closing, [_TARGET] * kept + [_CLOSING] * len(closing)
+        return Example(inputs + target, [_INPUT] * len(inputs) + marks, completion)
+
+    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
+        return [text_of(values, column) for column in chosen_pair(values, config)]
+
+    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+        sets = (*train, *evals)
+        inputs = max(int((stored.lengths() - stored.marked()).max()) for stored in sets)
+        targets = max(_LEAST_GENERATED, *(int(stored.marked().max()) for stored in sets))
+        for name, length in (("seq_len", max(2, inputs)), ("target_len", min(targets, self.target_limit.tokens))):
+            if not asked(self.config, name):
+                derive(self.config, name, length)
 
     def row(self, example: Example) -> dict[str, Any]:
-        ids, is_target = example.ids, example.marks > 0
-        return {"input_ids": ids[~is_target], "labels": ids[is_target], "reference": example.note}
+        ids, marks = example.ids, example.marks
+        labels = np.where(marks == _TARGET, ids, IGNORE)[marks != _INPUT]
+        return {
+            "input_ids": ids[marks == _INPUT],
+            "labels": labels,
+            "decoded": ids[marks != _INPUT],
+            "reference": example.note,
+        }
 
     def collate(self, rows: list[dict[str, Any]]) -> Any:
         inputs = encoder_inputs(rows, self.tokenizer.pad_token_id or 0)
-        return {**inputs, "labels": padded(rows, "labels", IGNORE), "references": [row["reference"] for row in rows]}
+        targets = {key: padded(rows, key, IGNORE) for key in ("labels", "decoded")}
+        return {**inputs, **targets, "references": [row["reference"] for row in rows]}
 
     def show(self, row: dict[str, Any]) -> tuple[str, str]:
-        inputs, target = (self.tokenizer.decode(row[key]) for key in ("input_ids", "labels"))
-        return f"{len(row['input_ids'])} inputs, {len(row['labels'])} targets", f"───\n{inputs}\n───\n⟦{target}⟧"
+        labels = row["labels"][row["labels"] != IGNORE]
+        inputs, target = self.tokenizer.decode(row["input_ids"]), self.tokenizer.decode(labels)
+        return f"{len(row['input_ids'])} inputs, {len(labels)} targets", f"───\n{inputs}\n───\n⟦{target}⟧"

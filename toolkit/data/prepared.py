@@ -1,12 +1,12 @@
 """What every kind of data hands to a recipe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from toolkit.console import log, plural
 from toolkit.data.config import DataConfig
 from toolkit.data.sources import Source
-
-HOLDOUT = 0.05
+from toolkit.errors import UsageError
 
 
 class Prepared(NamedTuple):
@@ -23,9 +23,51 @@ class Prepared(NamedTuple):
 
 def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
     """The training sources and the evaluation sets. Whatever is missing is reported here, before any slow work."""
-    train = [Source(name, "train", own, config.streaming) for name, own in config.sources("train").items()]
-    evals = [Source(name, role, own) for role in ("validation", "test") for name, own in config.sources(role).items()]
+    train = [
+        Source(name, "train", own, config.streaming, config.cache) for name, own in config.sources("train").items()
+    ]
+    evals = [
+        Source(name, role, own, cache=config.cache)
+        for role in ("validation", "test")
+        for name, own in config.sources(role).items()
+    ]
+    for source in (*train, *evals):
+        is_shared = source.role == "train" and source.config.split == config.split
+        if source.config.split and not any(each.has_splits for each in (train if is_shared else [source])):
+            raise UsageError(
+                f"{source.flag}: {source.label} has no splits to take {source.config.split} from. Drop the split."
+            )
+    for scored in evals:
+        for trained in train:
+            _keep_apart(trained, scored)
     return train, evals
+
+
+def _keep_apart(trained: Source, scored: Source) -> None:
+    """A file that both have stays with the one that names it more narrowly. Named alike, it is meant for both."""
+    both = trained.breadth.keys() & scored.breadth.keys()
+    scored.is_trained_on |= any(trained.breadth[file] == scored.breadth[file] for file in both)
+    for source, other in ((trained, scored), (scored, trained)):
+        if lost := {file for file in both if source.breadth[file] > other.breadth[file]}:
+            source.leave_out(lost, other.flag)
+            both -= lost
+
+
+def held_name(source: Source, train: Sequence[Source]) -> str:
+    return "validation" if len(train) == 1 else source.name
+
+
+def say_only_held_is_scored() -> None:
+    log.info("Only the held-out part of --data.train is scored. To score all of a file, give it as --data.test.")
+
+
+def overlap_note(source: Source, shared: int, total: int, noun: str) -> str:
+    """For the summary, what an evaluation set has in common with the training data."""
+    if shared == total:
+        return "all of it is trained on, so this only checks overfitting"
+    if shared:
+        log.warning("%s: %s of %s are in the training data too.", source.label, f"{shared:,}", plural(total, noun))
+    return f"{shared:,} of them trained on" if shared else ""
 
 
 def set_name(source: Source) -> str:

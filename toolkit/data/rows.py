@@ -1,8 +1,10 @@
 """Cut tokens into rows. No target crosses a document's border, and none is lost at a row's."""
 
+import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from toolkit.console import count, plural
+from toolkit.files import PRIVATE, Access
 
 IGNORE = -100
 
@@ -66,13 +69,10 @@ class Span:
         documents = 1 + len(self.starts(self.begin + 1, self.end))
         return f"{plural(documents, 'document')}, {count(self.end - self.begin)} tokens"
 
-    def split(self, held: int) -> tuple["Span", "Span"]:
-        """Hold out about `held` tokens at the end: from a document's start if one is near, or else from inside one."""
-        cut = self.end - held
-        near = self.starts(max(self.begin + 2, cut - held // 2), cut + held // 2 + 1)
-        if len(near):
-            cut = int(near[np.abs(near - cut).argmin()])
-        return Span(self.tokens, self.begin, cut), Span(self.tokens, cut if len(near) else cut - 1, self.end)
+    def split(self, cut: int) -> tuple["Span", "Span"]:
+        """The tokens before `cut`, and the rest. Inside a document they overlap by one, so that no target is lost."""
+        at_border = len(self.starts(cut, cut + 1))
+        return Span(self.tokens, self.begin, cut), Span(self.tokens, cut if at_border else cut - 1, self.end)
 
 
 class PackedRows:
@@ -80,6 +80,10 @@ class PackedRows:
 
     def __init__(self, span: Span, seq_len: int) -> None:
         self.span, self.seq_len, self.summary = span, seq_len, span.summary
+
+    @property
+    def digest(self) -> str:
+        return f"{self.span.tokens.meta['digest']} {self.span.end} {self.seq_len}"
 
     def __len__(self) -> int:
         return -(-(self.span.end - self.span.begin - 1) // self.seq_len)
@@ -92,8 +96,8 @@ class PackedRows:
 class WindowRows:
     """Evaluation rows. A document that fits a row stays whole; a longer one is cut every `seq_len` targets."""
 
-    def __init__(self, span: Span, seq_len: int) -> None:
-        self.span, self.summary = span, span.summary
+    def __init__(self, span: Span, seq_len: int, note: str = "", access: Access = PRIVATE) -> None:
+        self.span, self.note, self.access = span, note, access
         self.borders, room = array("q"), 0
         for begin, end in pairwise(chain([span.begin], map(int, span.starts(span.begin + 1, span.end)), [span.end])):
             for start in range(begin, end - 1, seq_len):
@@ -106,6 +110,17 @@ class WindowRows:
 
     def __len__(self) -> int:
         return len(self.borders) - 1
+
+    def summary(self) -> str:
+        return self.span.summary() + (f" ({self.note})" if self.note else "")
+
+    @cached_property
+    def digest(self) -> str:
+        span = self.span
+        digest = hashlib.sha256(np.asarray(span.tokens.ids[span.begin : span.end], "<u4").tobytes())
+        digest.update((span.starts(span.begin, span.end) - span.begin).tobytes())
+        digest.update((np.asarray(self.borders) - span.begin).tobytes())
+        return digest.hexdigest()[:24]
 
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]

@@ -2,11 +2,10 @@
 
 import hashlib
 import io
-import json
-import time
+import lzma
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,11 +19,12 @@ from toolkit.data.formats import read_json, read_json_lines, read_text
 from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, too_large
 from toolkit.data.tables import read_table
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, sha256, write_atomically
+from toolkit.files import PRIVATE, Access, file_digest, fingerprint
+from toolkit.urls import without_secrets
 
 _READERS: dict[str, Callable[..., Iterator[Record]]] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), read_text),
-    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jl"), read_json_lines),
     ".json": read_json,
     ".csv": read_table,
     ".tsv": partial(read_table, usual="\t"),
@@ -32,13 +32,16 @@ _READERS: dict[str, Callable[..., Iterator[Record]]] = {
 TEXT = {suffix for suffix, reader in _READERS.items() if reader is read_text}
 TOKENS = {".npy", ".bin"}
 FORMATS = {*_READERS, *TOKENS, ".parquet"}
-_COMPRESSION = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_COMPRESSION = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".lz4": "lz4"}
 _IDS_PER_BLOCK = 2**18
+_ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
+_ROW_BY_ROW += ["SelectColumnsIterable"]
+_ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
 
 
 def suffixes(path: str) -> tuple[str, str | None]:
     """A file's format suffix, and its compression."""
-    name = PurePosixPath(path.lower())
+    name = PurePosixPath((path.partition("?")[0] if "://" in path else path).lower())
     compression = _COMPRESSION.get(name.suffix)
     return (name.with_suffix("") if compression else name).suffix, compression
 
@@ -47,6 +50,8 @@ class Shard:
     name: str
     size: int
     """Bytes, or a guess at them."""
+    access = PRIVATE
+    """Who else may read it. For anything but a local file, that cannot be known."""
 
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         raise NotImplementedError
@@ -66,13 +71,18 @@ class Shard:
 
 class FileShard(Shard):
     def __init__(self, fs: Any, path: str, name: str, size: int) -> None:
-        self.fs, self.path, self.name, self.size = fs, path, name, size
+        self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size
         self.format, self.compression = suffixes(path)
         self._raw: Any = None
+        self.is_local = isinstance(fs, LocalFileSystem)
+        self.place = str(Path(path).resolve()) if self.is_local else without_secrets(fs.unstrip_protocol(path))
+        self.access = Access.of(Path(path)) if self.is_local else PRIVATE
 
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         with self.fs.open(self.path, "rb") as self._raw:
-            binary = pa.input_stream(self._raw, self.compression) if self.compression else self._raw
+            binary = self._raw
+            if self.compression:
+                binary = lzma.open(binary) if self.compression == "xz" else pa.input_stream(binary, self.compression)  # noqa: SIM115
             if self.format == ".parquet":
                 yield from self._parquet(pa.BufferReader(binary.read()) if self.compression else binary, schema)
             elif self.format in TOKENS:
@@ -130,7 +140,7 @@ class FileShard(Shard):
             yield Record({"input_ids": blocks(_IDS_PER_BLOCK)}, self.name)
 
     def digest(self, cache: Path) -> str:
-        if not isinstance(self.fs, LocalFileSystem):
+        if not self.is_local:
             info = self.fs.info(self.path)
             if tag := info.get("ETag") or info.get("md5Hash") or info.get("blob_id"):
                 return fingerprint(self.format, tag, self.size)
@@ -139,24 +149,13 @@ class FileShard(Shard):
                 for block in iter(lambda: file.read(2**22), b""):
                     content.update(block)
             return fingerprint(self.format, content.hexdigest())
-        # Reading a large corpus at every start would take hours, so a digest stands while its file is untouched.
-        path = Path(self.path)
-        stat = path.stat()
-        note = cache / "digests" / fingerprint(self.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        if note.exists():
-            return json.loads(note.read_bytes())
-        digest = fingerprint(self.format, sha256(path))
-        if stat.st_size > 2**24 and time.time() - stat.st_ctime > 2:  # An edit within the clock's tick would not show.
-            with suppress(OSError):
-                note.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(note, json.dumps(digest))
-        return digest
+        return fingerprint(self.format, file_digest(Path(self.path), cache / "digests"))
 
     def glance(self) -> Any:
         return self.format, hashlib.sha256(self.fs.cat_file(self.path, 0, min(self.size, 2**16))).hexdigest()
 
     def position(self) -> int:
-        return self.size if self._raw is None or self._raw.closed else self._raw.tell()
+        return 0 if self._raw is None else self.size if self._raw.closed else self._raw.tell()
 
 
 class DatasetShard(Shard):
@@ -169,32 +168,66 @@ class DatasetShard(Shard):
 
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
-        dataset = dataset.with_format(None)
-        names: Any = dataset.column_names or next(iter(dataset), {})
-        match = _matched(schema, names, self.name)
+        dataset, names = _as_iterated(dataset)
+        if names is None:  # Only its rows can tell, and a transform may need the other columns.
+            rows = iter(dataset)
+            first: dict[str, Any] = next(rows, {})
+            match = _matched(schema, first, self.name)
+            batches = ({own: [_plain(row[own])] for own in match.values()} for row in chain([first], rows))
+        else:
+            match = _matched(schema, names, self.name)
+            batches = dataset.select_columns(list(set(match.values()))).iter(256)
         features = dataset.features or {}
         classes = {wanted: features[own].names for wanted, own in match.items() if hasattr(features.get(own), "names")}
-        for record in _columns(dataset.select_columns(list(set(match.values()))).iter(256), match, self.name):
+        for record in _columns(batches, match, self.name):
             for wanted, known in classes.items():  # By name, since a model may number the classes otherwise.
-                number = record.values[wanted]
-                record.values[wanted] = None if number is None or number < 0 else known[number]
+                if isinstance(number := record.values[wanted], int):
+                    record.values[wanted] = None if number < 0 else known[number]
             yield record
 
     def digest(self, cache: Path) -> str:
         if not hasattr(self.dataset, "data"):
             raise UsageError(f"{self.name} is an IterableDataset, which cannot be prepared. Add --data.streaming.")
         # The library's own fingerprint changes with the folder, and with how the same rows were made.
-        content = hashlib.sha256()
-        for table in self.dataset.with_format("arrow").iter(1024):
+        content, (dataset, names) = hashlib.sha256(), _as_iterated(self.dataset)
+        if names is None:
+            for row in dataset:
+                content.update(repr(_plain(row)).encode())
+        for table in dataset.select_columns(names).with_format("arrow").iter(1024) if names else ():
             for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
                 content.update(batch.serialize())
         return fingerprint(repr(self.dataset.features), content.hexdigest())
 
     def glance(self) -> Any:
-        return self.parts, repr(next(iter(self.dataset.with_format(None)), None))
+        return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
+
+
+def _as_iterated(dataset: Any) -> tuple[Any, list[str] | None]:
+    """A data set that gives plain values, and the columns that iterating it shows, if those are known."""
+    form = getattr(dataset, "format", None) or {}
+    if form.get("type") == "custom":
+        return dataset, None
+    shown = dataset.column_names if form.get("output_all_columns", True) else form["columns"]
+    return dataset.with_format(None), shown
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def has_independent_shards(iterable: Any) -> bool:
+    """Whether an IterableDataset's shards, read one by one, give its rows. They do not after `skip` or `take`."""
+    step = iterable._ex_iterable
+    while type(step).__name__ in _ROW_BY_ROW and not any(getattr(step, name, None) for name in _ACROSS_ROWS):
+        step = step.ex_iterable
+    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
 
 
 class MemoryShard(Shard):
+    access = Access()
+
     def __init__(self, texts: list[str], name: str) -> None:
         self.texts, self.name, self.size = texts, name, sum(map(len, texts))
 

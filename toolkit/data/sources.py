@@ -1,5 +1,6 @@
 """Turn what the user points at into shards."""
 
+import lzma
 import os
 import re
 from collections.abc import Iterator
@@ -9,29 +10,50 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from toolkit.console import log, plural
+from toolkit.data import folders
 from toolkit.data.config import SourceConfig
-from toolkit.data.shards import FORMATS, TEXT, DatasetShard, FileShard, Shard, suffixes
+from toolkit.data.shards import FORMATS, DatasetShard, FileShard, Shard, has_independent_shards, suffixes
 from toolkit.errors import UsageError, suggest
-from toolkit.files import file_system
+from toolkit.files import Access, file_system
 
-_NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".xz", ".7z", ".pt", ".pkl", ".arrow"}
+_NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".7z", ".pt", ".pkl", ".arrow"}
 _ROWS_PER_PART = 100_000
+_READ = f"{' '.join(sorted(FORMATS))}, also as .gz, .zst or .xz"
 
 
 class Source:
     """A named list of shards. `role` is train, validation or test."""
 
-    def __init__(self, name: str, role: str, config: SourceConfig, streaming: bool = False) -> None:
+    def __init__(
+        self, name: str, role: str, config: SourceConfig, streaming: bool = False, cache: Path | None = None
+    ) -> None:
         self.name, self.role, self.config, self.streaming = name, role, config, streaming
         self.flag = f"--data.{role}" if name == role else f"--data.{role}.{name}"
         self.ignored: list[str] = []
+        self.breadth: dict[str, int] = {}
+        """For each file, how many were named along with it by a folder or a glob."""
+        self.has_splits, self.is_trained_on, self._cache = False, False, cache
         paths = config.path if isinstance(config.path, list | tuple) else [config.path]
         self.shards = [shard for path in paths for shard in self._resolve(path)]
         if not self.shards:
             raise UsageError(f"{self.flag} is an empty list. Give it a file, a folder or a data set.")
         if self.ignored:
-            examples = ", ".join(self.ignored[:3]) + ", ..." * (len(self.ignored) > 3)
-            log.warning("%s: ignored %s, not data by name: %s", self.flag, plural(len(self.ignored), "file"), examples)
+            log.warning(
+                "%s: ignored %s, not data by name: %s",
+                self.flag,
+                plural(len(self.ignored), "file"),
+                _some(self.ignored),
+            )
+        self.access = Access.to_all(shard.access for shard in self.shards)
+
+    def leave_out(self, files: set[str], flag: str) -> None:
+        """Give up files that belong to the source of another flag."""
+        lost = [shard for shard in self.shards if isinstance(shard, FileShard) and shard.place in files]
+        self.shards = [shard for shard in self.shards if shard not in lost]
+        self.breadth = {file: breadth for file, breadth in self.breadth.items() if file not in files}
+        if not self.shards:
+            raise UsageError(f"Every file of {self.flag} is one of {flag} too. Give it some of its own.")
+        log.info("%s leaves out what %s names: %s", self.flag, flag, _some([shard.name for shard in lost]))
 
     @property
     def label(self) -> str:
@@ -48,7 +70,7 @@ class Source:
         try:
             fs, path = file_system(text)
             if fs.isfile(path):
-                return [self._file(fs, path, text, fs.size(path))]
+                return [self._file(fs, path, text, fs.size(path), breadth=1)]
             if fs.isdir(path):
                 return self._folder(fs, path, text)
             if has_magic(path):
@@ -71,12 +93,14 @@ class Source:
         shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and suffixes(text)[0] not in FORMATS | _NOT_TEXT
         return bool(shaped and not Path(owner).exists() and (slash or self.config.config or self.config.split))
 
-    def _file(self, fs: Any, path: str, name: str, size: int) -> Shard:
+    def _file(self, fs: Any, path: str, name: str, size: int, breadth: int) -> Shard:
         if (suffix := suffixes(path)[0]) in _NOT_TEXT:
             raise UsageError(
                 f"{self.flag} {name}: {suffix} files cannot be read. Save it as text, CSV, JSON or Parquet."
             )
-        return FileShard(fs, path, name, size)
+        shard = FileShard(fs, path, name, size)
+        self.breadth[shard.place] = breadth
+        return shard
 
     def _folder(self, fs: Any, path: str, text: str) -> list[Shard]:
         if fs.exists(f"{path}/dataset_dict.json") or (
@@ -85,50 +109,113 @@ class Source:
             import datasets
 
             return self._dataset(datasets.load_from_disk(text), text)
-        if self.config.config or self.config.split:
-            return self._from_library(text)
+        if self.config.config or (self.config.split and _declares_splits(fs, path)):
+            return self._configured(text)
         return self._files(fs, fs.find(path, detail=True), path, text, any_format=False)
 
     def _files(self, fs: Any, found: dict[str, Any], root: str, text: str, any_format: bool) -> list[Shard]:
-        inner = {path: PurePosixPath(path).relative_to(root) for path in sorted(found)}
-        visible = [path for path, name in inner.items() if not any(part.startswith(".") for part in name.parts)]
-        usable = [path for path in visible if any_format or suffixes(path)[0] in FORMATS]
-        if any(suffixes(path)[0] not in TEXT for path in usable):  # Beside records, these describe the data.
-            usable = [path for path in usable if not inner[path].name.upper().startswith(("README", "LICENSE"))]
-        self.ignored += [str(inner[path]) for path in sorted(inner.keys() - set(usable))]
+        paths = {PurePosixPath(path).relative_to(root): path for path in sorted(found)}
+        cache = self._cache.resolve() if self._cache else None
+        own = folders.of_our_own(paths, PurePosixPath(os.path.relpath(cache, Path(root).resolve())) if cache else None)
+        names = [name for name in paths if name not in own]
+        usable = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+        if not any_format:
+            usable, unreadable = folders.data_files(usable)
+            if unreadable:
+                raise UsageError(
+                    f"{self.flag} {text} holds what looks like data and cannot be read: {_some(unreadable)}. Save it "
+                    f"as one of {_READ}; or name the files to read with a glob, such as '{text.rstrip('/')}/*.jsonl'."
+                )
+        self.ignored += map(str, sorted(set(names) - set(usable)))
         if not usable:
             raise UsageError(
                 f"{self.flag} {text} has no data files among its {plural(len(found), 'file')}. These are read: "
-                f"{' '.join(sorted(FORMATS))}, also as .gz or .zst. For other text, use a glob such as 'src/**/*.py'."
+                f"{_READ}. For other text, use a glob such as 'src/**/*.py'."
             )
-        shown = text if not has_magic(text) else root
-        sizes = {path: fs.size(path) if found[path].get("islink") else found[path]["size"] for path in usable}
-        return [self._file(fs, path, f"{shown.rstrip('/')}/{inner[path]}", sizes[path]) for path in usable]
+        shown, chosen = (root if has_magic(text) else text).rstrip("/"), self._of_split(usable, text)
+        shards = []
+        for name in chosen:
+            path = paths[name]
+            size = fs.size(path) if found[path].get("islink") else found[path]["size"]
+            shards.append(self._file(fs, path, f"{shown}/{name}", size, breadth=len(chosen)))
+        return shards
+
+    def _of_split(self, names: list[PurePosixPath], text: str) -> list[PurePosixPath]:
+        """Where the files' names tell splits apart, those of this source's. Training also takes those of none."""
+        wanted = folders.usual_split(self.config.split or self.role)
+        splits, unclear = folders.split_names(names, self.config.split)
+        if unclear:
+            raise UsageError(
+                f"{self.flag} {text}: {_some(unclear)} may be a split that is held back, or only be named so. "
+                "Rename it, or list the files to read."
+            )
+        found = set(splits.values())
+        self.has_splits |= found != {None}
+        if found == {None} or (len(found) == 1 and not self.config.split):
+            return names
+        chosen = [name for name in names if (splits[name] or "train") == wanted]
+        if not chosen:
+            known = sorted(filter(None, found))
+            raise UsageError(
+                f"{self.flag} {text} has no split {wanted!r}; name one with `split`. {suggest(wanted, known)}"
+            )
+        if others := [name for name in names if (splits[name] or "train") != wanted]:
+            log.info("%s takes the %s split of %s, and not %s.", self.flag, wanted, text, _some(others))
+        return chosen
+
+    def _configured(self, folder: str) -> list[Shard]:
+        """The files that `datasets` finds for a config and a split. Its own readers would turn 007 into 7."""
+        with self._loading(folder) as datasets:
+            files = datasets.load_dataset_builder(folder, self.config.config).config.data_files
+        split, self.has_splits = self.config.split or self.role, True
+        if split not in files:
+            raise UsageError(f"{folder} has no split {split!r}; name one with `split`. {suggest(split, files)}")
+        if any(suffixes(path)[0] not in FORMATS for path in files[split]):
+            return self._from_library(folder)
+        return [shard for path in files[split] for shard in self._resolve(path)]
 
     def _from_library(self, name: str) -> list[Shard]:
+        with self._loading(name) as datasets:
+            split = self.config.split or self.role
+            dataset = datasets.load_dataset(name, self.config.config, split=split, streaming=self.streaming)
+        self.has_splits = True
+        return self._dataset(dataset, name)
+
+    @contextmanager
+    def _loading(self, name: str) -> Iterator[Any]:
         import datasets
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         try:
-            split = self.config.split or self.role
-            dataset = datasets.load_dataset(name, self.config.config, split=split, streaming=self.streaming)
+            yield datasets
         except Exception as error:  # The library has many errors for a wrong name, config or split.
             raise UsageError(
                 f"{self.flag} {name} is not a file, and does not load as a data set: {error} "
                 "Check the path, or the name with --data.config and --data.split."
             ) from None
-        return self._dataset(dataset, name)
 
     def _dataset(self, dataset: Any, name: str) -> list[Shard]:
         if isinstance(dataset, dict):
             split = self.config.split or self.role
             if split not in dataset:
                 raise UsageError(f"{name} has no split {split!r}; name one with `split`. {suggest(split, dataset)}")
-            dataset = dataset[split]
+            dataset, self.has_splits = dataset[split], True
+        self.has_splits |= str(dataset.split) == self.config.split
         parts = 1
-        if self.streaming:
-            parts = max(1, len(dataset) // _ROWS_PER_PART) if hasattr(dataset, "__len__") else dataset.num_shards
+        if self.streaming and hasattr(dataset, "__len__"):
+            parts = max(1, len(dataset) // _ROWS_PER_PART)
+        elif self.streaming and has_independent_shards(dataset):
+            parts = dataset.num_shards
         return [DatasetShard(dataset, name, part, parts) for part in range(parts)]
+
+
+def _declares_splits(fs: Any, folder: str) -> bool:
+    """As a data set's card does, in its front matter."""
+    return fs.exists(card := f"{folder}/README.md") and b"\nconfigs:" in fs.cat_file(card)
+
+
+def _some(names: list[Any]) -> str:
+    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 @contextmanager
@@ -141,7 +228,7 @@ def reading(shard: Shard, config: SourceConfig, passing: bool = False) -> Iterat
             f"{shard.name} is not {config.encoding} text ({getattr(error, 'reason', error)}). "
             "Name its encoding with --data.encoding, such as cp1252 or utf-16."
         ) from None
-    except OSError as error:
+    except (OSError, EOFError, lzma.LZMAError) as error:
         if passing:
             raise
         raise UsageError(

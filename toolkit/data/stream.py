@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.console import log
+from toolkit.console import log, plural
 from toolkit.core.order import permute
 from toolkit.core.plan import Plan
 from toolkit.core.seeds import derive
-from toolkit.data.documents import Chunk, Encoder, batched
+from toolkit.data.documents import Chunk, Encoder, batched, documents
 from toolkit.data.mixture import planned_rows, take_turns
+from toolkit.data.origin import Origin
 from toolkit.data.records import Omissions
 from toolkit.data.rows import Row, make_row
 from toolkit.data.shards import Shard
@@ -31,8 +32,10 @@ class Stop(NamedTuple):
     source: Source
     encoder: Encoder
     shard: Shard
-    held_out: int
+    held_out: int = 0
     """Tokens at its start that belong to the validation set."""
+    copies: frozenset[bytes] = frozenset()
+    """That set's documents, marked, which are not trained on wherever they come again."""
 
 
 class _Rows(list[bytes]):
@@ -49,7 +52,8 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
         omitted = Omissions(stop.source.config.skip_broken)
         try:
             with reading(stop.shard, stop.source.config, passing=True):
-                for batch in islice(batched(stop.encoder.parts(stop.shard, stop.source.config, omitted)), skip, None):
+                found = documents(stop.shard, stop.source.config, stop.encoder.vocabulary, omitted)
+                for batch in islice(batched(stop.encoder.parts(found)), skip, None):
                     yield stop.encoder.encode(batch)
                     skip, failures = skip + 1, 0
             break
@@ -57,7 +61,7 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
             raise
         except Exception as error:  # Each remote store's client has errors of its own.
             if failures == len(PAUSES):
-                raise TrainingError(f"{stop.shard.name} failed {failures + 1} times in a row: {error!r}.") from error
+                raise TrainingError(f"{stop.shard.name} failed {failures + 1} times in a row: {error!r}.") from None
             log.warning("Reading %s failed (%r). Trying again in %g s.", stop.shard.name, error, PAUSES[failures])
             time.sleep(PAUSES[failures])
             failures += 1
@@ -75,6 +79,13 @@ def marked(chunk: Chunk) -> np.ndarray:
 
 def unmarked(tokens: np.ndarray) -> Chunk:
     return Chunk(np.where(tokens < 0, ~tokens, tokens), np.flatnonzero(tokens < 0))
+
+
+def without_copies(tokens: np.ndarray, copies: frozenset[bytes]) -> tuple[np.ndarray, int]:
+    """Marked tokens without the documents that are among `copies`, and how many those were."""
+    pieces = np.split(tokens, np.flatnonzero(tokens < 0)) if copies else [tokens]
+    kept = [piece for piece in pieces if not copies or piece.tobytes() not in copies]
+    return tokens if len(kept) == len(pieces) else np.concatenate(kept), len(pieces) - len(kept)
 
 
 class Lane:
@@ -121,18 +132,21 @@ class Lane:
         if self.seed is not None:
             order = permute(order, len(order), derive(self.seed, "shards", epoch))
         for number in range(shard, len(order)):
-            stop = self.route[order[number]]
+            stop, left_out = self.route[order[number]], 0
             for chunk in read_chunks(stop, chunks):
                 fresh = marked(chunk)
                 kept = fresh[max(0, stop.held_out - tokens) :]
                 if len(kept) and tokens <= stop.held_out and kept[0] >= 0:
                     kept[0] = ~kept[0]  # What follows the held-out part starts a document of its own.
-                chunks, tokens = chunks + 1, tokens + len(fresh)
+                kept, copies = without_copies(kept, stop.copies)
+                chunks, tokens, left_out = chunks + 1, tokens + len(fresh), left_out + copies
                 ids = np.concatenate([np.frombuffer(remainders.get(stop.number, b""), np.int32), kept])
                 begins = range(0, len(ids) - self.seq_len, self.seq_len)
                 remainders = {**remainders, stop.number: ids[len(begins) * self.seq_len :].tobytes()}
                 rows = [np.int32(stop.number).tobytes() + ids[at : at + self.seq_len + 1].tobytes() for at in begins]
                 yield rows, {"shard": number, "chunks": chunks, "tokens": tokens, "remainders": remainders}
+            if left_out:
+                log.warning("%s: skipped %s.", stop.shard.name, plural(left_out, "document| equal to a held-out one"))
             chunks = tokens = 0
         last = [np.int32(index).tobytes() + rest for index, rest in sorted(remainders.items()) if len(rest) > 4]
         yield last, {"shard": len(order), "chunks": 0, "tokens": 0, "remainders": {}}
@@ -149,6 +163,8 @@ def _ahead(items: Iterator[Any]) -> Iterator[Any]:
 
 class Stream:
     """Sources without weights share one lane, which has passes. Weighted ones each cycle in a lane of their own."""
+
+    origin: Origin
 
     def __init__(
         self, routes: Sequence[Sequence[Stop]], seq_len: int, buffer: int, seed: int | None, identity: dict[str, Any]

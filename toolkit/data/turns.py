@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers import AddedToken, Tokenizer
 
-from toolkit.data.examples import Broken
+from toolkit.data.forms import Broken
 from toolkit.errors import UsageError
 
 Message = dict[str, Any]
@@ -61,20 +63,49 @@ class Template:
         except (TemplateError, TypeError, ValueError) as error:
             raise Broken(f"the chat template refuses it ({str(error).rstrip('.')}).") from None
 
-    def spans(self, messages: list[Message], tools: Any, first: int = 0) -> tuple[str, list[tuple[int, int]], bool]:
-        """The text; each assistant turn from message `first` on, up to the token that ends it; and whether the
-        messages spell a special token."""
-        text, plain = self.render(messages, tools), self._defused(messages)
-        blank = text if plain == messages else self.render(plain, tools)
+    def spans(self, messages: list[Message], tools: Any, first: int = 0) -> tuple[str, list[tuple[int, int]], str]:
+        """The text; each assistant turn from message `first` on, up to the token that ends it; and the text with
+        the special tokens that the messages or tools spell overwritten."""
+        text, (plain, plain_tools) = self.render(messages, tools), self._defused([messages, tools])
+        blank = text if (plain, plain_tools) == (messages, tools) else self.render(plain, plain_tools)
         if len(blank) != len(text):
             raise Broken("the template treats a special token in its content in a way that cannot be followed.")
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i >= max(1, first)]
-        return text, [self._span(plain, tools, blank, index) for index in turns], plain != messages
+        return text, [self._span(plain, plain_tools, blank, index) for index in turns], blank
+
+    def encode_literally(self, text: str, blank: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and offsets, where only the special tokens that `blank` has too are tokens, and the others are text."""
+        backend, stand_ins, real_ids = self._literal
+        pieces, done = [], 0
+        for match in self._special.finditer(blank):
+            pieces += [text[done : match.start()], stand_ins[match.group()]]
+            done = match.end()
+        encoding = backend.encode("".join([*pieces, text[done:]]), add_special_tokens=False)
+        return [real_ids.get(index, index) for index in encoding.ids], encoding.offsets
+
+    @cached_property
+    def _literal(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A tokenizer that reads special tokens as text, and has for each a stand-in as long, of private characters."""
+        backend: Any = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        specials = {index: token for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        stand_ins = {token.content: chr(0xF0000 + n) * len(token.content) for n, token in enumerate(specials.values())}
+        backend.add_tokens(
+            [
+                AddedToken(
+                    stand_ins[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+                for token in specials.values()
+            ]
+        )
+        return backend, stand_ins, {backend.token_to_id(stand_ins[token.content]): i for i, token in specials.items()}
 
     def _defused(self, value: Any) -> Any:
         """With the spellings of special tokens overwritten, so that every one left is the template's."""
         if isinstance(value, dict):
-            return {key: self._defused(item) for key, item in value.items()}
+            return {self._defused(key): self._defused(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._defused(item) for item in value]
         return self._special.sub(lambda match: "x" * len(match.group()), value) if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from toolkit.console import log
+from toolkit.console import log, printable
 from toolkit.core.hook import Hook, Step
 from toolkit.errors import UsageError, import_extra
 from toolkit.settings import Settings, setting
@@ -123,7 +123,7 @@ class Alerts(Hook):
     def _tell(self, trainer: "Trainer", event: str, text: str, from_any_rank: bool = False) -> None:
         if self._apprise and (from_any_rank or (trainer.accelerator.is_main_process and not self._idle)):
             try:
-                self._outbox.put_nowait((f"{trainer.config.output_dir or 'Training'}: {event}", text))
+                self._outbox.put_nowait((f"{trainer.config.output_dir or 'Training'}: {event}", printable(text)))
             except queue.Full:
                 log.warning("An alert (%s) was dropped: the earlier ones have not been delivered.", event)
 

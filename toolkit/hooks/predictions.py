@@ -23,10 +23,11 @@ class Predictions(Hook):
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         folder = trainer.folder
-        if not (folder and trainer.accelerator.is_main_process) or (
-            trainer.config.eval.only and folder.store.folders()
-        ):
+        if not (folder and trainer.accelerator.is_main_process) or (trainer.config.eval.only and folder.has_trained()):
             return
+        if trainer.config.eval.only:  # The folder is claimed only once there are scores to write.
+            folder.refuse_foreign_files()
+            folder.private.mkdir(parents=True, exist_ok=True)
         for name, columns in trainer.listed.items():
             if self.labels:
                 columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}

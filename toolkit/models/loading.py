@@ -1,10 +1,9 @@
 """A model from the Hub, a folder, or nothing."""
 
-import hashlib
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
+from toolkit import migration
 from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
@@ -21,6 +21,8 @@ from toolkit.core.parallel.precision import DTYPES, resolve_precision
 from toolkit.core.parallel.world import join
 from toolkit.errors import UsageError, suggest
 from toolkit.files import fingerprint
+from toolkit.models import pretrained
+from toolkit.runtime.stored import current
 from toolkit.settings import SettingError, Settings, setting
 
 
@@ -35,7 +37,7 @@ class ModelConfig(Settings):
     tokenizer: str | None = None
     """A Hub name, a folder, bytes, or bpe (trained on the corpus, to overrides.vocab_size or 4096 tokens). Unset: the
     model's own, or bpe."""
-    attention: str | None = setting(None, neutral=True)
+    attention: str | None = setting(None, per_launch=True)
     """transformers' attention implementation, such as sdpa or flash_attention_2. Unset: the fastest that is exact."""
 
     def __post_init__(self) -> None:
@@ -57,7 +59,7 @@ def loading(flag: str, name: str) -> Iterator[None]:
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name.partition("/")[0]).exists()
     if is_path and not Path(name).is_dir():
         raise UsageError(f"{flag} {name} is not a folder. Give a model's folder, or a name on the Hub.")
-    if (Path(name) / "model" / "config.json").exists():
+    if (Path(name) / "model" / "config.json").exists() and not (Path(name) / "config.json").exists():
         raise UsageError(f"{flag} {name} is a run's folder. Its model is in {Path(name) / 'model'}.")
     try:
         yield
@@ -94,8 +96,8 @@ def load_model(
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
         architecture, source = _architecture(config, tokenizer, seq_len, fields or {})
         build = {"dtype": dtype, "attn_implementation": config.attention}
-        if config.pretrained and not empty:
-            model = _pretrained(auto_class, config, architecture, build)
+        if config.name and config.pretrained and not empty:
+            model, new = pretrained.load_weights(auto_class, config.name, architecture, build)
         else:
             model = build_model(auto_class, architecture, empty, **build)
     _check_fit(model, tokenizer, seq_len)
@@ -105,8 +107,16 @@ def load_model(
     model.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in (fields or {}):
         model.meaning["order of classes"] = list(model.config.id2label.values())
-    if config.pretrained and not empty:
-        model.identity["first weights"] = weights_digest(model)
+    if config.name and config.pretrained and not empty:
+        classifies = kind.endswith("Classification")
+        trained = head_labels(config) if classifies else []
+        has_head = len(trained) == model.config.num_labels if classifies else True
+        if frozen or not will_be_restored():
+            pretrained.refuse_new_weights(model, config.name, new, needs_head=not has_head)
+        model.identity["first weights"] = migration.sampled_weights(model)
+        model.identity["all first weights"] = pretrained.weights_digest(model, without=new)
+        if trained and has_head and "id2label" in (fields or {}):
+            pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
         model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
     model.attention_is_chosen = config.attention is not None
@@ -120,52 +130,10 @@ def build_model(auto_class: Any, architecture: Any, empty: bool, **options: Any)
     return model
 
 
-def _pretrained(auto_class: Any, config: ModelConfig, architecture: Any, build: dict[str, Any]) -> Any:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
-    try:
-        model, report = auto_class.from_pretrained(
-            config.name,
-            config=architecture,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            use_kernels=False,  # Or on a GPU it would download kernels, and fail on a node without a network.
-            **build,
-        )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    resized = sorted(name for name, *_ in report["mismatched_keys"])
-    if inner := [name for name in resized if name.startswith(f"{model.base_model_prefix}.")]:
-        raise UsageError(
-            f"With these --model.overrides, {inner[0]} no longer fits the weights of {config.name}. "
-            "Drop them, or add --model.from_scratch."
-        )
-    for names, fate in (
-        (resized + sorted(report["missing_keys"]), "start new"),
-        (sorted(report["unexpected_keys"]), "go unused"),
-    ):
-        if names:
-            more = f" and {len(names) - 4} more" * (len(names) > 4)
-            log.info("In %s, these weights %s: %s%s.", config.name, fate, ", ".join(names[:4]), more)
-    return model
-
-
-def weights_digest(model: Any, loaded_as: torch.dtype | None = None) -> str:
-    """Tells pretrained models apart wherever their folders are, from a sample of each loaded matrix."""
-    digest = hashlib.sha256()
-    for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
-        if parameter.ndim > 1 and "pooler" not in name:  # A pooler may be new.
-            digest.update(
-                parameter.detach()
-                .flatten()[:: max(1, parameter.numel() // 64)]
-                .to(loaded_as)
-                .bfloat16()
-                .float()
-                .cpu()
-                .numpy()
-                .tobytes()
-            )
-    return digest.hexdigest()[:12]
+def will_be_restored() -> bool:
+    """Whether a stored run's weights will replace those that are loaded now."""
+    stored = current()
+    return bool(stored and stored.has_weights)
 
 
 def _architecture(
@@ -185,7 +153,7 @@ def _architecture(
     else:
         known = transformers.AutoConfig.from_pretrained(config.name)
         stored = type(known).get_config_dict(config.name)[0]
-        source = f"{known.model_type} {fingerprint({k: v for k, v in stored.items() if not k.startswith('_')})[:12]}"
+        source = pretrained.architecture_name(config.name)
     names = {*known.to_dict(), *known.attribute_map, *inspect.signature(type(known)).parameters, "num_labels"}
     for name in config.overrides.keys() - names:
         raise UsageError(f"--model.overrides.{name} is not a field of {type(known).__name__}. {suggest(name, names)}")
@@ -198,44 +166,49 @@ def _architecture(
     return built, source
 
 
-def load_generator(name: str) -> tuple[Any, Any]:
-    """A causal or encoder-decoder model on the best device, and its tokenizer."""
-    with loading("MODEL", name):
-        adapter = (Path(name) / "adapter_config.json").exists()
-        known = None if adapter else transformers.AutoConfig.from_pretrained(name)
-        if known and any("Classification" in kind for kind in known.architectures or ()):
-            raise UsageError(f"{name} is a classifier, which generates no text. Use transformers.pipeline for it.")
-        auto = (
-            transformers.AutoModelForSeq2SeqLM
-            if known and known.is_encoder_decoder
-            else transformers.AutoModelForCausalLM
-        )
-        return auto.from_pretrained(name).to(join().device), transformers.AutoTokenizer.from_pretrained(name)
-
-
 def head_labels(config: ModelConfig) -> list[str]:
     """The labels of a model that already classifies, in its order."""
     if not (config.pretrained and config.name):
         return []
     with loading("--model.name", config.name):
-        known = transformers.AutoConfig.from_pretrained(config.name)
-    classifies = any(name.endswith("ForSequenceClassification") for name in known.architectures or ())
-    return (
-        [str(known.id2label[index]) for index in range(known.num_labels)] if classifies and known.num_labels > 1 else []
-    )
+        return pretrained.stored_labels(transformers.AutoConfig.from_pretrained(config.name))
+
+
+def position_limits(config: ModelConfig, tokenizer: Any) -> dict[str, int | None]:
+    """The longest input and target that the model takes, under the names of their settings. None for no limit."""
+    parts: list[Any] = [None, None]
+    if config.name:
+        with suppress(OSError, ValueError):  # Loading the model will say what is wrong.
+            known = transformers.AutoConfig.from_pretrained(config.name)
+            parts = [getattr(known, side, None) or known.get_text_config() for side in ("encoder", "decoder")]
+    limits = {}
+    for name, side, part in zip(("seq_len", "target_len"), ("encoder", "decoder"), parts, strict=True):
+        fields = (f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len")
+        found = (config.overrides.get(field, getattr(part, field, None)) for field in fields)
+        limit = next((each for each in found if isinstance(each, int) and each > 0), None)
+        # RoBERTa and its kin spend two positions on padding, which only their tokenizers tell.
+        limits[name] = tokenizer.model_max_length if limit and limit == tokenizer.model_max_length + 2 else limit
+    return limits
 
 
 def positions(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
+def spare_ids(tokenizer: Any, *also_used: str | None) -> set[int]:
+    """Those of the special tokens that no row will hold."""
+    in_use = "".join(map(str, [tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token, *also_used]))
+    return {
+        index
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.special and token.content not in in_use
+    }
+
+
 def _check_fit(model: Any, tokenizer: Any, seq_len: int | None) -> None:
     rows, needed = model.get_input_embeddings().weight.shape[0], max(tokenizer.get_vocab().values()) + 1
     # Some models' own tokenizers end in a special token that has no embedding, and that no text produces.
-    in_use = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}{tokenizer.pad_token}"
-    added = tokenizer.added_tokens_decoder
-    spare = {index for index, token in added.items() if token.special and token.content not in in_use}
-    if not all(index in spare for index in range(rows, needed)):
+    if not spare_ids(tokenizer, tokenizer.pad_token).issuperset(range(rows, needed)):
         raise UsageError(
             f"The tokenizer has {needed:,} tokens, and the model's embedding only {rows:,}. Use the model's own "
             f"--model.tokenizer, or train from scratch with --model.overrides.vocab_size {needed}."

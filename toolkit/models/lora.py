@@ -9,9 +9,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from toolkit import migration
 from toolkit.core import seeds
+from toolkit.core.folder import RunFolder
 from toolkit.errors import UsageError, import_extra
-from toolkit.models.loading import ModelConfig, loading, weights_digest
+from toolkit.models.loading import ModelConfig, loading
+from toolkit.models.pretrained import architecture_name, weights_digest
 from toolkit.settings import Settings, setting
 
 NOTE = "lora.json"
@@ -64,33 +67,65 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
     model.lora, model.reloads_frozen_weights = (config, adapters), True
     model.meaning |= {"LoRA base": model.identity["first weights"], "LoRA alpha": adapters.lora_alpha}
+    model.meaning["LoRA base's config"] = model.identity["architecture"]
+    model.meaning["LoRA base's weights"] = model.identity.get("all first weights")
 
 
 def describe(model: Any, folder: Path) -> None:
     """Write what an export needs to know beside the adapters' weights."""
     config, adapters = model.lora
     adapters.save_pretrained(folder)
-    (folder / NOTE).write_text(json.dumps({"export": config.export, "base": model.identity["first weights"]}))
+    known = model.identity
+    base = {"base": known["first weights"], "weights": known.get("all first weights"), "config": known["architecture"]}
+    dtype = str(model.config.dtype).removeprefix("torch.")
+    (folder / NOTE).write_text(json.dumps({"export": config.export, **base, "dtype": dtype}))
 
 
 def export(folder: Path, weights: dict[str, torch.Tensor]) -> None:
     """Complete a folder that holds what `describe` wrote."""
     note = json.loads((folder / NOTE).read_bytes())
-    (folder / NOTE).unlink()
     adapters = {f"base_model.model.{name.replace('.default', '')}": w for name, w in weights.items() if "lora_" in name}
     save_file(adapters, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     if note["export"] == "adapter":
         (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
         return
+    merged = load_merged(folder, transformers.AutoConfig.from_pretrained(folder))
+    for path in (folder / NOTE, *folder.glob("adapter_*")):
+        path.unlink()
+    merged.save_pretrained(folder, max_shard_size="5GB")
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def load_merged(folder: Path, config: Any = None) -> Any:
+    """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
     peft = import_extra("peft", "lora", "Merging LoRA")
     name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
     with loading("The LoRA base", name):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        trained_in = config.dtype
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
-    if weights_digest(base, trained_in) != note["base"]:
-        raise UsageError(f"{name} no longer has the weights that these adapters were trained on. Put them back.")
+        own = {"config": config} if config else {}
+        trained_in = config.dtype if config else None
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **own)
+        note = _note_of(folder)
+        trained_in = getattr(torch, note["dtype"]) if "dtype" in note else trained_in
+        found = {"base": migration.sampled_weights(base, trained_in), "weights": weights_digest(base, trained_in)}
+        found |= {} if config else {"config": architecture_name(name)}
+    if any(note.get(key, value) != value for key, value in found.items()):
+        earlier = sorted(Path(name).parent.glob("exports/*"))
+        raise UsageError(
+            f"{name} is no longer the model that these adapters were trained on. Put that back"
+            + (f": its run has kept {', '.join(map(str, earlier))}." if earlier else ".")
+        )
     merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
-    for path in folder.glob("adapter_*"):
-        path.unlink()
-    merged.save_pretrained(folder, max_shard_size="5GB")
+    if (folder / "generation_config.json").exists():
+        merged.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return merged
+
+
+def _note_of(folder: Path) -> dict[str, Any]:
+    """What `describe` wrote, which the adapter's run has too. Of someone else's adapter, nothing is known."""
+    if (folder / NOTE).exists():
+        return json.loads((folder / NOTE).read_bytes())
+    run = RunFolder(folder.parent)
+    return (migration.export_note(run.read("exported"), folder)["lora"] if folder == run.model else None) or {}

@@ -10,10 +10,11 @@ import numpy as np
 import transformers
 from torch import nn
 
+from toolkit import migration
 from toolkit.core.config import TrainConfig
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, build_model, load_model, loading
+from toolkit.files import file_digest, fingerprint, user_cache
+from toolkit.models.loading import ModelConfig, build_model, load_model, loading, spare_ids
 from toolkit.settings import SettingError, Settings, setting
 
 
@@ -21,7 +22,7 @@ from toolkit.settings import SettingError, Settings, setting
 class TeacherConfig(Settings):
     name: str | None = None
     """A Hub name or a folder. It may be left out once the cache is complete."""
-    shard: bool = setting(True, neutral=True)
+    shard: bool = setting(True, per_launch=True)
     """Under FSDP2, shard the teacher too. false is faster where it fits on each device."""
     top_k: int | None = setting(None, minimum=1)
     """Cache this many of the likeliest tokens for each target. Unset: as in an existing cache."""
@@ -46,9 +47,10 @@ def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_le
         raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
     with loading("--teacher.name", config.name):
         theirs = transformers.AutoTokenizer.from_pretrained(config.name).get_vocab()
-    meanings = {index: token for token, index in theirs.items()}
+    meanings, spare = {index: token for token, index in theirs.items()}, spare_ids(tokenizer)
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
-        if meanings.get(index, token) != token or theirs.get(token, index) != index:
+        is_unused = index in spare and index not in meanings and token not in theirs
+        if meanings.get(index) != token and not is_unused:
             other = repr(meanings[index]) if index in meanings else "nothing"
             raise UsageError(
                 f"The tokenizers differ: id {index} is {token!r} to the student and {other} to the teacher. Use a "
@@ -58,15 +60,17 @@ def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_le
     return load_model(ModelConfig(config.name), tokenizer, run, seq_len, **options)
 
 
-def teacher_files(name: str) -> str | None:
-    """Recognises a teacher without loading it. None for a folder that is gone."""
+def teacher_files(name: str) -> dict[str, str]:
+    """Recognises a teacher without loading it. Nothing for a folder that is gone."""
     if not Path(name).is_dir():
-        return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir() else None
-    samples = []
-    for path in sorted(path for path in Path(name).iterdir() if path.suffix in (".safetensors", ".bin")):
-        data = np.memmap(path, np.uint8, "r")
-        samples.append([data[at : at + 64].tobytes().hex() for at in range(0, len(data), max(1, len(data) // 256))])
-    return fingerprint(samples)
+        return (
+            {"teacher": name} if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir() else {}
+        )
+    paths = [
+        path for path in Path(name).iterdir() if path.suffix in (".safetensors", ".bin") or path.name == "config.json"
+    ]
+    digests = sorted(file_digest(path, user_cache() / "digests") for path in paths)
+    return {"teacher": migration.sampled_files(Path(name)), "teacher files": fingerprint(digests)}
 
 
 def load_student(

@@ -1,6 +1,7 @@
 """Tokenizers: a model's own, plain bytes, or byte-level BPE trained on the corpus."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,38 +10,79 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from toolkit.console import log
 from toolkit.data.cache import cached
 from toolkit.data.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, loading
+from toolkit.models.loading import ModelConfig, loading, position_limits, will_be_restored
+from toolkit.runtime.stored import decision
 
 EOS = "<|endoftext|>"
 BPE_SIZE, BPE_SAMPLE = 4096, 32 * 2**20
 
 
 def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
-    """The tokenizer that the config names. `bpe` is trained on `corpus`."""
+    """The tokenizer that the config names. `bpe` is trained on `corpus`, less what that holds out."""
     name = config.tokenizer or config.name or "bpe"
-    if config.pretrained and config.tokenizer and config.tokenizer != config.name:
-        log.warning("%s was trained with its own tokenizer; with %s its ids may mean other tokens.", config.name, name)
+    is_foreign = config.pretrained and name != config.name and not will_be_restored()
     if name.lower() == "bytes":
-        return _wrap(_byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(_byte_symbols())}, [])))
-    if name.lower() == "bpe":
+        tokenizer = _wrap(_byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(_byte_symbols())}, [])))
+    elif name.lower() != "bpe":
+        tokenizer = _named("--model.tokenizer" if config.tokenizer else "--model.name", name)
+    elif is_foreign:
+        raise UsageError(
+            f"A new bpe tokenizer would give the ids of {config.name} other meanings. Drop --model.tokenizer, or add "
+            "--model.from_scratch."
+        )
+    else:
+        tokenizer = _bpe(corpus, config.overrides.get("vocab_size", BPE_SIZE))
+    if is_foreign and config.name:
+        _refuse_other_ids(tokenizer, config.name)
+    tokenizer.position_limits = position_limits(config, tokenizer)
+    return tokenizer
+
+
+def _named(flag: str, name: str) -> Any:
+    with loading(flag, name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # What transformers makes up when it finds no files.
+        raise UsageError(f"{name} holds no tokenizer. Name the one that it was trained with, as --model.tokenizer.")
+    return tokenizer
+
+
+def _refuse_other_ids(tokenizer: Any, model: str) -> None:
+    """Added tokens may be renamed, as a chat model does with the reserved ones of its base."""
+    own = None
+    with suppress(UsageError):
+        own = _named("--model.name", model)
+    if own is None:
+        return
+    meanings = {index: token for token, index in own.get_vocab().items()}
+    added = own.added_tokens_decoder.keys() & tokenizer.added_tokens_decoder.keys()
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
+        if meanings.get(index, token) != token and index not in added:
+            raise UsageError(
+                f"Id {index} is {token!r} to --model.tokenizer, and {model} has learnt it as {meanings[index]!r}. "
+                "Drop --model.tokenizer, or add --model.from_scratch."
+            )
+
+
+def _bpe(corpus: Corpus | None, size: int) -> Any:
+    """A stored run keeps the one that it has, whatever its data is now."""
+    if not (learnt := decision("tokenizer")):
         if corpus is None or not corpus.train:
             raise UsageError("The bpe tokenizer is trained on --data.train, and there is none. Give --model.name.")
-        size = config.overrides.get("vocab_size", BPE_SIZE)
         if size < 257:
             raise UsageError(f"--model.overrides.vocab_size {size} is below the 257 tokens that bytes and EOS need.")
         folder = corpus.config.cache / "tokenizers" / fingerprint(corpus.fingerprint(), size)
-        cached(folder, lambda draft: _train_bpe(corpus, size, draft))
-        return _wrap(Tokenizer.from_file(str(folder / "tokenizer.json")))
-    with loading("--model.tokenizer" if config.tokenizer else "--model.name", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # What transformers makes up when it finds no files.
-        raise UsageError(f"{name} holds no tokenizer. Name one with --model.tokenizer, such as bytes or bpe.")
-    return tokenizer
+        folder = cached(folder, lambda draft: _train_bpe(corpus, size, draft), corpus.access)
+        learnt = {
+            "json": (folder / "tokenizer.json").read_text("utf-8"),
+            "saw held-out text": bool(corpus.holdouts.places),
+        }
+    if corpus:
+        corpus.tokenizer = learnt
+    return _wrap(Tokenizer.from_str(learnt["json"]))
 
 
 def _train_bpe(corpus: Corpus, size: int, folder: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from toolkit import migration
 from toolkit.console import count
 from toolkit.core.parallel.layout import Layout, Root
 from toolkit.core.task import Loss, Task
@@ -14,7 +15,7 @@ from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
-from toolkit.models.loading import weights_digest
+from toolkit.models.pretrained import weights_digest
 from toolkit.tasks.divergences import Distilling, Divergence, KDConfig, TopK
 from toolkit.tasks.head import Logits
 from toolkit.tasks.scoring import Runner, ScoringTask
@@ -45,7 +46,12 @@ class Frozen:
 
 
 class TeacherScores(Metric):
+    """A cache's top tokens give only a lower bound of the divergence, which has a name of its own."""
+
     in_training = False
+
+    def __init__(self, is_exact: bool) -> None:
+        self.name = "divergence" if is_exact else "top_k_divergence"
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         agreed = outputs["teacher_predictions"] == outputs["predictions"]
@@ -54,7 +60,7 @@ class TeacherScores(Metric):
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         nats, divergence, agreement = (ratio(totals[key], totals["count"]) for key in ("nats", "divergence", "agreed"))
-        return {"teacher_perplexity": exp(nats), "divergence": divergence, "agreement": agreement}
+        return {"teacher_perplexity": exp(nats), self.name: divergence, "agreement": agreement}
 
 
 class Distillation(Task):
@@ -76,9 +82,19 @@ class Distillation(Task):
             raise UsageError("Distillation wraps CausalLM or Classification. Elsewhere, use distillation_loss.")
         self.task, self.teacher, self.config, self.shard = task, teacher, config or KDConfig(), shard
         self.function = divergence or self.config.function()
-        self.metrics = [*task.metrics, TeacherScores()]
+        self.metrics = [*task.metrics, TeacherScores(is_exact=isinstance(teacher, torch.nn.Module) or teacher.is_whole)]
         self._live: Frozen | None = None
-        self.identity = {"teacher": getattr(teacher, "identity", None) or weights_digest(teacher)}
+        self.scoring = {**task.scoring, **self.config.to_dict()}
+        if known := dict(getattr(teacher, "identity", {})):
+            self.identity: dict[str, Any] = {
+                "teacher's weights": known.pop("all first weights", None),
+                "teacher": known,
+            }
+        else:
+            self.identity = {
+                "teacher's weights": weights_digest(teacher),
+                "teacher": migration.sampled_weights(teacher),
+            }
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
         notes = dict(self.task.setup(engine))

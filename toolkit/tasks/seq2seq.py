@@ -36,6 +36,7 @@ class Seq2Seq(ScoringTask):
     def __init__(self, tokenizer: Any, max_tokens: int, beams: int = 1, config: LossConfig | None = None) -> None:
         super().__init__(config)
         self.tokenizer, self.search = tokenizer, {"max_new_tokens": max_tokens, "num_beams": beams, "do_sample": False}
+        self.scoring = self.search
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
         self.compiled = engine.compiled
@@ -64,7 +65,9 @@ class Seq2Seq(ScoringTask):
             _restore_expert_capacity(model)
         stopping: Any = head_input(model) if self.head else nullcontext()
         with stopping as caught:
-            output = model(**inputs, decoder_input_ids=_shifted(model, batch["labels"]), use_cache=False)
+            output = model(
+                **inputs, decoder_input_ids=_shifted(model, batch.get("decoded", batch["labels"])), use_cache=False
+            )
         states = (caught[0] if self.head else output.logits).flatten(0, 1)[batch["places"]]
         logits = head_logits(model, states, self.head) if self.head else Logits(states)
         auxiliary = _router_loss(model.config, output, batch["attention_mask"]) if routes else None

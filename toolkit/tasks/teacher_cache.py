@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
+from torch.utils.data import Subset
 from tqdm import tqdm
 
-from toolkit.console import count, log, progress_bar
+from toolkit import migration
+from toolkit.console import count, log, progress_bar, quietly
 from toolkit.core.config import TrainConfig
 from toolkit.core.parallel.layout import Layout
 from toolkit.core.parallel.world import join
@@ -20,76 +21,17 @@ from toolkit.core.passes import explaining_memory
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, whole_file, write_atomically
+from toolkit.files import Access, fingerprint, make_folder, whole_file, write_atomically
 from toolkit.models.students import TeacherConfig, load_teacher, teacher_files
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.distillation import Frozen
 from toolkit.tasks.divergences import TINY
 from toolkit.tasks.head import CrossEntropy, summed_loss
+from toolkit.tasks.shelves import Shelf, TaughtRows, digest_of_rows, digest_of_training_rows, mapped, row_key
 
-FORMAT = 1
+FORMAT = 2
+_LOCK = ".lock"
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
-
-
-class Shelf:
-    """The answers for one set of rows, in parts that each appear whole or not at all."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.meta = folder, json.loads((folder / "rows.json").read_bytes())
-        self.size, self.ends = self.meta["rows per part"], np.load(folder / "ends.npy", mmap_mode="r")
-        self.parts = range(-(-(len(self.ends) - 1) // self.size))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.folder,)
-
-    def path(self, part: int) -> Path:
-        return self.folder / f"part-{part:06d}.npy"
-
-    def rows(self, part: int) -> range:
-        return range(part * self.size, min((part + 1) * self.size, len(self.ends) - 1))
-
-    def missing(self, entry: np.dtype) -> list[int]:
-        sizes = {path.name: path.stat().st_size for path in self.folder.glob("part-*.npy")}
-        needed = (int(self.ends[self.rows(part).stop] - self.ends[self.rows(part).start]) for part in self.parts)
-        return [
-            p
-            for p, n in zip(self.parts, needed, strict=True)
-            if sizes.get(self.path(p).name, 0) < 128 + n * entry.itemsize
-        ]
-
-    def __getitem__(self, row: int) -> np.ndarray:
-        first = self.ends[row // self.size * self.size]
-        return _mapped(self.path(row // self.size), self.meta["digest"])[
-            self.ends[row] - first : self.ends[row + 1] - first
-        ]
-
-
-@lru_cache(maxsize=256)
-def _mapped(path: Path, digest: str) -> np.ndarray:
-    return np.load(path, mmap_mode="r")
-
-
-class TaughtRows:
-    """Rows with the teacher's answers. In all else it is the data that it wraps."""
-
-    def __init__(self, data: Any, shelf: Shelf) -> None:
-        self.data, self.shelf = data, shelf
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "data":
-            raise AttributeError(name)
-        return getattr(self.data, name)
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        row, answers = self.data[index], self.shelf[index]
-        taught = {"teacher_log_probs": answers["log_probs"], "teacher_losses": answers["loss"]}
-        return {**row, **taught, "teacher_ids": answers["ids"].astype(np.int32)}
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return [self[index] for index in indices]
 
 
 class TeacherCache:
@@ -102,13 +44,16 @@ class TeacherCache:
         self._teacher: Frozen | None = None
         self.meta = self.world.on_main(lambda: self._open(temperature))
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
+        self.identity["all first weights"] = self.meta.get("teacher files")
+        self.is_whole = self.meta["top_k"] >= self.vocabulary
         k, id_type = self.meta["top_k"], "<u2" if self.vocabulary <= 2**16 else "<u4"
         self.entry = np.dtype([("ids", id_type, (k,)), ("log_probs", "<f2", (k + 1,)), ("loss", "<f4")])
 
     def _open(self, temperature: float) -> dict[str, Any]:
         config, path = self.config, self.folder / "teacher.json"
         wanted = {
-            "teacher": config.name and teacher_files(config.name),
+            "teacher": None,
+            **(teacher_files(config.name) if config.name else {}),
             "tokenizer": fingerprint(self.tokenizer.get_vocab()),
             "temperature": temperature,
             "top_k": config.top_k and min(config.top_k, self.vocabulary),
@@ -118,7 +63,8 @@ class TeacherCache:
                 raise UsageError(
                     f"{self.folder} holds no teacher cache. Make one with --teacher.name and --teacher.top_k."
                 )
-            if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+            is_taken = self.folder.is_file() or any(self.folder.glob("[!.]*"))
+            if is_taken and not path.exists():  # Another run may have begun the cache since the first look.
                 raise UsageError(f"--teacher.cache {self.folder} holds other files. Name a new or empty folder.")
             return {"format": FORMAT, "name": config.name, **wanted}
         meta = json.loads(path.read_bytes())
@@ -129,7 +75,8 @@ class TeacherCache:
         if config.name and not wanted["teacher"] and config.name != meta["name"]:
             wanted["teacher"] = config.name
         for key, value in wanted.items():
-            if value and value != meta[key]:
+            if value and value != meta.get(key, value):
+                key = key.removesuffix(" files")
                 detail = {"teacher": meta["name"], "tokenizer": f"that of {meta['name']}"}.get(key, meta[key])
                 raise UsageError(
                     f"{self.folder} was made with another {key} ({detail}). Use that, or a new --teacher.cache."
@@ -143,11 +90,17 @@ class TeacherCache:
             raise UsageError(
                 "A stream has no fixed rows to cache answers for. Drop --data.streaming or --teacher.cache."
             )
-        sets = {**({} if data.train is None else {"": data.train}), **data.evals}
+        origin = getattr(data.train, "origin", None)
+        self._access = origin.access if origin else Access()
         if not (self.folder / "teacher.json").exists():
             self._load()  # A teacher that does not fit must leave nothing behind.
-        folders = {name: self.world.on_main(lambda: self._shelve(name, rows)) for name, rows in sets.items()}  # noqa: B023
-        shelves = {name: Shelf(folder) for name, folder in folders.items()}
+        shelved: list[tuple[Any, Shelf]] = []
+        if self.meta["format"] == 1 and data.train is not None:
+            data, shelved = self._as_in_format_1(data)
+        sets = {**({} if data.train is None else {"": data.train}), **data.evals}
+        taught = {name: self._taught(name, rows, shelved) for name, rows in sets.items()}
+        shelves = {str(shelf.folder): shelf for _, shelf in shelved}
+        sets = {str(shelf.folder): rows for rows, shelf in shelved}
         missing = self.world.on_main(lambda: {name: shelf.missing(self.entry) for name, shelf in shelves.items()})
         if any(missing.values()):
             self._load()
@@ -164,14 +117,58 @@ class TeacherCache:
                 with explaining_memory("--micro_batch_size"):
                     self._fill(sets[name], shelves[name], parts)
         self._teacher, self._measured = None, next(iter(shelves.values()))
-        taught = {name: TaughtRows(rows, shelves[name]) for name, rows in sets.items()}
         return data._replace(train=taught.pop("", None), evals=taught)
+
+    def _as_in_format_1(self, data: Prepared) -> tuple[Prepared, list[tuple[Any, Shelf]]]:
+        """The data to train on, and the sets of rows that such a cache has answers for.
+
+        Those may be divided or read otherwise than today's. Examples keep today's form and are looked up one by one.
+        Text is divided as the cache has it, since another cut would change all rows after it.
+        """
+        if not (self.folder / "train/rows.json").exists():
+            return data, []
+        shelf, origin = Shelf(self.folder / "train"), getattr(data.train, "origin", None)
+        then, is_text = data, hasattr(data.train, "seq_len")
+        if origin and not (is_text and origin.holdouts.places):
+            with quietly():
+                then = origin.again(migration.BY_PLACE, **({} if is_text else {"special_tokens": True}))
+        digest = migration.training_rows_digest(then.train.identity) if origin else digest_of_rows(then.train)
+        if shelf.meta["digest"] != digest:
+            raise self._other_rows()
+        folders = [(rows, self.folder / f"eval-{digest_of_rows(rows)}") for rows in then.evals.values()]
+        shelved = [
+            (then.train, shelf),
+            *((rows, Shelf(each)) for rows, each in folders if (each / "rows.json").exists()),
+        ]
+        return then if is_text else data, shelved
+
+    def _taught(self, name: str, rows: Any, shelved: list[tuple[Any, Shelf]]) -> TaughtRows:
+        """A set with its answers. Rows that no shelf has get a new one, which is added to `shelved`."""
+        if own := next((shelf for each, shelf in shelved if each is rows), None):
+            return TaughtRows(rows, [own])
+        if self.meta["format"] > 1 or not shelved or hasattr(rows, "borders"):
+            digest = digest_of_rows(rows) if name else digest_of_training_rows(rows)
+            shelved.append((rows, self._shelve(f"eval-{digest}" if name else "train", digest, rows)))
+            return TaughtRows(rows, [shelved[-1][1]])
+        known = {_short_key(each[n]): (index, n) for index, (each, _) in enumerate(shelved) for n in range(len(each))}
+        places = np.array([known.get(_short_key(rows[n]), (-1, 0)) for n in range(len(rows))])
+        if len(new := np.flatnonzero(places[:, 0] < 0)):
+            places[new] = np.stack([np.full(len(new), len(shelved)), np.arange(len(new))], axis=1)
+            digest = digest_of_rows(more := Subset(rows, new.tolist()))
+            shelved.append((more, self._shelve(f"{'eval' if name else 'more'}-{digest}", digest, more)))
+        return TaughtRows(rows, [shelf for _, shelf in shelved], places)
+
+    def _other_rows(self) -> UsageError:
+        return UsageError(
+            f"{self.folder} was made for other rows. Give the same data, --data.seq_len and holdout as then, "
+            "or a new --teacher.cache."
+        )
 
     def summary(self) -> str:
         shelf = self._measured
         parts = shelf.parts[:: max(1, len(shelf.parts) // 16)]
         rest = np.concatenate(
-            [_mapped(shelf.path(part), shelf.meta["digest"])["log_probs"][: 2**16, -1] for part in parts]
+            [mapped(shelf.path(part), shelf.meta["digest"])["log_probs"][: 2**16, -1] for part in parts]
         )
         covered = 1 - np.exp(rest.astype(np.float64)).mean()
         return f"{self.meta['name']}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
@@ -183,30 +180,46 @@ class TeacherCache:
             if self.run.parallel.tensor > 1:
                 raise UsageError("--parallel.tensor does not work with distillation. Drop it.")
             model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len)
+            self.world.on_main(lambda: self._know_loaded(model))
             self._teacher = Frozen(model, CausalLM(), Layout(self.run.parallel, self.run.precision), self.config.shard)
         return self._teacher
 
-    def _shelve(self, name: str, rows: Any) -> Path:
-        """The folder for a set of rows. There is one training set, and any number of evaluation sets."""
-        digest = _digest(rows)
-        folder = self.folder / (f"eval-{digest}" if name else "train")
+    def _know_loaded(self, model: Any) -> None:
+        """A name on the Hub may have come to mean other weights since the first answers."""
+        loaded = [model.identity["architecture"], model.identity["all first weights"]]
+        if self.meta.setdefault("loaded", loaded) != loaded:
+            raise UsageError(f"{self.folder} was made with another teacher of that name. Use a new --teacher.cache.")
+
+    def _shelve(self, name: str, digest: str, rows: Any) -> Shelf:
+        """The shelf for a set of rows. There is one training set, and any number of evaluation sets."""
+        folder = self.folder / name
+
+        def make() -> None:
+            if not (folder / "rows.json").exists():
+                make_folder(self.folder, self._access)
+                with FileLock(self.folder / _LOCK):
+                    self._begin(folder, digest, rows)
+
+        self.world.on_main(make)
+        self.world.on_main(lambda: self._open(self.meta["temperature"]))  # Another run may have been the first here.
+        if (shelf := Shelf(folder)).meta["digest"] != digest:
+            raise self._other_rows()
+        return shelf
+
+    def _begin(self, folder: Path, digest: str, rows: Any) -> None:
+        if (self.folder / "teacher.json").exists():
+            self._open(self.meta["temperature"])
+        else:
+            write_atomically(self.folder / "teacher.json", json.dumps(self.meta, indent=1))
         if (folder / "rows.json").exists():
-            if Shelf(folder).meta["digest"] != digest:
-                raise UsageError(
-                    f"{self.folder} was made for other rows. Give the same data, --data.seq_len and holdout as then, "
-                    "or a new --teacher.cache."
-                )
-            return folder
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.folder / "teacher.json", json.dumps(self.meta, indent=1))
-        folder.mkdir(exist_ok=True)
+            return
+        make_folder(folder, Access.to_all([self._access, getattr(rows, "access", Access())]))
         counts = np.fromiter(
             ((rows[index]["targets"] != IGNORE).sum() for index in range(len(rows))), np.int64, len(rows)
         )
         _save(folder / "ends.npy", np.concatenate([[0], counts.cumsum()]))
         size = max(1, len(rows) * PART_TARGETS // max(1, int(counts.sum())), len(rows) // MAX_PARTS)
         write_atomically(folder / "rows.json", json.dumps({"digest": digest, "rows per part": size}))
-        return folder
 
     def _fill(self, rows: Any, shelf: Shelf, parts: list[int]) -> None:
         teacher, world = self._load(), self.world
@@ -257,15 +270,8 @@ class _Keeping(CrossEntropy):
         return super().__call__(logits, rows, differentiate)
 
 
-def _digest(rows: Any) -> str:
-    if hasattr(rows, "identity"):  # Weights choose among the rows, and do not change them.
-        return fingerprint({key: value for key, value in rows.identity.items() if key != "weighted"})
-    digest = hashlib.sha256()
-    for index in range(len(rows)):
-        digest.update(
-            b"".join(np.asarray(rows[index][key]).tobytes() for key in ("input_ids", "targets", "position_ids"))
-        )
-    return digest.hexdigest()[:24]
+def _short_key(row: dict[str, Any]) -> bytes:
+    return hashlib.blake2b(row_key(row), digest_size=16).digest()
 
 
 def _save(path: Path, values: np.ndarray) -> None:

@@ -5,7 +5,8 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -61,6 +62,19 @@ def memory_limit(device: torch.device) -> int:
     allowed = group.read_text().strip() if group.exists() else "max"
     limit = math.inf if allowed == "max" else int(allowed) / neighbours
     return int(min(limit, own + psutil.virtual_memory().available / neighbours))
+
+
+@contextmanager
+def failing_allocations(device: torch.device) -> Iterator[None]:
+    """Make an allocation beyond the CPU's memory an error. Linux would grant it, and then kill the process."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if device.type == "cpu" and sys.platform == "linux" and before[0] == resource.RLIM_INFINITY:
+        used = psutil.Process().memory_info()
+        resource.setrlimit(resource.RLIMIT_DATA, (used.data + max(0, memory_limit(device) - used.rss), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def best_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:

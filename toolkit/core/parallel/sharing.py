@@ -20,6 +20,7 @@ def claim(world: World, folder: RunFolder) -> Iterator[None]:
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(folder.claimed()))
         if blind := cut_off(world, folder.private):
+            folder.refused = True
             raise UsageError(
                 f"{', '.join(blind)} cannot see what rank 0 writes in {folder.path}, and checkpoints need every rank's "
                 "files. Give an --output_dir on a file system that all nodes share."

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from toolkit.console import log
+from toolkit.console import log, printable
 from toolkit.core.parallel import launcher
 from toolkit.errors import TrainingError, UsageError
 
@@ -137,7 +137,7 @@ def join(timeout_minutes: float = 30) -> World:
     if store is not None and world.size > 1:
 
         def report(*error: Any) -> None:
-            world.report_failure("".join(traceback.format_exception(*error)).rstrip(), 1)
+            world.report_failure(printable("".join(traceback.format_exception(*error)).rstrip()), 1)
 
         sys.excepthook = report  # For scripts that do not go through `launch`.
         leaving = threading.Event()

@@ -1,0 +1,92 @@
+"""Examples in the cache, and the rows of a set."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.console import count, plural
+from toolkit.data.cache import META
+from toolkit.data.forms import Example, Form
+from toolkit.data.sources import Source
+from toolkit.files import Access, fingerprint
+
+FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8"}
+
+
+class Stored:
+    """A source's examples, memory-mapped."""
+
+    def __init__(self, folder: Path, source: Source | None = None) -> None:
+        self.folder, self.meta, self.source = folder, json.loads((folder / META).read_bytes()), source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stored, (self.folder,)
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        filled = {name: dtype for name, dtype in FILES.items() if self.meta["sizes"][f"{name}.bin"]}
+        mapped = {
+            name: np.asarray(np.memmap(self.folder / f"{name}.bin", dtype, "r")) for name, dtype in filled.items()
+        }
+        return {"notes": np.empty(0, "u1"), **mapped, "ends": mapped["ends"].reshape(-1, 2)}
+
+    def __len__(self) -> int:
+        return self.meta["rows"]
+
+    @property
+    def records(self) -> int:
+        """Fewer than the rows, where long ones are scored in windows."""
+        return self.meta["records"]
+
+    def __getitem__(self, index: int) -> Example:
+        arrays = self._arrays
+        (begin, note_begin), (end, note_end) = arrays["ends"][index : index + 2]
+        note = arrays["notes"][note_begin:note_end].tobytes().decode()
+        return Example(arrays["ids"][begin:end].astype(np.int64), arrays["marks"][begin:end], note)
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._arrays["ends"][:, 0])
+
+    def marked(self) -> np.ndarray:
+        """How many of each example's tokens have a mark."""
+        return np.add.reduceat(self._arrays["marks"] > 0, self._arrays["ends"][:-1, 0], dtype=np.int64)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Equal for the copies of a record."""
+        return self._arrays["keys"]
+
+
+class ExampleRows:
+    """All of a source's examples but those `held` out; or with `only_held`, just those."""
+
+    def __init__(self, stored: Stored, form: Form, held: np.ndarray, only_held: bool, note: str = "") -> None:
+        self.stored, self.form, self.held, self.only_held, self.note = stored, form, held, only_held, note
+        self._kept_before = held - np.arange(len(held))
+        self.access = stored.source.access if stored.source else Access()
+        self.digest = fingerprint(stored.meta["digest"], hashlib.sha256(held.tobytes()).hexdigest(), only_held)
+        self.longest = int(self.own(stored.lengths()).max())
+
+    def own(self, values: np.ndarray) -> np.ndarray:
+        """Of a value for each of the source's examples, those of these rows."""
+        return values[self.held] if self.only_held else np.delete(values, self.held)
+
+    def __len__(self) -> int:
+        return len(self.held) if self.only_held else len(self.stored) - len(self.held)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = range(len(self))[index]
+        place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
+        return self.form.row(self.stored[int(place)])
+
+    def longest_row(self) -> int:
+        return int(self.own(self.stored.lengths()).argmax())
+
+    def summary(self) -> str:
+        examples = len(self) - (len(self.stored) - self.stored.records)
+        size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"
+        return size + (f" ({self.note})" if self.note else "")

@@ -1,0 +1,29 @@
+"""What training data tells a run of where it came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit.console import log
+from toolkit.data.holdout import Holdouts
+from toolkit.files import Access
+
+
+@dataclass
+class Origin:
+    holdouts: Holdouts
+    access: Access
+    tokenizer: dict[str, Any] | None = None
+    """The one that was learnt from it."""
+    again: Callable[..., Any] | None = None
+    """Prepares the same sources with other stored holdouts."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A loader worker has no use for it.
+
+    def decide(self, before: dict[str, Any], other_data: bool, same_run: bool) -> dict[str, Any]:
+        """What the run stores from now on, given what was stored for its weights."""
+        if (self.tokenizer or {}).get("saw held-out text") and self.holdouts.wanted:
+            log.warning("This run's tokenizer was learnt from its held-out text too, which flatters its scores.")
+        holdout = self.holdouts.decide(before.get("holdout", {}), other_data, same_run)
+        return {**before, "holdout": holdout, **({"tokenizer": self.tokenizer} if self.tokenizer else {})}

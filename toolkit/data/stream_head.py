@@ -1,0 +1,114 @@
+"""A stream's held-out part, which is its start."""
+
+import hashlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from toolkit import migration
+from toolkit.data.documents import Document, Vocabulary, blocks_of
+from toolkit.data.holdout import Choice, Holdouts
+from toolkit.data.records import Omissions
+from toolkit.data.rows import Span
+from toolkit.data.sources import Source
+from toolkit.data.stream import Stop, marked, read_chunks, unmarked
+from toolkit.data.survey import MOST_CHARACTERS, MOST_IDS, Split, refuse_empty, source_documents, too_little
+from toolkit.data.tokens import text_keys
+
+
+def held_documents(source: Source, vocabulary: Vocabulary | None, holdouts: Holdouts) -> tuple[list[Document], bool]:
+    """The first documents, and whether the last of them is whole. They are a share of the stream's start."""
+    omitted, found, total, most = Omissions(source.config.skip_broken), [], 0, MOST_CHARACTERS
+    for value, where in source_documents(source, vocabulary, omitted):
+        blocks = []
+        for block in blocks_of(value):
+            most = MOST_CHARACTERS if isinstance(block, str) else MOST_IDS
+            blocks.append(block[: 2 * most - total])
+            if (total := total + len(blocks[-1])) == 2 * most:
+                break
+        found.append(Document("".join(blocks) if isinstance(blocks[0], str) else np.concatenate(blocks), where))
+        if total == 2 * most:
+            break
+    if not total:
+        raise refuse_empty(source, omitted)
+    size = holdouts.size(total, 3, most)
+    if total - size < 2:
+        raise too_little(source)
+    ends = np.cumsum([len(value) for value, _ in found])
+    nearest = int(np.abs(ends - size).argmin())
+    if abs(ends[nearest] - size) <= size // 2 and ends[nearest] < total:
+        return found[: nearest + 1], True
+    last = int(ends.searchsorted(size))
+    value, where = found[last]
+    return [*found[:last], Document(value[: size - (ends[last] - len(value))], where)], False
+
+
+def text_split(source: Source, holdouts: Holdouts) -> Split:
+    held, is_whole = held_documents(source, None, holdouts)
+    whole = len(held) if is_whole else len(held) - 1
+    return Split(dict.fromkeys(range(whole), 0), starts={} if is_whole else {whole: len(held[-1].value)})
+
+
+def first_tokens(route: list[Stop], limit: int) -> list[np.ndarray]:
+    """The marked tokens of each of the first shards, up to `limit` in all."""
+    heads = []
+    for stop in route:
+        chunks = [np.empty(0, np.int32)]
+        for chunk in read_chunks(stop, quiet=True):
+            chunks.append(marked(chunk)[:limit])
+            if not (limit := limit - len(chunks[-1])):
+                break
+        heads.append(np.concatenate(chunks))
+        if not limit:
+            break
+    return heads
+
+
+def head_of(tokens: np.ndarray, size: int, cut: int) -> dict[str, Any]:
+    """What a run stores of a held-out start that ends at token `cut`. `size` is part of the stream's identity."""
+    return {"size": size, "cut": cut, "digest": hashlib.sha256(tokens[: cut + 1].tobytes()).hexdigest()[:24]}
+
+
+def find(route: list[Stop], holdouts: Holdouts, key: Callable[[int], str]) -> dict[str, Any]:
+    """The stored held-out start that this stream has, or else a new one. `key` gives its identity with a size."""
+    if holdouts.heads:
+        tokens = np.concatenate(first_tokens(route, 1 + max(head["cut"] for head in holdouts.heads)))
+        for head in holdouts.heads:
+            if head == head_of(tokens, head["size"], head["cut"]):
+                return head
+    found = None
+    if holdouts.places:
+        tokens = np.concatenate(first_tokens(route, migration.STREAM_START))
+        size, cut = migration.stream_head(unmarked(tokens).starts, len(tokens), holdouts.fraction)
+        found = head_of(tokens, size, cut) if holdouts.is_placed(key(size)) else None
+    holdouts.heads.append(found or choose_head(route, holdouts))
+    return holdouts.heads[-1]
+
+
+def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
+    """The tokens that lie wholly within the held-out text."""
+    source, encoder = route[0].source, route[0].encoder
+    held, is_whole = held_documents(source, encoder.vocabulary, holdouts)
+    parts = list(encoder.parts(held))
+    own = marked(encoder.encode(parts))
+    tokens = np.concatenate(first_tokens(route, len(own) + 1))
+    common = min(len(own), len(tokens))
+    cut = len(own) if is_whole else int(np.append(own[:common] != tokens[:common], True).argmax()) - 1
+    if cut < 1 or cut >= len(tokens):
+        raise too_little(source)
+    holdouts.choices.append(Choice(source.label, **text_keys(parts)))
+    return head_of(tokens, cut, cut)
+
+
+def hold_out(route: list[Stop], cut: int) -> tuple[list[Stop], Span]:
+    """The route without its first `cut` tokens and without later copies of those documents, and the held-out span."""
+    heads = first_tokens(route, cut + 1)
+    tokens = np.concatenate(heads)
+    ids, starts = unmarked(tokens)
+    copies = frozenset(document.tobytes() for document in np.split(tokens, starts[1:])[:-1])
+    span = Span(SimpleNamespace(ids=ids, starts=starts), 0, cut if cut in starts else cut + 1)
+    skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
+    counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(route) - len(heads))]
+    return [stop._replace(held_out=count, copies=copies) for stop, count in zip(route, counts, strict=True)], span

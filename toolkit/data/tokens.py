@@ -1,0 +1,143 @@
+"""A corpus's tokens in the cache."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from toolkit.console import count, interactive, log, progress_bar
+from toolkit.data.cache import META, cached, content_key
+from toolkit.data.documents import Chunk, Encoder, Part, batched
+from toolkit.data.holdout import Sample
+from toolkit.data.records import Omissions
+from toolkit.data.sources import Source
+from toolkit.data.survey import Split, refuse_empty, source_documents, too_little
+from toolkit.files import fingerprint
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_PASSAGE = range(32, 10_000)  # Bytes. A shorter one recurs by nature, and a longer one is cut wherever a part ends.
+
+
+class Tokens:
+    """One side of a source, `train` or `held`, with its documents end to end.
+
+    Loader workers receive only the path, and map the files themselves.
+    """
+
+    def __init__(self, folder: Path, side: str = "train") -> None:
+        self.folder, self.side = folder, side
+        meta = json.loads((folder / META).read_bytes())
+        self.meta = meta | meta[side]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self.folder, self.side)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.folder / f"{self.side}-tokens.bin", self.meta["dtype"], "r"))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.folder / f"{self.side}-starts.bin", "<i8", "r"))
+
+    def sample(self, kind: str) -> Sample:
+        """Of the keys of its `records` or its `passages`."""
+        return Sample(np.load(self.folder / f"{self.side}-{kind}.npy"), self.meta["bounds"][kind])
+
+    @property
+    def omitted(self) -> Omissions:
+        return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
+
+
+def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split) -> Path:
+    key = fingerprint(content_key(source, cache), encoder.fingerprint, split.scored, split.copies)
+    return cached(cache / "tokens" / key, lambda draft: _build(source, encoder, split, draft), source.access)
+
+
+def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:
+    """Keys of the whole documents and of the sentences, by which text is recognised later. None is above `bound`."""
+    records, passages = [], []
+    for body, first, last, _ in parts:
+        data = body.encode() if isinstance(body, str) else body.astype("<u4").tobytes()
+        records += [data] if first and last else []
+        if isinstance(body, str):
+            pieces = data.replace(b". ", b"\n").replace("。".encode(), b"\n").split(b"\n")
+            passages += [piece for piece in pieces if len(piece) in _PASSAGE]
+
+    def keys(pieces: list[bytes]) -> np.ndarray:
+        tops = zip(map(zlib.crc32, pieces), pieces, strict=True)
+        return np.array([top << 32 | zlib.adler32(piece) for top, piece in tops if top << 32 < bound], np.uint64)
+
+    return {"records": keys(records), "passages": keys(passages)}
+
+
+class _Writer:
+    def __init__(self, draft: Path, side: str, dtype: str, stack: ExitStack) -> None:
+        self.draft, self.side, self.dtype = draft, side, dtype
+        self.files = [stack.enter_context((draft / f"{side}-{kind}.bin").open("wb")) for kind in ("tokens", "starts")]
+        self.digests, self.tokens, self.documents = (hashlib.sha256(), hashlib.sha256()), 0, 0
+        self.samples = {"records": Sample(), "passages": Sample()}
+
+    def write(self, parts: list[Part], chunk: Chunk) -> None:
+        arrays = chunk.tokens.astype(self.dtype), (chunk.starts + self.tokens).astype("<i8")
+        for file, digest, values in zip(self.files, self.digests, arrays, strict=True):
+            file.write(values.data)
+            digest.update(values.data)
+        self.tokens, self.documents = self.tokens + len(chunk.tokens), self.documents + len(chunk.starts)
+        for kind, keys in text_keys(parts, max(sample.bound for sample in self.samples.values())).items():
+            self.samples[kind].add(keys)
+
+    def finish(self) -> dict[str, Any]:
+        for kind, sample in self.samples.items():
+            np.save(self.draft / f"{self.side}-{kind}.npy", sample.keys)
+        # A resume compares the tokens themselves, which outlast a new format of file or version of the tokenizer.
+        digest = fingerprint([digest.hexdigest() for digest in self.digests])[:12]
+        bounds = {kind: sample.bound for kind, sample in self.samples.items()}
+        return {"tokens": self.tokens, "documents": self.documents, "digest": digest, "bounds": bounds}
+
+
+def _build(source: Source, encoder: Encoder, split: Split, draft: Path) -> dict[str, Any]:
+    omitted, total = Omissions(source.config.skip_broken), sum(shard.size for shard in source.shards)
+    dtype = "<u2" if encoder.vocabulary.size <= 2**16 else "<u4"
+    if not interactive() and total > 2**24:
+        log.info("Tokenizing %s (%sB).", source.label, count(total).replace("B", "G"))
+    bar = progress_bar(total=total, desc=f"tokenizing {source.name}", unit="B", unit_scale=True, leave=False, delay=0.5)
+
+    def encode(batch: tuple[bool, list[Part]]) -> tuple[bool, list[Part], Chunk]:
+        return *batch, encoder.encode(batch[1])
+
+    sides = groupby(split.apply(source_documents(source, encoder.vocabulary, omitted)), key=lambda each: each[1])
+    batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(found for found, _ in run)))
+    with bar, ExitStack() as stack:
+        writers = {held: _Writer(draft, side, dtype, stack) for held, side in ((False, "train"), (True, "held"))}
+        for held, parts, chunk in overlapped(encode, batches):
+            writers[held].write(parts, chunk)
+            if not bar.disable:
+                bar.update(sum(shard.position() for shard in source.shards) - bar.n)
+    for writer in writers.values() if split.scored else [writers[False]]:
+        if writer.tokens == writer.documents:
+            raise too_little(source) if split.scored else refuse_empty(source, omitted)
+    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken}
+    return {"dtype": dtype, **{writer.side: writer.finish() for writer in writers.values()}, **lost}
+
+
+def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`map`, two items at a time: the tokenizer's own threads work on one while Python reads or converts another."""
+    with ThreadPoolExecutor(2, "tokenize") as pool:
+        waiting: deque[Future[U]] = deque()
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > 2:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)

@@ -1,0 +1,1 @@
+"""What a run stores of itself, and what a command makes of that."""

@@ -1,0 +1,143 @@
+"""Whether a command asks for a stored run, and what it inherits from one."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from toolkit.console import log
+from toolkit.core.folder import RunFolder
+from toolkit.files import fingerprint
+from toolkit.runtime.code import bare, edited_files
+from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
+from toolkit.settings import Kind, Settings, plain
+
+RUNS = Path("runs")
+
+# Giving one of a pair drops the stored other.
+_ALTERNATIVES = [
+    ("epochs", "max_steps"),
+    ("data.validation", "data.holdout"),
+    ("schedule.warmup_steps", "schedule.warmup_fraction"),
+]
+# Changing the first drops the stored second, which was meant for the old value.
+_DEPENDENTS = [
+    ("optim.name", "optim.args"),
+    ("schedule.name", "schedule.args"),
+    ("checkpoint.best", "checkpoint.best_mode"),
+]
+_KEY_BY_KEY = (".args", ".overrides")  # Maps that take a flag for each key, in any order.
+
+
+@dataclass
+class Command:
+    """What a launch asks for, before anything is inherited. Settings are by dotted name."""
+
+    given: dict[str, Any]
+    defaults: dict[str, Any]
+    kinds: dict[str, Kind]
+    code: dict[str, str] | None = None
+    resolved: dict[str, Any] = field(default_factory=dict)
+    """What `auto`, or an unset value, comes to on this machine."""
+
+    @classmethod
+    def of(cls, config: Settings, given: Mapping[str, Any] | None = None) -> "Command":
+        """Without `given`, the config itself tells which of its settings were."""
+        leaves = list(config.leaves())
+        kinds = {leaf.name: leaf.kind for leaf in leaves}
+        if given is None:
+            given = {leaf.name: leaf.value for leaf in leaves if leaf.given}
+        given = {name: plain(value) for name, value in given.items() if name in kinds}
+        return cls(as_stored(given), as_stored({leaf.name: leaf.value for leaf in leaves}), kinds)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name, self.defaults[name])
+
+    def names(self, *kinds: Kind) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind in kinds]
+
+    def differences(self, record: Record) -> list[str]:
+        """What makes this another experiment than a run, in any of the run's launches."""
+        found = {}
+        for launch in record.launches:
+            for name in self.names("experiment"):
+                if not self._agrees(launch, name):
+                    before = launch.given.get(name, launch.settings.get(name))
+                    found[name] = f"{name} was {before}, is {self[name]}"
+            found |= {name: f"{name} was edited" for name in edited_files(launch.code, self.code)}
+        origin = (self["checkpoint.resume"], self["checkpoint.weights_only"])
+        if origin != record.origin:
+            found["origin"] = (
+                f"it began from {record.origin[0] or 'no checkpoint'}" + " (weights only)" * record.origin[1]
+            )
+        return list(found.values())
+
+    def _agrees(self, launch: LaunchRecord, name: str) -> bool:
+        """A default that has changed since makes no difference, so an upgrade restarts nothing."""
+        if name not in launch.settings:
+            return same(name, self[name], self.defaults[name])
+        if name not in self.given and name not in launch.given:
+            return True
+        if self[name] == "auto" and launch.asked is None:
+            return True
+        before = [launch.value(name), *([launch.given[name]] if name in launch.given else [])]
+        now = [self[name], self.resolved.get(name, self[name])]
+        return any(same(name, old, new) for old in before for new in now)
+
+    def inherited(self, launch: LaunchRecord) -> dict[str, Any]:
+        """The stored settings that fill what this command leaves unset."""
+        dropped, values = self.dropped(launch), {}
+        for name in self.names("experiment", "upkeep"):
+            if name not in launch.settings or name in dropped or re.search(r"'<\w+>'", repr([launch.value(name)])):
+                continue  # An object, such as a data set, is stored only as the name of its type.
+            if name not in self.given or self.given[name] == "auto":
+                values[name] = launch.value(name)
+            elif name.endswith(_KEY_BY_KEY) and self.given[name]:
+                values[name] = launch.value(name) | self.given[name]
+        return values
+
+    def dropped(self, launch: LaunchRecord) -> set[str]:
+        """The stored settings that what is given does away with."""
+
+        def is_changed(name: str) -> bool:
+            return name in self.given and name in launch.settings and self.given[name] != launch.value(name)
+
+        pairs = [*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)]
+        dropped = {other for name, other in pairs if self.given.get(name) is not None}
+        dropped |= {other for name, other in _DEPENDENTS if is_changed(name)}
+        if is_changed("eval.metrics") and "checkpoint.best" not in launch.given:  # The recipe chose it among those.
+            dropped.add("checkpoint.best")
+        return dropped
+
+
+def same(name: str, first: Any, second: Any) -> bool:
+    """The order of a mixture's sources shapes a run, and that of a model's fields or of arguments does not."""
+    if name.endswith(_KEY_BY_KEY) or not isinstance(first, dict):
+        return first == second
+    return first == second and list(first) == list(second)
+
+
+def default_folder(command: Command, recipe: str) -> str:
+    """The folder in runs/ that holds this experiment, or else a new one."""
+    others = {}
+    for path in sorted(RUNS.glob("*-*")):
+        if re.fullmatch(rf"{re.escape(recipe)}-[0-9a-f]{{8}}", path.name) and (record := read_record(RunFolder(path))):
+            others[path] = command.differences(record)
+    if found := [path for path, differences in others.items() if not differences]:
+        return str(max(found, key=lambda path: path.stat().st_mtime))
+
+    unfinished = [path for path in others if RunFolder(path).read("status", {}).get("state") != "finished"]
+    if unfinished and not command["eval.only"]:
+        nearest = min(unfinished, key=lambda path: len(others[path]))
+        log.info(
+            "This is a new run. The nearest unfinished one differs: %s. To carry that on instead, add --output_dir %s.",
+            *("; ".join(others[nearest]), nearest),
+        )
+    names = [*command.names("experiment"), "checkpoint.resume", "checkpoint.weights_only", "eval.only"]
+    asked = {name: json.dumps(command[name], sort_keys=name.endswith(_KEY_BY_KEY)) for name in names}
+    code = [bare(text) for _, text in sorted((command.code or {}).items())]
+    paths = (RUNS / f"{recipe}-{fingerprint(asked, code, attempt)[:8]}" for attempt in count())
+    return str(next(path for path in paths if path not in others))

@@ -1,0 +1,76 @@
+"""Enter a launch in its run's record."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from toolkit.console import log
+from toolkit.core.folder import RunFolder
+from toolkit.files import write_atomically
+from toolkit.runtime.code import edited_files
+from toolkit.runtime.record import (
+    LaunchRecord,
+    Record,
+    as_stored,
+    config_text,
+    library_versions,
+    read_record,
+    write_record,
+)
+from toolkit.runtime.stored import Stored
+from toolkit.settings import Settings, flat
+
+_PASSING = {"stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume", "checkpoint.weights_only"}
+
+
+class History:
+    """Every rank has one, and only the main process writes it."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored, self.record = stored, Record(uuid.uuid4().hex, [])
+        self._is_new = False
+
+    def continue_from(self, saved: dict[str, Any], folder: RunFolder) -> None:
+        """Take a checkpoint's record; or the folder's, which also has the launches that saved nothing."""
+        self.record = Record.from_dict(saved)
+        noted = read_record(folder) if folder.has("record") else None
+        if noted and noted.id == self.record.id and len(noted.launches) > len(self.record.launches):
+            self.record = noted
+
+    def enter(self, step: int, config: Settings, trains: bool) -> None:
+        """Add this launch, unless it only carries the last one on. Of one that trains nothing, only upkeep counts."""
+        command, settings = self.stored.command, as_stored(flat(config))
+        asked = {name: value for name, value in self.stored.asked.items() if value != settings.get(name)}
+        launch = LaunchRecord(step, settings, command.given, asked, command.code, library_versions())
+        if self.record.launches:
+            last = self.record.launches[-1]
+            dropped = {*command.dropped(last), *command.names("launch")}
+            kept = {name: value for name, value in last.given.items() if name not in dropped}
+            if edited := edited_files(last.code, launch.code):
+                fate = f"It applies from step {step + 1}" if trains else "The weights were trained with the earlier one"
+                log.info("The code of %s was edited. %s.", ", ".join(edited), fate)
+            different = {name for name in settings.keys() & last.settings if settings[name] != last.settings[name]}
+            changed = bool(edited or different & {*command.names("experiment")} or command["checkpoint.restart_data"])
+            launch = replace(launch, given=kept | launch.given, changed=changed and trains)
+            if not trains:
+                launch.code = last.code
+                is_new = bool(different & {*command.names("upkeep")})
+            else:
+                is_new = (
+                    changed
+                    or bool(different - _PASSING)
+                    or (launch.code, launch.versions) != (last.code, last.versions)
+                )
+            if not is_new:
+                return
+        self.record.launches.append(launch)
+        self._is_new = True
+
+    def write(self, folder: RunFolder, config: Settings, decisions: dict[str, Any], trains: bool) -> None:
+        """A launch that trains nothing and brings nothing new leaves the folder as it is."""
+        if self._is_new or (trains and not folder.has("record")):
+            write_record(folder, self.record, config)
+        if self._is_new or trains:
+            folder.write("decisions", decisions)
+            write_atomically(folder.config, config_text(config, self.record))
+        self._is_new = False

@@ -1,0 +1,105 @@
+"""What a run records of its launches: enough to recognise it, carry it on and repeat it."""
+
+import json
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import yaml
+
+from toolkit import migration
+from toolkit.core.folder import RunFolder
+from toolkit.files import write_atomically
+from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings, parse_yaml
+
+_PACKAGES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "tokenizers", "datasets", "peft", "numpy")
+
+
+@dataclass
+class LaunchRecord:
+    """Settings are by dotted name."""
+
+    step: int
+    """The step that it began after."""
+    settings: dict[str, Any]
+    """As the Trainer had them."""
+    given: dict[str, Any]
+    """Those that this command or an earlier one named."""
+    asked: dict[str, Any] | None = None
+    """What the others were before the recipe or the Trainer changed them. None where that is not known."""
+    code: dict[str, str] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    changed: bool = False
+    """Whether it trained otherwise than the launch before."""
+
+    def value(self, name: str) -> Any:
+        """What a resume inherits. A recipe that scales a value will scale it again, so it gets the unscaled one."""
+        asked = (self.asked or {}).get(name)
+        return self.settings[name] if asked in (None, "auto") else asked
+
+
+@dataclass
+class Record:
+    id: str
+    launches: list[LaunchRecord]
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Record":
+        return cls(values["id"], [LaunchRecord(**launch) for launch in values["launches"]])
+
+    @property
+    def origin(self) -> tuple[str | None, bool]:
+        """The checkpoint that the run branched from, if any, and whether it took only the weights."""
+        first = self.launches[0].settings
+        return first["checkpoint.resume"], first["checkpoint.weights_only"]
+
+
+def library_versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def as_stored(value: Any) -> Any:
+    """A value as it comes back from a record."""
+    return json.loads(json.dumps(value))
+
+
+def read_record(folder: RunFolder) -> Record | None:
+    """The folder's record. Where it has none, its config.yaml may still tell of one launch."""
+    try:
+        if noted := folder.read("record"):
+            return Record.from_dict(noted)
+        if folder.is_run() and folder.wrote_config():
+            migrated = migration.record_of_config(parse_yaml(folder.config.read_bytes()))
+            return Record.from_dict(migrated) if migrated else None
+    except (ValueError, KeyError, TypeError, AttributeError, OSError, yaml.YAMLError):
+        return None  # Each checkpoint has a copy.
+    return None
+
+
+def write_record(folder: RunFolder, record: Record, config: Settings) -> None:
+    """Store the record, and for people the settings, versions and code of its last launch."""
+    launch, number = record.launches[-1], len(record.launches)
+    folder.write("record", asdict(record))
+    place = folder.path / "launches" / f"{number:03d}-after-step-{launch.step}"
+    place.mkdir(parents=True, exist_ok=True)
+    write_atomically(place / "config.yaml", config_text(config))
+    write_atomically(place / "versions.yaml", yaml.safe_dump(launch.versions, sort_keys=False))
+    for name, text in (launch.code or {}).items():
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(place / name, text)
+
+
+def config_text(config: Settings, record: Record | None = None) -> str:
+    lines = [f"{CONFIG_HEADER} {CONFIG_FORMAT}"]
+    if steps := [str(launch.step) for launch in (record.launches if record else ()) if launch.changed]:
+        lines.append(f"{CHANGED_MARK} (after step {', '.join(steps)}), so this file alone does not repeat it.")
+        lines.append("# launches/ has the settings and the code of each launch.")
+    return "\n".join([*lines, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)])

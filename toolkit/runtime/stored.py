@@ -1,0 +1,149 @@
+"""The stored run that a launch goes on from. It is read first, before any data or model."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from toolkit import migration
+from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.remote import Remote
+from toolkit.checkpoint.store import MANIFEST, damage
+from toolkit.core.agreement import refuse_other_settings
+from toolkit.core.config import TrainConfig
+from toolkit.core.folder import RunFolder
+from toolkit.core.parallel.world import join
+from toolkit.errors import UsageError
+from toolkit.runtime.experiment import Command
+from toolkit.runtime.record import Record, as_stored, read_record
+from toolkit.settings import copied, flat
+from toolkit.urls import lacks_secret
+
+
+@dataclass
+class Stored:
+    """What a launch knows before its recipe runs."""
+
+    command: Command
+    output_dir: str | None
+    inherited: dict[str, Any] = field(default_factory=dict)
+    decisions: dict[str, Any] = field(default_factory=dict)
+    """What was decided for the weights that it starts from, such as the tokenizer and the held-out rows."""
+    has_weights: bool = False
+    """Whether the weights will come from a checkpoint or an export."""
+    asked: dict[str, Any] = field(default_factory=dict)
+    """All settings, as the recipe received them."""
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        """What the run made of the settings that are given as `auto`."""
+        return {name: value for name, value in self.inherited.items() if self.command[name] == "auto"}
+
+
+_current: ContextVar[Stored | None] = ContextVar("stored", default=None)
+
+
+@contextmanager
+def launching(stored: Stored) -> Iterator[None]:
+    token = _current.set(stored)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current() -> Stored | None:
+    """That of the recipe which is running, if one is."""
+    return _current.get()
+
+
+def decision(name: str) -> Any:
+    stored = current()
+    return stored.decisions.get(name) if stored else None
+
+
+def open_run(config: TrainConfig) -> tuple[TrainConfig, Stored]:
+    """A Trainer's own copy of its config, filled from the stored run unless `launch` has done that."""
+    config, world = copied(config), join(config.parallel.timeout)
+    refuse_other_settings(world, flat(config))
+    if (stored := current()) and stored.output_dir == config.output_dir:
+        return config, stored
+    stored = world.on_main(lambda: read_stored(Command.of(config), config.output_dir, config.checkpoint.upload))
+    config = copied(config, stored.inherited)
+    stored.asked = as_stored(flat(config))
+    return config, stored
+
+
+def read_stored(command: Command, output_dir: str | None, upload: str | None) -> Stored:
+    """From the run's folder, its upload, or the checkpoint that it branches from. Nothing is written."""
+    stored, resume = Stored(command, output_dir), command["checkpoint.resume"]
+    record = None
+    if output_dir and not (resume and command["eval.only"]):
+        record = _read_own(stored, RunFolder(output_dir), upload)
+    source = _state_of(Path(resume).expanduser()) if resume and not stored.has_weights else None
+    if source:
+        stored.decisions, stored.has_weights = source["decisions"], True
+    if record:
+        stored.inherited = command.inherited(record.launches[-1])
+    elif source and not command["checkpoint.weights_only"]:
+        stored.inherited = command.inherited(Record.from_dict(source["record"]).launches[-1])
+        stored.inherited.pop("checkpoint.upload", None)
+    trains = not (command["eval.only"] or command["dry_run"])
+    if not trains and lacks_secret(stored.inherited.get("checkpoint.upload") or ""):
+        del stored.inherited["checkpoint.upload"]
+    return stored
+
+
+def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record | None:
+    command = stored.command
+    if not (command["eval.only"] or command["dry_run"]):
+        folder.refuse_foreign_files()
+    states = (_state_of(path) for path in reversed(folder.store.folders()))
+    state, record = next(filter(None, states), None), read_record(folder)
+    if state and not (record and folder.has("record")):
+        record = Record.from_dict(state["record"])
+    if upload and (far := _uploaded_state(Remote(upload, folder.store))):
+        theirs = Record.from_dict(far["record"])
+        _refuse_other_upload(stored, record if state else None, theirs)
+        if not state or far["step"] > state["step"]:
+            state, record = far, theirs
+    if state:
+        stored.decisions, stored.has_weights = state["decisions"], True
+    elif record and folder.model.exists():
+        stored.decisions, stored.has_weights = (
+            folder.read("decisions") or migration.export_decisions(folder.model),
+            True,
+        )
+    return record
+
+
+def _refuse_other_upload(stored: Stored, ours: Record | None, theirs: Record) -> None:
+    """This run would download, continue and prune the one that is there."""
+    home = theirs.launches[-1].settings["output_dir"]
+    if ours:
+        found = [] if ours.id == theirs.id else ["it was started apart from this one"]
+    else:
+        found = [] if home == stored.output_dir else stored.command.differences(theirs)
+    if found:
+        raise UsageError(
+            f"{stored.command['checkpoint.upload']} holds another run, that of {home} ({'; '.join(found)}). Nothing "
+            "was changed. Give that --output_dir to carry it on, or another --checkpoint.upload."
+        )
+
+
+def _state_of(checkpoint: Path) -> dict[str, Any] | None:
+    """None for a damaged one, which the resume will report."""
+    return None if damage(checkpoint, prefix="state") else Saved(checkpoint).state
+
+
+def _uploaded_state(remote: Remote) -> dict[str, Any] | None:
+    for manifest in reversed(remote.manifests()):
+        with tempfile.TemporaryDirectory() as folder:
+            remote.fetch(manifest, Path(folder), prefix="state")
+            Path(folder, MANIFEST).write_text(manifest.to_json())
+            if state := _state_of(Path(folder)):
+                return state
+    return None
