@@ -38,9 +38,13 @@ MEMBERS = {
 }
 
 
-def recipe_flags(recipe: str) -> list[Flag]:
+def recipe_config(recipe: str) -> Settings:
     names = runpy.run_path(str(DOCS.parent / "recipes" / f"{recipe}.py"))
-    return list(flags_of(names["Config"].from_dict(names["DEFAULTS"])))
+    return names["Config"].from_dict(names["DEFAULTS"])
+
+
+def recipe_flags(recipe: str) -> list[Flag]:
+    return list(flags_of(recipe_config(recipe)))
 
 
 def flags_page() -> str:
@@ -48,6 +52,7 @@ def flags_page() -> str:
     for recipe in RECIPES:
         for flag in recipe_flags(recipe):
             uses[flag.name, flag.help][recipe] = flag
+    kinds = {leaf.name: leaf.kind for recipe in RECIPES for leaf in recipe_config(recipe).leaves()}
     sections: dict[str, list[str]] = defaultdict(list)
     for (name, text), flags in uses.items():
         defaults: dict[str, list[str]] = defaultdict(list)
@@ -58,12 +63,23 @@ def flags_page() -> str:
         kind = alternatives(next(iter(flags.values())).kind)[0]
         text += f" One of {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
         text += f" *Only in {', '.join(flags)}.*" * (len(flags) < len(RECIPES))
-        sections[name.rpartition(".")[0]].append(f"| `--{name}` | {'; '.join([usual, *others])} | {_cell(text)} |")
+        mark = {"experiment": "", "upkeep": "upkeep"}.get(kinds.get(name, ""), "launch")
+        sections[name.rpartition(".")[0]].append(
+            f"| `--{name}` | {'; '.join([usual, *others])} | {mark} | {_cell(text)} |"
+        )
     lines = ["# Flags", "", GENERATED, ""]
     lines += ["Each flag is also a key of the YAML file given by `--config`, and a field of the config in Python."]
     lines += ["The defaults are the recipes'. A `TrainConfig` has a constant rate, no workers and no timed saves."]
+    lines += ["A flag without a [kind](recipes.md#flags-files-and-folders) is part of the experiment."]
     for section, rows in sections.items():
-        lines += ["", f"## {section or 'The run'}", "", "| Flag | Default | Meaning |", "|---|---|---|", *rows]
+        lines += [
+            "",
+            f"## {section or 'The run'}",
+            "",
+            "| Flag | Default | Kind | Meaning |",
+            "|---|---|---|---|",
+            *rows,
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -32,6 +32,7 @@ TEXT = f"{TINY} --data.train prose.txt --max_steps 2"
             "https://host/a.jsonl?id=7&X-Amz-Signature=f00&sig=a%2Fb",
             "https://host/a.jsonl?id=7&X-Amz-Signature=***&sig=***",
         ),
+        ("https://host/a?lang=en&page=2&t=abc&api_key=word", "https://host/a?lang=en&page=2&t=***&api_key=***"),
         ("http://host:8000/a@b", "http://host:8000/a@b"),
         ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
     ],
@@ -100,11 +101,14 @@ def test_what_is_made_from_data_is_as_private_as_the_data(recipe, monkeypatch, f
         write_lines("data/rows.jsonl", [{"text": prose(9, seed), "label": seed % 2} for seed in range(30)])
         Path("data/rows.jsonl").chmod(file), save_model("bert", "bert", ""), save_model("llama")
         flags = f"--data.train data/rows.jsonl --data.cache_dir cache --max_steps 1 {QUICK}"
-        assert recipe(f"{TINY} {flags} --model.tokenizer bpe --data.streaming --output_dir stream") == 0
+        assert (
+            recipe(f"{TINY} {flags} --model.tokenizer bpe --data.streaming --output_dir stream --checkpoint.upload up")
+            == 0
+        )
         assert recipe(f"{flags} --model.name bert --output_dir classes", "classify") == 0
         teacher = "--teacher.name llama --student.layers 1 --teacher.top_k 2 --teacher.cache answers"
         assert recipe(f"{flags} {teacher} --output_dir student", "distill") == 0
-        for made in ("cache", "answers", "stream/checkpoints", "classes/predictions"):
+        for made in ("cache", "answers", "stream/checkpoints", "up/checkpoints", "classes/predictions"):
             files = [path for path in Path(made).rglob("*") if path.is_file() and path.stat().st_size]
             assert {is_public(path) for path in files} == {(folder, file) == (0o755, 0o644)}, made
         assert is_public(Path("classes/model/model.safetensors"))

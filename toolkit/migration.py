@@ -47,10 +47,10 @@ def record_of_config(config: Mapping[str, Any]) -> dict[str, Any] | None:
     return None if settings["eval.only"] else _record(plain(settings), 0)
 
 
-def export_decisions(model: Path) -> dict[str, Any]:
+def export_decisions(settings: Mapping[str, Any], model: Path) -> dict[str, Any]:
     """The decisions of a finished run whose checkpoints are gone."""
     tokenizer = model / "tokenizer.json"
-    return _decisions({}, {ANY_SOURCE: None}, tokenizer.read_text("utf-8") if tokenizer.exists() else "")
+    return _decisions(settings, {ANY_SOURCE: None}, tokenizer.read_text("utf-8") if tokenizer.exists() else "")
 
 
 def _decisions(settings: Mapping[str, Any], places: dict[str, int | None], tokenizer: str) -> dict[str, Any]:
@@ -125,6 +125,11 @@ def sampled_weights(model: Any, loaded_as: Any = None) -> str:
 def held_size(total: int, fraction: float | None, of_tokens: bool) -> int:
     least, most = (2, 1_000_000) if of_tokens else (1, 2000)
     return max(least, round(total * fraction) if fraction else min(round(total * 0.05), most))
+
+
+def read_every_file(holdout: Mapping[str, Any] | None) -> bool:
+    """Whether these are the holdouts of a format 1 run, which trained on a folder's test files too."""
+    return "unconfirmed" in (holdout or {})
 
 
 def misread(notices: Mapping[str, int]) -> bool:

@@ -25,7 +25,7 @@ from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
-from toolkit.runtime.code import recipe_code
+from toolkit.runtime.code import meaning_of, recipe_code
 from toolkit.runtime.experiment import Command, default_folder
 from toolkit.runtime.record import as_stored
 from toolkit.runtime.stored import Stored, launching, read_stored
@@ -71,9 +71,11 @@ def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping
         if not given.keys() & {"output_dir", "checkpoint.resume"}:
             _check(line.config())  # The command is whole, so its mistakes need not wait for the other processes.
         command = Command.of(line.defaults, given)
-        command.code = recipe_code(main)
+        files = {Path(name).resolve() for name in (sys.argv[0], main.__globals__.get("__file__")) if name}
+        command.recipe = sorted(path for path in files if path.suffix == ".py" and path.is_file())
+        command.code = recipe_code(command.recipe, (command.defaults | command.given).values())
         world = join(command["parallel.timeout"])
-        refuse_other_settings(world, command.defaults | command.given, command.code)
+        refuse_other_settings(world, command.defaults | command.given | meaning_of(command.code))
         stored = _find_run(command, given.get("checkpoint.upload", line.defaults.checkpoint.upload), world)
 
         config = copied(line.config(stored.inherited), stored.settled)

@@ -10,7 +10,10 @@ _URL = re.compile(r"[a-zA-Z][\w+.-]*://[^\s'\"]+")
 _PASSWORD = re.compile(r"(://[^/:]*:)(?!:)([^/]*|(?!\d+/).*?)(?=@)")
 _WEB_LOGIN = re.compile(r"(https?://)([^/]+)(?=@)")  # On the web the user's name is often the token.
 _PARAMETER = re.compile(r"([?&][^=&/]+=)([^&#]+)")
-# Services name their tokens freely, so every parameter is secret but for these, which say what is fetched.
+# Services name their tokens freely. So a parameter is secret, unless its name says that it chooses what is fetched,
+# or neither its name nor its value looks like a token's, as in lang=en.
+_SECRET_NAME = re.compile(r"token|key|sig|secret|pass|pw|auth|cred|code|session|access|^x-|^.{1,3}$")
+_PLAIN_VALUE = re.compile(r"[a-z_-]{1,8}|\d{1,4}")
 _HARMLESS = {"id", "gid", "name", "file", "path", "format", "export", "download", "dl", "raw", "ref", "revision"}
 _HARMLESS |= {"version", "versionid", "split", "config"}
 
@@ -44,7 +47,8 @@ def _hide(url: str) -> str:
         return match[1] + HIDDEN
 
     def parameter(match: re.Match[str]) -> str:
-        if match[1][1:-1].lower() in _HARMLESS:
+        name = match[1][1:-1].lower()
+        if name in _HARMLESS or (_PLAIN_VALUE.fullmatch(match[2]) and not _SECRET_NAME.search(name)):
             return match.group()
         _remember(match[1][1:], match[2], "")
         return match[1] + HIDDEN

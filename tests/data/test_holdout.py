@@ -63,7 +63,7 @@ def test_the_tokenizer_learns_nothing_from_held_out_text(tmp_path, streaming, do
     assert [token for token in learnt(0)[0].get_vocab() if "zq" in token]
 
 
-@pytest.mark.parametrize("form", ["text", "streamed", "input_ids", "flat", "two sources"])
+@pytest.mark.parametrize("form", ["text", "streamed", "input_ids", "flat", "two sources", "two streams"])
 def test_copies_of_a_document_fall_on_one_side(tmp_path, form):
     texts = sentences([*range(60), *range(60)])
     path, ids = tmp_path / "a.jsonl", [[*text.encode(), 256] for text in texts]
@@ -71,10 +71,10 @@ def test_copies_of_a_document_fall_on_one_side(tmp_path, form):
     if form == "flat":
         np.save(path := tmp_path / "a.npy", np.concatenate(ids))
     train = path
-    if form == "two sources":
+    if form.startswith("two"):
         write_lines(tmp_path / "b.jsonl", [{"text": text} for text in texts[::-1]])
         train = {"a": path, "b": tmp_path / "b.jsonl"}
-    data = Corpus(DataConfig(train=train, streaming=form == "streamed", seq_len=9999)).prepare(BYTES, shuffle=False)
+    data = Corpus(DataConfig(train=train, streaming="stream" in form, seq_len=9999)).prepare(BYTES, shuffle=False)
     trained, held = set(texts_of(list(data.train))), {n for rows in data.evals.values() for n in texts_of(list(rows))}
     assert held and not held & trained and len(held | trained) == 60
 
@@ -84,6 +84,16 @@ def test_a_corpus_that_repeats_itself_keeps_most_of_its_documents(tmp_path):
     data = Corpus(DataConfig(train=tmp_path / "a.jsonl", seq_len=9999)).prepare(BYTES)
     assert len(set(texts_of(list(data.train)))) == 37 and len(texts_of(list(data.evals["validation"]))) == 3
     assert "87 more that repeat them" in data.evals["validation"].summary()
+
+
+def test_sentences_that_repeat_inside_a_document_are_refused_or_counted(tmp_path):
+    (path := tmp_path / "a.txt").write_text("\n".join(sentences(range(400)) * 5))
+    with pytest.raises(UsageError, match="repeats itself.*--data.documents"):
+        Corpus(DataConfig(train=path)).prepare(BYTES)
+    assert Corpus(DataConfig(train=path, documents="line")).prepare(BYTES).evals
+    (tmp_path / "b.txt").write_text("\n".join(sentences(range(300, 700))))
+    sets = Corpus(DataConfig(train=path, validation=tmp_path / "b.txt")).prepare(BYTES).evals
+    assert "25% of its sentences are trained on" in sets["validation"].summary()
 
 
 def test_copies_of_an_example_fall_on_one_side_and_shared_ones_are_counted(tmp_path, said):
@@ -176,6 +186,8 @@ def test_data_that_python_prepared_is_checked_too(tmp_path):
 def test_a_changed_stream_cannot_hold_out_what_it_may_have_trained_on(recipe, capsys):
     flags = f"{TINY} --data.train prose.txt --data.streaming --output_dir run --checkpoint.restart_data"
     assert recipe(f"{flags} --max_steps 1") == recipe(f"{flags} --max_steps 2 --seed 1") == 0
+    branch = "--checkpoint.resume run/checkpoints/step-00000002 --checkpoint.weights_only"
+    assert recipe(f"{TINY} --data.train prose.txt {branch}") == 2
     Path("prose.txt").write_text(prose(3000)[2000:])
     assert recipe(f"{flags} --max_steps 3") == 2 and "may have been trained on" in capsys.readouterr().err
     assert recipe(f"{flags} --max_steps 3 --data.holdout 0") == 0

@@ -42,6 +42,8 @@ def read(**settings):
     [
         ("train.jsonl", "valid.jsonl", "test.jsonl"),
         ("a.jsonl b.jsonl", "Dev.jsonl", "TEST.jsonl"),
+        ("trainset.jsonl", "ValidationData.jsonl", "testset.jsonl"),
+        ("reviews.jsonl", "devdata.jsonl", "held-out.jsonl"),
         ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
         ("reviews.jsonl", "reviews_val.jsonl", "reviews_test.jsonl"),
         ("train/a.txt train/b.txt", "validation/a.txt", "test/c.txt"),
@@ -65,6 +67,16 @@ def test_a_topic_is_no_split_and_a_doubtful_name_is_refused():
     write("maths.jsonl unit_test_questions.jsonl")
     with pytest.raises(UsageError, match="unit_test_questions.jsonl may be a split"):
         read(train="d")
+
+
+def test_a_folder_to_score_is_never_scored_in_part_unasked():
+    write("corpus.txt wiki_test.txt")
+    with pytest.raises(UsageError, match="wiki_test.txt may be a split"):
+        read(train="d")
+    write("more/test.jsonl more/hard.jsonl")
+    with pytest.raises(UsageError, match="hard.jsonl, which may or may not"):
+        read(train="d/corpus.txt", test="d/more")
+    assert read(train="d/corpus.txt", test="d/more/*")["test"] == "more/hard.jsonl more/test.jsonl"
 
 
 def test_a_scored_file_is_not_trained_on_unless_it_is_given_for_both():

@@ -19,9 +19,9 @@ OWN = """
 import torch
 from tests.support import Tagging, rows
 from toolkit import RecipeConfig, Trainer, launch
-from helper_of_own import SCALE
 
 def main(config):
+    from helper_of_own import SCALE
     config.optim.lr *= SCALE
     Trainer(torch.nn.Linear(6, 4), Tagging(), rows(), config).fit()
 
@@ -60,6 +60,12 @@ def test_edited_code_is_another_experiment_and_a_comment_is_not(own, said):
     assert own() == 0 and len(runs()) == 3
     assert own(f"--output_dir {first}") == 0 and "was edited. It applies from step 3" in said()
     assert [path.read_text().count("True") for path in sorted(first.glob("launches/*/own.py"))] == [0, 0, 1]
+
+
+def test_no_text_of_a_module_is_stored(own):
+    Path("helper_of_own.py").write_text("SCALE, TOKEN = 2, 'hf_secret'")
+    assert own("--output_dir run") == 0
+    assert not [path for path, (content, _) in contents("run").items() if b"hf_secret" in content]
 
 
 def test_the_seed_reaches_a_model_of_ones_own(own):

@@ -122,6 +122,22 @@ def test_a_run_whose_last_steps_all_fail_has_failed(tmp_path, first):
     assert run(None, poisoned(130, 130, math.nan)).metrics["train/skipped"] == 1
 
 
+@pytest.mark.parametrize("length", [{"epochs": 2}, {"max_steps": 9}])
+def test_data_that_runs_out_early_fails_the_run(length):
+    with pytest.raises(TrainingError, match="ran out at step 6"):
+        trainer(length, data=iter(rows())).fit()
+    assert trainer({**length, "epochs": 1}, data=iter(rows())).fit()["step"] == 6
+
+
+def test_a_step_that_is_trained_again_is_exported_again(recipe):
+    assert recipe(f"{TEXT} --max_steps 2 --checkpoint.every 1 --output_dir run") == 0
+    first = Path("run/model/model.safetensors").read_bytes()
+    shutil.rmtree("run/checkpoints/step-00000002")
+    assert recipe("--optim.lr 0.1 --output_dir run") == 0
+    assert first == Path("run/exports/step-00000002/model.safetensors").read_bytes()
+    assert first != Path("run/model/model.safetensors").read_bytes()
+
+
 def test_an_export_keeps_the_users_files_and_the_earlier_model(recipe):
     assert recipe(f"{TEXT} --max_steps 1 --checkpoint.keep 1 --output_dir run") == 0
     first = Path("run/model/model.safetensors").read_bytes()
@@ -165,12 +181,12 @@ def test_a_config_of_the_users_is_never_overwritten(recipe, tmp_path, capsys):
     assert (Path("far/config.yaml").read_text(), Path("config.yaml").read_text()) == ("mine: 1", "max_steps: 2")
 
 
-@pytest.mark.parametrize("more", ["", "--output_dir . --data.cache_dir cache"])
+@pytest.mark.parametrize("more", ["--checkpoint.upload backup", "--output_dir . --data.cache_dir cache"])
 def test_a_run_does_not_read_its_own_files_as_data(recipe, more):
     save_model("base")
     for _ in range(3):
         assert recipe(f"{TEXT} --data.train . --max_steps 2 --stop_after 1 {more}") == 0
-    assert saved_steps("." if more else next(Path("runs").iterdir()))[-1] == 2
+    assert saved_steps("." if "output_dir" in more else next(Path("runs").iterdir()))[-1] == 2
 
 
 def test_a_models_folder_is_no_place_for_its_run(recipe, capsys):
@@ -206,6 +222,50 @@ def test_a_refused_upload_leaves_nothing_to_resume(tmp_path, other):
     with pytest.raises(UsageError, match="another run"):
         launch("two", "far", {**other, "max_steps": 6}, rows(30))
     assert records(tmp_path / "two")[0]["step"] == 1 and saved_steps(tmp_path / "far")[-1] == 2
+
+
+def test_a_copy_of_a_run_leaves_the_originals_upload_alone(tmp_path):
+    far = {"checkpoint.upload": tmp_path / "far"}
+    trainer({"max_steps": 2, "output_dir": tmp_path / "a", **far}).fit()
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    before = contents(tmp_path / "far")
+    trainer({"max_steps": 4, "output_dir": tmp_path / "b"}).fit()
+    assert contents(tmp_path / "far") == before
+    trainer({"max_steps": 6, "output_dir": tmp_path / "b", **far}).fit()
+    before = contents(tmp_path / "a")
+    with pytest.raises(UsageError, match="a copy of this one"):
+        trainer({"output_dir": tmp_path / "a"}).fit()
+    assert contents(tmp_path / "a") == before
+
+
+def test_the_same_relative_folder_elsewhere_is_not_the_same_run(tmp_path, monkeypatch):
+    def launch(place, settings):
+        (tmp_path / place).mkdir(exist_ok=True), monkeypatch.chdir(tmp_path / place)
+        return trainer({"output_dir": "out", "checkpoint.upload": tmp_path / "far", **settings}).fit()
+
+    launch("one", {"max_steps": 4, "stop_after": 2})
+    with pytest.raises(UsageError, match="optim.lr was None, is 0.5"):
+        launch("two", {"optim.lr": 0.5})
+    assert launch("two", {})["step"] == 4
+
+
+@pytest.mark.parametrize("gone", [False, True])
+def test_scoring_a_run_takes_all_of_the_named_rows_and_keeps_their_meaning(recipe, capsys, gone):
+    save_model("base", "bert", "")
+    rows = [{"text": f"row {n}", "label": "xy"[n % 2]} for n in range(60)]
+    write_lines("rows.jsonl", rows[:40]), write_lines("test.jsonl", rows[30:])
+    flags = f"--model.name base --data.train rows.jsonl --eval.max_rows 1 --checkpoint.best loss {QUICK}"
+    assert recipe(f"{flags} --output_dir run", "classify") == 0
+    assert recipe("--output_dir run --checkpoint.best accuracy", "classify") == 2
+    if gone:
+        shutil.rmtree("run/checkpoints")
+    assert recipe("--eval.only --output_dir run --data.holdout 0.5", "classify") == 0
+    assert "validation  2 examples" in capsys.readouterr().out
+    Path("rows.jsonl").unlink()
+    assert recipe(scoring := "--eval.only --output_dir run --data.test test.jsonl", "classify") == 0
+    output = capsys.readouterr().out
+    assert "30 examples" in output and "of them trained on" in output and "at most" not in output
+    assert recipe(f"{scoring} --data.labels y,x", "classify") == 2 and "classes" in capsys.readouterr().err
 
 
 def test_the_scores_of_a_finished_run_are_not_started_over(tmp_path):

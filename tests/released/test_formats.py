@@ -105,6 +105,18 @@ def test_a_new_student_learns_from_an_old_cache_without_its_teacher(recipe, cach
     assert contents(cache) == before
 
 
+def test_a_run_that_trained_on_a_folders_test_file_says_so_and_goes_on_with_its_files_listed(recipe, said):
+    lines = Path("labelled.jsonl").read_text().splitlines(keepends=True)
+    (
+        Path("d").mkdir(),
+        Path("d/test.jsonl").write_text("".join(lines[:9])),
+        Path("d/train.jsonl").write_text("".join(lines[9:])),
+    )
+    flags = f"--output_dir {RUNS['holdout']['folder']} --data.train"
+    assert recipe(f"{flags} d", "classify") == 2 and "list all its files after --data.train" in said()
+    assert recipe(f"{flags} d/test.jsonl d/train.jsonl", "classify") == 0
+
+
 def test_misread_rows_are_scored_again_beside_the_old_ones(recipe):
     before, flags = contents("spelt-cache"), f"{RUNS['cached spelt tokens']['flags']} --max_steps 10"
     assert recipe(f"{flags} --output_dir old", "distill") == 0

@@ -32,6 +32,11 @@ class Remote:
     def _path(self, *names: str) -> str:
         return "/".join((self.root, "checkpoints", *names))
 
+    @property
+    def local_root(self) -> Path | None:
+        """The folder of its checkpoints, if it is on this machine's file system."""
+        return Path(self._path()) if "file" in self.fs.protocol else None
+
     def _retrying(self, action: Callable[..., T], *arguments: Any, **options: Any) -> T:
         for pause in (*PAUSES, None):
             try:

@@ -6,7 +6,6 @@ from typing import Any
 
 from toolkit.core.parallel.world import World
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint
 
 # Each process may have its own.
 _LOCAL = ("stop_after", "time_limit", "workers", "tune_allocator", "data.cache_dir", "parallel.timeout", "alerts.")
@@ -25,6 +24,5 @@ def refuse_disagreement(world: World, facts: Mapping[str, Any], advice: str) -> 
         raise UsageError(problem)
 
 
-def refuse_other_settings(world: World, settings: Mapping[str, Any], code: Mapping[str, str] | None = None) -> None:
-    digests = {name: fingerprint(text)[:12] for name, text in (code or {}).items()}
-    refuse_disagreement(world, {**settings, **digests}, "Give every node the same flags, config files and recipe.")
+def refuse_other_settings(world: World, settings: Mapping[str, Any]) -> None:
+    refuse_disagreement(world, settings, "Give every node the same flags, config files and recipe.")

@@ -1,7 +1,8 @@
 """What differs between a checkpoint's run and this one, and whether that may be."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +20,8 @@ from toolkit.runtime.record import as_stored
 
 # These say how one launch goes, and are expected to differ from the last one's.
 _UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume")
-# A finished run may be given these anew: they only say where something is, which is known by its content, or what
-# becomes of the result.
-_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "checkpoint.", "max_steps", "epochs")
+# A finished run may be given these anew: they say where something is, which is known by its content, or how long it is.
+_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "max_steps", "epochs")
 
 
 def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:
@@ -37,6 +37,10 @@ def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:
         identity["first and last row"] = digest.hexdigest()[:12]
         identity["a sample of rows"] = sample_digest(feed.data, feed.length)
     return identity
+
+
+def model_identity(model: Any, task: Any) -> dict[str, Any]:
+    return {**getattr(model, "identity", {}), **getattr(task, "identity", {})}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -57,10 +61,14 @@ def refuse_other_weights(saved: Saved, model: Any, meaning: Mapping[str, Any]) -
             f"{saved.folder} is of another model: {mismatch}. Give that run's model settings (its config.yaml has "
             "them), or start a new run in another --output_dir. --checkpoint.weights_only needs the same shapes too."
         )
-    if found := differences(saved.state.get("meaning", {}), meaning):
+    refuse_other_meaning(saved.folder, saved.state.get("meaning", {}), meaning)
+
+
+def refuse_other_meaning(weights: Path, before: Mapping[str, Any], meaning: Mapping[str, Any]) -> None:
+    if found := differences(before, meaning):
         hint = " To get that tokenizer, `toolkit export` the checkpoint and give the folder as --model.tokenizer."
         raise UsageError(
-            f"The weights in {saved.folder} are for another model ({'; '.join(found)}). Undo that change."
+            f"The weights in {weights} are for another model ({'; '.join(found)}). Undo that change."
             + hint * found[0].startswith("tokenizer")
         )
 
@@ -79,10 +87,12 @@ def refuse_passed_length(saved: Saved, plan: Plan, cursor: Cursor) -> None:
     )
 
 
-def refuse_change_after_the_end(saved: Saved, config: TrainConfig, settings: Mapping[str, Any]) -> None:
+def refuse_change_after_the_end(saved: Saved, config: TrainConfig, given: Collection[str]) -> None:
     """The result would be that of the old settings."""
-    shaping = [leaf.name for leaf in config.leaves() if leaf.kind == "experiment"]
-    now = {name: settings[name] for name in shaping if not name.startswith(_BESIDE_TRAINING)}
+    now = {leaf.name: leaf.value for leaf in config.leaves() if leaf.kind == "experiment"}
+    now = {name: value for name, value in now.items() if not name.startswith(_BESIDE_TRAINING)}
+    if "checkpoint.best" not in given:  # The recipe chose it among the metrics, which may change.
+        del now["checkpoint.best"]
     if found := differences(as_stored(saved.state["settings"]), as_stored(now)):
         raise UsageError(
             f"{saved.folder} is the end of a run with other settings ({'; '.join(found)}), and no step is left for "

@@ -57,6 +57,8 @@ class RunFolder:
         return self.private.is_dir() or bool(self.store.manifests())
 
     def has_trained(self) -> bool:
+        if not self.is_run():
+            return False
         return bool(self.store.folders()) or self.has("exported") or "train/loss" in find_record(self.metrics)[0]
 
     def wrote_config(self) -> bool:

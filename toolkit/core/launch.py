@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from toolkit.console import log, log_file, printable
+from toolkit.core import changes, result
+from toolkit.core.agreement import refuse_disagreement
 from toolkit.core.logs import say_scores
 from toolkit.core.parallel.sharing import claim
 from toolkit.core.records import find_record
@@ -13,7 +15,7 @@ from toolkit.core.recovery import Recovery
 from toolkit.core.rehearsal import Rehearsal
 from toolkit.core.summary import say_summary
 from toolkit.core.training import Training
-from toolkit.errors import UsageError
+from toolkit.errors import TrainingError, UsageError
 
 _REPORT_EVERY = 5.0  # Seconds between notes for `toolkit status`.
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it before the first step.
@@ -32,7 +34,7 @@ class Launch:
         """Claim the folder, resume, and open what the loop needs; close it all however the loop is left."""
         training, error, accepted = self.training, None, False
         if not self.begun:
-            self.recovery.refuse_other_data_on_ranks()
+            self._compare_ranks()
         with ExitStack() as stack:
             if folder := self.folder:
                 stack.enter_context(claim(self.world, folder))
@@ -66,6 +68,19 @@ class Launch:
                 elif self.folder:  # A launch that is refused changes nothing.
                     self.folder.refused = True
                 training.call("on_leave", error)
+
+    def _compare_ranks(self) -> None:
+        training, config = self.training, self.training.config
+        if self.world.size == 1:
+            return
+        facts: dict[str, Any] = training.evaluator.samples()
+        if training.feed.length and (training.origin or not config.eval.only):  # Only rank 0 reads an iterable.
+            own = changes.data_identity(training.feed, config.seed, config.shuffle)
+            facts |= {f"the training data's {name}": value for name, value in own.items()}
+        if not training.engine.layout.splits_weights:  # Or only rank 0 has loaded any weights.
+            own = changes.model_identity(training.model, training.task)
+            facts |= {f"the model's {name}": value for name, value in own.items()}
+        refuse_disagreement(self.world, facts, "Give every node the same files, and seed whatever makes the rows.")
 
     def _open(self, stack: ExitStack) -> None:
         training = self.training
@@ -144,14 +159,17 @@ class Launch:
         training, evaluator, best, step = self.training, self.training.evaluator, self.training.best, self.training.step
         if best.out_of_patience:
             log.info("Finished early: %s has not improved since step %s.", best.key, best.step)
-        elif training.feed.cursor.get("dry") and step < (training.last_step or 0):
-            log.warning("The data ran out at step %d, short of the plan, and cannot be read again.", step)
+        elif training.feed.cursor.get("dry") and training.plan.falls_short(step, training.feed.cursor):
+            raise TrainingError(
+                f"The data ran out at step {step}, short of the run's length, and cannot be read again. Pass data "
+                "that each iter() starts anew, or let it end the run with epochs=1."
+            )
         known = training.metrics if training.metrics.get("step") == step else {"step": step}
         unscored = [name for name in evaluator.sets if f"eval/{name}/loss" not in known]
         outdated = self._outdated([name for name in evaluator.sets if name not in unscored])
         scores = training.evaluate([name for name in unscored if name in evaluator.regular])
         if training.export_step != step:
-            self.recovery.load_best()
+            result.load_best(self.recovery, chosen_now=bool(self.steps))
         scores |= training.evaluate([name for name in unscored if name in evaluator.tests])
         if scores:
             ends_earlier = {"export_step": training.export_step} if training.export_step != step else {}
@@ -183,8 +201,8 @@ class Launch:
         training = self.training
         if not training.evaluator.sets:
             raise UsageError("--eval.only has nothing to evaluate. Give --data.validation or --data.test.")
-        self.recovery.refuse_other_data_on_ranks()
-        step = self.recovery.load_for_scoring()
+        self._compare_ranks()
+        step = result.load_for_scoring(self.recovery)
         say_summary(training)
         training.metrics = {"step": step, **training.evaluate(list(training.evaluator.sets))}
         say_scores(step, training.metrics)

@@ -57,9 +57,13 @@ class Plan:
         return not (step % self.config.steps_per_epoch if self.config.steps_per_epoch else cursor["offset"])
 
     def is_over(self, step: int, cursor: Cursor) -> bool:
+        return not self.falls_short(step, cursor) or cursor.get("dry", False)
+
+    def falls_short(self, step: int, cursor: Cursor) -> bool:
+        """Whether the run has reached neither of its lengths."""
         out_of_steps = self.config.max_steps is not None and step >= self.config.max_steps
         out_of_epochs = self.epochs is not None and self.epochs_done(step, cursor) >= self.epochs
-        return out_of_steps or out_of_epochs or cursor.get("dry", False)
+        return not (out_of_steps or out_of_epochs)
 
     def last_step(self, step: int, cursor: Cursor) -> int | None:
         """The step that the run will end with, seen from here, if that can be known."""

@@ -1,20 +1,19 @@
-"""A run's state: saving it, resuming from it, and rolling back to it."""
+"""A run's state: saving it, and resuming from it."""
 
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from toolkit import migration
 from toolkit.checkpoint.contents import Saved, hyperparameters
-from toolkit.checkpoint.retention import surplus, way_back
+from toolkit.checkpoint.retention import surplus
 from toolkit.checkpoint.store import Manifest, read_manifest
 from toolkit.console import log, plural
 from toolkit.core import changes
-from toolkit.core.agreement import refuse_disagreement
 from toolkit.core.finding import Finder, chosen
+from toolkit.core.folder import RunFolder
 from toolkit.core.hook import by_name
 from toolkit.core.records import find_record
 from toolkit.core.saving import Retain, Saver, through_hook
@@ -38,12 +37,12 @@ class Recovery:
         self.saved_step: int | None = None
         self.history = History(training.stored)
         self.decisions: dict[str, Any] = {}
-        self._restored = False
+        self.restored = False
         self._pending: tuple[int, dict[str, Any]] | None = None
         self._saved_best: dict[str, Any] = {}
         self._first_groups = hyperparameters(self.engine.optimizer)
         self._identity: dict[str, Any] = {}
-        self._meaning = self.world.on_main(lambda: getattr(training.model, "meaning", {}))
+        self.meaning = self.world.on_main(lambda: getattr(training.model, "meaning", {}))
         if not self.folder and self.config.upload:
             raise UsageError("--checkpoint.upload needs --output_dir, where checkpoints are written first.")
         if not self.folder and self.config.ends_with_best:
@@ -62,29 +61,12 @@ class Recovery:
         package = kind.__module__.partition(".")[0] if kind.__name__ in vars(torch.optim) else None
         self._identity = self._identity or self.world.on_main(
             lambda: {
-                "model": self._model_identity(),
+                "model": changes.model_identity(training.model, training.task),
                 "optimizer": {"class": kind.__name__, "from": package, "groups": len(self._first_groups)},
                 "data": changes.data_identity(training.feed, training.config.seed, training.config.shuffle),
             }
         )
         return self._identity
-
-    def refuse_other_data_on_ranks(self) -> None:
-        training, config = self.training, self.training.config
-        if self.world.size == 1:
-            return
-        facts: dict[str, Any] = training.evaluator.samples()
-        if training.feed.length and (
-            training.origin or not config.eval.only
-        ):  # Only the main process reads an iterable.
-            own = changes.data_identity(training.feed, config.seed, config.shuffle)
-            facts |= {f"the training data's {name}": value for name, value in own.items()}
-        if not self.engine.layout.splits_weights:  # Or only the main process has loaded any weights.
-            facts |= {f"the model's {name}": value for name, value in self._model_identity().items()}
-        refuse_disagreement(self.world, facts, "Give every node the same files, and seed whatever makes the rows.")
-
-    def _model_identity(self) -> dict[str, Any]:
-        return {**getattr(self.training.model, "identity", {}), **getattr(self.training.task, "identity", {})}
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -92,7 +74,7 @@ class Recovery:
             "start": self.start,
             "cursor": self.training.feed.cursor,
             "identity": self.identity(),
-            "meaning": self._meaning,
+            "meaning": self.meaning,
             "settings": flat(self.training.config),
             "record": asdict(self.history.record),
             "decisions": self.decisions,
@@ -144,15 +126,21 @@ class Recovery:
         training, folder = self.training, self.folder
         if folder:
             self.history.enter(training.step, training.config, trains=not training.finished)
-            self.world.on_main(
-                lambda: self.history.write(folder, training.config, self.decisions, not training.finished)
-            )
-        if folder and not training.feed.length:  # The state of a stream holds rows.
-            self.world.on_main(lambda: make_folder(folder.store.root, training.access))
+            self.world.on_main(lambda: self._record(folder))
         if self.saver and self.saved_step is None and (self.config.at_start or self.training.config.guard.rollbacks):
             self.save(anchor=True)
         elif self.saver:
             self.saver.upload(self._retain())
+
+    def _record(self, folder: RunFolder) -> None:
+        training, remote = self.training, self.saver.remote if self.saver else None
+        self.history.write(folder, training.config, trains=not training.finished)
+        if not training.finished:  # For scoring the export when the checkpoints are gone.
+            folder.write("decisions", self.decisions)
+            folder.write("meaning", self.meaning)
+        if not training.feed.length:  # The state of a stream holds rows.
+            for root in filter(None, [folder.store.root, remote.local_root if remote else None]):
+                make_folder(root, training.access)
 
     @property
     def saving(self) -> bool:
@@ -174,7 +162,7 @@ class Recovery:
         newest = None
         if folder and finder:
             steps = [manifest.step for manifest in finder.manifests()]
-            if self._restored and max(steps, default=0) <= training.step:
+            if self.restored and max(steps, default=0) <= training.step:
                 return
             self.world.on_main(lambda: finder.remote.check() if finder.remote else None)
             self.world.on_main(folder.store.clear_drafts)
@@ -184,60 +172,20 @@ class Recovery:
         if newest and finder:
             self._continue(Saved(newest))
             finder.set_damaged_aside()
-        elif not self._restored:
+        elif not self.restored:
             self._refuse_to_overwrite()
             if self.config.resume:
                 self._branch(Saved(chosen(self.world, self.config.resume)))
             else:
-                self._decide(None)
-        self._restored = True
+                self.decide(None)
+        self.restored = True
 
-    def _decide(self, saved: Saved | None, same_run: bool = True) -> None:
+    def decide(self, saved: Saved | None) -> None:
         """Check what was decided for the data against what was for the checkpoint's weights, and keep both."""
         self.decisions, origin = saved.state["decisions"] if saved else {}, self.training.origin
         if origin:
             other_data = bool(saved and changes.differences(saved.state["identity"]["data"], self.identity()["data"]))
-            self.decisions = origin.decide(self.decisions, other_data, same_run)
-
-    def load_for_scoring(self) -> int:
-        """Give a model that has not run the weights to score, writing nothing. Returns their step."""
-        if self._restored:
-            return self.training.step
-        own = self.folder and not (self.training.config.eval.only and self.config.resume)
-        path = self.finder.newest() if own and self.finder else None
-        if own and (step := self.world.on_main(lambda: self._result_step(path))) is not None:
-            if not self.finder or self.finder.problem(step):
-                return self._load_export(step)
-            path = self.finder.store.path(step)
-        elif own and not path and self.folder and self.folder.has_trained():
-            raise UsageError(f"{self.folder.path} has no checkpoint and no model left to score. Drop --output_dir.")
-        path = path or (chosen(self.world, self.config.resume) if self.config.resume else None)
-        if path is None:
-            return 0
-        changes.refuse_other_weights(saved := Saved(path), self.training.model, self._meaning)
-        self._decide(saved)
-        saved.load_weights(self.training.model)
-        log.info("Scoring the weights of %s.", path)
-        return read_manifest(path).step
-
-    def _result_step(self, newest: Path | None) -> int | None:
-        """The step whose weights the folder's run ended with. None unless it has finished."""
-        folder, manifest = self.folder, read_manifest(newest) if newest else None
-        if folder and folder.model.exists():
-            note = migration.export_note(folder.read("exported"), folder.model)
-            if note["step"] and (manifest is None or manifest.step == note["last step"]):
-                return note["step"]
-        if folder and manifest and folder.read("status", {}).get("state") == "finished":
-            return (manifest.best_step if self.config.ends_with_best else None) or manifest.step
-        return None
-
-    def _load_export(self, step: int) -> int:
-        exports = [hook for hook in self.training.hooks if hasattr(hook, "load_export")]
-        if not (exports and self.folder and self.folder.model.exists()):
-            raise UsageError(f"The run ended with the weights of step {step}, whose checkpoint is gone or damaged.")
-        exports[0].load_export(self.training.model, self.folder.model)
-        log.info("Scoring the weights of %s.", self.folder.model)
-        return step
+            self.decisions = origin.decide(self.decisions, other_data)
 
     def _refuse_to_overwrite(self) -> None:
         if not self.folder:
@@ -273,8 +221,8 @@ class Recovery:
 
     def _branch(self, saved: Saved) -> None:
         if self.config.weights_only:
-            changes.refuse_other_weights(saved, self.training.model, self._meaning)
-            self._decide(saved, same_run=False)
+            changes.refuse_other_weights(saved, self.training.model, self.meaning)
+            self.decide(saved)
             saved.load_weights(self.training.model)
             log.info("Starting from the weights of %s.", saved.folder)
             return
@@ -285,15 +233,15 @@ class Recovery:
 
     def _restore(self, saved: Saved, restart: bool, branches: bool = False) -> bool:
         training, state, settings = self.training, saved.state, flat(self.training.config)
-        warmup, other_data = training.schedules.warmup, self._load(saved, restart, branches)
+        warmup, other_data = training.schedules.warmup, self.load(saved, restart, branches)
         changes.refuse_passed_length(saved, training.plan, training.feed.cursor)
-        self._decide(saved)
+        self.decide(saved)
         changed = changes.changed_settings(state["settings"], settings)
         if training.passed_optimizer:
             for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
                 changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
         if training.finished:
-            changes.refuse_change_after_the_end(saved, training.config, settings)
+            changes.refuse_change_after_the_end(saved, training.config, training.stored.command.given)
             return other_data
         if self._warmup_is_changed(saved) and warmup != training.schedules.warmup:
             raise UsageError(
@@ -317,19 +265,19 @@ class Recovery:
         names = given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
         return any(given[name] != saved.state["settings"][name] for name in names)
 
-    def _load(self, saved: Saved, restart: bool = False, branches: bool = False) -> bool:
+    def load(self, saved: Saved, restart: bool = False, branches: bool = False) -> bool:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
         training, engine, state = self.training, self.engine, saved.state
-        changes.refuse_other_weights(saved, training.model, self._meaning)
+        changes.refuse_other_weights(saved, training.model, self.meaning)
         other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
         best = {} if branches else self._best_of(saved)  # A branch's best so far is in the other run's folder.
 
-        def load(*_: Any) -> None:
+        def read(*_: Any) -> None:
             saved.load_weights(training.model)
             saved.load_optimizer(training.model, engine.optimizer)
 
         engine.discard()
-        with through_hook(engine.accelerator, engine.accelerator.register_load_state_pre_hook, load):
+        with through_hook(engine.accelerator, engine.accelerator.register_load_state_pre_hook, read):
             engine.accelerator.load_state(str(saved.folder))
         # Some optimizers keep state in their groups. What the user has changed since keeps its new value.
         groups = state["groups"]["first"], state["groups"]["now"], self._first_groups, engine.optimizer.param_groups
@@ -368,80 +316,3 @@ class Recovery:
             "The best weights, of step %d, were scored again: %s is %.4f.", state["step"], best.key, scores[best.key]
         )
         return best.rescored(state, scores)
-
-    def load_best(self) -> None:
-        best = self.training.best
-        if self.finder and best.step is not None and best.step != self.training.step:
-            if problem := self.finder.problem(best.step):
-                raise TrainingError(
-                    f"The best checkpoint, of step {best.step}, cannot be used: {problem}. "
-                    "Run again with --checkpoint.export last."
-                )
-            Saved(self.finder.store.path(best.step)).load_weights(self.training.model)
-            score = "not finite" if best.score is None else f"{best.score:.4f}"
-            log.info("Ending with the weights of step %d, the best by %s (%s).", best.step, best.key, score)
-
-    # Rolling back
-
-    def recover(self) -> bool:
-        """Answer bad steps that persist. Returns whether the run has rolled back."""
-        training, guard, step = self.training, self.training.guard, self.training.step
-        spikes = guard.only_spikes and guard.in_trouble
-        if spikes and (guard.is_shift(step) or not (self.folder and guard.config.rollbacks)):
-            guard.accept_shift(step)
-            return False
-        self.collect()
-        target = self._way_back() if guard.config.rollbacks else None
-        trouble = (
-            f"{plural(guard.streak + guard.unusual, 'bad step')} in a row"
-            if guard.in_trouble
-            else "weights that are not finite"
-        )
-        if target is None and spikes:
-            guard.accept_shift(step)
-            return False
-        if target is None or guard.exhausted or not (self.folder and self.saver and self.finder):
-            after = f", after {plural(len(guard.rollbacks), 'rollback')}" if guard.rollbacks else ""
-            intact = f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to."
-            raise TrainingError(
-                f"Training stopped at step {step}, with {trouble}{after}. {intact} Look at the data of these steps "
-                "(--skip_batches passes over them), or lower --optim.lr."
-                + (
-                    f" To carry on with changed settings, add --output_dir {self.folder.path}."
-                    if target and self.folder
-                    else ""
-                )
-            )
-        folder, rollback = self.folder, guard.decide_rollback(step, read_manifest(target).step)
-        self.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
-        log.warning(
-            "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
-            *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
-        )
-        self.saver.finish_uploads()
-        self.finder.drop_abandoned(guard.rollbacks)
-        self._load(Saved(target))
-        self.saved_step = training.step
-        training.logs.rewind(training.step)
-        training.call("on_rollback", step)
-        return True
-
-    def refuse_failed_end(self, reason: str) -> NoReturn:
-        first, step = self.training.guard.last_update + 1, self.training.step
-        self.collect()
-        raise TrainingError(
-            f"No step from {first} to the last, {step}, went well; in the last, {reason}. So the run has no result. "
-            f"Look at their data, and run it again with --skip_batches {first}-{step} or a lower --optim.lr"
-            + (f", and --output_dir {self.folder.path}." if self.folder else ".")
-        )
-
-    def _way_back(self) -> Path | None:
-        if self.finder is None:
-            return None
-        manifests, before = self.finder.manifests(), self.training.guard.needs_before(self.start)
-        while target := way_back(manifests, before):
-            if (problem := self.finder.problem(target.step)) is None:
-                return self.finder.store.path(target.step)
-            log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
-            before = target.step
-        return None

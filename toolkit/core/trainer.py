@@ -22,6 +22,8 @@ from toolkit.core.launch import Launch
 from toolkit.core.passes import explaining_memory, forward, plan_passes
 from toolkit.core.recovery import Recovery
 from toolkit.core.rehearsal import Rehearsal
+from toolkit.core.result import load_for_scoring
+from toolkit.core.rollback import refuse_failed_end, roll_back
 from toolkit.core.task import FunctionTask, Loss, Task
 from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
@@ -137,8 +139,8 @@ class Trainer:
                 training.call("on_update" if step.updated else "on_skip", step)
                 ruined = self.finished and not self.engine.weights_are_finite()
                 if self.finished and self.updates and not ruined and training.guard.fails_to_the_end(self.step):
-                    self._recovery.refuse_failed_end(step.reason)
-                if not ((training.guard.in_trouble or ruined) and self._recovery.recover()):
+                    refuse_failed_end(self._recovery, step.reason)
+                if not ((training.guard.in_trouble or ruined) and roll_back(self._recovery)):
                     stop = self._after(step, self.epoch > epoch, stop, save)
                 yield step
             self._launch.conclude(stop)
@@ -148,7 +150,7 @@ class Trainer:
         training = self._training
         if not training.evaluator.sets:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
-        self._recovery.load_for_scoring()
+        load_for_scoring(self._recovery)
         return training.evaluate(training.evaluator.regular or training.evaluator.tests)
 
     def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean") -> None:

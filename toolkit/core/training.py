@@ -29,7 +29,7 @@ from toolkit.core.task import Task
 from toolkit.files import Access, fingerprint
 from toolkit.metrics import Metric
 from toolkit.optim import Schedules, build_optimizer
-from toolkit.runtime.code import bare
+from toolkit.runtime.code import meaning_of
 from toolkit.runtime.stored import Stored
 
 
@@ -95,7 +95,7 @@ class Training:
         with seeds.seeded(config.seed, engine.device):
             self.task_summary = task.setup(engine)
         metrics = [*metrics, *task.metrics]
-        code = fingerprint({name: bare(text) for name, text in (stored.command.code or {}).items()})
+        code = fingerprint(meaning_of(stored.command.code))
         self.evaluator = Evaluator(engine, task, evals, collate, metrics, config, code)
         self.origin = data.origin if hasattr(getattr(data, "origin", None), "decide") else None
         """The recipes' data says what was decided for it, and who may read it."""

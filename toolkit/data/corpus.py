@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from toolkit.data import stream_head
 from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.demo import python_text
-from toolkit.data.documents import Encoder, Vocabulary, blocks_of
-from toolkit.data.holdout import Choice, Holdouts
+from toolkit.data.documents import Document, Encoder, Vocabulary, blocks_of
+from toolkit.data.holdout import NATURAL, Choice, Holdouts
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
@@ -26,10 +27,12 @@ from toolkit.data.sources import Source, reading
 from toolkit.data.stream import Stop, Stream
 from toolkit.data.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.tokens import Tokens, tokenized
+from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint
 from toolkit.runtime.stored import decision
 from toolkit.settings import derive
 
+MOSTLY = 0.5
 TEXT_ROW = 512  # Tokens in a row, for a config whose default length is meant for examples.
 
 
@@ -60,21 +63,15 @@ class Corpus:
     def texts(self, limit: int) -> Iterator[str]:
         """About `limit` characters, none of them held out: an equal part from the start of each training source."""
         share = limit // len(self.train)
-        for source, split in self._text_splits().items():
+        splits = self._text_splits()
+        held = {text for source in self.train if source.streaming for text in _held_texts(source, splits[source])}
+        for source, split in splits.items():
             room = share
-            for text in self._texts(source, split):
+            for text in _training_texts(source, split, held):
                 yield text
                 if (room := room - len(text)) <= 0:
                     log.info("The tokenizer learns from the first %d MB of %s.", share >> 20, source.label)
                     break
-
-    def _texts(self, source: Source, split: Split) -> Iterator[str]:
-        held = set()  # A stream's later copies are known only as they come.
-        for (value, _), is_held in split.apply(source_documents(source, None, Omissions(source.config.skip_broken))):
-            if is_held and source.streaming and isinstance(value, str):
-                held.add(value)
-            elif not is_held and not (isinstance(value, str) and value in held):
-                yield from blocks_of(value)
 
     def _text_splits(self) -> dict[Source, Split]:
         if self.holdouts.places or not self.holdouts.wanted:
@@ -106,7 +103,8 @@ class Corpus:
             say_only_held_is_scored()
         evals = {held_name(source, self.train): self._rows(source, *found) for source, found in held.items()}
         for source in self.evals:
-            evals[set_name(source)] = self._rows(source, self._span(source, Split()), self._overlap(source))
+            span = self._span(source, Split())
+            evals[set_name(source)] = self._rows(source, span, self._overlap(source) or self._repeats(span))
         names = [source.name for source in self.train]
         return Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
 
@@ -158,6 +156,9 @@ class Corpus:
                 holdouts.trained.add(sample.keys, sample.bound)
             parts[source.name] = PackedRows(span, self.config.seq_len)
             sources.append({"size": span.end, "digest": span.tokens.meta["digest"]})
+        for source in rest_of_them:
+            span, note = held[source]
+            held[source] = span, "; ".join(filter(None, [note, self._repeats(span, refuse=source in self._chosen)]))
         weights = [source.config.weights for source in self.train if source.config.weights]
         labels = [source.label for source in self.train]
         return Mixture(parts, weights, {"seq_len": self.config.seq_len, "sources": sources}, labels)
@@ -172,6 +173,19 @@ class Corpus:
         )
         holdouts.places[digest] = cut
         return cut
+
+    def _repeats(self, scored: Span, refuse: bool = False) -> str:
+        """For the summary, how much of a set's text is trained on, where that is more than usual."""
+        samples = [scored.tokens.sample(kind).keys for kind in ("passages", "records")]
+        keys = samples[0] if len(samples[0]) else samples[1]
+        share = max(known.share_of(keys) for known in (self.holdouts.trained, self.holdouts.before))
+        if refuse and share > MOSTLY:
+            raise UsageError(
+                f"The text repeats itself: {share:.0%} of the sentences that would be held out are trained on too. "
+                "Tell its documents apart with --data.documents, so that their copies are found; or give "
+                "--data.validation, or --data.holdout 0."
+            )
+        return f"{share:.0%} of its sentences are trained on" if share > NATURAL else ""
 
     def _overlap(self, source: Source) -> str:
         if self._only_evals:
@@ -202,5 +216,23 @@ class Corpus:
                 held[source] = span, "held out: its start"
             routes.append(route)
             keys.append(key(size))
+        copies = frozenset[bytes]().union(*(route[0].copies for route in routes))
+        routes = [[stop._replace(copies=copies) for stop in route] for route in routes]
         identity = {"seq_len": self.config.seq_len, "sources": keys}
         return Stream(routes, self.config.seq_len, self.config.shuffle_buffer, seed, identity)
+
+
+def _divided(source: Source, split: Split) -> Iterator[tuple[Document, bool]]:
+    return split.apply(source_documents(source, None, Omissions(source.config.skip_broken)))
+
+
+def _held_texts(source: Source, split: Split) -> Iterator[str]:
+    """A stream's held-out documents, whose later copies are known only as they come."""
+    first = islice(_divided(source, split), len(split.scored))
+    return (value for (value, _), _ in first if isinstance(value, str))
+
+
+def _training_texts(source: Source, split: Split, held: set[str]) -> Iterator[str]:
+    for (value, _), is_held in _divided(source, split):
+        if not is_held and not (isinstance(value, str) and value in held):
+            yield from blocks_of(value)

@@ -70,7 +70,8 @@ class Examples:
         if self._eval_only and sets:
             say_only_held_is_scored()
         for source, stored in evals.items():
-            note = overlap_note(source, int(np.isin(stored.keys, trained).sum()), len(stored), "example")
+            shared = int((np.isin(stored.keys, trained) | np.isin(stored.keys, holdouts.before.keys)).sum())
+            note = overlap_note(source, shared, len(stored), "example")
             sets[set_name(source)] = ExampleRows(stored, form, NO_ROWS, False, note)
 
         mixture = None

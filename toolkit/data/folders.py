@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from toolkit.core.folder import OWN_NAMES
@@ -11,7 +11,7 @@ from toolkit.data.shards import FORMATS, TEXT, suffixes
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
 _FILLERS = {"", "of", "part", "shard", "set", "split", "data", "dataset"}
 _NOTES = {".md", ".markdown", ".rst"}  # Among these, `dev` and `test` are more often topics than splits.
@@ -28,6 +28,7 @@ def of_our_own(names: Iterable[Name], cache: Name | None) -> set[Name]:
     names = list(names)
     known = set(names)
     runs = {name.parent.parent for name in names if name.parent.name == ".toolkit"}
+    runs |= {name.parents[2] for name in names if name.match("checkpoints/step-*/manifest.json")}  # An upload.
     places = {run / own for run in runs for own in OWN_NAMES} | ({cache} if cache else set())
     for name in names:
         is_model = (
@@ -75,9 +76,13 @@ def split_names(names: Sequence[Name], also: str | None = None) -> tuple[dict[Na
         beside_training = "train" in alike[rest[name]] or (is_record and "train" in said.values())
         if beside_training or (_format(name) not in _NOTES and (stands_alone or len(alike[rest[name]]) > 1)):
             splits[name] = said[name]
-        elif is_record and len(set(said.values())) > 1:
+        elif (is_record or _ends_in_split(name, words[name], known)) and len(set(said.values())) > 1:
             unclear.append(name)
     return splits, unclear
+
+
+def _ends_in_split(name: Name, words: list[str], known: Container[str]) -> bool:
+    return _format(name) not in _NOTES and words[-1] in known
 
 
 def usual_split(name: str) -> str:
@@ -89,7 +94,8 @@ def _format(name: Name) -> str:
 
 
 def _words(name: Name, also: str | None) -> list[str]:
-    text = str(name).lower()
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+    text = re.sub(r"held[-_ ]out", "heldout", re.sub(rf"({'|'.join(_SPLITS)})(data)?(set)?(?![a-z])", r"\1", text))
     text = text[: text.rindex(_format(name))] if _format(name) in FORMATS else text
     whole = rf"(?<![a-z]){re.escape(also.lower())}(?![a-z])|" if also else ""
     return [word for word in re.findall(rf"{whole}[^\W\d_]+", text) if word not in _FILLERS]

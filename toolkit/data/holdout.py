@@ -17,7 +17,7 @@ FRACTION = 0.05
 SAMPLE = 2**17
 NO_KEYS = np.empty(0, np.uint64)
 _EVERY_KEY = 2**64 - 1
-_NATURAL = 0.01  # The share of passages that unrelated texts may have in common.
+NATURAL = 0.01  # The share of passages that unrelated texts may have in common.
 
 
 def key_of(text: str) -> int:
@@ -106,11 +106,9 @@ class Holdouts:
                 "Some rows of %s were misread, and now give other tokens. The run goes on from the same row.", label
             )
 
-    def decide(self, before: Mapping[str, Any], other_data: bool, same_run: bool) -> dict[str, Any]:
+    def decide(self, before: Mapping[str, Any], other_data: bool) -> dict[str, Any]:
         """The state to store, once the choices are known to be free of what was trained on `before`."""
         trained = _trained(before)
-        if not (trained.bound or same_run):  # Nothing is known of these weights, as of any pretrained model's.
-            trained = Sample()
         for choice in self.choices if other_data else ():
             _refuse_trained(choice, trained)
         trained.add(self.trained.keys, self.trained.bound)
@@ -134,11 +132,11 @@ def _refuse_trained(choice: Choice, trained: Sample) -> None:
     if choice.passages is None:
         seen, unknown = trained.share_of(choice.records) > 0, not trained.surely_lacks(choice.records).all()
     else:
-        seen = trained.share_of(choice.records) > 0 or trained.share_of(choice.passages) > _NATURAL
+        seen = trained.share_of(choice.records) > 0 or trained.share_of(choice.passages) > NATURAL
         own = np.concatenate([choice.records, choice.passages])
-        is_partial = trained.bound < _EVERY_KEY and len(trained.covered(own)) < 1 / _NATURAL
+        is_partial = trained.bound < _EVERY_KEY and len(trained.covered(own)) < 1 / NATURAL
         unknown = not trained.bound or (len(trained.keys) > 0 and not len(own))
-        unknown = unknown or (is_partial and trained.share_of(choice.neighbours) > _NATURAL)
+        unknown = unknown or (is_partial and trained.share_of(choice.neighbours) > NATURAL)
     if seen or unknown:
         raise UsageError(
             f"These weights {'were' if seen else 'may have been'} trained on the part of {choice.label} that would now "

@@ -21,9 +21,9 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A loader worker has no use for it.
 
-    def decide(self, before: dict[str, Any], other_data: bool, same_run: bool) -> dict[str, Any]:
+    def decide(self, before: dict[str, Any], other_data: bool) -> dict[str, Any]:
         """What the run stores from now on, given what was stored for its weights."""
         if (self.tokenizer or {}).get("saw held-out text") and self.holdouts.wanted:
             log.warning("This run's tokenizer was learnt from its held-out text too, which flatters its scores.")
-        holdout = self.holdouts.decide(before.get("holdout", {}), other_data, same_run)
+        holdout = self.holdouts.decide(before.get("holdout", {}), other_data)
         return {**before, "holdout": holdout, **({"tokenizer": self.tokenizer} if self.tokenizer else {})}

@@ -1,12 +1,15 @@
 """What every kind of data hands to a recipe."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
+from toolkit import migration
 from toolkit.console import log, plural
 from toolkit.data.config import DataConfig
 from toolkit.data.sources import Source
 from toolkit.errors import UsageError
+from toolkit.runtime.stored import decision
 
 
 class Prepared(NamedTuple):
@@ -26,8 +29,9 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
     train = [
         Source(name, "train", own, config.streaming, config.cache) for name, own in config.sources("train").items()
     ]
+    trained = {path for source in train for path in source.paths}
     evals = [
-        Source(name, role, own, cache=config.cache)
+        Source(name, role, own, cache=config.cache, trained=trained)
         for role in ("validation", "test")
         for name, own in config.sources(role).items()
     ]
@@ -37,9 +41,15 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
             raise UsageError(
                 f"{source.flag}: {source.label} has no splits to take {source.config.split} from. Drop the split."
             )
-    for scored in evals:
-        for trained in train:
-            _keep_apart(trained, scored)
+    for scored, source in product(evals, train):
+        _keep_apart(source, scored)
+    leaves_out = any(source.leaves_out and not source.config.split for source in train)
+    if leaves_out and migration.read_every_file(decision("holdout")):
+        log.warning(
+            "This run was also trained on the files that are now left out, which flatters any score on them. To carry "
+            "it on as it was, list all its files after --data.train. To go on without them, add "
+            "--checkpoint.restart_data with --data.validation or --data.holdout 0."
+        )
     return train, evals
 
 

@@ -3,7 +3,7 @@
 import lzma
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from glob import has_magic
 from pathlib import Path, PurePosixPath
@@ -25,11 +25,21 @@ class Source:
     """A named list of shards. `role` is train, validation or test."""
 
     def __init__(
-        self, name: str, role: str, config: SourceConfig, streaming: bool = False, cache: Path | None = None
+        self,
+        name: str,
+        role: str,
+        config: SourceConfig,
+        streaming: bool = False,
+        cache: Path | None = None,
+        trained: Collection[str] = (),
     ) -> None:
         self.name, self.role, self.config, self.streaming = name, role, config, streaming
         self.flag = f"--data.{role}" if name == role else f"--data.{role}.{name}"
         self.ignored: list[str] = []
+        self.paths, self._trained = set[str](), trained
+        """What it was given; and what the training sources were."""
+        self.leaves_out = False
+        """Whether some of the files that those hold belong to another source or split."""
         self.breadth: dict[str, int] = {}
         """For each file, how many were named along with it by a folder or a glob."""
         self.has_splits, self.is_trained_on, self._cache = False, False, cache
@@ -51,6 +61,7 @@ class Source:
         lost = [shard for shard in self.shards if isinstance(shard, FileShard) and shard.place in files]
         self.shards = [shard for shard in self.shards if shard not in lost]
         self.breadth = {file: breadth for file, breadth in self.breadth.items() if file not in files}
+        self.leaves_out = True
         if not self.shards:
             raise UsageError(f"Every file of {self.flag} is one of {flag} too. Give it some of its own.")
         log.info("%s leaves out what %s names: %s", self.flag, flag, _some([shard.name for shard in lost]))
@@ -69,6 +80,7 @@ class Source:
         text = str(given)
         try:
             fs, path = file_system(text)
+            self.paths.add(path)
             if fs.isfile(path):
                 return [self._file(fs, path, text, fs.size(path), breadth=1)]
             if fs.isdir(path):
@@ -132,7 +144,10 @@ class Source:
                 f"{self.flag} {text} has no data files among its {plural(len(found), 'file')}. These are read: "
                 f"{_READ}. For other text, use a glob such as 'src/**/*.py'."
             )
-        shown, chosen = (root if has_magic(text) else text).rstrip("/"), self._of_split(usable, text)
+        shown, chosen = (
+            (root if has_magic(text) else text).rstrip("/"),
+            self._of_split(usable, text, is_trained_on=fs._strip_protocol(text) in self._trained),
+        )
         shards = []
         for name in chosen:
             path = paths[name]
@@ -140,7 +155,7 @@ class Source:
             shards.append(self._file(fs, path, f"{shown}/{name}", size, breadth=len(chosen)))
         return shards
 
-    def _of_split(self, names: list[PurePosixPath], text: str) -> list[PurePosixPath]:
+    def _of_split(self, names: list[PurePosixPath], text: str, is_trained_on: bool) -> list[PurePosixPath]:
         """Where the files' names tell splits apart, those of this source's. Training also takes those of none."""
         wanted = folders.usual_split(self.config.split or self.role)
         splits, unclear = folders.split_names(names, self.config.split)
@@ -153,6 +168,14 @@ class Source:
         self.has_splits |= found != {None}
         if found == {None} or (len(found) == 1 and not self.config.split):
             return names
+        if self.role != "train" and None in found and not ("train" in found or is_trained_on or self.config.split):
+            if has_magic(text):
+                return names
+            unnamed = [name for name in names if not splits[name]]
+            raise UsageError(
+                f"{self.flag} {text} has files that are named for a split, and {_some(unnamed)}, which may or may not "
+                f"be meant too. Name the files to score, or all of them as '{text.rstrip('/')}/*'."
+            )
         chosen = [name for name in names if (splits[name] or "train") == wanted]
         if not chosen:
             known = sorted(filter(None, found))
@@ -160,6 +183,7 @@ class Source:
                 f"{self.flag} {text} has no split {wanted!r}; name one with `split`. {suggest(wanted, known)}"
             )
         if others := [name for name in names if (splits[name] or "train") != wanted]:
+            self.leaves_out = True
             log.info("%s takes the %s split of %s, and not %s.", self.flag, wanted, text, _some(others))
         return chosen
 

@@ -17,11 +17,12 @@ from toolkit import migration
 from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.checkpoint.pieces import Piece, local, piece_of
+from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
 from toolkit.core.folder import RunFolder
 from toolkit.core.hook import Hook
 from toolkit.errors import TrainingError, UsageError
-from toolkit.files import whole_folder
+from toolkit.files import fingerprint, whole_folder
 from toolkit.models import lora
 
 if TYPE_CHECKING:
@@ -69,9 +70,12 @@ class Export(Hook):
             }
             lora.load_merged(folder)  # Refuses a changed base.
         else:
-            stored = (
-                getattr(transformers, type(model).__name__.removeprefix("FSDP")).from_pretrained(folder).state_dict()
-            )
+            exported = getattr(transformers, type(model).__name__.removeprefix("FSDP")).from_pretrained(folder)
+            if (classes := exported.config.id2label) != model.config.id2label:
+                raise UsageError(
+                    f"{folder} has the classes {', '.join(classes.values())}. Give --data.labels in that order."
+                )
+            stored = exported.state_dict()
             wanted = {name.replace(".base_layer", ""): each for name, each in model.state_dict(keep_vars=True).items()}
             wanted = {name: each for name, each in wanted.items() if "lora_" not in name}
         for name, tensor in wanted.items():
@@ -84,8 +88,13 @@ def _export_run(folder: RunFolder, step: int, last_step: int, lora_note: bytes |
     """Write `model/` unless it is current. An earlier export moves to `exports/`, and the user's own files stay."""
     before = migration.export_note(folder.read("exported"), folder.model)
     note: dict[str, Any] = {"step": step, "last step": last_step, "lora": json.loads(lora_note) if lora_note else None}
+    files = read_manifest(folder.store.path(step)).files
+    note["weights"] = fingerprint(
+        [entry["sha256"] for name, entry in sorted(files.items()) if name.startswith("weights")]
+    )
+    is_same = before["step"] == step and before.get("weights", note["weights"]) == note["weights"]
     forms = [each["lora"] and each["lora"]["export"] for each in (before, note)]
-    if folder.model.exists() and before["step"] == step and forms[0] == forms[1]:
+    if folder.model.exists() and is_same and forms[0] == forms[1]:
         if before["last step"] != last_step:
             folder.write("exported", before | {"last step": last_step})
         return

@@ -1,53 +1,72 @@
 """The user's own code, which is part of an experiment."""
 
 import ast
+import re
 import sys
-import tokenize
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import toolkit
-from toolkit.urls import without_secrets
+from toolkit.files import fingerprint
+
+Code = dict[str, list[str]]
+"""By file name, two digests: of its bytes, and of its syntax tree, which another Python may spell otherwise.
+
+A module may hold secrets, so its text is not kept.
+"""
 
 
-def recipe_code(main: Callable[..., Any]) -> dict[str, str]:
-    """The text of the recipe, and of the modules that it has imported from its folder or the current one, by name."""
-    script = Path(sys.argv[0]).resolve()
-    homes = (script.parent, Path.cwd())
-    installed = [Path(place).resolve() for place in (sys.prefix, sys.base_prefix, *toolkit.__path__)]
-    installed = [place for place in installed if not script.is_relative_to(place)]
-    files = {script.name: script}
-    if own := main.__globals__.get("__file__"):
-        files[Path(own).name] = Path(own).resolve()
-    for module in list(sys.modules.values()):
-        name = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(name, str) or "-packages" in name or any(map(Path(name).is_relative_to, installed)):
-            continue
-        if home := next(filter(Path(name).is_relative_to, homes), None):
-            files[str(Path(name).relative_to(home))] = Path(name)
-    return {name: _read(path) for name, path in files.items() if path.suffix == ".py" and path.is_file()}
+def recipe_code(recipe: Sequence[Path], settings: Iterable[Any]) -> Code:
+    """Of the recipe's files, and the modules beside it or in the current folder that they or the settings import."""
+    homes = (Path(sys.argv[0]).resolve().parent, Path.cwd())
+    waiting = [(path.name, path) for path in recipe]
+    for value in settings:
+        if isinstance(value, str) and re.fullmatch(r"[\w.]+[.:]\w+", value) and not Path(value).exists():
+            waiting += _local_files(re.split("[.:]", value), homes)
+    code: Code = {}
+    while waiting:
+        name, path = waiting.pop()
+        if name not in code:
+            tree = _syntax_tree(content := path.read_bytes())
+            code[name] = [fingerprint(content.hex()), fingerprint(ast.dump(tree) if tree else content.hex())]
+            for module in _imports(tree, package=Path(name).parent.parts) if tree else ():
+                waiting += _local_files(module, homes)
+    return code
 
 
-def _read(path: Path) -> str:
-    with tokenize.open(path) as file:
-        return without_secrets(file.read())
-
-
-def edited_files(before: Mapping[str, str] | None, now: Mapping[str, str] | None) -> list[str]:
+def edited_files(before: Code | None, now: Code | None) -> list[str]:
     """Those of both that differ in more than comments, docstrings and layout."""
-    before, now = before or {}, now or {}
-    return [name for name in now if before.get(name, now[name]) != now[name] and bare(before[name]) != bare(now[name])]
+    return [name for name, digests in (now or {}).items() if set(digests).isdisjoint((before or {}).get(name, digests))]
 
 
-def bare(text: str) -> str:
-    """Code without its comments, docstrings and layout."""
+def meaning_of(code: Mapping[str, list[str]] | None) -> dict[str, str]:
+    return {name: digests[1] for name, digests in (code or {}).items()}
+
+
+def _syntax_tree(content: bytes) -> ast.AST | None:
     try:
-        return ast.dump(_WithoutDocstrings().visit(ast.parse(text)))
-    except SyntaxError:  # Written for another Python.
-        return text
+        return _WithoutDocstrings().visit(ast.parse(content))
+    except (SyntaxError, ValueError):  # Importing it will say so.
+        return None
 
 
 class _WithoutDocstrings(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
         return None if isinstance(node.value, ast.Constant) else node
+
+
+def _imports(tree: ast.AST, package: Sequence[str]) -> Iterator[list[str]]:
+    """The parts of each imported name, wherever the statement stands."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+
+
+def _local_files(parts: Sequence[str], homes: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    for depth in range(1, len(parts) + 1) if parts[0] != "toolkit" else ():
+        for name in ("/".join(parts[:depth]) + ending for ending in (".py", "/__init__.py")):
+            if home := next((home for home in homes if (home / name).is_file()), None):
+                yield name, home / name

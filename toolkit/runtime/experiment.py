@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.console import log
 from toolkit.core.folder import RunFolder
 from toolkit.files import fingerprint
-from toolkit.runtime.code import bare, edited_files
+from toolkit.runtime.code import Code, edited_files, meaning_of
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.settings import Kind, Settings, plain
 
@@ -29,6 +29,7 @@ _DEPENDENTS = [
     ("schedule.name", "schedule.args"),
     ("checkpoint.best", "checkpoint.best_mode"),
 ]
+_DATA = {"data.train", "data.validation", "data.test"}
 _KEY_BY_KEY = (".args", ".overrides")  # Maps that take a flag for each key, in any order.
 
 
@@ -39,7 +40,8 @@ class Command:
     given: dict[str, Any]
     defaults: dict[str, Any]
     kinds: dict[str, Kind]
-    code: dict[str, str] | None = None
+    recipe: list[Path] = field(default_factory=list)
+    code: Code | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
     """What `auto`, or an unset value, comes to on this machine."""
 
@@ -74,6 +76,11 @@ class Command:
                 f"it began from {record.origin[0] or 'no checkpoint'}" + " (weights only)" * record.origin[1]
             )
         return list(found.values())
+
+    def changes(self, launch: LaunchRecord) -> list[str]:
+        """Those of the given settings that would change the experiment of a launch."""
+        names = [name for name in self.names("experiment") if name in self.given and not self._agrees(launch, name)]
+        return [f"{name} was {launch.settings.get(name)}, is {self[name]}" for name in names]
 
     def _agrees(self, launch: LaunchRecord, name: str) -> bool:
         """A default that has changed since makes no difference, so an upgrade restarts nothing."""
@@ -110,6 +117,12 @@ class Command:
         dropped |= {other for name, other in _DEPENDENTS if is_changed(name)}
         if is_changed("eval.metrics") and "checkpoint.best" not in launch.given:  # The recipe chose it among those.
             dropped.add("checkpoint.best")
+        if self["eval.only"]:  # It scores all rows of what it names, and needs no other data.
+            dropped.add("eval.max_rows")
+            if self.given.keys() & _DATA:
+                dropped |= _DATA
+            elif launch.settings.get("data.validation") is not None:
+                dropped.add("data.train")
         return dropped
 
 
@@ -138,6 +151,6 @@ def default_folder(command: Command, recipe: str) -> str:
         )
     names = [*command.names("experiment"), "checkpoint.resume", "checkpoint.weights_only", "eval.only"]
     asked = {name: json.dumps(command[name], sort_keys=name.endswith(_KEY_BY_KEY)) for name in names}
-    code = [bare(text) for _, text in sorted((command.code or {}).items())]
+    code = meaning_of(command.code)
     paths = (RUNS / f"{recipe}-{fingerprint(asked, code, attempt)[:8]}" for attempt in count())
     return str(next(path for path in paths if path not in others))

@@ -11,6 +11,7 @@ from toolkit.runtime.code import edited_files
 from toolkit.runtime.record import (
     LaunchRecord,
     Record,
+    absolute,
     as_stored,
     config_text,
     library_versions,
@@ -41,7 +42,8 @@ class History:
         """Add this launch, unless it only carries the last one on. Of one that trains nothing, only upkeep counts."""
         command, settings = self.stored.command, as_stored(flat(config))
         asked = {name: value for name, value in self.stored.asked.items() if value != settings.get(name)}
-        launch = LaunchRecord(step, settings, command.given, asked, command.code, library_versions())
+        place = absolute(self.stored.output_dir)
+        launch = LaunchRecord(step, settings, command.given, asked, command.code, place, library_versions())
         if self.record.launches:
             last = self.record.launches[-1]
             dropped = {*command.dropped(last), *command.names("launch")}
@@ -56,21 +58,17 @@ class History:
                 launch.code = last.code
                 is_new = bool(different & {*command.names("upkeep")})
             else:
-                is_new = (
-                    changed
-                    or bool(different - _PASSING)
-                    or (launch.code, launch.versions) != (last.code, last.versions)
-                )
+                moved_on = (launch.code, place, launch.versions) != (last.code, last.place, last.versions)
+                is_new = changed or moved_on or bool(different - _PASSING)
             if not is_new:
                 return
         self.record.launches.append(launch)
         self._is_new = True
 
-    def write(self, folder: RunFolder, config: Settings, decisions: dict[str, Any], trains: bool) -> None:
+    def write(self, folder: RunFolder, config: Settings, trains: bool) -> None:
         """A launch that trains nothing and brings nothing new leaves the folder as it is."""
         if self._is_new or (trains and not folder.has("record")):
-            write_record(folder, self.record, config)
+            write_record(folder, self.record, config, self.stored.command.recipe if trains else ())
         if self._is_new or trains:
-            folder.write("decisions", decisions)
             write_atomically(folder.config, config_text(config, self.record))
         self._is_new = False

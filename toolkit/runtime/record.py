@@ -2,17 +2,21 @@
 
 import json
 import platform
-from collections.abc import Mapping
+import tokenize
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from toolkit import migration
 from toolkit.core.folder import RunFolder
-from toolkit.files import write_atomically
+from toolkit.files import Access, make_folder, write_atomically
+from toolkit.runtime.code import Code
 from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings, parse_yaml
+from toolkit.urls import without_secrets
 
 _PACKAGES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "tokenizers", "datasets", "peft", "numpy")
 
@@ -29,10 +33,15 @@ class LaunchRecord:
     """Those that this command or an earlier one named."""
     asked: dict[str, Any] | None = None
     """What the others were before the recipe or the Trainer changed them. None where that is not known."""
-    code: dict[str, str] | None = None
+    code: Code | None = None
+    place: str | None = None
+    """The absolute path of the run's folder."""
     versions: dict[str, str] = field(default_factory=dict)
     changed: bool = False
     """Whether it trained otherwise than the launch before."""
+
+    def was_in(self, output_dir: str | None) -> bool:
+        return bool(output_dir) and absolute(output_dir) == (self.place or absolute(self.settings["output_dir"]))
 
     def value(self, name: str) -> Any:
         """What a resume inherits. A recipe that scales a value will scale it again, so it gets the unscaled one."""
@@ -54,6 +63,10 @@ class Record:
         """The checkpoint that the run branched from, if any, and whether it took only the weights."""
         first = self.launches[0].settings
         return first["checkpoint.resume"], first["checkpoint.weights_only"]
+
+
+def absolute(folder: str | None) -> str:
+    return str(Path(folder or "").expanduser().resolve())
 
 
 def library_versions() -> dict[str, str]:
@@ -84,22 +97,22 @@ def read_record(folder: RunFolder) -> Record | None:
     return None
 
 
-def write_record(folder: RunFolder, record: Record, config: Settings) -> None:
-    """Store the record, and for people the settings, versions and code of its last launch."""
+def write_record(folder: RunFolder, record: Record, config: Settings, recipe: Sequence[Path]) -> None:
+    """Store the record, and for people the settings, versions and recipe of its last launch."""
     launch, number = record.launches[-1], len(record.launches)
     folder.write("record", asdict(record))
     place = folder.path / "launches" / f"{number:03d}-after-step-{launch.step}"
-    place.mkdir(parents=True, exist_ok=True)
+    make_folder(place, Access.to_all(map(Access.of, recipe)))
     write_atomically(place / "config.yaml", config_text(config))
     write_atomically(place / "versions.yaml", yaml.safe_dump(launch.versions, sort_keys=False))
-    for name, text in (launch.code or {}).items():
-        (place / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(place / name, text)
+    for path in recipe:
+        with tokenize.open(path) as file:
+            write_atomically(place / path.name, without_secrets(file.read()))
 
 
 def config_text(config: Settings, record: Record | None = None) -> str:
     lines = [f"{CONFIG_HEADER} {CONFIG_FORMAT}"]
     if steps := [str(launch.step) for launch in (record.launches if record else ()) if launch.changed]:
         lines.append(f"{CHANGED_MARK} (after step {', '.join(steps)}), so this file alone does not repeat it.")
-        lines.append("# launches/ has the settings and the code of each launch.")
+        lines.append("# launches/ has the settings and the recipe of each launch.")
     return "\n".join([*lines, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)])

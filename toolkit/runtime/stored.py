@@ -12,6 +12,7 @@ from toolkit import migration
 from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.store import MANIFEST, damage
+from toolkit.console import log
 from toolkit.core.agreement import refuse_other_settings
 from toolkit.core.config import TrainConfig
 from toolkit.core.folder import RunFolder
@@ -88,6 +89,10 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
         stored.decisions, stored.has_weights = source["decisions"], True
     if record:
         stored.inherited = command.inherited(record.launches[-1])
+        if stored.inherited.get("checkpoint.upload") and not record.launches[-1].was_in(output_dir):
+            # A copy would prune the checkpoints that the original has uploaded.
+            log.info("This run was copied or moved, so it uploads only where --checkpoint.upload is given again.")
+            del stored.inherited["checkpoint.upload"]
     elif source and not command["checkpoint.weights_only"]:
         stored.inherited = command.inherited(Record.from_dict(source["record"]).launches[-1])
         stored.inherited.pop("checkpoint.upload", None)
@@ -105,32 +110,42 @@ def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record |
     state, record = next(filter(None, states), None), read_record(folder)
     if state and not (record and folder.has("record")):
         record = Record.from_dict(state["record"])
+    if record and "checkpoint.upload" not in command.given and record.launches[-1].was_in(stored.output_dir):
+        known = record.launches[-1].settings["checkpoint.upload"]
+        upload = known if known and not lacks_secret(known) else upload
     if upload and (far := _uploaded_state(Remote(upload, folder.store))):
         theirs = Record.from_dict(far["record"])
-        _refuse_other_upload(stored, record if state else None, theirs)
+        _refuse_other_upload(stored, upload, record if state else None, theirs)
         if not state or far["step"] > state["step"]:
             state, record = far, theirs
     if state:
         stored.decisions, stored.has_weights = state["decisions"], True
     elif record and folder.model.exists():
-        stored.decisions, stored.has_weights = (
-            folder.read("decisions") or migration.export_decisions(folder.model),
-            True,
+        stored.decisions = folder.read("decisions") or migration.export_decisions(
+            record.launches[-1].settings, folder.model
         )
+        stored.has_weights = True
     return record
 
 
-def _refuse_other_upload(stored: Stored, ours: Record | None, theirs: Record) -> None:
+def _refuse_other_upload(stored: Stored, upload: str, ours: Record | None, theirs: Record) -> None:
     """This run would download, continue and prune the one that is there."""
-    home = theirs.launches[-1].settings["output_dir"]
-    if ours:
-        found = [] if ours.id == theirs.id else ["it was started apart from this one"]
+    last = theirs.launches[-1]
+    if ours and ours.id != theirs.id:
+        found = ["it was started apart from this one"]
+    elif ours:
+        unknown = [each for each in theirs.launches if each not in ours.launches and not each.was_in(stored.output_dir)]
+        found = ["it is a copy of this one that has changed since"] if any(each.changed for each in unknown) else []
+    elif last.was_in(stored.output_dir):
+        found = []
+    elif last.settings["output_dir"] == stored.command["output_dir"]:
+        found = stored.command.changes(last)
     else:
-        found = [] if home == stored.output_dir else stored.command.differences(theirs)
+        found = stored.command.differences(theirs)
     if found:
         raise UsageError(
-            f"{stored.command['checkpoint.upload']} holds another run, that of {home} ({'; '.join(found)}). Nothing "
-            "was changed. Give that --output_dir to carry it on, or another --checkpoint.upload."
+            f"{upload} holds another run, that of {last.place or last.settings['output_dir']} ({'; '.join(found)}). "
+            "Nothing was changed. Give that --output_dir to carry it on, or another --checkpoint.upload."
         )
 
 
