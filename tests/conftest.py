@@ -2,6 +2,7 @@ import logging
 import os
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    modules = tempfile.TemporaryDirectory()  # A process can import `evaluate` scripts from only one such folder.
+    config.add_cleanup(modules.cleanup)
+    os.environ["HF_MODULES_CACHE"] = modules.name
     if not config.getoption("--gpu"):  # Most tests compare exactly with a reference on the CPU.
         os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
 

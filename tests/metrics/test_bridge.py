@@ -26,11 +26,9 @@ class Own(evaluate.Metric):
 
 
 @pytest.fixture
-def script(tmp_path, tmp_path_factory, monkeypatch):
+def script(tmp_path, monkeypatch):
     """Writes a metric that returns the given expression."""
     monkeypatch.setattr(evaluate.config, "HF_METRICS_CACHE", tmp_path / "cache")
-    modules = evaluate.loading.init_dynamic_modules(hf_modules_cache=tmp_path_factory.getbasetemp() / "modules")
-    monkeypatch.setattr(evaluate.loading, "init_dynamic_modules", lambda: modules)
 
     def write(result, name="own"):
         path = tmp_path / f"{name}.py"

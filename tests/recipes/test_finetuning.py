@@ -121,8 +121,7 @@ class Shorter(evaluate.Metric):
 """
 
 
-def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path):
     model = save_model("base", "t5", "Seq2SeqLM")
     write_lines("pairs.jsonl", [{"translation": {"de": word.upper(), "en": f"{word} was here"}} for word in WORDS])
     Path("shorter.py").write_text(SCRIPT)

@@ -32,7 +32,7 @@ from toolkit.files import Access, fingerprint
 from toolkit.runtime.stored import decision
 from toolkit.settings import derive
 
-MOSTLY = 0.5
+MOSTLY = 0.5  # Of a default holdout's sentences, the share in training beyond which it is refused.
 TEXT_ROW = 512  # Tokens in a row, for a config whose default length is meant for examples.
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.console import log
 from toolkit.data.cache import META, cached, content_key
 from toolkit.data.documents import Document, Vocabulary, blocks_of, documents
 from toolkit.data.holdout import Holdouts
@@ -94,6 +95,8 @@ class Survey:
 
     def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, Any]:
         omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
+        if sum(shard.size for shard in self.source.shards) > 2**27:
+            log.info("Reading %s once before it is tokenized, to tell its documents apart.", self.source.label)
         with (draft / "documents.bin").open("wb") as file:
             for value, _ in source_documents(self.source, vocabulary, omitted):
                 digest = hashlib.blake2b(digest_size=8)
