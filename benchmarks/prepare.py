@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import random
 import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Iterator
 from pathlib import Path
 
 from measure import run
@@ -13,9 +15,17 @@ from measure import run
 DOCUMENT = 4000  # Characters in each JSON line.
 
 
-def documents(text: Path) -> list[str]:
-    content = text.read_text(encoding="utf-8")
-    return [content[at : at + DOCUMENT] for at in range(0, len(content), DOCUMENT)]
+def shuffles(text: Path, repeats: int) -> Iterator[str]:
+    """The words in a new order each time. Plain copies would be found, and a holdout of them refused."""
+    words, rng = text.read_text(encoding="utf-8").split(" "), random.Random(0)
+    for _ in range(repeats):
+        rng.shuffle(words)
+        yield " ".join(words)
+
+
+def documents(text: Path, repeats: int) -> Iterator[str]:
+    for content in shuffles(text, repeats):
+        yield from (content[at : at + DOCUMENT] for at in range(0, len(content), DOCUMENT))
 
 
 def timed(role: str, path: Path, tokenizer_name: str, text: Path) -> float:
@@ -24,7 +34,7 @@ def timed(role: str, path: Path, tokenizer_name: str, text: Path) -> float:
     from toolkit.models import ModelConfig, load_tokenizer
 
     tokenizer, repeats = load_tokenizer(ModelConfig(tokenizer=tokenizer_name)), int(path.stem)
-    texts = documents(text) * repeats if role == "tokenizer" else []
+    texts = list(documents(text, repeats)) if role == "tokenizer" else []
     with tempfile.TemporaryDirectory() as cache:
         began = time.perf_counter()
         for at in range(0, len(texts), 1000):  # Text that is already in memory, and ids that are thrown away.
@@ -46,7 +56,7 @@ def seeking() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="A text file, which is repeated up to each size.")
+    parser.add_argument("text", type=Path, help="A text file, whose words are shuffled and repeated up to each size.")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--role", nargs=2, help=argparse.SUPPRESS)
@@ -59,13 +69,15 @@ def main() -> None:
         done = run([__file__, *sys.argv[1:], "--role", role, path])
         return float(done.output.split()[-1]), done.peak_gb
 
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in documents(args.text))
     for megabytes in args.megabytes:
-        for suffix, unit in (("jsonl", lines), ("txt", args.text.read_text(encoding="utf-8"))):
+        for suffix in ("jsonl", "txt"):
             with tempfile.TemporaryDirectory() as folder:
                 repeats = round(megabytes * 1e6 / args.text.stat().st_size)
                 with (path := Path(folder, f"{repeats}.{suffix}")).open("w", encoding="utf-8") as file:
-                    file.writelines(unit for _ in range(repeats))
+                    if suffix == "txt":
+                        file.writelines(shuffles(args.text, repeats))
+                    else:
+                        file.writelines(json.dumps({"text": text}) + "\n" for text in documents(args.text, repeats))
                 peer = measure("tokenizer", Path(str(min(repeats, round(5e7 / args.text.stat().st_size)))))[0]
                 speed, peak = measure("toolkit", path)
             print(

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import transformers
 
-from toolkit.console import log
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import as_text, is_unicode, text_schema
 from toolkit.data.example_rows import Stored
@@ -96,6 +95,7 @@ class Chat(Form):
             plain = config.chat_template.lower() == "plain"
             tokenizer.chat_template = self._bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
         self.config, self.limit, self.train_on = config, length_limit(tokenizer, config, "seq_len"), config.train_on
+        self._inputs = self._targets = np.empty(0, np.int64)
         super().__init__(tokenizer, tokenizer.chat_template, self.limit, self.train_on)
 
     @cached_property
@@ -109,11 +109,10 @@ class Chat(Form):
         stops = [*known, *self.tokenizer.convert_tokens_to_ids(self.template.enders)]
         generation.eos_token_id = list(dict.fromkeys(stop for stop in stops if stop is not None))
         generation._from_model_config = False
-        if hasattr(model, "lora") and model.lora[0].export == "adapter" and set(generation.eos_token_id) - set(known):
-            log.warning(
-                "The base model does not stop at the end of a turn, and an adapter cannot change that. Pass "
-                "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
-            )
+        if hasattr(model, "lora"):
+            from toolkit.models.lora import adapt_tokens  # That package imports this one.
+
+            adapt_tokens(model, self._inputs, self._targets, set(generation.eos_token_id) - set(known))
 
     def schema(self, config: SourceConfig) -> Schema:
         return chat_schema(config)
@@ -168,6 +167,9 @@ class Chat(Form):
         return [message["content"] + str(message.get("tool_calls", "")) for message in messages]
 
     def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+        for stored in train:
+            inputs, targets = stored.distinct_ids()
+            self._inputs, self._targets = np.union1d(self._inputs, inputs), np.union1d(self._targets, targets)
         if not asked(self.config, "seq_len"):
             derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)) - 1)
 

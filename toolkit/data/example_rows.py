@@ -15,6 +15,7 @@ from toolkit.data.sources import Source
 from toolkit.files import Access, fingerprint
 
 FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8"}
+_BLOCK = 2**22
 
 
 class Stored:
@@ -54,6 +55,15 @@ class Stored:
     def marked(self) -> np.ndarray:
         """How many of each example's tokens have a mark."""
         return np.add.reduceat(self._arrays["marks"] > 0, self._arrays["ends"][:-1, 0], dtype=np.int64)
+
+    def distinct_ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that occur, and those that occur with a mark."""
+        ids, marks = self._arrays["ids"], self._arrays["marks"]
+        seen = np.zeros((2, int(ids.max()) + 1), bool)
+        for at in range(0, len(ids), _BLOCK):
+            block = ids[at : at + _BLOCK]
+            seen[0, block] = seen[1, block[marks[at : at + _BLOCK] > 0]] = True
+        return np.flatnonzero(seen[0]), np.flatnonzero(seen[1])
 
     @property
     def keys(self) -> np.ndarray:

@@ -136,9 +136,8 @@ class Labelled(Form):
 def _from_data(sets: Sequence[Stored], found: dict[Stored, Counter[str]]) -> list[str]:
     """A data set's own class names, or else the labels that occur: numbers by value, names by the alphabet."""
     for source in (stored.source for stored in sets if stored.source):
-        features = getattr(getattr(source.shards[0], "dataset", None), "features", None) or {}
-        if names := getattr(features.get(source.config.label_column or "label"), "names", None):
-            return list(names)
+        if names := source.shards[0].class_names(source.config.label_column or "label"):
+            return names
     spellings = sum((found[stored] for stored in sets), Counter[str]())
     usual = {_key(label): label for label, _ in reversed(spellings.most_common())}
     if len(usual) < 2 or (len(usual) > 20 and len(usual) > spellings.total() / 2):

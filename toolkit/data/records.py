@@ -68,6 +68,8 @@ class Omissions:
     skip_broken: bool = False
     counts: Counter[str] = field(default_factory=Counter)
     first_broken: str = ""
+    unread: set[str] = field(default_factory=set)
+    """The names of the columns that the schema has no use for."""
 
     def broken(self, where: str, problem: str) -> None:
         if not self.skip_broken:

@@ -64,6 +64,10 @@ class Shard:
         """A cheap stand-in for the digest, for streams."""
         raise NotImplementedError
 
+    def class_names(self, column: str) -> list[str]:
+        """The classes of a column in order, where the shard holds their names. Its records then give those names."""
+        return []
+
     def position(self) -> int:
         """How much of `size` has been read."""
         return 0
@@ -197,6 +201,9 @@ class DatasetShard(Shard):
             for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
                 content.update(batch.serialize())
         return fingerprint(repr(self.dataset.features), content.hexdigest())
+
+    def class_names(self, column: str) -> list[str]:
+        return list(getattr((self.dataset.features or {}).get(column), "names", ()))
 
     def glance(self) -> Any:
         return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
 
 from toolkit import migration
+from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.folder import RunFolder
 from toolkit.errors import UsageError, import_extra
@@ -69,6 +71,15 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     model.meaning |= {"LoRA base": model.identity["first weights"], "LoRA alpha": adapters.lora_alpha}
     model.meaning["LoRA base's config"] = model.identity["architecture"]
     model.meaning["LoRA base's weights"] = model.identity.get("all first weights")
+
+
+def adapt_tokens(model: Any, inputs: np.ndarray, targets: np.ndarray, new_stops: set[int]) -> None:
+    """`inputs` and `targets` are the ids that occur in the training rows, and `new_stops` end a turn."""
+    if model.lora[0].export == "adapter" and new_stops:
+        log.warning(
+            "The base model does not stop at the end of a turn, and an adapter cannot change that. Pass "
+            "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
+        )
 
 
 def describe(model: Any, folder: Path) -> None:

@@ -1,6 +1,5 @@
-"""Read what format 1 stored, into today's form. No other module knows which release made a run."""
+"""The settings and decisions of a format 1 run."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -8,14 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.files import fingerprint
+from toolkit.migration.examples import ANY_SOURCE
 from toolkit.settings import plain
-
-ANY_SOURCE = "*"
-BY_PLACE = {"places": {ANY_SOURCE: None}}  # The holdouts that divide every source as format 1 did.
-STREAM_START = 2_000_000  # The tokens that a stream's holdout was a fraction of.
-
-
-# Runs
 
 
 def run_state(state: dict[str, Any], version: int) -> dict[str, Any]:
@@ -96,83 +89,3 @@ def _left_unset(settings: Mapping[str, Any]) -> dict[str, Any]:
         left["optim.lr"] = rates[1] if settings["model.name"] else rates[0]
         left |= {"max_steps": 300} if settings.get("data.train") is None else {}
     return left
-
-
-def export_note(note: Any, model: Path) -> dict[str, Any]:
-    """The note of a run's export. Format 1 did not list its files, so they are told by their names."""
-    if isinstance(note, dict):
-        return note
-    weights = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    ours = rf"{weights}|\w*config\.json|tokenizer\.json|chat_template\.jinja"
-    files = [path.name for path in model.glob("*") if re.fullmatch(ours, path.name)]
-    step, last, lora = note or (None, None, None)
-    return {"step": step, "last step": last, "lora": lora and json.loads(lora), "files": files}
-
-
-def sampled_weights(model: Any, loaded_as: Any = None) -> str:
-    """How format 1 knows pretrained weights: by 64 values of each matrix below the head."""
-    digest = hashlib.sha256()
-    for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
-        if parameter.ndim > 1 and "pooler" not in name:
-            sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
-            digest.update(sample.to(loaded_as).bfloat16().float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]
-
-
-# What format 1 held out of a source
-
-
-def held_size(total: int, fraction: float | None, of_tokens: bool) -> int:
-    least, most = (2, 1_000_000) if of_tokens else (1, 2000)
-    return max(least, round(total * fraction) if fraction else min(round(total * 0.05), most))
-
-
-def read_every_file(holdout: Mapping[str, Any] | None) -> bool:
-    """Whether these are the holdouts of a format 1 run, which trained on a folder's test files too."""
-    return "unconfirmed" in (holdout or {})
-
-
-def misread(notices: Mapping[str, int]) -> bool:
-    """Whether a source has examples that format 1 gave other tokens: it took spelt tokens, and ended cut targets."""
-    return any("stays text" in notice or "a target that is cut" in notice for notice in notices)
-
-
-def training_tokens(starts: Any, total: int, fraction: float | None) -> int:
-    """Where the held-out end of a corpus began: at the nearest document's start, if one was near."""
-    held = held_size(total, fraction, of_tokens=True)
-    cut = total - held
-    return _nearest(starts, cut, max(2, cut - held // 2), cut + held // 2)
-
-
-def stream_head(starts: Any, total: int, fraction: float | None) -> tuple[int, int]:
-    """The size that was asked of a stream's held-out start, and where it ended."""
-    size = held_size(total, fraction, of_tokens=True)
-    return size, _nearest(starts, size, max(2, size // 2), size * 3 // 2)
-
-
-def _nearest(starts: Any, wanted: int, low: int, high: int) -> int:
-    near = starts[starts.searchsorted(low) : starts.searchsorted(high, "right")]
-    return int(near[abs(near - wanted).argmin()]) if len(near) else wanted
-
-
-# Teacher caches
-
-
-def sampled_files(folder: Path) -> str:
-    """How format 1 knows a teacher's folder: by 256 samples of each file of weights."""
-    samples = []
-    for path in sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")):
-        size, pieces = path.stat().st_size, []
-        with path.open("rb") as file:
-            for offset in range(0, size, max(1, size // 256)):
-                file.seek(offset)
-                pieces.append(file.read(64).hex())
-        samples.append(pieces)
-    return fingerprint(samples)
-
-
-def training_rows_digest(identity: Mapping[str, Any]) -> str:
-    """The name that a teacher cache of format 1 has for a set of training rows."""
-    unit = "tokens" if "seq_len" in identity else "examples"
-    sources = [f"{source['size']:,} {unit}, {source['digest']}" for source in identity["sources"]]
-    return fingerprint({**{key: identity[key] for key in identity.keys() & {"seq_len"}}, "sources": sources})

@@ -1,0 +1,27 @@
+"""How a teacher cache of format 1 knew its teacher and its rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from toolkit.files import fingerprint
+
+
+def sampled_files(folder: Path) -> str:
+    """How format 1 knows a teacher's folder: by 256 samples of each file of weights."""
+    samples = []
+    for path in sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")):
+        size, pieces = path.stat().st_size, []
+        with path.open("rb") as file:
+            for offset in range(0, size, max(1, size // 256)):
+                file.seek(offset)
+                pieces.append(file.read(64).hex())
+        samples.append(pieces)
+    return fingerprint(samples)
+
+
+def training_rows_digest(identity: Mapping[str, Any]) -> str:
+    """The name that a teacher cache of format 1 has for a set of training rows."""
+    unit = "tokens" if "seq_len" in identity else "examples"
+    sources = [f"{source['size']:,} {unit}, {source['digest']}" for source in identity["sources"]]
+    return fingerprint({**{key: identity[key] for key in identity.keys() & {"seq_len"}}, "sources": sources})

@@ -1,0 +1,28 @@
+"""How format 1 knew weights and exports."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+
+def export_note(note: Any, model: Path) -> dict[str, Any]:
+    """The note of a run's export. Format 1 did not list its files, so they are told by their names."""
+    if isinstance(note, dict):
+        return note
+    weights = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    ours = rf"{weights}|\w*config\.json|tokenizer\.json|chat_template\.jinja"
+    files = [path.name for path in model.glob("*") if re.fullmatch(ours, path.name)]
+    step, last, lora = note or (None, None, None)
+    return {"step": step, "last step": last, "lora": lora and json.loads(lora), "files": files}
+
+
+def sampled_weights(model: Any, loaded_as: Any = None) -> str:
+    """How format 1 knows pretrained weights: by 64 values of each matrix below the head."""
+    digest = hashlib.sha256()
+    for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
+        if parameter.ndim > 1 and "pooler" not in name:
+            sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
+            digest.update(sample.to(loaded_as).bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
