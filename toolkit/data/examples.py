@@ -14,7 +14,7 @@ from toolkit.console import log, plural, progress_bar
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
 from toolkit.data.example_rows import FILES, ExampleRows, Stored
-from toolkit.data.forms import Broken, Dropped, Example, Form
+from toolkit.data.forms import FEATURE, Broken, Dropped, Example, Form
 from toolkit.data.held_examples import NO_ROWS, held_examples
 from toolkit.data.holdout import NO_KEYS, Holdouts, key_of
 from toolkit.data.mixture import Mixture
@@ -95,7 +95,8 @@ class Examples:
         if stored.meta["skipped"]:
             log.warning("%s: skipped %s.", source.label, stored.meta["skipped"])
         for notice, number in stored.meta["notices"].items():
-            log.warning("%s: %s of %s %s.", source.label, f"{number:,}", plural(stored.records, "example"), notice)
+            if not notice.startswith(FEATURE):
+                log.warning("%s: %s of %s %s.", source.label, f"{number:,}", plural(stored.records, "example"), notice)
         return stored
 
     def _build(self, source: Source, form: Form, draft: Path) -> dict[str, Any]:

@@ -46,6 +46,14 @@ class Dropped(Exception):
     """A record with nothing to learn from. The message is the heading that it is counted under."""
 
 
+FEATURE = "uses "
+
+
+def used(notices: Counter[str], feature: str) -> None:
+    """Note that a record relies on a feature of its format. That is stored with the examples, and never printed."""
+    notices[FEATURE + feature] = 1
+
+
 class Form:
     """How one recipe turns records into examples, and examples into batches."""
 
@@ -76,6 +84,10 @@ class Form:
         """Called once all the data is encoded."""
 
     def row(self, example: Example) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def blank_row(self) -> dict[str, Any]:
+        """A row with no target. It keeps the place of a record that a stored run counts on, and that is left out."""
         raise NotImplementedError
 
     def collate(self, rows: list[dict[str, Any]]) -> Any:
