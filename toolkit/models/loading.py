@@ -13,16 +13,18 @@ import transformers
 from accelerate import init_empty_weights
 
 from toolkit import migration
-from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
 from toolkit.core.parallel.layout import splits_weights
 from toolkit.core.parallel.precision import DTYPES, resolve_precision
 from toolkit.core.parallel.world import join
+from toolkit.data.config import DataConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.files import fingerprint
 from toolkit.models import pretrained
-from toolkit.runtime.stored import current
+from toolkit.models.vocabulary import fit_embeddings
+from toolkit.models.vocabulary import grow_embeddings as grow_embeddings
+from toolkit.runtime.stored import current, decision
 from toolkit.settings import SettingError, Settings, setting
 
 
@@ -100,7 +102,7 @@ def load_model(
             model, new = pretrained.load_weights(auto_class, config.name, architecture, build)
         else:
             model = build_model(auto_class, architecture, empty, **build)
-    _check_fit(model, tokenizer, seq_len)
+    _check_length(model, seq_len)
 
     model.origin = config.name if config.pretrained else f"{config.name or 'small Llama'}, from scratch"
     model.identity = {"architecture": source, "overrides": config.overrides, "first weights": "random"}
@@ -117,10 +119,23 @@ def load_model(
         model.identity["all first weights"] = pretrained.weights_digest(model, without=new)
         if trained and has_head and "id2label" in (fields or {}):
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
+    model.added_tokens = fit_embeddings(
+        model,
+        tokenizer,
+        reads_special_tokens=_reads_special_tokens(run),
+        keeps_size="vocab_size" in config.overrides or bool(decision("model")),
+    )
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
         model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
     model.attention_is_chosen = config.attention is not None
     return model
+
+
+def _reads_special_tokens(run: TrainConfig) -> bool:
+    data = getattr(run, "data", None)
+    if not isinstance(data, DataConfig):
+        return False
+    return any(own.special_tokens for role in ("train", "validation", "test") for own in data.sources(role).values())
 
 
 def build_model(auto_class: Any, architecture: Any, empty: bool, **options: Any) -> Any:
@@ -195,28 +210,9 @@ def positions(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def spare_ids(tokenizer: Any, *also_used: str | None) -> set[int]:
-    """Those of the special tokens that no row will hold."""
-    in_use = "".join(map(str, [tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token, *also_used]))
-    return {
-        index
-        for index, token in tokenizer.added_tokens_decoder.items()
-        if token.special and token.content not in in_use
-    }
-
-
-def _check_fit(model: Any, tokenizer: Any, seq_len: int | None) -> None:
-    rows, needed = model.get_input_embeddings().weight.shape[0], max(tokenizer.get_vocab().values()) + 1
-    # Some models' own tokenizers end in a special token that has no embedding, and that no text produces.
-    if not spare_ids(tokenizer, tokenizer.pad_token).issuperset(range(rows, needed)):
-        raise UsageError(
-            f"The tokenizer has {needed:,} tokens, and the model's embedding only {rows:,}. Use the model's own "
-            f"--model.tokenizer, or train from scratch with --model.overrides.vocab_size {needed}."
-        )
+def _check_length(model: Any, seq_len: int | None) -> None:
     if seq_len and (limit := positions(model)) and 0 < limit < seq_len:
         raise UsageError(
             f"--data.seq_len {seq_len} is beyond the model's {limit} positions. Lower it, or raise "
             "--model.overrides.max_position_embeddings where the architecture allows."
         )
-    if rows > 2 * needed + 128:
-        log.warning("The tokenizer uses only %s of the model's %s embeddings.", f"{needed:,}", f"{rows:,}")

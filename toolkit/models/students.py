@@ -14,7 +14,8 @@ from toolkit import migration
 from toolkit.core.config import TrainConfig
 from toolkit.errors import UsageError
 from toolkit.files import file_digest, fingerprint, user_cache
-from toolkit.models.loading import ModelConfig, build_model, load_model, loading, spare_ids
+from toolkit.models.loading import ModelConfig, build_model, load_model, loading
+from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
 
 
@@ -98,13 +99,19 @@ def load_student(
         if isinstance(value, list | tuple) and len(value) == total and "layer" in name:
             setattr(text, name, [value[index] for index in kept])
     text.num_hidden_layers = len(kept)
-    stacks = [
-        name for name, module in whole.named_modules() if isinstance(module, nn.ModuleList) and len(module) == total
-    ]
     cut = build_model(transformers.AutoModelForCausalLM, architecture, True, attn_implementation=model.attention)
+    lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
+    stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.
+        name
+        for name, module in cut.named_modules()
+        if isinstance(module, nn.ModuleList) and lengths.get(name) == total and len(module) == len(kept) < total
+    ]
 
     def source(name: str) -> str:
-        return re.sub(rf"^{re.escape(stacks[0])}\.(\d+)\.", lambda match: f"{stacks[0]}.{kept[int(match[1])]}.", name)
+        for stack in stacks:
+            if match := re.match(rf"{re.escape(stack)}\.(\d+)\.", name):
+                return f"{stack}.{kept[int(match[1])]}.{name[match.end() :]}"
+        return name
 
     weights = whole.state_dict(keep_vars=True)
     try:
@@ -114,7 +121,7 @@ def load_student(
             f"--student.layers cannot cut {type(whole).__name__}, whose layers differ by position. Use --model.name."
         ) from None
     cut.generation_config, cut.attention_is_chosen = whole.generation_config, whole.attention_is_chosen
-    cut.meaning = whole.meaning
+    cut.meaning, cut.added_tokens = whole.meaning, whole.added_tokens
     cut.origin, cut.identity = (
         f"layers {', '.join(map(str, kept))} of {teacher.name}",
         {**whole.identity, "layers": kept},

@@ -1,0 +1,78 @@
+"""Added tokens grow the embedding."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
+from tests.support import records
+from toolkit import UsageError
+from toolkit.models import ModelConfig, load_model, load_tokenizer
+from toolkit.models.loading import build_model, grow_embeddings
+
+BART = {"decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "decoder_attention_heads": 4}
+MODELS = [
+    ("llama", "CausalLM", {"tie_word_embeddings": True}),
+    ("llama", "CausalLM", {"tie_word_embeddings": False}),
+    ("phi", "CausalLM", {"intermediate_size": 8}),
+    ("bert", "CausalLM", {"is_decoder": True}),
+    ("t5", "Seq2SeqLM", {}),
+    ("bart", "Seq2SeqLM", BART),
+]
+
+
+@pytest.mark.parametrize(("kind", "auto", "fields"), MODELS)
+def test_old_logits_stay_and_new_ones_are_their_mean(tmp_path, kind, auto, fields):
+    model = save_model(tmp_path / "base", kind, auto, noise=0.1, **fields).eval()
+    auto_class, ids = getattr(transformers, f"AutoModelFor{auto}"), torch.tensor([[5, 6, 7]])
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if auto == "Seq2SeqLM" else {})}
+    before, count = model(**inputs).logits, len(list(model.parameters()))
+    empty, rounded = build_model(auto_class, copy.deepcopy(model.config), True), copy.deepcopy(model).bfloat16()
+    for each in (model, empty, rounded):
+        grow_embeddings(each, 262)
+    assert len(list(model.parameters())) == count
+    assert [each.shape for each in empty.parameters()] == [each.shape for each in model.parameters()]
+    assert torch.equal(rounded.get_output_embeddings().weight[259:].float(), model.get_output_embeddings().weight[259:])
+    model.save_pretrained(tmp_path / "grown")
+    after = auto_class.from_pretrained(tmp_path / "grown")(**inputs).logits
+    torch.testing.assert_close(after[..., :259], before)
+    torch.testing.assert_close(after[..., 259:], before.mean(-1, keepdim=True).expand(-1, -1, 3), atol=2e-3, rtol=0)
+
+
+def loaded(**settings):
+    config = ModelConfig("base", **settings)
+    return load_model(config, load_tokenizer(config))
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_added_tokens_get_rows_and_the_base_stays_the_same(recipe, said, special):
+    save_model("base")
+    plain, larger = loaded(), tokenizer()
+    larger.add_tokens(["<gate>", "<wall>"], special_tokens=special), larger.save_pretrained("base")
+    grown = loaded()
+    assert (plain.added_tokens, grown.added_tokens) == ([], [259, 260]) and grown.identity == plain.identity
+    assert "grows from 259 to 261 rows, for 2 added tokens: '<gate>', '<wall>'" in said()
+
+
+def test_an_embedding_of_a_given_size_does_not_grow(recipe):
+    save_model("base")
+    larger = tokenizer()
+    larger.add_tokens(["<gate>"]), larger.save_pretrained("base")
+    with pytest.raises(UsageError, match="embedding only 259"):
+        loaded(from_scratch=True, overrides={"vocab_size": 259})
+
+
+def test_a_mask_token_gets_a_row_only_where_the_data_may_hold_it(recipe):
+    save_model("base")
+    larger = tokenizer()
+    larger.add_special_tokens({"mask_token": "<mask>"}), larger.save_pretrained("base")
+    assert loaded().added_tokens == []
+    write_lines("rows.jsonl", [{"prompt": "a", "completion": "<mask>"}])
+    flags = f"--model.name base --data.train rows.jsonl --data.validation rows.jsonl --data.special_tokens {QUICK}"
+    for _ in range(2):
+        run = "--max_steps 30 --stop_after 15 --optim.lr 0.02 --eval.each_epoch false --output_dir run"
+        assert recipe(f"{flags} {run}", "finetune") == 0
+    assert records("run")[-1]["eval/validation/accuracy"] == 1
+    assert transformers.AutoModelForCausalLM.from_pretrained("run/model").lm_head.weight.shape[0] == 260
