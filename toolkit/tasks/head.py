@@ -26,6 +26,8 @@ class Logits:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+    shift: tuple[Tensor, Tensor] | None = None
+    """Some classes, and for each position what is added to them along with the bias."""
 
     @property
     def width(self) -> int:
@@ -42,7 +44,8 @@ class Logits:
         """Detached, and in that type."""
         dtype = self.dtype
         weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
-        return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap)
+        shift = self.shift and (self.shift[0], self.shift[1].detach().to(dtype))
+        return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap, shift)
 
     def project(self, rows: slice, out: Tensor) -> Tensor:
         states = self.states[rows]
@@ -50,8 +53,10 @@ class Logits:
         if self.weight is None:
             return out.copy_(states)
         if self.bias is None:
-            return torch.mm(states, self.weight.T, out=out)
-        return torch.addmm(self.bias, states, self.weight.T, out=out)
+            torch.mm(states, self.weight.T, out=out)
+        else:
+            torch.addmm(self.bias, states, self.weight.T, out=out)
+        return out.index_add_(1, self.shift[0], self.shift[1][rows]) if self.shift else out
 
     def finish(self, projected: Tensor) -> Tensor:
         """The logits in fp32 or better. They may share memory with `projected`."""
@@ -106,8 +111,8 @@ def top_class(logits: Tensor) -> Tensor:
 
 
 def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) -> Tensor:
-    """The objective summed over all positions, differentiable with respect to the states, weight and bias."""
-    inputs = (logits.states, logits.weight, logits.bias)
+    """The objective summed over all positions, differentiable with respect to the states, weight, bias and shift."""
+    inputs = (logits.states, logits.weight, logits.bias, logits.shift[1] if logits.shift else None)
     wanted = tuple(torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs)
     return _Chunked.apply(*inputs, partial(_sweep, logits.cast(), objective, compiled), logits.dtype, wanted)
 
@@ -120,9 +125,11 @@ class _Chunked(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, states: Any, weight: Any, bias: Any, sweep: Any, dtype: torch.dtype, wanted: Any) -> Tensor:
+    def forward(
+        ctx: Any, states: Any, weight: Any, bias: Any, shift: Any, sweep: Any, dtype: torch.dtype, wanted: Any
+    ) -> Tensor:
         later = dtype == torch.float16
-        total, ctx.gradients = sweep((False,) * 3 if later else wanted)
+        total, ctx.gradients = sweep((False,) * len(wanted) if later else wanted)
         ctx.again = partial(sweep, wanted) if later else None
         return total
 
@@ -147,6 +154,7 @@ def _sweep(
     d_states = torch.empty_like(states, dtype=exact) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] and weight is not None else None
     d_bias = states.new_zeros(width, dtype=exact) if wanted[2] else None
+    d_shift = torch.empty_like(logits.shift[1], dtype=exact) if wanted[3] and logits.shift else None
 
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), size):
@@ -162,7 +170,9 @@ def _sweep(
                 _accumulate(d_weight, chunk, states[rows])
             if d_bias is not None:
                 d_bias += chunk.sum(dim=0, dtype=exact)
-    return torch.stack(sums).sum(), [d_states, d_weight, d_bias]
+            if d_shift is not None and logits.shift:
+                d_shift[rows] = chunk[:, logits.shift[0]]
+    return torch.stack(sums).sum(), [d_states, d_weight, d_bias, d_shift]
 
 
 def _score(
