@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from toolkit.urls import scrubbed
 
 log = logging.getLogger("toolkit")
 
+FIRST_PROGRESS, _LONGEST_SILENCE = 5.0, 300.0  # Seconds. Lines of progress come ever further apart, between these.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,9 +35,30 @@ def interactive() -> bool:
     return sys.stdout.isatty() or "ipykernel" in sys.modules
 
 
+class _Progress(tqdm):
+    def __init__(self, **options: Any) -> None:
+        self._shown = {key: options[key] for key in options.keys() & {"unit", "unit_scale"}}
+        self._title, self._began, self._due = options.get("desc"), time.monotonic(), FIRST_PROGRESS
+        super().__init__(file=sys.stdout, dynamic_ncols=True, disable=not (is_main() and interactive()), **options)
+
+    def update(self, n: float | None = 1) -> bool | None:
+        if self.disable:
+            self.n += n or 0
+        else:
+            super().update(n)
+        if self._title and (elapsed := time.monotonic() - self._began) >= self._due:
+            self._due = elapsed + min(max(FIRST_PROGRESS, elapsed / 2), _LONGEST_SILENCE)
+            line = self.format_meter(self.n, self.total, elapsed, ncols=0, prefix=self._title, **self._shown)
+            (log.info if self.disable else log.debug)("%s", line)
+        return None
+
+
 def progress_bar(**options: Any) -> tqdm:
-    """A bar on the main process's terminal or notebook; silent anywhere else."""
-    return tqdm(file=sys.stdout, dynamic_ncols=True, disable=not (is_main() and interactive()), **options)
+    """A bar on the main process's terminal or notebook.
+
+    One with a `desc` also logs a line now and then: to the log file, and in place of the bar where none is drawn.
+    """
+    return _Progress(**options)
 
 
 def count(number: float) -> str:

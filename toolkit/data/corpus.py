@@ -15,13 +15,14 @@ from toolkit.data import stream_head
 from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.demo import python_text
-from toolkit.data.documents import Document, Encoder, Vocabulary, blocks_of
+from toolkit.data.documents import Document, Encoder, blocks_of
 from toolkit.data.holdout import NATURAL, Choice, Holdouts
+from toolkit.data.id_documents import Vocabulary
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
 from toolkit.data.previews import show_row
-from toolkit.data.records import Omissions
+from toolkit.data.records import Omissions, unread_note
 from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
 from toolkit.data.sources import Source, reading
 from toolkit.data.stream import Stop, Stream
@@ -104,7 +105,8 @@ class Corpus:
         evals = {held_name(source, self.train): self._rows(source, *found) for source, found in held.items()}
         for source in self.evals:
             span = self._span(source, Split())
-            evals[set_name(source)] = self._rows(source, span, self._overlap(source) or self._repeats(span))
+            notes = self._overlap(source) or self._repeats(span), unread_note(span.tokens.meta["unread"])
+            evals[set_name(source)] = self._rows(source, span, "; ".join(filter(None, notes)))
         names = [source.name for source in self.train]
         return Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
 
@@ -154,7 +156,7 @@ class Corpus:
             span = spans[source]
             for sample in (span.tokens.sample("records"), span.tokens.sample("passages")):
                 holdouts.trained.add(sample.keys, sample.bound)
-            parts[source.name] = PackedRows(span, self.config.seq_len)
+            parts[source.name] = PackedRows(span, self.config.seq_len, unread_note(span.tokens.meta["unread"]))
             sources.append({"size": span.end, "digest": span.tokens.meta["digest"]})
         for source in rest_of_them:
             span, note = held[source]

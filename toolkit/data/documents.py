@@ -3,21 +3,25 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, compress, groupby
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.data.config import SourceConfig
-from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, too_large
-from toolkit.data.shards import Shard
+from toolkit.data.id_documents import Vocabulary, file_documents, row_document
+from toolkit.data.ids import LEFT_OUT, Chunk
+from toolkit.data.records import RECORD_LIMIT, Omissions, Schema, too_large
+from toolkit.data.shards import FileShard, Shard
+from toolkit.data.token_files import Flat, Indexed, Matrix
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
 PART = 12_000  # A long document is tokenized in parts of about this many characters, side by side.
 BATCH = 2**20
 _CONTEXT = 64
+_MASKS = ("attention_mask", "labels")
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
 
 
@@ -25,13 +29,6 @@ class Document(NamedTuple):
     value: Any
     """Text or an array of ids, or an iterator of blocks of either."""
     where: str
-
-
-class Vocabulary(NamedTuple):
-    """What it takes to read token ids."""
-
-    size: int
-    eos: int
 
 
 class Part(NamedTuple):
@@ -44,16 +41,10 @@ class Part(NamedTuple):
     """The text just before, which is tokenized along with the body and then dropped."""
 
 
-class Chunk(NamedTuple):
-    tokens: np.ndarray
-    starts: np.ndarray
-    """Where documents begin in `tokens`."""
-
-
 def text_schema(config: SourceConfig) -> Schema:
     config.refuse_unused("text")
     choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
-    return Schema(choices, "--data.text_column", optional=("attention_mask",), plain_text=choices[0][0])
+    return Schema(choices, "--data.text_column", optional=_MASKS, plain_text=choices[0][0])
 
 
 def blocks_of(value: Any) -> Iterator[Any]:
@@ -63,72 +54,44 @@ def blocks_of(value: Any) -> Iterator[Any]:
 def documents(
     shard: Shard, config: SourceConfig, vocabulary: Vocabulary | None, omitted: Omissions
 ) -> Iterator[Document]:
-    """Without a `vocabulary`, only text will do."""
-    if vocabulary and not config.token_dtype:
+    """Without a `vocabulary`, only text will do. Ids come with their marks, and with those that are left out."""
+    if vocabulary and not config.token_dtype and isinstance(shard, FileShard) and shard.format == ".bin":
         config = replace(config, token_dtype="uint16" if vocabulary.size <= 2**16 else "uint32")
-    for value, where in contents(shard.records(text_schema(config), config, omitted), omitted):
-        head = next(value) if isinstance(value, Iterator) else value
-        whole = chain([head], value) if isinstance(value, Iterator) else value
-        if isinstance(head, str):
-            yield Document(whole, where)
+    fillers: set[int] = set()
+    for values, where in shard.records(text_schema(config), config, omitted):
+        column, value = next(iter(values.items()))
+        is_row = isinstance(value, list) and set(map(type, value)) <= {int}
+        if not (is_row or isinstance(value, Flat | Indexed | Matrix)):
+            if len(values) > 1:
+                omitted.leave_unread(values, [column])
+            if (text := _text(value, where, omitted)) is not None:
+                yield Document(text, where)
+        elif is_row and not value:
+            omitted.counts["empty document"] += 1
         elif vocabulary is None:
             raise UsageError(f"{where} holds token ids. Give the --model.tokenizer that made them.")
-        elif isinstance(whole, Iterator):
-            pieces = _numbered((_checked(block, vocabulary, where) for block in whole), vocabulary.eos)
-            for _, own in groupby(pieces, key=lambda piece: piece[0]):
-                yield Document((ids for _, ids in own), where)
-        else:
-            yield Document(_checked(whole, vocabulary, where), where)
+        elif not is_row:
+            yield from (Document(ids, where) for ids in file_documents(value, vocabulary, where, omitted))
+        elif (ids := row_document(value, values, vocabulary, fillers, where, omitted)) is not None:
+            yield Document(ids, where)
 
 
-def _checked(ids: np.ndarray, vocabulary: Vocabulary, where: str) -> np.ndarray:
-    if ids.min() < 0 or ids.max() >= vocabulary.size:
-        raise UsageError(
-            f"{where} has the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has "
-            f"{vocabulary.size:,} tokens. Give the --model.tokenizer that made the ids, "
-            "and for a .bin file its --data.token_dtype."
-        )
-    return ids
-
-
-def _numbered(blocks: Iterable[np.ndarray], eos: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The pieces of a flat array, each with its document's number. A document ends after each EOS."""
-    number = 0
-    for block in blocks:
-        for ids in np.split(block, np.flatnonzero(block == eos) + 1):
-            if len(ids):
-                yield number, ids
-                number += int(ids[-1] == eos)
-
-
-def contents(records: Iterable[Record], omitted: Omissions) -> Iterator[tuple[Any, str]]:
-    """Each record's text or ids, whole or as an iterator of blocks, and where it is from."""
-    for values, where in records:
-        value = next(iter(values.values()))
-        if isinstance(value, Iterator):
-            head = next(value, "")
-            more = next(value, None)
-            if more is not None or isinstance(head, np.ndarray):
-                yield chain([head], [] if more is None else [more], value), where
-                continue
-            value = head
-        if isinstance(value, list):
-            if isinstance(mask := values.get("attention_mask"), list) and len(mask) == len(value):
-                value = list(compress(value, mask))  # Padding is no part of the document.
-            value = np.array(value) if all(type(item) is int for item in value) else value
-        if isinstance(value, list | dict | bytes):
-            omitted.broken(where, f"a {type(value).__name__} where text or token ids should be.")
-        elif isinstance(value, np.ndarray):
-            if len(value) > 1:
-                yield value, where
-            else:
-                omitted.counts["empty document"] += 1
-        elif not (text := as_text(value)) or text.isspace():
-            omitted.counts["empty document"] += 1
-        elif is_unicode(text):
-            yield text, where
-        else:
-            omitted.broken(where, "half of a surrogate pair, which is no character.")
+def _text(value: Any, where: str, omitted: Omissions) -> str | Iterator[str] | None:
+    """A record's text, whole or as an iterator of blocks; None if it has none."""
+    if isinstance(value, Iterator):
+        head, more = next(value, ""), next(value, None)
+        if more is not None:
+            return chain([head, more], value)
+        value = head
+    if isinstance(value, list | dict | bytes):
+        omitted.broken(where, f"a {type(value).__name__} where text or token ids should be.")
+    elif not (text := as_text(value)) or text.isspace():
+        omitted.counts["empty document"] += 1
+    elif is_unicode(text):
+        return text
+    else:
+        omitted.broken(where, "half of a surrogate pair, which is no character.")
+    return None
 
 
 def as_text(value: Any) -> str:
@@ -150,7 +113,7 @@ class Encoder:
             raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
         self.eos = tokenizer.eos_token_id
-        self.vocabulary = Vocabulary(max(tokenizer.get_vocab().values()) + 1, self.eos)
+        self.vocabulary = Vocabulary.of(tokenizer)
         self.backend = None
         if hasattr(tokenizer, "backend_tokenizer"):
             self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -220,6 +183,13 @@ class Encoder:
                     return cut
         return None
 
+    def _without_prefix(self, ids: Any) -> Any:
+        """Text that spells the BOS which the tokenizer adds would have it twice."""
+        size, end = len(self.prefix), 0
+        while size and list(ids[end : end + size]) == self.prefix:
+            end += size
+        return [each | LEFT_OUT for each in ids[:end]] + ids[end:] if end else ids
+
     def encode(self, parts: list[Part]) -> Chunk:
         texts = [part for part in parts if isinstance(part.body, str)]
         contexts = [part.context for part in texts if part.context]
@@ -232,6 +202,8 @@ class Encoder:
                 ids = next(bodies)[len(next(dropped)) :] if part.context else next(bodies)
                 while part.last and self.special_tokens and len(ids) and ids[-1] == self.eos:
                     ids = ids[:-1]
+                if part.first and self.special_tokens:
+                    ids = self._without_prefix(ids)
                 own = [self.prefix * part.first, ids, self.suffix * part.last]  # type: ignore[list-item]
             if part.first:
                 starts.append(size)

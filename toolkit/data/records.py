@@ -1,7 +1,7 @@
 """What every reader shares: the columns wanted, the records found, and the count of what was not used."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
 
@@ -10,6 +10,10 @@ from toolkit.errors import UsageError
 
 RECORD_LIMIT = 64 * 2**20
 """Characters in one line, row or array entry: some twenty times War and Peace. A text file may have any size."""
+NESTING_LIMIT = 64
+"""Lists and objects inside each other, in one field. A tool's schema has about ten."""
+MOST_UNREAD = 24
+BOM = "\ufeff"
 
 
 class Record(NamedTuple):
@@ -32,32 +36,40 @@ class Schema:
     shown: Sequence[str] = ()
     """The columns that an error names, where those are not the first choice."""
 
+    def choice(self, names: Iterable[Any]) -> Sequence[str]:
+        """The first group that `names` has; empty if there is none."""
+        folded = set(map(fold, names))
+        return next((choice for choice in self.choices if folded.issuperset(map(fold, choice))), ())
+
     def match(self, names: Iterable[Any]) -> dict[str, Any] | None:
         """Each wanted column's own spelling among `names`."""
-        names = list(names)
         spellings: dict[str, list[Any]] = {}
         for name in names:
-            spellings.setdefault(_fold(name), []).append(name)
-        for choice in self.choices:
-            if all(_fold(wanted) in spellings for wanted in choice):
-                present = [wanted for wanted in (*choice, *self.optional) if _fold(wanted) in spellings]
-                return {wanted: _only(wanted, spellings[_fold(wanted)]) for wanted in present}
-        return None
+            spellings.setdefault(fold(name), []).append(name)
+        if not (choice := self.choice(spellings)):
+            return None
+        present = [wanted for wanted in (*choice, *self.optional) if fold(wanted) in spellings]
+        return {wanted: _only(wanted, spellings[fold(wanted)]) for wanted in present}
 
     def lacking(self, names: Iterable[Any]) -> str:
-        found = [str(name)[:40] for name in names]
+        found = list(map(_short, names))
         wanted = " and ".join(f'"{name}"' for name in self.shown or self.choices[0])
         return f"no {wanted} field (found: {', '.join(found[:12]) or 'none'}). Name it with {self.flags}."
 
 
-def _fold(name: Any) -> str:
-    return str(name).strip().casefold()
+def fold(name: Any) -> str:
+    """What the spellings of a column's name have in common."""
+    return str(name).strip().strip(BOM).casefold()
+
+
+def _short(name: Any) -> str:
+    return str(name)[:40].encode(errors="replace").decode()
 
 
 def _only(wanted: str, spellings: list[Any]) -> Any:
     exact = spellings if len(spellings) == 1 else [name for name in spellings if name == wanted]
     if len(exact) != 1:
-        raise UsageError(f'{len(spellings)} columns could be "{wanted}" ({spellings}). Rename all but one.')
+        raise UsageError(f'{len(spellings)} columns could be "{wanted}" ({spellings[:4]}). Rename all but one.')
     return exact[0]
 
 
@@ -69,7 +81,7 @@ class Omissions:
     counts: Counter[str] = field(default_factory=Counter)
     first_broken: str = ""
     unread: set[str] = field(default_factory=set)
-    """The names of the columns that the schema has no use for."""
+    """The names of the columns that the schema has no use for: the first MOST_UNREAD of them."""
 
     def broken(self, where: str, problem: str) -> None:
         if not self.skip_broken:
@@ -77,9 +89,22 @@ class Omissions:
         self.counts["broken record"] += 1
         self.first_broken = self.first_broken or f"{where}: {problem}"
 
+    def leave_unread(self, names: Iterable[Any], taken: Collection[Any] = ()) -> None:
+        for name in names:
+            if len(self.unread) >= MOST_UNREAD:
+                return
+            if name not in taken and fold(name):
+                self.unread.add(_short(name).strip())
+
     def describe(self) -> str:
         text = ", ".join(plural(number, kind) for kind, number in self.counts.items() if number)
         return f"{text} (the first broken one: {self.first_broken})" if self.first_broken else text
+
+
+def unread_note(names: Collection[str]) -> str:
+    """For the summary."""
+    more = " and perhaps more" if len(names) >= MOST_UNREAD else ""
+    return f"unread: {', '.join(sorted(names))}{more}" if names else ""
 
 
 def too_large(where: str) -> UsageError:

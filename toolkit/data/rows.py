@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from toolkit.console import count, plural
+from toolkit.data.ids import ID, NO_TARGET, Chunk
 from toolkit.files import PRIVATE, Access
 
 IGNORE = -100
@@ -24,11 +25,14 @@ starts. A row of a mixture also has its `source`."""
 
 def make_row(tokens: np.ndarray, starts: np.ndarray) -> Row:
     """The row for n + 1 tokens, of which those at `starts` begin a document."""
+    tokens, starts = Chunk(tokens, starts).kept()
+    if len(tokens) < 2:  # All were left out, and a row cannot be empty.
+        tokens, starts = np.zeros(2, np.int64), np.array([1])
     tokens, starts = tokens.astype(np.int64), starts[starts > 0]
-    targets, origins = tokens[1:].copy(), np.zeros(len(tokens), np.int64)
+    targets, origins = np.where(tokens[1:] & NO_TARGET, IGNORE, tokens[1:]), np.zeros(len(tokens), np.int64)
     targets[starts - 1], origins[starts] = IGNORE, starts
     positions = np.arange(len(tokens)) - np.maximum.accumulate(origins)
-    return {"input_ids": tokens[:-1], "targets": targets, "position_ids": positions[:-1]}
+    return {"input_ids": tokens[:-1] & ID, "targets": targets, "position_ids": positions[:-1]}
 
 
 def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
@@ -78,8 +82,11 @@ class Span:
 class PackedRows:
     """Training rows of `seq_len` inputs. A document that goes on in the next row restarts its positions there."""
 
-    def __init__(self, span: Span, seq_len: int) -> None:
-        self.span, self.seq_len, self.summary = span, seq_len, span.summary
+    def __init__(self, span: Span, seq_len: int, note: str = "") -> None:
+        self.span, self.seq_len, self.note = span, seq_len, note
+
+    def summary(self) -> str:
+        return self.span.summary() + (f" ({self.note})" if self.note else "")
 
     @property
     def digest(self) -> str:
@@ -125,4 +132,7 @@ class WindowRows:
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]
         row = self.span.row(self.borders[index], self.borders[index + 1] + 1)
-        return {key: values[row["targets"] != IGNORE] for key, values in row.items()}
+        # A document's last token predicts nothing. Any other without a target is context for a later one.
+        is_used = (row["targets"] != IGNORE) | (np.append(row["position_ids"][1:], 0) > 0)
+        is_used[0] |= not is_used.any()
+        return {key: values[is_used] for key, values in row.items()}

@@ -1,49 +1,64 @@
 """A shard is one file, or one part of a data set: the unit of reading and of a stream's position."""
 
+import codecs
 import hashlib
 import io
-import lzma
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import contextmanager
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
+from toolkit.data import columns, signatures, token_files
 from toolkit.data.config import ReadConfig
-from toolkit.data.formats import read_json, read_json_lines, read_text
-from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, too_large
+from toolkit.data.formats import read_text
+from toolkit.data.json_files import read_json, read_json_lines
+from toolkit.data.records import BOM, Omissions, Record, Schema
 from toolkit.data.tables import read_table
+from toolkit.data.unpacking import COMPRESSION, HEAD, unpacked
 from toolkit.errors import UsageError
 from toolkit.files import PRIVATE, Access, file_digest, fingerprint
 from toolkit.urls import without_secrets
 
 _READERS: dict[str, Callable[..., Iterator[Record]]] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), read_text),
-    **dict.fromkeys((".jsonl", ".ndjson", ".jl"), read_json_lines),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jl", ".jsonlines"), read_json_lines),
     ".json": read_json,
     ".csv": read_table,
     ".tsv": partial(read_table, usual="\t"),
 }
 TEXT = {suffix for suffix, reader in _READERS.items() if reader is read_text}
-TOKENS = {".npy", ".bin"}
+INDEXES = {".bin": ".idx", ".npy": ".csv.gz"}
+"""By the suffix of a file of token ids, that of the index which Megatron or Dolma writes beside it."""
+TOKENS = set(INDEXES)
 FORMATS = {*_READERS, *TOKENS, ".parquet"}
-_COMPRESSION = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".lz4": "lz4"}
-_IDS_PER_BLOCK = 2**18
 _ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
 _ROW_BY_ROW += ["SelectColumnsIterable"]
 _ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
 
 
+def _without_query(path: str) -> tuple[str, str]:
+    """A path, and what follows it in a URL."""
+    base = path.partition("?")[0].partition("#")[0] if "://" in path else path
+    return base, path[len(base) :]
+
+
 def suffixes(path: str) -> tuple[str, str | None]:
     """A file's format suffix, and its compression."""
-    name = PurePosixPath((path.partition("?")[0] if "://" in path else path).lower())
-    compression = _COMPRESSION.get(name.suffix)
+    name = PurePosixPath(_without_query(path)[0].lower())
+    compression = COMPRESSION.get(name.suffix)
     return (name.with_suffix("") if compression else name).suffix, compression
+
+
+def _index_path(path: str) -> str:
+    (base, query), suffix = _without_query(path), suffixes(path)[0]
+    return base[: base.lower().rindex(suffix)] + INDEXES[suffix] + query
 
 
 class Shard:
@@ -74,86 +89,115 @@ class Shard:
 
 
 class FileShard(Shard):
-    def __init__(self, fs: Any, path: str, name: str, size: int) -> None:
-        self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size
+    def __init__(self, fs: Any, path: str, name: str, size: int | None) -> None:
+        self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size or 0
         self.format, self.compression = suffixes(path)
         self._raw: Any = None
+        self._is_packed = False
         self.is_local = isinstance(fs, LocalFileSystem)
         self.place = str(Path(path).resolve()) if self.is_local else without_secrets(fs.unstrip_protocol(path))
         self.access = Access.of(Path(path)) if self.is_local else PRIVATE
 
+    @cached_property
+    def index(self) -> token_files.Index | None:
+        """The file beside token ids that says where their documents are."""
+        if self.format not in TOKENS or not self.fs.isfile(path := _index_path(self.path)):
+            return None
+        if self.format == ".npy" and (self.compression or self._start().startswith(token_files.NUMPY)):
+            return None
+        return token_files.Index(self.fs, path, without_secrets(PurePosixPath(_without_query(path)[0]).name))
+
+    def _start(self) -> bytes:
+        with self.fs.open(self.path, "rb") as file:
+            return file.read(1024)
+
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
-        with self.fs.open(self.path, "rb") as self._raw:
-            binary = self._raw
-            if self.compression:
-                binary = lzma.open(binary) if self.compression == "xz" else pa.input_stream(binary, self.compression)  # noqa: SIM115
-            if self.format == ".parquet":
-                yield from self._parquet(pa.BufferReader(binary.read()) if self.compression else binary, schema)
-            elif self.format in TOKENS:
-                yield from self._ids(binary, config)
+        if self.format == ".parquet":
+            with self._parquet() as parquet:
+                yield from parquet.records(schema, omitted)
+            return
+        with self._opened() as binary:
+            if self.format in TOKENS:
+                yield self._ids(binary, schema, config)
             else:
-                encoding = "utf-8-sig" if config.encoding.lower() in ("utf-8", "utf8") else config.encoding
-                text = io.TextIOWrapper(binary, encoding)
-                yield from _READERS.get(self.format, read_text)(text, self.name, schema, config, omitted)
+                yield from self._text(binary, schema, config, omitted)
 
-    def _parquet(self, binary: Any, schema: Schema) -> Iterator[Record]:
-        try:
-            table = pq.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
-        except pa.ArrowInvalid as error:
-            raise UsageError(f"{self.name} is not a whole Parquet file ({error}). Write or fetch it again.") from None
-        match = _matched(schema, table.schema_arrow.names, self.name)
-        batches = table.iter_batches(batch_size=256, columns=list(set(match.values())))
-        yield from _columns((batch.to_pydict() for batch in batches), match, self.name)
+    @contextmanager
+    def _opened(self) -> Iterator[io.BufferedReader]:
+        """The unpacked bytes, once their start agrees with the file's name."""
+        reopen, compression = partial(self.fs.open, self.path, "rb"), self.compression
+        if compression:  # A pointer or an error page is not packed; and pandas packs a .parquet.gz only inside.
+            start = self._start()
+            signatures.refuse_stand_in(start, self.name, may_be_page=False)
+            compression = None if self.format == ".parquet" and start.startswith(b"PAR1") else compression
+        self._is_packed = bool(compression)
+        with reopen() as self._raw:
+            binary = unpacked(self._raw, compression, self.name, reopen)
+            signatures.refuse_stand_in(binary.peek(), self.name, may_be_page=self.format not in {*FORMATS, ""})
+            signatures.refuse_other_format(binary.peek(), self.name, self.format)
+            yield binary
 
-    def _ids(self, binary: Any, config: ReadConfig) -> Iterator[Record]:
-        """A flat array comes as an iterator of blocks, and a matrix as one document per row."""
-        shape: tuple[int, ...] = ()
-        dtype = np.dtype(config.token_dtype or "uint16")
-        if self.format == ".npy":
-            try:
-                old = np.lib.format.read_magic(binary) == (1, 0)
-                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                shape, by_column, dtype = header(binary)
-            except ValueError as error:
-                raise UsageError(f"{self.name} is not a NumPy array ({error}). Save it with numpy.save.") from None
-            if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
-                raise UsageError(f"{self.name} holds {dtype} in shape {shape}. Save integer ids, flat or row by row.")
+    @contextmanager
+    def _parquet(self) -> Iterator[columns.Parquet]:
+        with self._opened() as binary:
+            if not binary.peek().startswith(b"PAR"):
+                raise UsageError(f"{self.name} is not a Parquet file. Give it the suffix of what it holds.")
+            if not self._is_packed and self.size:
+                yield columns.Parquet(self._raw, self.name, self.size)
+                return
+            with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
+                shutil.copyfileobj(binary, copy)
+                yield columns.Parquet(copy, self.name, self.size or copy.tell())
 
-        def blocks(size: int) -> Iterator[np.ndarray]:
-            total = 0
-            for data in iter(lambda: binary.read(size * dtype.itemsize), b""):
-                if len(data) % dtype.itemsize:
-                    raise UsageError(f"{self.name} does not end on a whole {dtype}. Check --data.token_dtype.")
-                ids = np.frombuffer(data, dtype)
-                if not shape and not total and len(ids) > 16 and (ids[1::2] <= 3).all() and (ids[::2] > 3).any():
-                    raise UsageError(
-                        f"Every other id in {self.name} is near 0, read as {dtype}. Set --data.token_dtype."
-                    )
-                total += len(ids)
-                yield ids
-            if shape and total != np.prod(shape):
-                raise UsageError(
-                    f"{self.name} is cut short: it has {total:,} ids of {np.prod(shape):,}. Save it again."
-                )
-
-        if len(shape) == 2:
-            yield from (
-                Record({"input_ids": ids}, f"{self.name}, row {n}") for n, ids in enumerate(blocks(shape[1]), 1)
+    def _ids(self, binary: io.BufferedReader, schema: Schema, config: ReadConfig) -> Record:
+        if not schema.plain_text:
+            raise UsageError(
+                f"{self.name} holds bare token ids, and this recipe needs named fields. Use JSON or a table."
             )
+        if self.format == ".npy":
+            ids = token_files.read_npy(binary, self.name, self.size, config.token_dtype, self.index)
         else:
-            yield Record({"input_ids": blocks(_IDS_PER_BLOCK)}, self.name)
+            ids = token_files.read_bin(binary, self.name, config.token_dtype or "uint16", self.index)
+        return Record({schema.plain_text: ids}, self.name)
+
+    def _text(
+        self, binary: io.BufferedReader, schema: Schema, config: ReadConfig, omitted: Omissions
+    ) -> Iterator[Record]:
+        encoding = "utf-8-sig" if codecs.lookup(config.encoding).name == "utf-8" else config.encoding
+        try:
+            text = io.TextIOWrapper(binary, encoding)
+        except LookupError:
+            raise UsageError(f"--data.encoding {config.encoding} is no encoding of text. Name another.") from None
+        head, is_whole = binary.peek().decode(encoding, "replace"), len(binary.peek()) < HEAD
+        if head.count("\0") > len(head) / 8:
+            raise UnicodeError("it is full of null characters")
+        reader = _READERS.get(self.format, read_text)
+        if reader is read_text and (problem := signatures.records_as_text(head.lstrip(BOM), is_whole, schema)):
+            omitted.broken(self.name, problem)
+        else:
+            yield from reader(text, self.name, schema, config, omitted)
+
+    def class_names(self, column: str) -> list[str]:
+        if self.format != ".parquet":
+            return []
+        with self._parquet() as parquet:
+            return columns.names_of(parquet.classes, column)
 
     def digest(self, cache: Path) -> str:
-        if not self.is_local:
-            info = self.fs.info(self.path)
-            if tag := info.get("ETag") or info.get("md5Hash") or info.get("blob_id"):
-                return fingerprint(self.format, tag, self.size)
-            with self.fs.open(self.path, "rb") as file:
-                content = hashlib.sha256()
-                for block in iter(lambda: file.read(2**22), b""):
-                    content.update(block)
-            return fingerprint(self.format, content.hexdigest())
-        return fingerprint(self.format, file_digest(Path(self.path), cache / "digests"))
+        paths = [self.path, self.index.path] if self.index else [self.path]
+        return fingerprint(self.format, *(self._digest(path, cache) for path in paths))
+
+    def _digest(self, path: str, cache: Path) -> Any:
+        if self.is_local:
+            return file_digest(Path(path), cache / "digests")
+        info = self.fs.info(path)
+        if tag := info.get("ETag") or info.get("md5Hash") or info.get("blob_id"):
+            return tag, info.get("size")
+        with self.fs.open(path, "rb") as file:
+            content = hashlib.sha256()
+            for block in iter(lambda: file.read(2**22), b""):
+                content.update(block)
+        return content.hexdigest()
 
     def glance(self) -> Any:
         return self.format, hashlib.sha256(self.fs.cat_file(self.path, 0, min(self.size, 2**16))).hexdigest()
@@ -173,21 +217,30 @@ class DatasetShard(Shard):
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
         dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
         dataset, names = _as_iterated(dataset)
+        features = dataset.features or {}
+        # Without types, a null cannot be told from Arrow's filler for a missing key. The Json feature has no fillers.
+        untyped = partial(columns.plain, keep_nulls="Json(" in repr(features))
+        converter: Callable[[str], columns.Convert] = lambda column: untyped  # noqa: E731
         if names is None:  # Only its rows can tell, and a transform may need the other columns.
             rows = iter(dataset)
             first: dict[str, Any] = next(rows, {})
-            match = _matched(schema, first, self.name)
-            batches = ({own: [_plain(row[own])] for own in match.values()} for row in chain([first], rows))
+            match = columns.matched(schema, first, self.name, omitted)
+            batches: Any = ({own: [row.get(own)] for own in match.values()} for row in chain([first], rows))
         else:
-            match = _matched(schema, names, self.name)
-            batches = dataset.select_columns(list(set(match.values()))).iter(256)
-        features = dataset.features or {}
-        classes = {wanted: features[own].names for wanted, own in match.items() if hasattr(features.get(own), "names")}
-        for record in _columns(batches, match, self.name):
-            for wanted, known in classes.items():  # By name, since a model may number the classes otherwise.
-                if isinstance(number := record.values[wanted], int):
-                    record.values[wanted] = None if number < 0 else known[number]
-            yield record
+            match = columns.matched(schema, names, self.name, omitted)
+            dataset = dataset.select_columns(list(dict.fromkeys(match.values())))
+            if hasattr(dataset, "data"):  # As Arrow, so that no image is decoded.
+                tables = dataset.with_format("arrow").iter(256)
+                slices = (each.slice(at, columns.BATCH) for each in tables for at in range(0, len(each), columns.BATCH))
+                batches = columns.as_lists(slices, self.name)
+                converter = columns.by_type(dataset.features.arrow_schema, self.name)
+            else:
+                batches = dataset.iter(256)
+        yield from columns.column_records(batches, match, converter, self._classes(), self.name, omitted)
+
+    def _classes(self) -> columns.Classes:
+        features = self.dataset.features or {}
+        return {column: list(feature.names) for column, feature in features.items() if hasattr(feature, "names")}
 
     def digest(self, cache: Path) -> str:
         if not hasattr(self.dataset, "data"):
@@ -196,14 +249,14 @@ class DatasetShard(Shard):
         content, (dataset, names) = hashlib.sha256(), _as_iterated(self.dataset)
         if names is None:
             for row in dataset:
-                content.update(repr(_plain(row)).encode())
+                content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
         for table in dataset.select_columns(names).with_format("arrow").iter(1024) if names else ():
             for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
                 content.update(batch.serialize())
         return fingerprint(repr(self.dataset.features), content.hexdigest())
 
     def class_names(self, column: str) -> list[str]:
-        return list(getattr((self.dataset.features or {}).get(column), "names", ()))
+        return columns.names_of(self._classes(), column)
 
     def glance(self) -> Any:
         return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
@@ -218,10 +271,12 @@ def _as_iterated(dataset: Any) -> tuple[Any, list[str] | None]:
     return dataset.with_format(None), shown
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
+def _comparable(value: Any) -> Any:
+    """An array's `repr` leaves out its middle."""
+    try:
+        return columns.plain(value)
+    except ValueError as problem:  # Reading reports it, if the column is wanted.
+        return str(problem)
 
 
 def has_independent_shards(iterable: Any) -> bool:
@@ -246,26 +301,3 @@ class MemoryShard(Shard):
 
     def glance(self) -> Any:
         return fingerprint(self.texts)
-
-
-def _matched(schema: Schema, names: Any, where: str) -> dict[str, Any]:
-    if (match := schema.match(names)) is None:
-        raise UsageError(f"{where}: {schema.lacking(names)}")
-    return match
-
-
-def _columns(batches: Iterator[dict[str, list[Any]]], match: dict[str, Any], name: str) -> Iterator[Record]:
-    rows = (row for batch in batches for row in zip(*(batch[own] for own in match.values()), strict=True))
-    for number, row in enumerate(rows, 1):
-        if any(isinstance(value, str) and len(value) > RECORD_LIMIT for value in row):
-            raise too_large(f"{name}, row {number}")
-        yield Record(dict(zip(match, map(_without_nulls, row), strict=True)), f"{name}, row {number}")
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return (
-        list(map(_without_nulls, value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
-    )

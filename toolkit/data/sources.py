@@ -1,6 +1,5 @@
 """Turn what the user points at into shards."""
 
-import lzma
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -8,6 +7,8 @@ from contextlib import contextmanager
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import pyarrow as pa
 
 from toolkit.console import log, plural
 from toolkit.data import folders
@@ -36,6 +37,8 @@ class Source:
         self.name, self.role, self.config, self.streaming = name, role, config, streaming
         self.flag = f"--data.{role}" if name == role else f"--data.{role}.{name}"
         self.ignored: list[str] = []
+        self.unread: set[str] = set()
+        """Of a stream, the columns met so far that are not read."""
         self.paths, self._trained = set[str](), trained
         """What it was given; and what the training sources were."""
         self.leaves_out = False
@@ -250,9 +253,9 @@ def reading(shard: Shard, config: SourceConfig, passing: bool = False) -> Iterat
     except UnicodeError as error:
         raise UsageError(
             f"{shard.name} is not {config.encoding} text ({getattr(error, 'reason', error)}). "
-            "Name its encoding with --data.encoding, such as cp1252 or utf-16."
+            "Save it as UTF-8, or give the encoding that it was saved in as --data.encoding."
         ) from None
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, pa.ArrowException) as error:
         if passing:
             raise
         raise UsageError(

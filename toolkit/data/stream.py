@@ -12,12 +12,13 @@ from toolkit.console import log, plural
 from toolkit.core.order import permute
 from toolkit.core.plan import Plan
 from toolkit.core.seeds import derive
-from toolkit.data.documents import Chunk, Encoder, batched, documents
+from toolkit.data.documents import Encoder, batched, documents
+from toolkit.data.ids import Chunk, has_marks
 from toolkit.data.mixture import planned_rows, take_turns
 from toolkit.data.origin import Origin
-from toolkit.data.records import Omissions
+from toolkit.data.records import MOST_UNREAD, Omissions, unread_note
 from toolkit.data.rows import Row, make_row
-from toolkit.data.shards import Shard
+from toolkit.data.shards import TOKENS, FileShard, Shard
 from toolkit.data.sources import Source, reading
 from toolkit.errors import TrainingError, UsageError
 
@@ -54,6 +55,7 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
             with reading(stop.shard, stop.source.config, passing=True):
                 found = documents(stop.shard, stop.source.config, stop.encoder.vocabulary, omitted)
                 for batch in islice(batched(stop.encoder.parts(found)), skip, None):
+                    _note_unread(stop.source, omitted, quiet)
                     yield stop.encoder.encode(batch)
                     skip, failures = skip + 1, 0
             break
@@ -69,6 +71,14 @@ def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chun
         log.warning("%s: skipped %s.", stop.shard.name, omitted.describe())
 
 
+def _note_unread(source: Source, omitted: Omissions, quiet: bool) -> None:
+    """The summary has those of a stream's start. Any that come later get a line."""
+    if new := omitted.unread - source.unread if len(source.unread) < MOST_UNREAD else set():
+        source.unread = source.unread | new
+        if not quiet:
+            log.info("%s: %s.", source.label, unread_note(new))
+
+
 def marked(chunk: Chunk) -> np.ndarray:
     """The tokens with each document's first one inverted, which keeps the borders in a single array."""
     tokens = chunk.tokens.copy()
@@ -81,11 +91,17 @@ def unmarked(tokens: np.ndarray) -> Chunk:
     return Chunk(np.where(tokens < 0, ~tokens, tokens), np.flatnonzero(tokens < 0))
 
 
+def without_left_out(tokens: np.ndarray) -> np.ndarray:
+    """Marked tokens without those that only hold a place."""
+    chunk = unmarked(tokens)
+    return marked(chunk.kept()) if has_marks(chunk.tokens) else tokens
+
+
 def without_copies(tokens: np.ndarray, copies: frozenset[bytes]) -> tuple[np.ndarray, int]:
     """Marked tokens without the documents that are among `copies`, and how many those were."""
     pieces = np.split(tokens, np.flatnonzero(tokens < 0)) if copies else [tokens]
     kept = [piece for piece in pieces if not copies or piece.tobytes() not in copies]
-    return tokens if len(kept) == len(pieces) else np.concatenate(kept), len(pieces) - len(kept)
+    return tokens if len(kept) == len(pieces) else np.concatenate([tokens[:0], *kept]), len(pieces) - len(kept)
 
 
 class Lane:
@@ -133,12 +149,18 @@ class Lane:
             order = permute(order, len(order), derive(self.seed, "shards", epoch))
         for number in range(shard, len(order)):
             stop, left_out = self.route[order[number]], 0
+            trained = 0
+            if isinstance(stop.shard, FileShard) and stop.shard.format in TOKENS:  # Reading ids again costs nothing.
+                trained, chunks, tokens = tokens, 0, 0
             for chunk in read_chunks(stop, chunks):
+                if tokens + len(chunk.tokens) <= trained:
+                    chunks, tokens = chunks + 1, tokens + len(chunk.tokens)
+                    continue
                 fresh = marked(chunk)
-                kept = fresh[max(0, stop.held_out - tokens) :]
-                if len(kept) and tokens <= stop.held_out and kept[0] >= 0:
+                kept = fresh[max(0, stop.held_out - tokens, trained - tokens) :]
+                if len(kept) and max(tokens, trained) <= stop.held_out and kept[0] >= 0:
                     kept[0] = ~kept[0]  # What follows the held-out part starts a document of its own.
-                kept, copies = without_copies(kept, stop.copies)
+                kept, copies = without_copies(without_left_out(kept), stop.copies)
                 chunks, tokens, left_out = chunks + 1, tokens + len(fresh), left_out + copies
                 ids = np.concatenate([np.frombuffer(remainders.get(stop.number, b""), np.int32), kept])
                 begins = range(0, len(ids) - self.seq_len, self.seq_len)
@@ -220,5 +242,6 @@ class Stream:
         lines = []
         for index, source in enumerate(self.sources):
             share = "" if rows is None else f"{rows[index] / rows.sum():.1%} of the rows, from "
-            lines.append(f"{source.name}: {share}" * (len(self.sources) > 1) + f"{source.label}, streamed")
+            unread = f" ({unread_note(source.unread)})" if source.unread else ""
+            lines.append(f"{source.name}: {share}" * (len(self.sources) > 1) + f"{source.label}, streamed{unread}")
         return "\n".join(lines)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from toolkit import migration
-from toolkit.data.documents import Document, Vocabulary, blocks_of
+from toolkit.data.documents import Document, blocks_of
 from toolkit.data.holdout import Choice, Holdouts
+from toolkit.data.id_documents import Vocabulary
 from toolkit.data.records import Omissions
 from toolkit.data.rows import Span
 from toolkit.data.sources import Source
-from toolkit.data.stream import Stop, marked, read_chunks, unmarked
+from toolkit.data.stream import Stop, marked, read_chunks, unmarked, without_left_out
 from toolkit.data.survey import MOST_CHARACTERS, MOST_IDS, Split, refuse_empty, source_documents, too_little
 from toolkit.data.tokens import text_keys
 
@@ -105,10 +106,14 @@ def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
 def hold_out(route: list[Stop], cut: int) -> tuple[list[Stop], Span]:
     """The route without its first `cut` tokens and without later copies of those documents, and the held-out span."""
     heads = first_tokens(route, cut + 1)
-    tokens = np.concatenate(heads)
+    own, after = np.split(np.concatenate(heads), [cut])
+    tokens = without_left_out(np.concatenate([own, after[after >= 0]]))  # Inside a document, one more is a target.
     ids, starts = unmarked(tokens)
-    copies = frozenset(document.tobytes() for document in np.split(tokens, starts[1:])[:-1])
-    span = Span(SimpleNamespace(ids=ids, starts=starts), 0, cut if cut in starts else cut + 1)
+    if len(ids) == len(starts):
+        raise too_little(route[0].source)
+    held = np.split(tokens, starts[1:])
+    copies = frozenset(document.tobytes() for document in (held if (after < 0).any() else held[:-1]))
+    span = Span(SimpleNamespace(ids=ids, starts=starts), 0, len(ids))
     skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
     counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(route) - len(heads))]
     return [stop._replace(held_out=count, copies=copies) for stop, count in zip(route, counts, strict=True)], span

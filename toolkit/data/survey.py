@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.console import log
+from toolkit.console import progress_bar
 from toolkit.data.cache import META, cached, content_key
-from toolkit.data.documents import Document, Vocabulary, blocks_of, documents
+from toolkit.data.documents import Document, blocks_of, documents
 from toolkit.data.holdout import Holdouts
+from toolkit.data.id_documents import Vocabulary
+from toolkit.data.ids import kept
+from toolkit.data.mapping import mapped
 from toolkit.data.records import Omissions
-from toolkit.data.shards import TOKENS, FileShard
+from toolkit.data.shards import Shard
 from toolkit.data.sources import Source, reading
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
@@ -27,14 +30,54 @@ _STRETCH = 2**24  # Keys that are compared at a time.
 
 def source_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions) -> Iterator[Document]:
     for shard in source.shards:
-        with reading(shard, source.config):
-            for value, where in documents(shard, source.config, vocabulary, omitted):
-                yield Document(_read_as(value, shard, source) if isinstance(value, Iterator) else value, where)
+        yield from _shard_documents(shard, source, vocabulary, omitted, lambda: None)
 
 
-def _read_as(blocks: Iterator[Any], shard: Any, source: Source) -> Iterator[Any]:
-    with reading(shard, source.config):  # Its errors come up in whoever takes the blocks.
-        yield from blocks
+def shown_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions, work: str) -> Iterator[Document]:
+    """The same, with a bar."""
+    total, done = sum(shard.size for shard in source.shards), 0
+    options = {"desc": f"{work} {source.name}", "unit": "B", "unit_scale": True, "leave": False, "delay": 0.5}
+    with progress_bar(total=total or None, **options) as bar:
+
+        def tick() -> None:
+            bar.update(done + shard.position() - bar.n)
+
+        for shard in source.shards:
+            yield from _shard_documents(shard, source, vocabulary, omitted, tick)
+            done += shard.size
+
+
+def _shard_documents(
+    shard: Shard, source: Source, vocabulary: Vocabulary | None, omitted: Omissions, tick: Callable[[], None]
+) -> Iterator[Document]:
+    def read(blocks: Iterator[Any]) -> Iterator[Any]:
+        with reading(shard, source.config):  # Its errors come up in whoever takes the blocks.
+            for number, block in enumerate(blocks):
+                if number:
+                    tick()
+                yield block
+
+    with reading(shard, source.config):
+        for number, (value, where) in enumerate(documents(shard, source.config, vocabulary, omitted)):
+            if number % 16 == 0:
+                tick()
+            yield Document(read(value) if isinstance(value, Iterator) else value, where)
+
+
+def without_left_out(found: Iterable[Document], seen: set[bool] | None = None) -> Iterator[Document]:
+    """The documents as they are trained on. `seen` gets True if that differs."""
+
+    def own(block: Any) -> Any:
+        ids = block if isinstance(block, str) else kept(block)
+        if seen is not None and len(ids) < len(block):
+            seen.add(True)
+        return ids
+
+    for value, where in found:
+        if isinstance(value, Iterator):
+            yield Document(map(own, value), where)
+        elif len(value := own(value)):
+            yield Document(value, where)
 
 
 def refuse_empty(source: Source, omitted: Omissions) -> UsageError:
@@ -86,28 +129,31 @@ class Survey:
 
     def __init__(self, source: Source, vocabulary: Vocabulary | None, cache: Path) -> None:
         self.source, self.cache = source, cache
-        is_flat = any(isinstance(shard, FileShard) and shard.format in TOKENS for shard in source.shards)
-        self.key = fingerprint(content_key(source, cache), vocabulary if is_flat else None)
-        folder = cached(cache / "surveys" / self.key, lambda draft: self._build(vocabulary, draft), source.access)
-        self.holds_ids = json.loads((folder / META).read_bytes())["ids"]
-        table = np.memmap(folder / "documents.bin", [("key", "<u8"), ("end", "<i8")], "r")
-        self.keys, self.ends = np.asarray(table["key"]), np.asarray(table["end"])
+        for known in (None, vocabulary):  # Text is the same for every tokenizer, and ids are not.
+            self.key = fingerprint(content_key(source, cache), known)
+            folder = cached(cache / "surveys" / self.key, lambda draft: self._build(vocabulary, draft), source.access)
+            meta = json.loads((folder / META).read_bytes())
+            if meta.get("read with") in ("any", fingerprint(vocabulary)):
+                break
+        self.holds_ids = meta["ids"]
+        table = mapped(folder / "documents.bin", [("key", "<u8"), ("end", "<i8")])
+        self.keys, self.ends = table["key"], table["end"]
 
     def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, Any]:
         omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
-        if sum(shard.size for shard in self.source.shards) > 2**27:
-            log.info("Reading %s once before it is tokenized, to tell its documents apart.", self.source.label)
+        kinds = set[bool]()
         with (draft / "documents.bin").open("wb") as file:
-            for value, _ in source_documents(self.source, vocabulary, omitted):
+            for value, _ in without_left_out(shown_documents(self.source, vocabulary, omitted, "reading")):
                 digest = hashlib.blake2b(digest_size=8)
                 for block in blocks_of(value):
                     holds_ids = not isinstance(block, str)
                     digest.update(block.astype("<u4").tobytes() if holds_ids else block.encode())
                     end += len(block)
+                kinds.add(holds_ids)
                 file.write(digest.digest() + end.to_bytes(8, "little"))
         if not end:
             raise refuse_empty(self.source, omitted)
-        return {"ids": holds_ids}
+        return {"ids": holds_ids, "read with": fingerprint(vocabulary) if any(kinds) else "any"}
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The numbers of the documents that have one of `keys`. A large corpus is searched only once."""

@@ -36,7 +36,8 @@ def read_table(
     separators = [usual, *(other for other in ",;\t|" if other != usual)]
     header = (_named_header if config.columns else _find_header)(sample, separators, schema, config, name)
     places = {wanted: header.names.index(own) for wanted, own in (schema.match(header.names) or {}).items()}
-    width = len(header.names)
+    omitted.leave_unread(header.names, [header.names[place] for place in places.values()])
+    width, needed = len(header.names), 1 + max(places[wanted] for wanted in schema.choice(header.names))
     quoted = config.quoted
     if quoted is None:
         quoted = header.separator != "\t" or _shows_quoting(sample[max(0, header.line - 1) :], width, size < SAMPLE)
@@ -55,11 +56,11 @@ def read_table(
             )
         elif not any(field.strip() for field in row):
             continue
-        elif any(field.strip() for field in row[width:]) or len(row) <= max(places.values()):
+        elif any(field.strip() for field in row[width:]) or len(row) < needed:
             problem = f"{len(row)} fields where there are {width} columns, split at {header.separator!r}."
             omitted.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
         else:
-            yield Record({wanted: row[place] for wanted, place in places.items()}, where)
+            yield Record({wanted: row[place] if place < len(row) else "" for wanted, place in places.items()}, where)
 
 
 def _rows(

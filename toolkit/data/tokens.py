@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from toolkit.console import count, interactive, log, progress_bar
 from toolkit.data.cache import META, cached, content_key
-from toolkit.data.documents import Chunk, Encoder, Part, batched
+from toolkit.data.documents import Encoder, Part, batched
 from toolkit.data.holdout import Sample
+from toolkit.data.ids import Chunk, has_marks, kept
+from toolkit.data.mapping import mapped
 from toolkit.data.records import Omissions
 from toolkit.data.sources import Source
-from toolkit.data.survey import Split, refuse_empty, source_documents, too_little
+from toolkit.data.survey import Split, refuse_empty, shown_documents, too_little, without_left_out
 from toolkit.files import fingerprint
 
 T = TypeVar("T")
@@ -45,11 +46,11 @@ class Tokens:
 
     @cached_property
     def ids(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / f"{self.side}-tokens.bin", self.meta["dtype"], "r"))
+        return mapped(self.folder / f"{self.side}-tokens.bin", self.meta["dtype"])
 
     @cached_property
     def starts(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / f"{self.side}-starts.bin", "<i8", "r"))
+        return mapped(self.folder / f"{self.side}-starts.bin", "<i8")
 
     def sample(self, kind: str) -> Sample:
         """Of the keys of its `records` or its `passages`."""
@@ -60,16 +61,18 @@ class Tokens:
         return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
 
 
-def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split) -> Path:
-    key = fingerprint(content_key(source, cache), encoder.fingerprint, split.scored, split.copies)
-    return cached(cache / "tokens" / key, lambda draft: _build(source, encoder, split, draft), source.access)
+def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Path:
+    """With `in_place`, the tokens that are left out keep their places, and rows drop them as they are cut."""
+    reading = encoder.fingerprint, encoder.vocabulary, in_place
+    key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
+    return cached(cache / "tokens" / key, lambda draft: _build(source, encoder, split, in_place, draft), source.access)
 
 
 def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:
     """Keys of the whole documents and of the sentences, by which text is recognised later. None is above `bound`."""
     records, passages = [], []
     for body, first, last, _ in parts:
-        data = body.encode() if isinstance(body, str) else body.astype("<u4").tobytes()
+        data = body.encode() if isinstance(body, str) else kept(body).astype("<u4").tobytes()
         records += [data] if first and last else []
         if isinstance(body, str):
             pieces = data.replace(b". ", b"\n").replace("。".encode(), b"\n").split(b"\n")
@@ -84,12 +87,14 @@ def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray
 
 class _Writer:
     def __init__(self, draft: Path, side: str, dtype: str, stack: ExitStack) -> None:
-        self.draft, self.side, self.dtype = draft, side, dtype
+        self.draft, self.side, self.dtype, self.stack = draft, side, dtype, stack
         self.files = [stack.enter_context((draft / f"{side}-{kind}.bin").open("wb")) for kind in ("tokens", "starts")]
         self.digests, self.tokens, self.documents = (hashlib.sha256(), hashlib.sha256()), 0, 0
         self.samples = {"records": Sample(), "passages": Sample()}
 
     def write(self, parts: list[Part], chunk: Chunk) -> None:
+        if self.dtype == "<u2" and has_marks(chunk.tokens):
+            self._widen()
         arrays = chunk.tokens.astype(self.dtype), (chunk.starts + self.tokens).astype("<i8")
         for file, digest, values in zip(self.files, self.digests, arrays, strict=True):
             file.write(values.data)
@@ -98,38 +103,52 @@ class _Writer:
         for kind, keys in text_keys(parts, max(sample.bound for sample in self.samples.values())).items():
             self.samples[kind].add(keys)
 
+    def _widen(self) -> None:
+        """Make room for marks in what is written so far."""
+        self.files[0].close()
+        path = Path(self.files[0].name)
+        narrow = path.rename(path.with_suffix(".narrow"))
+        self.dtype, self.files[0] = "<u4", self.stack.enter_context(path.open("wb"))
+        self.digests = hashlib.sha256(), self.digests[1]
+        with narrow.open("rb") as file:
+            for data in iter(lambda: file.read(2**22), b""):
+                wide = np.frombuffer(data, "<u2").astype("<u4")
+                self.files[0].write(wide.data)
+                self.digests[0].update(wide.data)
+        narrow.unlink()
+
     def finish(self) -> dict[str, Any]:
         for kind, sample in self.samples.items():
             np.save(self.draft / f"{self.side}-{kind}.npy", sample.keys)
         # A resume compares the tokens themselves, which outlast a new format of file or version of the tokenizer.
         digest = fingerprint([digest.hexdigest() for digest in self.digests])[:12]
         bounds = {kind: sample.bound for kind, sample in self.samples.items()}
-        return {"tokens": self.tokens, "documents": self.documents, "digest": digest, "bounds": bounds}
+        counts = {"tokens": self.tokens, "documents": self.documents}
+        return {**counts, "dtype": self.dtype, "digest": digest, "bounds": bounds}
 
 
-def _build(source: Source, encoder: Encoder, split: Split, draft: Path) -> dict[str, Any]:
-    omitted, total = Omissions(source.config.skip_broken), sum(shard.size for shard in source.shards)
-    dtype = "<u2" if encoder.vocabulary.size <= 2**16 else "<u4"
-    if not interactive() and total > 2**24:
-        log.info("Tokenizing %s (%sB).", source.label, count(total).replace("B", "G"))
-    bar = progress_bar(total=total, desc=f"tokenizing {source.name}", unit="B", unit_scale=True, leave=False, delay=0.5)
+def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft: Path) -> dict[str, Any]:
+    omitted, dtype = Omissions(source.config.skip_broken), "<u2" if encoder.vocabulary.size <= 2**16 else "<u4"
+    marked: set[bool] = set()
 
     def encode(batch: tuple[bool, list[Part]]) -> tuple[bool, list[Part], Chunk]:
-        return *batch, encoder.encode(batch[1])
+        chunk = encoder.encode(batch[1])
+        if has_marks(chunk.tokens):
+            marked.add(True)
+        return *batch, chunk if in_place else chunk.kept()
 
-    sides = groupby(split.apply(source_documents(source, encoder.vocabulary, omitted)), key=lambda each: each[1])
-    batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(found for found, _ in run)))
-    with bar, ExitStack() as stack:
+    found = shown_documents(source, encoder.vocabulary, omitted, "tokenizing")
+    sides = groupby(split.apply(found if in_place else without_left_out(found, marked)), key=lambda each: each[1])
+    batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(each for each, _ in run)))
+    with ExitStack() as stack:
         writers = {held: _Writer(draft, side, dtype, stack) for held, side in ((False, "train"), (True, "held"))}
         for held, parts, chunk in overlapped(encode, batches):
             writers[held].write(parts, chunk)
-            if not bar.disable:
-                bar.update(sum(shard.position() for shard in source.shards) - bar.n)
     for writer in writers.values() if split.scored else [writers[False]]:
         if writer.tokens == writer.documents:
             raise too_little(source) if split.scored else refuse_empty(source, omitted)
-    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken}
-    return {"dtype": dtype, **{writer.side: writer.finish() for writer in writers.values()}, **lost}
+    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken, "unread": sorted(omitted.unread)}
+    return {"marked": bool(marked), **{writer.side: writer.finish() for writer in writers.values()}, **lost}
 
 
 def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

@@ -1,0 +1,36 @@
+"""The marks on tokens that are not trained on.
+
+A mark is a high bit of the id itself, so it stays with its token through every cut, cache and shuffle buffer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+NO_TARGET = 1 << 30
+"""The token is context: the model reads it, and does not learn to predict it."""
+LEFT_OUT = 1 << 29
+"""The token is no part of its document, as padding is not. It only holds its place in the file until rows are cut."""
+ID = LEFT_OUT - 1
+
+
+class Chunk(NamedTuple):
+    tokens: np.ndarray
+    starts: np.ndarray
+    """Where documents begin in `tokens`."""
+
+    def kept(self) -> "Chunk":
+        """Without the tokens that are left out."""
+        if not has_marks(self.tokens):
+            return self
+        places = np.flatnonzero(self.tokens & LEFT_OUT == 0)
+        starts = np.unique(places.searchsorted(self.starts))
+        return Chunk(self.tokens[places], starts[starts < len(places)])
+
+
+def has_marks(ids: np.ndarray) -> bool:
+    return ids.dtype.itemsize > 2 and len(ids) > 0 and int(ids.max()) > ID
+
+
+def kept(ids: np.ndarray) -> np.ndarray:
+    return ids[ids & LEFT_OUT == 0] if has_marks(ids) else ids
