@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from toolkit import migration
 from toolkit.checkpoint import values
+from toolkit.checkpoint.pieces import local
 from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, Shard, Staging
 
@@ -29,6 +30,11 @@ def weights(model: nn.Module) -> dict[str, Any]:
             seen.add(id(value))
             found[name] = value
     return found
+
+
+def optional_weights(model: nn.Module) -> dict[str, bool]:
+    """The weights that a run may gain on its way, and so a checkpoint may lack. True for those that start at zero."""
+    return getattr(model, "optional_weights", {})
 
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -94,14 +100,24 @@ class Saved:
         """The first difference between the saved weights and the model's, in names or shapes."""
         here = {name: tuple(tensor.shape) for name, tensor in weights(model).items()}
         there = {name: self.weights.shape(name) for name in self.weights.names()}
+        for name in self.lacking(model):
+            del here[name]
         for name in {**here, **there}:
             if here.get(name) != there.get(name):
                 return f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
         return None
 
+    def lacking(self, model: nn.Module) -> set[str]:
+        """The weights that the model has gained since."""
+        return optional_weights(model).keys() - self.weights.names()
+
     def load_weights(self, model: nn.Module) -> None:
+        lacking = self.lacking(model)
         for name, tensor in weights(model).items():
-            self.weights.fill(name, tensor)
+            if name not in lacking:
+                self.weights.fill(name, tensor)
+            elif optional_weights(model)[name]:
+                local(tensor).zero_()
         if extra := values.decode(self._document["model"], Reader(self.folder, "state").read):
             model.load_state_dict(extra, strict=False)
 

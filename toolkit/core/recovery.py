@@ -186,6 +186,7 @@ class Recovery:
         if origin:
             other_data = bool(saved and changes.differences(saved.state["identity"]["data"], self.identity()["data"]))
             self.decisions = origin.decide(self.decisions, other_data)
+        self.decisions = self.decisions | getattr(self.training.model, "decisions", {})
 
     def _refuse_to_overwrite(self) -> None:
         if not self.folder:
@@ -238,8 +239,9 @@ class Recovery:
         self.decide(saved)
         changed = changes.changed_settings(state["settings"], settings)
         if training.passed_optimizer:
-            for index, pair in enumerate(zip(state["groups"]["first"], self._first_groups, strict=True)):
-                changed += [f"optimizer group {index}: {difference}" for difference in changes.differences(*pair)]
+            for first, index in zip(state["groups"]["first"], self._groups_in(saved), strict=True):
+                found = changes.differences(first, self._first_groups[index])
+                changed += [f"optimizer group {index}: {difference}" for difference in found]
         if training.finished:
             changes.refuse_change_after_the_end(saved, training.config, training.stored.command.given)
             return other_data
@@ -269,7 +271,9 @@ class Recovery:
         """Put everything back, once it is known to fit. Returns whether the data is other than it was."""
         training, engine, state = self.training, self.engine, saved.state
         changes.refuse_other_weights(saved, training.model, self.meaning)
-        other_data = changes.refuse_other_run(saved, self.identity(), self.config.restart_data)
+        known, identity = self._groups_in(saved), self.identity()
+        identity = identity | {"optimizer": identity["optimizer"] | {"groups": len(known)}}
+        other_data = changes.refuse_other_run(saved, identity, self.config.restart_data)
         best = {} if branches else self._best_of(saved)  # A branch's best so far is in the other run's folder.
 
         def read(*_: Any) -> None:
@@ -280,10 +284,9 @@ class Recovery:
         with through_hook(engine.accelerator, engine.accelerator.register_load_state_pre_hook, read):
             engine.accelerator.load_state(str(saved.folder))
         # Some optimizers keep state in their groups. What the user has changed since keeps its new value.
-        groups = state["groups"]["first"], state["groups"]["now"], self._first_groups, engine.optimizer.param_groups
-        for first, now, first_here, group in zip(*groups, strict=True):
-            same = (key for key in now.keys() - {"betas"} if first.get(key) == first_here.get(key))
-            group.update({key: now[key] for key in same})
+        for first, now, index in zip(state["groups"]["first"], state["groups"]["now"], known, strict=True):
+            same = (key for key in now.keys() - {"betas"} if first.get(key) == self._first_groups[index].get(key))
+            engine.optimizer.param_groups[index].update({key: now[key] for key in same})
 
         feed, fresh = training.feed, restart or other_data
         feed.seek(state["step"], feed.start if fresh else state["cursor"])
@@ -296,6 +299,12 @@ class Recovery:
         if fresh:
             training.guard.forget()
         return other_data
+
+    def _groups_in(self, saved: Saved) -> list[int]:
+        """The places of the optimizer's groups, but for one that holds only weights gained since the checkpoint."""
+        model, groups = self.training.model, self.engine.optimizer.param_groups
+        gained = {model.get_parameter(name) for name in saved.lacking(model)}
+        return [index for index, group in enumerate(groups) if not (gained and gained.issuperset(group["params"]))]
 
     def _best_of(self, saved: Saved) -> dict[str, Any]:
         """A checkpoint's best score. If it measured something else than today's would, it is taken again."""

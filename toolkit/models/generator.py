@@ -7,15 +7,15 @@ import transformers
 
 from toolkit.core.parallel.world import join
 from toolkit.errors import UsageError
-from toolkit.models import lora
+from toolkit.models import adapters
 from toolkit.models.loading import loading
 
 
 def load_generator(name: str) -> tuple[Any, Any]:
     """A causal or encoder-decoder model on the best device, and its tokenizer."""
     with loading("MODEL", name):
-        if lora.holds_adapter(Path(name)):
-            model = lora.load_merged(Path(name))
+        if adapters.holds_adapter(Path(name)):
+            model = adapters.load_merged(Path(name))
         else:
             known = transformers.AutoConfig.from_pretrained(name)
             if any("Classification" in kind for kind in known.architectures or ()):

@@ -1,25 +1,30 @@
 """LoRA through peft. The adapters go into the model itself, so everything else treats it as it would without them."""
 
-import json
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
-import transformers
-from safetensors.torch import save_file
+from torch import nn
 
-from toolkit import migration
-from toolkit.console import log
+from toolkit.checkpoint.contents import weights
+from toolkit.console import log, plural
 from toolkit.core import seeds
-from toolkit.core.folder import RunFolder
+from toolkit.core.parallel.world import join
 from toolkit.errors import UsageError, import_extra
-from toolkit.models.loading import ModelConfig, loading
-from toolkit.models.pretrained import architecture_name, weights_digest
+from toolkit.models import lora_targets, trained_rows
+from toolkit.models.loading import ModelConfig
+from toolkit.models.pretrained import some
+from toolkit.runtime.stored import decision
 from toolkit.settings import Settings, setting
 
-NOTE = "lora.json"
+ROWS = "trained rows"
+"""The decision that holds, for each layer, the ids of its trained rows."""
+# Fields of a model's config that leave its outputs as they are, outside training.
+_OF_TRAINING = re.compile(r"drop|jitter|loss|use_cache|output_router_logits|max_position_embeddings|_token_id")
+_STARTS_AT_ZERO = re.compile(r"\.(lora_B|lora_embedding_A|row_changes)\.")
 
 
 @dataclass
@@ -31,7 +36,8 @@ class LoraConfig(Settings):
     dropout: float = setting(0.0, minimum=0, below=1)
     """Dropout on the adapters' inputs."""
     targets: list[str] = setting(list)
-    """Names of the layers to adapt, as in q_proj,v_proj. Unset: every linear layer but the head."""
+    """The layers or experts' weights to adapt: names, as in q_proj,v_proj, or patterns. Unset, or all-linear: every
+    linear layer and expert, but not the head."""
     export: Literal["merged", "adapter"] = setting("merged", neutral=True)
     """Export a whole model with the adapters merged in, or only the adapters, for peft to load."""
 
@@ -40,103 +46,99 @@ class LoraConfig(Settings):
         self._need(self.rank > 0, "--lora.rank", "alpha", "dropout", "targets", "export")
 
 
+class Lora(NamedTuple):
+    """What a model with adapters holds as `lora`."""
+
+    config: LoraConfig
+    adapters: Any
+    """peft's config."""
+    seed: int
+
+
 def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -> None:
     """Freeze the model that `base` gave, and add fp32 adapters. With rank 0, do nothing."""
     if not config.rank:
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
-    peft = import_extra("peft", "lora", "LoRA")
-    adapters = peft.LoraConfig(
+    if config.export == "adapter" and (lost := [name for name in base.overrides if not _OF_TRAINING.search(name)]):
+        raise UsageError(
+            f"An adapter cannot carry --model.overrides.{lost[0]}, so peft would load another model than was trained. "
+            "Use --lora.export merged, or save a copy of the base with that config and name the copy."
+        )
+    adapters = import_extra("peft", "lora", "LoRA").LoraConfig(
         r=config.rank,
         lora_alpha=2 * config.rank if config.alpha is None else config.alpha,
         lora_dropout=config.dropout,
-        target_modules=config.targets or "all-linear",
-        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    try:
-        with seeds.seeded(seeds.derive(seed, "lora")):
-            peft.inject_adapter_in_model(adapters, model)
-    except ValueError as error:
-        names = {name.rpartition(".")[2] for name, module in model.named_modules() if "Linear" in type(module).__name__}
-        raise UsageError(
-            f"--lora.targets does not fit: {str(error)[:200]} Its linear layers: {sorted(names)}."
-        ) from None
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    with seeds.seeded(seeds.derive(seed, "lora")):
+        lora_targets.inject(model, adapters, config.targets)
+    _train_in_fp32(model)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
-    model.lora, model.reloads_frozen_weights = (config, adapters), True
+    model.lora, model.reloads_frozen_weights = Lora(config, adapters, seed), True
     model.meaning |= {"LoRA base": model.identity["first weights"], "LoRA alpha": adapters.lora_alpha}
     model.meaning["LoRA base's config"] = model.identity["architecture"]
     model.meaning["LoRA base's weights"] = model.identity.get("all first weights")
+    model.optional_weights = {}
+    if lora_targets.means_all(config.targets):  # A stored run whose experts were frozen goes on with them adapted.
+        _make_optional(model, [name for name in weights(model) if ".experts." in name and ".lora_" in name])
+    added = getattr(model, "added_tokens", [])
+    _train_rows(model, added, added)
 
 
 def adapt_tokens(model: Any, inputs: np.ndarray, targets: np.ndarray, new_stops: set[int]) -> None:
-    """`inputs` and `targets` are the ids that occur in the training rows, and `new_stops` end a turn."""
-    if model.lora[0].export == "adapter" and new_stops:
+    """Train the rows of the tokens that the data needs and the base cannot tell apart.
+
+    `inputs` and `targets` are the ids that occur in the training rows, and `new_stops` end a turn.
+    """
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+
+    def alike() -> list[list[int]]:
+        if embedding is head:
+            return [trained_rows.lookalikes(head, np.union1d(inputs, targets).tolist())] * 2
+        return [trained_rows.lookalikes(embedding, inputs.tolist()), trained_rows.lookalikes(head, targets.tolist())]
+
+    in_embedding, in_head = join().on_main(alike)  # The other ranks may hold no weights.
+    _train_rows(model, in_embedding, in_head)
+    if ids := sorted({token for blocks in model.decisions[ROWS].values() for block in blocks for token in block}):
+        log.info(
+            "LoRA also trains the rows of %s that the base cannot tell from others (ids: %s).",
+            *(plural(len(ids), "token"), some([str(token) for token in ids])),
+        )
+    if model.lora.config.export == "adapter" and new_stops:
         log.warning(
-            "The base model does not stop at the end of a turn, and an adapter cannot change that. Pass "
+            "The base model does not stop at the end of a turn, and peft takes its stop tokens from the base. Pass "
             "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
         )
 
 
-def describe(model: Any, folder: Path) -> None:
-    """Write what an export needs to know beside the adapters' weights."""
-    config, adapters = model.lora
-    adapters.save_pretrained(folder)
-    known = model.identity
-    base = {"base": known["first weights"], "weights": known.get("all first weights"), "config": known["architecture"]}
-    dtype = str(model.config.dtype).removeprefix("torch.")
-    (folder / NOTE).write_text(json.dumps({"export": config.export, **base, "dtype": dtype}))
+def _train_rows(model: Any, in_embedding: Collection[int], in_head: Collection[int]) -> None:
+    """Add these rows to those that the run has. It may be called again until the first step."""
+    decisions = getattr(model, "decisions", {})
+    blocks = {name: list(own) for name, own in decisions.get(ROWS, decision(ROWS) or {}).items()}
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for layer, ids in ((embedding, in_embedding), (head, in_head)):
+        if new := set(ids).difference(*blocks.get(names[layer], [])):
+            blocks.setdefault(names[layer], []).append(sorted(new))
+    before = weights(model).keys()
+    # peft would tie the embedding's rows to the head, and cannot where that has an adapter. Adapters train rows too.
+    is_tied_to_adapter = embedding.weight is head.weight and not isinstance(head, nn.Linear)
+    if names[embedding] in blocks and is_tied_to_adapter and isinstance(embedding, nn.Embedding):
+        with seeds.seeded(seeds.derive(model.lora.seed, "lora", "embedding")):
+            lora_targets.adapt_embedding(model, model.lora.adapters, names[embedding])
+        _train_in_fp32(model)
+    trained_rows.add_rows(model, blocks)
+    _make_optional(model, weights(model).keys() - before)
+    model.decisions = decisions | {ROWS: blocks}
 
 
-def export(folder: Path, weights: dict[str, torch.Tensor]) -> None:
-    """Complete a folder that holds what `describe` wrote."""
-    note = json.loads((folder / NOTE).read_bytes())
-    adapters = {f"base_model.model.{name.replace('.default', '')}": w for name, w in weights.items() if "lora_" in name}
-    save_file(adapters, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    if note["export"] == "adapter":
-        (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
-        return
-    merged = load_merged(folder, transformers.AutoConfig.from_pretrained(folder))
-    for path in (folder / NOTE, *folder.glob("adapter_*")):
-        path.unlink()
-    merged.save_pretrained(folder, max_shard_size="5GB")
+def _make_optional(model: Any, names: Collection[str]) -> None:
+    model.optional_weights |= {name: bool(_STARTS_AT_ZERO.search(name)) for name in names}
 
 
-def holds_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
-
-
-def load_merged(folder: Path, config: Any = None) -> Any:
-    """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
-    peft = import_extra("peft", "lora", "Merging LoRA")
-    name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-    with loading("The LoRA base", name):
-        own = {"config": config} if config else {}
-        trained_in = config.dtype if config else None
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **own)
-        note = _note_of(folder)
-        trained_in = getattr(torch, note["dtype"]) if "dtype" in note else trained_in
-        found = {"base": migration.sampled_weights(base, trained_in), "weights": weights_digest(base, trained_in)}
-        found |= {} if config else {"config": architecture_name(name)}
-    if any(note.get(key, value) != value for key, value in found.items()):
-        earlier = sorted(Path(name).parent.glob("exports/*"))
-        raise UsageError(
-            f"{name} is no longer the model that these adapters were trained on. Put that back"
-            + (f": its run has kept {', '.join(map(str, earlier))}." if earlier else ".")
-        )
-    merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
-    if (folder / "generation_config.json").exists():
-        merged.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return merged
-
-
-def _note_of(folder: Path) -> dict[str, Any]:
-    """What `describe` wrote, which the adapter's run has too. Of someone else's adapter, nothing is known."""
-    if (folder / NOTE).exists():
-        return json.loads((folder / NOTE).read_bytes())
-    run = RunFolder(folder.parent)
-    return (migration.export_note(run.read("exported"), folder)["lora"] if folder == run.model else None) or {}
+def _train_in_fp32(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()

@@ -17,8 +17,8 @@ from toolkit.files import fingerprint
 Blocks = Sequence[Sequence[int]]
 """Token ids, in the groups in which a run came to train them."""
 
-NEAR = 0.25
-"""Two rows are alike when they are closer than this share of a typical row's distance from the mean."""
+NEAR = 0.1
+"""A row is like another within this share of its distance from the mean row, or of the typical such distance."""
 _SKETCH = 64  # Dimensions in which the nearest row is looked for.
 _AT_ONCE = 512
 
@@ -71,6 +71,8 @@ class _HeadWithRows(nn.Linear):
 
 @cache
 def _with_rows(kind: type) -> type:
+    if issubclass(kind, _EmbeddingWithRows | _HeadWithRows):
+        return kind
     mixin = _EmbeddingWithRows if issubclass(kind, nn.Embedding) else _HeadWithRows
     return mixin if kind in mixin.__bases__ else type(kind.__name__, (mixin, kind), {})
 
@@ -118,12 +120,14 @@ def lookalikes(weight: Tensor, ids: Sequence[int]) -> list[int]:
     generator = torch.Generator().manual_seed(0)
     sample = weight[torch.randperm(len(weight), generator=generator)[:4096]].float()
     mean = sample.mean(dim=0)
-    limit = NEAR * (sample - mean).norm(dim=1).median()
+    typical = (sample - mean).norm(dim=1).median()
     projection = torch.randn(weight.shape[1], _SKETCH, generator=generator).to(weight.device)
     sketch = torch.cat([(rows.float() - mean) @ projection for rows in weight.split(_AT_ONCE)])
     squares, found = sketch.square().sum(dim=1), []
     for some in torch.tensor(ids, device=weight.device).split(_AT_ONCE):
         distances = torch.addmm(squares, sketch[some], sketch.T, alpha=-2)  # Squared, less a constant for each row.
         nearest = distances.scatter_(1, some[:, None], torch.inf).min(dim=1).indices
-        found += some[(weight[some].float() - weight[nearest].float()).norm(dim=1) <= limit].tolist()
+        rows = weight[some].float()
+        limits = NEAR * (rows - mean).norm(dim=1).clamp(min=typical)
+        found += some[(rows - weight[nearest].float()).norm(dim=1) <= limits].tolist()
     return found

@@ -1,0 +1,198 @@
+"""What a LoRA run exports: its adapters as peft loads them, or its base with them merged in."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from toolkit import migration
+from toolkit.checkpoint.contents import weights as saved_weights
+from toolkit.core.folder import RunFolder
+from toolkit.errors import UsageError, import_extra
+from toolkit.models import pretrained, ties, trained_rows
+from toolkit.models.export_check import WrongExport, compare_names
+from toolkit.models.loading import grow_embeddings, loading
+from toolkit.models.lora_targets import quietly
+
+NOTE = "lora.json"
+WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"
+
+
+def describe(model: Any, folder: Path) -> None:
+    """Write what an export needs to know beside the adapters' weights."""
+    model.lora.adapters.save_pretrained(folder)
+    known = model.identity
+    base = {"base": known["first weights"], "weights": known.get("all first weights"), "config": known["architecture"]}
+    dtype = str(model.config.dtype).removeprefix("torch.")
+    grown = {"grown to": added[-1] + 1} if (added := getattr(model, "added_tokens", [])) else {}
+    (folder / NOTE).write_text(json.dumps({"export": model.lora.config.export, **base, "dtype": dtype, **grown}))
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trained_rows.Blocks]) -> Any:
+    """The model as it was trained, in fp32, from what `describe` wrote and a checkpoint's weights."""
+    peft = _peft()
+    model = _load_base(folder, transformers.AutoConfig.from_pretrained(folder))
+    with quietly():
+        peft.inject_adapter_in_model(peft.LoraConfig.from_pretrained(folder), model)
+    trained_rows.add_rows(model, rows)
+    for name, parameter in model.named_parameters():  # Also a weight of the base that a recipe has unfrozen.
+        parameter.requires_grad_(name in weights or ".lora_" in name or ".row_changes." in name)
+    model.reloads_frozen_weights = True
+    compare_names(saved_weights(model), weights)
+    model.load_state_dict(weights, strict=False)
+    return model.eval()
+
+
+def adapts_tied_layer(model: Any) -> bool:
+    """Merging its adapter would then change the other layer too."""
+    shared = {getattr(module, name) for module, name in ties.shared_parameters(model)}
+    adapted = [module for module in model.modules() if hasattr(module, "lora_A")]
+    return any(not shared.isdisjoint(layer.get_base_layer().parameters()) for layer in adapted)
+
+
+def merge(model: Any) -> Any:
+    """Fold adapters and trained rows into the layers, in place. A tied layer with an adapter is untied first."""
+    adapted = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    outermost = {name: layer for name, layer in adapted.items() if name.rpartition(".")[0] not in adapted}
+    if adapts_tied_layer(model):
+        ties.untie(model)
+    trained_rows.merge_rows(model)
+    with torch.no_grad():
+        for layer in adapted.values():
+            layer.merge()
+    for name, layer in outermost.items():
+        model.set_submodule(name, layer.get_base_layer())
+    del model.peft_config
+    return model
+
+
+def write_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
+    """Write the adapters of a rebuilt model in peft's format, and return them."""
+    trained = {name: tensor for name, tensor in saved_weights(model).items() if ".row_changes." not in name}
+    if beside := [name for name in trained if ".lora_" not in name]:
+        raise WrongExport(f"{beside[0]} was trained too, and an adapter cannot hold it")
+    tensors = {_key(name): tensor for name, tensor in trained.items()}
+    config = _peft().LoraConfig.from_pretrained(folder)
+    layers = {layer.row_changes: name for name, layer in reversed(trained_rows.layers_with_rows(model).items())}
+    for changes, name in layers.items():  # peft ties the head's rows to the embedding's by itself.
+        tensors[_PREFIX + name + _ROWS] = changes.added_to(model.get_submodule(name).weight)
+    config.trainable_token_indices = {name: changes.ids.tolist() for changes, name in layers.items()} or None
+    if "grown to" in _note_of(folder):  # An adapter adds to the new rows, which peft would start at other values.
+        names = {module: name for name, module in model.named_modules()}
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if hasattr(layer, "base_layer"):
+                tensors[_key(f"{names[layer]}.base_layer.weight")] = layer.weight.clone()
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
+    return tensors
+
+
+def remove_description(folder: Path) -> None:
+    for name in (NOTE, "adapter_config.json"):
+        (folder / name).unlink()
+
+
+def load_as_peft_does(folder: Path, **options: Any) -> tuple[Any, dict[str, Tensor]]:
+    """An exported adapter on its base, with none of our own ways of loading; and the adapter's tensors in it."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(_base_name(folder), dtype=torch.float32, **options)
+    if size := _note_of(folder).get("grown to"):
+        base.resize_token_embeddings(size)
+    with quietly():
+        model = _peft().PeftModel.from_pretrained(base, folder, torch_device="cpu")
+    tensors = {name.replace(".default", ""): tensor for name, tensor in model.state_dict().items()}
+    return model.get_base_model(), tensors
+
+
+def load_merged(folder: Path) -> Any:
+    """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
+    base = _load_base(folder)
+    with quietly():
+        model = _peft().PeftModel.from_pretrained(base, folder, torch_device="cpu")
+        if adapts_tied_layer(base):
+            ties.untie(base)
+        merged = model.merge_and_unload()
+    if (folder / "generation_config.json").exists():
+        merged.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return merged
+
+
+def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
+    """An exported adapter's weights, under their names in the model that trains them."""
+    base, stored = _load_base(folder), load_file(folder / WEIGHTS)
+    found = {name: stored[_key(name)] for name in saved_weights(model) if _key(name) in stored}
+    for name, layer in trained_rows.layers_with_rows(model).items():
+        if (rows := stored.get(_PREFIX + name + _ROWS)) is not None:
+            blocks = {f"{name}.row_changes.{key}": len(block) for key, block in layer.row_changes.named_parameters()}
+            changes = rows - base.get_submodule(name).weight.detach()[layer.row_changes.ids[: len(rows)].cpu()]
+            start = 0
+            for key, size in blocks.items():
+                found |= {key: changes[start : start + size]} if start < len(rows) else {}
+                start += size
+    return found
+
+
+def _load_base(folder: Path, config: Any = None) -> Any:
+    """With the run's `config`, or else with its own."""
+    name, note = _base_name(folder), _note_of(folder)
+    with loading("The LoRA base", name):
+        own = transformers.AutoConfig.from_pretrained(name)
+        architecture = copy.deepcopy(config or own)
+        if "grown to" in note:
+            _restore_sizes(architecture, own)
+            _restore_sizes(architecture.get_text_config(), own.get_text_config())
+        auto = transformers.AutoModelForCausalLM
+        base = pretrained.load_weights(auto, name, architecture, {"dtype": torch.float32})[0]
+        trained_in = getattr(torch, note["dtype"]) if "dtype" in note else config and config.dtype
+        found = {"base": migration.sampled_weights(base, trained_in)}
+        found["weights"] = pretrained.weights_digest(base, trained_in)
+        found |= {} if config else {"config": pretrained.architecture_name(name)}
+    if any(note.get(key, value) != value for key, value in found.items()):
+        earlier = sorted(Path(name).parent.glob("exports/*"))
+        raise UsageError(
+            f"{name} is no longer the model that these adapters were trained on. Put that back"
+            + (f": its run has kept {', '.join(map(str, earlier))}." if earlier else ".")
+        )
+    grow_embeddings(base, note.get("grown to", 0))
+    return base
+
+
+def _restore_sizes(config: Any, base: Any) -> None:
+    base = base if type(base) is type(config) else base.get_text_config()
+    for name, value in vars(base).items():
+        if "vocab_size" in name:
+            setattr(config, name, value)
+
+
+def _base_name(folder: Path) -> str:
+    return json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+
+
+def _note_of(folder: Path) -> dict[str, Any]:
+    """What `describe` wrote, which the adapter's run has too. Of someone else's adapter, nothing is known."""
+    if (folder / NOTE).exists():
+        return json.loads((folder / NOTE).read_bytes())
+    run = RunFolder(folder.parent)
+    return (migration.export_note(run.read("exported"), folder)["lora"] if folder == run.model else None) or {}
+
+
+def _key(name: str) -> str:
+    return _PREFIX + name.replace(".default", "")
+
+
+def _peft() -> Any:
+    return import_extra("peft", "lora", "LoRA")

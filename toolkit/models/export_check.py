@@ -1,0 +1,138 @@
+"""Compare an export, loaded from its files, with the model that it should be."""
+
+import json
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from toolkit.console import log
+from toolkit.core import seeds
+from toolkit.core.evaluation import evaluating
+
+TOLERANCE = 5e-4
+"""How far fp32 outputs may differ, as a share of their size. Rounding explains about a hundredth of it."""
+_ROUNDING_MARGIN = 5  # Times what bf16 does to the export's own outputs.
+_ROWS, _LENGTH = 3, 16
+_TEXT = "Hello, world!  It's 2048;\n\tnaïve 猫 x_y"
+
+
+class WrongExport(Exception):
+    """How an export differs from the trained model."""
+
+
+class Probe(NamedTuple):
+    """What a model gave for a few rows of tokens."""
+
+    rows: Tensor
+    outputs: Tensor
+    is_fp32: bool
+    attention: str | None
+    """The implementation that computes what this model's did: sdpa leaves out some caps that the others apply."""
+
+
+def probe(model: Any, dtype: torch.dtype = torch.float32) -> Probe | None:
+    """Run a model whose run has the precision `dtype`. None for one that needs more than tokens."""
+    if model.main_input_name != "input_ids":
+        return None
+    attention = model.config._attn_implementation
+    has_fp32_weights = all(parameter.dtype == torch.float32 for parameter in model.parameters())
+    is_cast = dtype != torch.float32 and (not has_fp32_weights or "flash" in attention)
+    try:
+        rows = _rows(model)
+        with torch.autocast(model.device.type, dtype) if is_cast else nullcontext():
+            outputs = _outputs(model, rows)
+    except (AttributeError, IndexError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        log.info("The model does not run on tokens alone (%s), so its export is checked by its tensors.", error)
+        return None
+    rounds = model.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    is_fp32 = has_fp32_weights and not is_cast and not rounds
+    return Probe(rows, outputs, is_fp32, None if attention in ("sdpa", "by_document") else "eager")
+
+
+def compare_outputs(model: Any, expected: Probe) -> None:
+    """`model` is in fp32, and may be left in bf16."""
+    found = _outputs(model, expected.rows)[:, : expected.outputs.shape[1]]
+    if found.shape != expected.outputs.shape:
+        raise WrongExport(f"its outputs have the shape {tuple(found.shape)}, and not {tuple(expected.outputs.shape)}")
+    error, allowed = _distance(found, expected.outputs), TOLERANCE
+    if error > allowed and not expected.is_fp32:
+        rounded = _outputs(model.to(torch.bfloat16), expected.rows)[:, : found.shape[1]]
+        allowed += _ROUNDING_MARGIN * _distance(rounded, found)
+    if error > allowed:
+        raise WrongExport(f"its outputs are off by {error:.2%}, where rounding explains {allowed:.2%}")
+
+
+def compare_names(found: Collection[str], expected: Collection[str]) -> None:
+    if lost := sorted(set(expected) - set(found)):
+        raise WrongExport(f"it has no place for {lost[0]}")
+    if unknown := sorted(set(found) - set(expected)):
+        raise WrongExport(f"it needs {unknown[0]}, which the checkpoint lacks")
+
+
+def compare_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """`found` may have more: other names of tied weights, or an adapter's base."""
+    for name, tensor in expected.items():
+        if name not in found:
+            raise WrongExport(f"it lacks {name}")
+        loaded = found[name]
+        if loaded.shape != tensor.shape or not torch.equal(loaded, tensor.to(loaded.dtype)):
+            fault = "is not finite" if tensor.isnan().any() else "has other values"
+            raise WrongExport(f"its {name} {fault}")
+
+
+def compare_tokenizer(folder: Path, trained: bytes) -> None:
+    """`trained` is the tokenizer.json of the run."""
+    expected = Tokenizer.from_buffer(trained)
+    expected.no_truncation()
+    expected.no_padding()
+    found = transformers.AutoTokenizer.from_pretrained(folder)
+    has_ids = found.get_vocab().items() >= expected.get_vocab().items()
+    texts = [_TEXT, *(f"a{token.content} b" for token in list(expected.get_added_tokens_decoder().values())[:8])]
+    options = {"split_special_tokens": False, "verbose": False}
+    if has_ids and all(found(text, **options)["input_ids"] == expected.encode(text).ids for text in texts):
+        return
+    named = json.loads((folder / "tokenizer_config.json").read_bytes())["tokenizer_class"]
+    if type(found) is getattr(transformers, named, None):
+        raise WrongExport("its tokenizer gives other ids")
+    log.warning(  # No file of the export can prevent it.
+        "For this architecture, AutoTokenizer takes %s, which gives other ids than the run's tokenizer. Load the "
+        "export's with transformers.%s.from_pretrained.",
+        *(type(found).__name__, named),
+    )
+
+
+def _rows(model: Any) -> Tensor:
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    length = min(_LENGTH, max(1, limit - 2)) if limit > 0 else _LENGTH  # RoBERTa's first two are for padding.
+    size = min(1000, model.get_input_embeddings().weight.shape[0])
+    marks = [value for name, value in vars(model.config).items() if name.endswith(("_token_id", "_token_index"))]
+    plain = torch.tensor([token for token in range(size) if token not in marks])
+    rows = plain[torch.randint(len(plain), (_ROWS, length), generator=torch.Generator().manual_seed(0))]
+    if model.config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
+        rows[:, -1] = end  # BART classifies by it.
+    return rows
+
+
+def _outputs(model: Any, rows: Tensor) -> Tensor:
+    """A vector for each position, or for each row of a classifier."""
+    outputs = []
+    with evaluating(model), seeds.seeded(0, model.device), torch.compiler.set_stance("force_eager"):
+        for ids in rows[:, None].to(model.device):
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            inputs |= {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+            output = model(**inputs, **({"use_cache": False} if model.can_generate() else {}))
+            outputs.append((output.logits if hasattr(output, "logits") else output[0]).flatten(0, -2))
+    return torch.cat(outputs).float().cpu().nan_to_num().clamp(-1e4, 1e4)
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """At the median position: where two experts nearly tie, rounding alone may change a few positions a lot."""
+    size = expected.norm(dim=1).mean().clamp(min=1e-2)
+    return float((found - expected).norm(dim=1).median() / size)

@@ -1,0 +1,136 @@
+"""Make a model folder mean the same to transformers 4.57, and to the tools that read its files by the older names."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer
+
+from toolkit.console import log
+
+# The older names of the rotary base, in the families that have one for each kind of layer.
+_GEMMA = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+_MODERNBERT = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+_THETAS = {
+    "gemma3_text": _GEMMA,
+    "gemma3n_text": _GEMMA,
+    "modernbert": _MODERNBERT,
+    "modernbert-decoder": _MODERNBERT,
+    "olmo3": {"full_attention": "rope_theta"},
+}
+_NEOX = ("gpt_neox", "gpt_neox_japanese")
+_ANY_TOKENIZER = "PreTrainedTokenizerFast"
+
+
+def make_portable(folder: Path) -> None:
+    if (folder / "config.json").exists():
+        _config(folder)
+    if (folder / "tokenizer_config.json").exists():
+        _tokenizer(folder)
+
+
+def _config(folder: Path) -> None:
+    path = folder / "config.json"
+    plain, meant = path.read_bytes(), _meaning(folder)
+    with _editing(path) as config:
+        _add_older_names(config)
+    if not _holds(_meaning(folder), meant):
+        path.write_bytes(plain)
+        log.warning("transformers 4 has no way to state this model's config. Load the export with transformers 5.")
+
+
+def _meaning(folder: Path) -> dict[str, Any]:
+    return transformers.AutoConfig.from_pretrained(folder).to_dict()
+
+
+def _holds(found: Any, meant: Any) -> bool:
+    """Whether `found` has all that is in `meant`."""
+    if isinstance(found, dict) and isinstance(meant, dict):
+        return all(_holds(found.get(key), value) for key, value in meant.items() if key not in _OLDER_NAMES)
+    return bool(found == meant)
+
+
+def _add_older_names(config: dict[str, Any]) -> None:
+    for part in config.values():
+        if isinstance(part, dict) and "model_type" in part:
+            _add_older_names(part)
+    if "dtype" in config:
+        config["torch_dtype"] = config["dtype"]
+    if "scale_decoder_outputs" in config:  # T5 scaled its outputs when, and only when, it was tied.
+        config["tie_word_embeddings"] = config["scale_decoder_outputs"]
+    if rope := config.get("rope_parameters"):
+        config |= _older_rope(config["model_type"], rope)
+
+
+def _older_rope(family: str, rope: dict[str, Any]) -> dict[str, Any]:
+    if family in _THETAS:
+        thetas = {name: rope[kind]["rope_theta"] for kind, name in _THETAS[family].items() if rope.get(kind)}
+        return thetas | {"rope_scaling": _scaling(family, rope.get("full_attention") or {})}
+    if "rope_theta" not in rope or any(isinstance(value, dict) for value in rope.values()):
+        return {}  # A family that is newer than these names.
+    older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if family in _NEOX:
+        older |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0)}
+    return older | {"rope_scaling": _scaling(family, rope)}
+
+
+def _scaling(family: str, rope: dict[str, Any]) -> dict[str, Any] | None:
+    scaling = {name: value for name, value in rope.items() if name not in ("rope_theta", "partial_rotary_factor")}
+    kind = scaling.get("rope_type", "default")
+    if kind == "default" and scaling.keys() <= {"rope_type", "type"}:
+        return None
+    if family in ("phi3", "phi4_multimodal") and kind == "longrope":  # They refuse any other key.
+        return {"type": kind, "short_factor": scaling["short_factor"], "long_factor": scaling["long_factor"]}
+    return scaling | {"type": kind}
+
+
+_OLDER_NAMES = {
+    *("rope_scaling", "partial_rotary_factor", "rotary_emb_base", "rotary_pct", "type"),
+    *(name for names in _THETAS.values() for name in names.values() if name != "rope_theta"),
+}
+
+
+def _tokenizer(folder: Path) -> None:
+    with _editing(folder / "tokenizer_config.json") as config:
+        for name in ("is_local", "local_files_only"):  # How the run loaded it.
+            config.pop(name, None)
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        if config.get("model_specific_special_tokens") and not config.get("additional_special_tokens"):
+            config["extra_special_tokens"] = config["model_specific_special_tokens"]
+        if (folder / "tokenizer.json").exists():
+            _describe_backend(folder / "tokenizer.json", config)
+
+
+def _describe_backend(path: Path, config: dict[str, Any]) -> None:
+    """The older classes overwrite parts of tokenizer.json from their settings, so those must say the same."""
+    backend = Tokenizer.from_file(str(path))
+    if backend.truncation or backend.padding:  # Left by the last call. Servers would cut and pad by it.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.save(str(path))
+    # Given a prefix space, the older Llama class ignores tokenizer.json and asks for SentencePiece.
+    is_rebuilt = config["tokenizer_class"] == "LlamaTokenizer" and config.get("add_prefix_space") is not None
+    if config["tokenizer_class"] == "TokenizersBackend" or is_rebuilt:
+        config["tokenizer_class"] = _ANY_TOKENIZER
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        if hasattr(backend.pre_tokenizer, "add_prefix_space"):
+            config["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
+    encoded = backend.encode("a")
+    added = [
+        token if special else None for token, special in zip(encoded.tokens, encoded.special_tokens_mask, strict=True)
+    ]
+    for name, token in (("bos", added[:1]), ("eos", added[-1:])):
+        config[f"add_{name}_token"] = config.get(f"{name}_token") is not None and token == [config[f"{name}_token"]]
+    tokens = backend.get_added_tokens_decoder()
+    config["added_tokens_decoder"] = {index: token.__getstate__() for index, token in tokens.items()}
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    content = json.loads(path.read_bytes())
+    yield content
+    path.write_text(json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
