@@ -10,19 +10,29 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from toolkit.data.chat import PAIRS
+from toolkit.data import extras
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.example_rows import Stored
-from toolkit.data.forms import Dropped, Example, Form, Limit, chosen_pair, column_pairs, length_limit, text_of
+from toolkit.data.fitting import Fitter, checked_limit
+from toolkit.data.forms import Dropped, Example, Form, chosen_pair, column_pairs, text_of
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE
+from toolkit.data.token_rows import TokenRows, note_highest_id
+from toolkit.data.unknown import Unknown
+from toolkit.data.written import Written
 from toolkit.errors import UsageError
 from toolkit.settings import asked, derive, setting
 
-_USUAL = [*PAIRS[:3], ("source", "target"), ("article", "highlights")]
+_USUAL = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
+_USUAL += [("source", "target"), ("article", "highlights")]
 _USUAL += [(name, "summary") for name in ("document", "text", "article", "dialogue")]
+_USUAL += [("instruction", "output"), ("instruction", "response"), ("query", "response"), ("input", "output")]
+_IDS = ("input_ids", "labels")
+_EXTRAS = (*extras.TEXTS, "label", *extras.MARKS, *extras.MEDIA)
+_EMPTY = "example| with an empty side"
 _LEAST_GENERATED = 128
-_INPUT, _TARGET, _CLOSING = range(3)  # The last is what follows a cut target: the model reads it, and never learns it.
+_SAMPLE = 1000  # Examples of each set, to try the model's generation settings on.
+_INPUT, _TARGET, _ONLY_READ = range(3)  # The decoder reads the last kind and never learns it, as after a cut target.
 
 
 @dataclass
@@ -31,7 +41,7 @@ class PairsConfig(DataConfig):
     """Input tokens per row. A longer example is cut, and counted. 0 means the model's limit."""
     target_len: int = setting(0, minimum=0)
     """Tokens in a target, and in a generated text. A longer target is cut, and counted. 0 means the model's limit; a
-    generated text may then be as long as the longest target, and at least 128."""
+    generated text may then be as long as the model's own settings allow, or as the longest target and at least 128."""
     prefix: str = ""
     """Text to put before every input, such as "summarize: " for T5."""
     source_lang: str | None = None
@@ -40,23 +50,13 @@ class PairsConfig(DataConfig):
     """Its code for the language to translate into."""
 
 
-def padded(rows: list[dict[str, Any]], key: str, value: int) -> Tensor:
-    return pad_sequence([torch.as_tensor(row[key], dtype=torch.long) for row in rows], True, value)
+def padded(rows: list[dict[str, Any]], key: str, value: int, side: str = "right") -> Tensor:
+    return pad_sequence([torch.as_tensor(row[key], dtype=torch.long) for row in rows], True, value, side)
 
 
-def encoder_inputs(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
-    ids, lengths = padded(rows, "input_ids", pad), torch.tensor([len(row["input_ids"]) for row in rows])
-    return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
-
-
-def fitted(tokenizer: Any, limit: Limit, config: SourceConfig, notices: Counter[str], **texts: Any) -> Any:
-    """The tokenizer's own encoding, cut to `limit` in its own way where it is longer."""
-    options = {"split_special_tokens": not config.special_tokens, "verbose": False, **texts}
-    encoding = tokenizer(**options)
-    if len(encoding["input_ids"]) <= limit.tokens:
-        return encoding
-    notices[f"are cut at {limit.cause}"] += 1
-    return tokenizer(**options, truncation=True, max_length=limit.tokens)
+def encoder_inputs(rows: list[dict[str, Any]], pad: int, side: str = "right") -> dict[str, Any]:
+    masks = [{"mask": np.ones(len(row["input_ids"]))} for row in rows]
+    return {"input_ids": padded(rows, "input_ids", pad, side), "attention_mask": padded(masks, "mask", 0, side)}
 
 
 class Pairs(Form):
@@ -74,50 +74,101 @@ class Pairs(Form):
             tokenizer.src_lang, tokenizer.tgt_lang = languages
         elif any(languages):
             raise UsageError("This model has no language codes. Drop --data.source_lang and --data.target_lang.")
-        self.config, self.prefix = config, config.prefix
-        self.limit, self.target_limit = (length_limit(tokenizer, config, name) for name in ("seq_len", "target_len"))
-        super().__init__(tokenizer, self.limit, self.target_limit, config.prefix, languages)
+        self.config, self.prefix, self._end = config, config.prefix, _end_token(tokenizer)
+        self.limit, self.target_limit = (checked_limit(tokenizer, config, name) for name in ("seq_len", "target_len"))
+        super().__init__(tokenizer, self.limit, self.target_limit, config.prefix, languages, self._end)
+        self._fitter, self._token_rows = Fitter(tokenizer), TokenRows(tokenizer, self._end)
+        self._unknown = Unknown(self._fitter)
+        self._written = Written(self._fitter.tokenizer, self._end)
+        self._sets: Sequence[Stored] = ()
 
     def teach_language(self, model: Any) -> None:
-        """Where targets start with their language's code, make `generate` start with it too."""
+        """Make `generate` able to write the targets: from their language's code to their end token, at their length."""
+        from toolkit.models import generation  # That package imports this one.
+
+        generation.set_special_tokens(model, self.tokenizer, self._end)
         if hasattr(self.tokenizer, "src_lang"):
-            ids = self.tokenizer(text_target="a")["input_ids"]
+            ids = self._fitter.tokenizer(text_target="a")["input_ids"]
             in_front = self.tokenizer.tgt_lang in self.tokenizer.convert_ids_to_tokens(ids[0])
             place = "forced_bos_token_id" if in_front else "decoder_start_token_id"
             setattr(model.generation_config, place, ids[0 if in_front else -1])
+        if not self._sets:
+            return
+        lengths = np.concatenate([stored.marked() for stored in self._sets])
+        whole = lengths[lengths < self.target_limit.tokens]
+        rows = [self.row(each[index]) for each in self._sets for index in range(0, len(each), len(each) // _SAMPLE + 1)]
+        sample = [(row["input_ids"].tolist(), row["decoded"].tolist()) for row in rows]
+        targets = generation.Targets(int(whole.min()) if len(whole) else None, int(lengths.max()), sample)
+        room = getattr(self.tokenizer, "position_limits", {}).get("target_len") or 2**31
+        enough = min(room, max(_LEAST_GENERATED, targets.longest, asked(self.config, "target_len")))
+        generation.fit_to_targets(model, targets, enough)
+        if not asked(self.config, "target_len"):  # Texts are then scored as the export will generate them.
+            derive(self.config, "target_len", min(room, generation.most_new_tokens(model.generation_config) or enough))
 
     def schema(self, config: SourceConfig) -> Schema:
         config.refuse_unused("prompt", "completion")
-        return Schema(column_pairs(config, _USUAL), "--data.prompt_column and --data.completion_column")
+        choices = list(dict.fromkeys([*column_pairs(config, _USUAL), *column_pairs(config, [_IDS])]))
+        return Schema(choices, "--data.prompt_column and --data.completion_column", (*_EXTRAS, "attention_mask"))
 
     def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
-        prompt, completion = (text_of(values, column) for column in chosen_pair(values, config))
+        extras.check_extras(_extras(values, config))
+        if chosen_pair(values, config) == _IDS:
+            return self._from_ids(values, notices)
+        prompt, completion = self._texts(values, config, notices)
         if not (prompt.strip() and completion.strip()):
-            raise Dropped("example| with an empty side")
-        inputs = fitted(self.tokenizer, self.limit, config, notices, text=self.prefix + prompt)["input_ids"]
-        options = {
-            "split_special_tokens": not config.special_tokens,
-            "return_special_tokens_mask": True,
-            "verbose": False,
-        }
-        encoding = self.tokenizer(text_target=completion, **options)
-        target, eos = encoding["input_ids"], self.tokenizer.eos_token_id
+            raise Dropped(_EMPTY)
+        inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notices)["input_ids"]
+        encoding = self._fitter.target(completion, self.target_limit, config)
+        target = encoding["input_ids"]
         text_end = len(np.trim_zeros(1 - np.array(encoding["special_tokens_mask"]), "b"))
-        if eos not in target:
-            target = [*target, eos]  # Or the model would never learn to stop.
-        marks = [_TARGET] * len(target)
+        if self._end not in target:
+            target = [*target, self._end]  # Or the model would never learn to stop.
+        self._unknown.count_input(inputs, [prompt], notices)
+        self._unknown.count_target(target[: self.target_limit.tokens], completion, notices)
+        return self._example(inputs, target, text_end, completion, notices)
+
+    def _from_ids(self, values: dict[str, Any], notices: Counter[str]) -> Example:
+        if self.prefix:
+            raise UsageError(
+                "--data.prefix has no effect on rows that are already input_ids. Drop it: --data.prefix ''."
+            )
+        inputs = self._token_rows.inputs(values, self.limit, notices)[0]
+        target = self._token_rows.labels(values, self.target_limit)
+        if not inputs or set(target[: max(1, self.target_limit.tokens - 2)]) <= {IGNORE}:
+            raise Dropped(_EMPTY)
+        if self._end not in target:
+            notices["have labels with no end token, which teach nothing about stopping"] += 1
+        self._unknown.count_input(inputs, [""], notices)
+        self._unknown.count_target(target[: self.target_limit.tokens], "", notices)
+        reference = self._written.whole_text([token for token in target if token != IGNORE])
+        return self._example(inputs, target, len(target) - self._token_rows.closing(target), reference, notices)
+
+    def _example(
+        self, inputs: list[int], target: list[int], text_end: int, reference: str, notices: Counter[str]
+    ) -> Example:
+        marks = [_ONLY_READ if token == IGNORE else _TARGET for token in target]
+        target = [self.tokenizer.pad_token_id or 0 if token == IGNORE else token for token in target]
         if len(target) > self.target_limit.tokens:
             notices[f"have a target that is cut at {self.target_limit.cause}"] += 1
             closing = target[text_end:]  # Some models start decoding from the last of these.
             kept = max(1, self.target_limit.tokens - len(closing))
-            target, marks = target[:kept] + closing, [_TARGET] * kept + [_CLOSING] * len(closing)
-        return Example(inputs + target, [_INPUT] * len(inputs) + marks, completion)
+            target, marks = target[:kept] + closing, marks[:kept] + [_ONLY_READ] * len(closing)
+        return Example(inputs + target, [_INPUT] * len(inputs) + marks, reference)
+
+    def _texts(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[str]:
+        prompt, completion = (text_of(values, column) for column in chosen_pair(values, config))
+        return [extras.whole_input(prompt, _extras(values, config), notices), completion]
 
     def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
-        return [text_of(values, column) for column in chosen_pair(values, config)]
+        if chosen_pair(values, config) == _IDS:
+            return [str(self._from_ids(values, Counter()).ids)]
+        return self._texts(values, config, Counter())
 
     def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
-        sets = (*train, *evals)
+        self._unknown.refuse_too_many(train)
+        self._sets = sets = (*train, *evals)
+        note_highest_id(self.tokenizer, sets)
+        self._written.keep(np.concatenate([stored.distinct_ids()[1] for stored in sets]).tolist())
         inputs = max(int((stored.lengths() - stored.marked()).max()) for stored in sets)
         targets = max(_LEAST_GENERATED, *(int(stored.marked().max()) for stored in sets))
         for name, length in (("seq_len", max(2, inputs)), ("target_len", min(targets, self.target_limit.tokens))):
@@ -126,20 +177,38 @@ class Pairs(Form):
 
     def row(self, example: Example) -> dict[str, Any]:
         ids, marks = example.ids, example.marks
-        labels = np.where(marks == _TARGET, ids, IGNORE)[marks != _INPUT]
-        return {
-            "input_ids": ids[marks == _INPUT],
-            "labels": labels,
-            "decoded": ids[marks != _INPUT],
-            "reference": example.note,
-        }
+        labels, decoded = np.where(marks == _TARGET, ids, IGNORE)[marks != _INPUT], ids[marks != _INPUT]
+        is_whole = (labels != IGNORE).all()
+        reference = self._written.reference(example.note, decoded.tolist()) if is_whole else example.note
+        return {"input_ids": ids[marks == _INPUT], "labels": labels, "decoded": decoded, "reference": reference}
+
+    def blank_row(self) -> dict[str, Any]:
+        ids = np.array([self._end])
+        return {"input_ids": ids, "labels": np.array([IGNORE]), "decoded": ids, "reference": ""}
 
     def collate(self, rows: list[dict[str, Any]]) -> Any:
+        rows = [row for row in rows if (row["labels"] != IGNORE).any()] or rows
         inputs = encoder_inputs(rows, self.tokenizer.pad_token_id or 0)
         targets = {key: padded(rows, key, IGNORE) for key in ("labels", "decoded")}
-        return {**inputs, **targets, "references": [row["reference"] for row in rows]}
+        references = [row["reference"] for row in rows]
+        return {**inputs, **targets, "references": references, "written": sorted(self._written.kept)}
 
     def show(self, row: dict[str, Any]) -> tuple[str, str]:
         labels = row["labels"][row["labels"] != IGNORE]
         inputs, target = self.tokenizer.decode(row["input_ids"]), self.tokenizer.decode(labels)
         return f"{len(row['input_ids'])} inputs, {len(labels)} targets", f"───\n{inputs}\n───\n⟦{target}⟧"
+
+
+def _extras(values: dict[str, Any], config: SourceConfig) -> dict[str, Any]:
+    return {name: values[name] for name in extras.other_than(_EXTRAS, chosen_pair(values, config)) if name in values}
+
+
+def _end_token(tokenizer: Any) -> int:
+    """The tokenizer's, or else the one that the model's config names, as BERT's [SEP] in an encoder-decoder."""
+    for token in (tokenizer.eos_token_id, getattr(tokenizer, "model_eos_id", None), tokenizer.sep_token_id):
+        if token is not None:
+            return token
+    raise UsageError(
+        "Neither the tokenizer nor the model names a token that ends a text, so the model could not learn to stop. "
+        "Give its id as --model.overrides.eos_token_id."
+    )

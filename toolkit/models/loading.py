@@ -1,30 +1,36 @@
 """A model from the Hub, a folder, or nothing."""
 
-import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 
 from toolkit import migration
+from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
 from toolkit.core.parallel.layout import splits_weights
 from toolkit.core.parallel.precision import DTYPES, resolve_precision
 from toolkit.core.parallel.world import join
 from toolkit.data.config import DataConfig
-from toolkit.errors import UsageError, suggest
+from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.models import pretrained
+from toolkit.models.generation import override_generation
+from toolkit.models.limits import length_limits
+from toolkit.models.limits import positions as positions
+from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
 from toolkit.models.vocabulary import grow_embeddings as grow_embeddings
-from toolkit.runtime.stored import current, decision
+from toolkit.runtime.experiment import Command
+from toolkit.runtime.stored import current, decision, read_stored
 from toolkit.settings import SettingError, Settings, setting
 
 
@@ -35,7 +41,8 @@ class ModelConfig(Settings):
     from_scratch: bool = False
     """Take only the architecture and tokenizer from name, with new weights."""
     overrides: dict[str, Any] = setting(dict)
-    """Fields of the model's config, one flag each: --model.overrides.hidden_size 512."""
+    """Fields of the model's config or generation settings, one flag each: --model.overrides.hidden_size 512. A map
+    keeps the keys that are not named."""
     tokenizer: str | None = None
     """A Hub name, a folder, bytes, or bpe (trained on the corpus, to overrides.vocab_size or 4096 tokens). Unset: the
     model's own, or bpe."""
@@ -63,6 +70,11 @@ def loading(flag: str, name: str) -> Iterator[None]:
         raise UsageError(f"{flag} {name} is not a folder. Give a model's folder, or a name on the Hub.")
     if (Path(name) / "model" / "config.json").exists() and not (Path(name) / "config.json").exists():
         raise UsageError(f"{flag} {name} is a run's folder. Its model is in {Path(name) / 'model'}.")
+    if (Path(name) / "adapter_config.json").exists() and flag in ("--model.name", "--teacher.name"):
+        raise UsageError(
+            f"{flag} {name} holds a LoRA adapter, and not a whole model. Merge it into its base first: a run's "
+            "adapter with --lora.export merged, or any other with peft's merge_and_unload."
+        )
     try:
         yield
     except UsageError:
@@ -95,17 +107,22 @@ def load_model(
     empty = splits_weights(run.parallel) and not join().is_main and not everywhere
     dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
+    kept, restored = _trained_model(config, run), will_be_restored() and not frozen
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
-        architecture, source = _architecture(config, tokenizer, seq_len, fields or {})
+        configure = partial(_architecture, config, tokenizer, seq_len, fields or {})
+        architecture, source, overrides, generation = configure(kept)
+        if overrides and overrides == kept.get("overrides"):
+            _say_what_is_kept(architecture, partial(configure, {}))
         build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.name and config.pretrained and not empty:
-            model, new = pretrained.load_weights(auto_class, config.name, architecture, build)
+            model, new = pretrained.load_weights(auto_class, config.name, architecture, build, restored)
         else:
             model = build_model(auto_class, architecture, empty, **build)
+        override_generation(model, generation)
     _check_length(model, seq_len)
 
     model.origin = config.name if config.pretrained else f"{config.name or 'small Llama'}, from scratch"
-    model.identity = {"architecture": source, "overrides": config.overrides, "first weights": "random"}
+    model.identity = {"architecture": source, "overrides": overrides, "first weights": "random"}
     model.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in (fields or {}):
         model.meaning["order of classes"] = list(model.config.id2label.values())
@@ -113,7 +130,7 @@ def load_model(
         classifies = kind.endswith("Classification")
         trained = head_labels(config) if classifies else []
         has_head = len(trained) == model.config.num_labels if classifies else True
-        if frozen or not will_be_restored():
+        if not restored:
             pretrained.refuse_new_weights(model, config.name, new, needs_head=not has_head)
         model.identity["first weights"] = migration.sampled_weights(model)
         model.identity["all first weights"] = pretrained.weights_digest(model, without=new)
@@ -123,7 +140,7 @@ def load_model(
         model,
         tokenizer,
         reads_special_tokens=_reads_special_tokens(run),
-        keeps_size="vocab_size" in config.overrides or bool(decision("model")),
+        keeps_size="vocab_size" in config.overrides or bool(kept),
     )
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
         model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
@@ -151,10 +168,19 @@ def will_be_restored() -> bool:
     return bool(stored and stored.has_weights)
 
 
+class _Architecture(NamedTuple):
+    config: Any
+    name: str
+    """It does not depend on the model's folder, or on the version of transformers."""
+    overrides: dict[str, Any]
+    """Those that are not only about generating."""
+    generation: dict[str, Any]
+
+
 def _architecture(
-    config: ModelConfig, tokenizer: Any, seq_len: int | None, options: Mapping[str, Any]
-) -> tuple[Any, str]:
-    """The model's config, and a name for it that does not depend on its folder or on the version of transformers."""
+    config: ModelConfig, tokenizer: Any, seq_len: int | None, options: Mapping[str, Any], trained: Mapping[str, Any]
+) -> _Architecture:
+    """`trained` has the config and the overrides of a stored run that keeps its own."""
     fields: dict[str, Any] = {}
     if config.name is None or (config.from_scratch and config.tokenizer):
         fields = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
@@ -169,16 +195,37 @@ def _architecture(
         known = transformers.AutoConfig.from_pretrained(config.name)
         stored = type(known).get_config_dict(config.name)[0]
         source = pretrained.architecture_name(config.name)
-    names = {*known.to_dict(), *known.attribute_map, *inspect.signature(type(known)).parameters, "num_labels"}
-    for name in config.overrides.keys() - names:
-        raise UsageError(f"--model.overrides.{name} is not a field of {type(known).__name__}. {suggest(name, names)}")
-    fields |= {**options, **config.overrides}
-    # Built anew, so that what follows from a changed field, such as the size of a head, is derived again.
-    built = type(known).from_dict({**stored, **{known.attribute_map.get(name, name): fields[name] for name in fields}})
+    stored |= {known.attribute_map.get(name, name): value for name, value in (fields | dict(options)).items()}
+    changes, generation = split_overrides(known, config.overrides)
+    if changes and changes == trained.get("overrides"):
+        built = as_trained(known, stored, changes, trained["config"])
+    else:
+        built = overridden(known, stored, changes)
     if "pad_token_id" in options:  # A classifier looks for it in the text part of a config that has several.
         built.get_text_config().pad_token_id = options["pad_token_id"]
     built.name_or_path = config.name or ""
-    return built, source
+    shaping = {name: value for name, value in config.overrides.items() if name in changes or name not in generation}
+    return _Architecture(built, source, shaping, generation)
+
+
+def _trained_model(config: ModelConfig, run: TrainConfig) -> Mapping[str, Any]:
+    """What the stored run keeps of its model. Outside a recipe, nothing has read that run yet."""
+    if current() is None and config.overrides and run.output_dir and Path(run.output_dir).is_dir():
+        return read_stored(Command.of(run), run.output_dir, None).decisions.get("model", {})
+    return decision("model") or {}
+
+
+def _say_what_is_kept(kept: Any, build_anew: Callable[[], _Architecture]) -> None:
+    try:
+        now = build_anew().config.to_dict()
+    except Exception:  # Today these overrides are refused, by us or by transformers.
+        now = {}
+    differing = [name for name, value in kept.to_dict().items() if name in now and now[name] != value]
+    if differing or not now:
+        log.warning(
+            "This run's --model.overrides did not change just what they name. It goes on as it was trained%s.",
+            "".join(f", with {name} {str(getattr(kept, name))[:200]}" for name in differing),
+        )
 
 
 def head_labels(config: ModelConfig) -> list[str]:
@@ -189,29 +236,31 @@ def head_labels(config: ModelConfig) -> list[str]:
         return pretrained.stored_labels(transformers.AutoConfig.from_pretrained(config.name))
 
 
-def position_limits(config: ModelConfig, tokenizer: Any) -> dict[str, int | None]:
-    """The longest input and target that the model takes, under the names of their settings. None for no limit."""
-    parts: list[Any] = [None, None]
+def describe_model(config: ModelConfig, tokenizer: Any) -> None:
+    """Tell the tokenizer what preparing data must know of the model: `position_limits` and `model_eos_id`."""
+    architecture = transformers.PreTrainedConfig(
+        max_position_embeddings=config.overrides.get("max_position_embeddings")
+    )
+    ends = []
     if config.name:
-        with suppress(OSError, ValueError):  # Loading the model will say what is wrong.
-            known = transformers.AutoConfig.from_pretrained(config.name)
-            parts = [getattr(known, side, None) or known.get_text_config() for side in ("encoder", "decoder")]
-    limits = {}
-    for name, side, part in zip(("seq_len", "target_len"), ("encoder", "decoder"), parts, strict=True):
-        fields = (f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len")
-        found = (config.overrides.get(field, getattr(part, field, None)) for field in fields)
-        limit = next((each for each in found if isinstance(each, int) and each > 0), None)
-        # RoBERTa and its kin spend two positions on padding, which only their tokenizers tell.
-        limits[name] = tokenizer.model_max_length if limit and limit == tokenizer.model_max_length + 2 else limit
-    return limits
-
-
-def positions(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        # Loading the model will say what is wrong. In distillation, the overrides may be for another model.
+        with suppress(UsageError), loading("--model.name", config.name):
+            architecture = transformers.AutoConfig.from_pretrained(config.name)
+            architecture = _architecture(config, tokenizer, None, {}, {}).config
+        with suppress(OSError, ValueError):
+            ends.append(transformers.GenerationConfig.from_pretrained(config.name).eos_token_id)
+    ends += [getattr(part, "eos_token_id", None) for part in (architecture, architecture.get_text_config())]
+    ends = [config.overrides.get("eos_token_id"), *ends]
+    tokenizer.position_limits = length_limits(architecture)
+    tokenizer.model_eos_id = next(
+        (end[0] if isinstance(end, list) else end for end in ends if end not in (None, [])), None
+    )
 
 
 def _check_length(model: Any, seq_len: int | None) -> None:
-    if seq_len and (limit := positions(model)) and 0 < limit < seq_len:
+    """Of an encoder-decoder, `seq_len` may be that of either side."""
+    limits = list(length_limits(model.config, model).values())
+    if seq_len and all(limits) and (limit := max(filter(None, limits))) < seq_len:
         raise UsageError(
             f"--data.seq_len {seq_len} is beyond the model's {limit} positions. Lower it, or raise "
             "--model.overrides.max_position_embeddings where the architecture allows."

@@ -1,6 +1,7 @@
 """Pretrained weights: none of them is silently new, and they are known by all their values."""
 
 import hashlib
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,9 +14,13 @@ from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
+_WRAPPERS = re.compile(r"(^|\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.")
 
-def load_weights(auto_class: Any, name: str, architecture: Any, build: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files did not give."""
+
+def load_weights(
+    auto_class: Any, name: str, architecture: Any, build: dict[str, Any], restored: bool = False
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files did not give. A checkpoint replaces `restored` ones."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
     try:
@@ -34,6 +39,12 @@ def load_weights(auto_class: Any, name: str, architecture: Any, build: dict[str,
         raise UsageError(
             f"With these --model.overrides, {inner[0]} no longer fits the weights of {name}. "
             "Drop them, or add --model.from_scratch."
+        )
+    wrapped = [key for key in sorted(report["unexpected_keys"]) if _WRAPPERS.search(key)]
+    if wrapped and report["missing_keys"] and not restored:
+        raise UsageError(
+            f"The weights of {name} have names such as {wrapped[0]}, as a wrapper saves them (DDP, torch.compile or "
+            "peft). The model finds none under those, and its own would be random. Save the unwrapped model."
         )
     if unused := sorted(report["unexpected_keys"]):
         log.info("In %s, these weights go unused: %s.", name, some(unused))

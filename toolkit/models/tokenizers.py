@@ -14,7 +14,7 @@ from toolkit.data.cache import cached
 from toolkit.data.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, loading, position_limits, will_be_restored
+from toolkit.models.loading import ModelConfig, describe_model, loading, will_be_restored
 from toolkit.runtime.stored import decision
 
 EOS = "<|endoftext|>"
@@ -38,7 +38,7 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
         tokenizer = _bpe(corpus, config.overrides.get("vocab_size", BPE_SIZE))
     if is_foreign and config.name:
         _refuse_other_ids(tokenizer, config.name)
-    tokenizer.position_limits = position_limits(config, tokenizer)
+    describe_model(config, tokenizer)
     return tokenizer
 
 

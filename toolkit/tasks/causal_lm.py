@@ -8,6 +8,8 @@ from torch import Tensor
 
 from toolkit.data.rows import IGNORE
 from toolkit.devices import send
+from toolkit.models.generation import describe_generation
+from toolkit.models.limits import describe_limits
 from toolkit.tasks.checks import choose_head, choose_packing
 from toolkit.tasks.decoder import Decoder
 from toolkit.tasks.scoring import Runner, Scores, ScoringTask
@@ -24,7 +26,8 @@ class CausalLM(ScoringTask):
         self.compiled = engine.compiled
         head, about_head = choose_head(engine, self.config.chunked)
         self.decoder, about_packing = choose_packing(engine, head, self.config.packed)
-        return {"fast path": f"{about_head}\n{about_packing}"}
+        brought = {**describe_limits(engine.model), **describe_generation(engine.model)}
+        return {"fast path": f"{about_head}\n{about_packing}", **brought}
 
     def weight(self, batch: Batch) -> float:
         return int((batch["targets"] != IGNORE).sum())

@@ -16,6 +16,7 @@ from toolkit.core.parallel.layout import Layout
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.errors import UsageError
 from toolkit.models import attention
+from toolkit.models.trained_rows import is_plain_head
 from toolkit.tasks.decoder import Decoder, Head, head_input, head_logits
 from toolkit.tasks.packing import Packing
 from toolkit.tasks.scoring import Runner
@@ -82,22 +83,22 @@ def _candidates(model: Any, layout: Layout) -> list[Packing]:
     return [Packing.FLAT, Packing.MASKED] if can and not windowed else [Packing.MASKED]
 
 
-def _probe(model: Any, length: int, seed: int) -> Tensor:
+def probe_ids(model: Any, length: int, seed: int) -> Tensor:
     embedding = model.get_input_embeddings().weight
     ids = torch.randint(min(embedding.shape[0], 1000), (1, length), generator=torch.Generator().manual_seed(seed))
     return ids.to(embedding.device)
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
+def relative_error(found: Tensor, expected: Tensor) -> float:
     error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
     return error if math.isfinite(error) else math.inf
 
 
 def _refuse_lookahead(model: Any, tolerance: float) -> None:
-    ids = _probe(model, 6, 0)
-    other = torch.cat([ids[:, :1], _probe(model, 5, 1)], dim=1)
+    ids = probe_ids(model, 6, 0)
+    other = torch.cat([ids[:, :1], probe_ids(model, 5, 1)], dim=1)
     first, second = (model(input_ids=each, use_cache=False).logits[0, 0] for each in (ids, other))
-    if tolerance / 4 < _error(first, second) < math.inf:
+    if tolerance / 4 < relative_error(first, second) < math.inf:
         raise UsageError(
             f"{type(model).__name__} lets a token see later ones, so it would learn to copy its targets. "
             "Use a causal model; a BERT becomes one with --model.overrides.is_decoder true."
@@ -107,9 +108,9 @@ def _refuse_lookahead(model: Any, tolerance: float) -> None:
 def _fit_head(model: Any, tolerance: float) -> Head:
     """Find out what happens after the last linear layer, by feeding known values through it."""
     layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
+    if not is_plain_head(layer):
         raise Fails("its head is not a plain linear layer")
-    ids = _probe(model, 2, 0)
+    ids = probe_ids(model, 2, 0)
     inputs = {
         "input_ids": ids,
         "use_cache": False,
@@ -135,7 +136,7 @@ def _fit_head(model: Any, tolerance: float) -> Head:
     if not torch.allclose(chunked.finish(known.clone()), logits.float(), rtol=1e-4, atol=0):
         raise Fails("more than a scale or a cap follows its head")
     projected = chunked.project(slice(None), chunked.states.new_empty(known.shape))
-    if _error(chunked.finish(projected), model(**inputs).logits[0]) > tolerance / 4:
+    if relative_error(chunked.finish(projected), model(**inputs).logits[0]) > tolerance / 4:
         raise Fails("its head does not give the model's own logits")
     return head
 
@@ -146,7 +147,7 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
 
     def outputs(decoder: Decoder, first_seed: int) -> Tensor:
         seeds = (first_seed, 1, 2)
-        tokens = torch.cat([_probe(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
+        tokens = torch.cat([probe_ids(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
         batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))] * 2)
         return decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))[0].states.unflatten(
             0, (2, -1)
@@ -154,7 +155,7 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
 
     packed = outputs(decoder, 0)
     # These two passes have the same shapes and so the same rounding, in any precision.
-    if _error(outputs(decoder, 3)[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
+    if relative_error(outputs(decoder, 3)[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
         raise Fails("one document would leak into the next")
-    if _error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:
+    if relative_error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:
         raise Fails("packed documents give other outputs than separate ones")

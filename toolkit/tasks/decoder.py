@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from toolkit.devices import send
 from toolkit.models.attention import without_mask
+from toolkit.models.rotary import own_frequencies, switching_length
+from toolkit.models.trained_rows import head_shift
 from toolkit.tasks.head import Logits
-from toolkit.tasks.packing import Packing, lay_out
+from toolkit.tasks.packing import Packing, document_lengths, lay_out
 
 
 class Head(NamedTuple):
@@ -38,8 +40,13 @@ class Decoder:
         routes = model.training and hasattr(config, "output_router_logits")
         options = {"use_cache": False, **({"output_router_logits": True} if routes else {})}
         states, places, auxiliary = [], [], None
+        switch = switching_length(model)
         for call in lay_out(batch, self.packing, device, self.one_call):
-            with without_mask() if "documents" in call.inputs else nullcontext(), self._stopping(model) as caught:
+            with (
+                without_mask() if "documents" in call.inputs else nullcontext(),
+                own_frequencies(model, document_lengths(batch, call), switch) if switch else nullcontext(),
+                self._stopping(model) as caught,
+            ):
                 output = model(**call.inputs, **options)
             keep = wanted.flatten()[call.tokens]
             flat = (caught[0] if self.head else output.logits).flatten(0, 1)
@@ -59,7 +66,7 @@ class Decoder:
 def head_logits(model: Any, states: Tensor, head: Head) -> Logits:
     layer = model.get_output_embeddings()
     weight, bias = (each.full_tensor() if isinstance(each, DTensor) else each for each in (layer.weight, layer.bias))
-    return Logits(states, weight, bias, head.scale, head.cap)
+    return Logits(states, weight, bias, head.scale, head.cap, head_shift(layer, states))
 
 
 @contextmanager

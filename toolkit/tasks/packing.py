@@ -28,12 +28,28 @@ class Call(NamedTuple):
     """Where each of those lies in the flattened output."""
 
 
+def _documents(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The tokens that are no padding, as indices into the flattened batch, and the lengths of their documents."""
+    width = batch["input_ids"].shape[1]
+    real = (torch.arange(width) < batch["length"][:, None]).flatten().nonzero()[:, 0]
+    starts = ((batch["position_ids"].flatten()[real] == 0) | (real % width == 0)).nonzero()[:, 0]
+    return real, starts.diff(append=torch.tensor([len(real)]))
+
+
+def document_lengths(batch: Mapping[str, Tensor], call: Call) -> Tensor:
+    """For each (row, position) of a forward pass, the length of its document; 0 for padding."""
+    real, lengths = _documents(batch)
+    of_tokens = torch.zeros(batch["input_ids"].numel(), dtype=torch.long)
+    of_tokens[real] = lengths.repeat_interleave(lengths)
+    of_slots = torch.zeros(call.inputs["input_ids"].shape, dtype=torch.long)
+    of_slots.view(-1)[call.slots] = of_tokens[call.tokens]
+    return of_slots
+
+
 def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device, one_call: bool) -> list[Call]:
     """The forward passes for a batch that is on the CPU, so that nothing here waits for the device."""
     ids, positions = batch["input_ids"], batch["position_ids"]
-    real = (torch.arange(ids.shape[1]) < batch["length"][:, None]).flatten().nonzero()[:, 0]
-    starts = ((positions.flatten()[real] == 0) | (real % ids.shape[1] == 0)).nonzero()[:, 0]
-    lengths = starts.diff(append=torch.tensor([len(real)]))
+    real, lengths = _documents(batch)
 
     def call(tokens: Tensor, slots: Tensor, **inputs: Tensor) -> Call:
         return Call({name: send(tensor, device) for name, tensor in inputs.items()}, tokens, slots)

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.console import plural
 from toolkit.core.task import Loss
 from toolkit.data.rows import IGNORE
+from toolkit.data.written import decoded
+from toolkit.errors import UsageError
+from toolkit.models.generation import describe_generation, most_new_tokens, stop_ids
+from toolkit.models.limits import describe_limits
 from toolkit.settings import Settings, setting
 from toolkit.tasks.checks import choose_head
 from toolkit.tasks.decoder import Head, head_input, head_logits
@@ -20,34 +26,52 @@ from toolkit.tasks.scoring import LossConfig, Runner, Scores, ScoringTask
 
 @dataclass
 class GenerateConfig(Settings):
-    beams: int = setting(1, minimum=1)
-    """Beams in the search for each generated text; 1 takes the likeliest token each time."""
+    beams: int | None = setting(None, minimum=1)
+    """Beams in the search for each generated text; 1 takes the likeliest token each time. Unset: the model's own."""
 
 
 class Seq2Seq(ScoringTask):
     """An encoder-decoder on batches from `Pairs`.
 
     In evaluation it also generates up to `max_tokens`, and gives metrics the `inputs`, `texts` and `references`.
+    The search follows the model's own generation settings, with `beams` in place of its own where that is given.
     """
 
     head: Head | None = None
     in_step = False
 
-    def __init__(self, tokenizer: Any, max_tokens: int, beams: int = 1, config: LossConfig | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, max_tokens: int, beams: int | None = None, config: LossConfig | None = None
+    ) -> None:
         super().__init__(config)
-        self.tokenizer, self.search = tokenizer, {"max_new_tokens": max_tokens, "num_beams": beams, "do_sample": False}
-        self.scoring = self.search
+        self.tokenizer, self.max_tokens, self.beams = tokenizer, max_tokens, beams
+        # What scoring changes in the model's own settings, to get one text that is the same each time.
+        self.search: dict[str, Any] = {"max_length": max_tokens + 1, "max_new_tokens": None, "do_sample": False}
+        self.search |= {"num_return_sequences": 1, "return_dict_in_generate": False}
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
         self.compiled = engine.compiled
         self.head, about_head = choose_head(engine, self.config.chunked)
         self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
-        generation = engine.model.generation_config
-        generation.pad_token_id = self.tokenizer.pad_token_id  # Any other would show in the texts of a padded batch.
-        generation.update(max_length=None, **self.search)  # The exported model then generates as it was scored.
-        if generation.num_beams == 1:
-            generation.update(early_stopping=None, length_penalty=None)
-        return {"fast path": about_head}
+        model, generation = engine.model, engine.model.generation_config
+        if self.beams:
+            if "num_beams" in getattr(model, "given_generation", ()) and generation.num_beams != self.beams:
+                raise UsageError("--generate.beams and --model.overrides.num_beams differ. Drop one of them.")
+            generation.num_beams = self.beams
+        if self.beams == 1:
+            generation.early_stopping = generation.length_penalty = None  # transformers refuses these without beams.
+        if not most_new_tokens(generation):
+            generation.max_length = self.max_tokens + 1
+        generation._from_model_config = False
+        if generation.pad_token_id is None:
+            self.search["pad_token_id"] = self.tokenizer.pad_token_id
+        self.scoring = {**generation.to_diff_dict(), "transformers_version": None, **self.search}
+        lines = describe_generation(model)
+        if self.max_tokens != most_new_tokens(generation):
+            lines["generation"] += f"\nscored on at most {plural(self.max_tokens, 'token')}"
+        if generation.do_sample:
+            lines["generation"] += "\nscored without sampling"
+        return {"fast path": about_head, **describe_limits(model), **lines}
 
     def weight(self, batch: Mapping[str, Any]) -> float:
         return int((batch["labels"] != IGNORE).sum())
@@ -77,14 +101,17 @@ class Seq2Seq(ScoringTask):
         loss, outputs = super().loss(model, batch)
         if model.training:
             return loss, outputs
-        generated = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], synced_gpus=self.in_step)
-        inputs, texts = (
-            self.tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (batch["input_ids"], generated)
-        )
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        generated = model.generate(**inputs, **self.search, synced_gpus=self.in_step)
+        stops = stop_ids(model.generation_config)
+        # A batch's rows go on with padding after their end, which need not be a special token.
+        texts = [list(takewhile(lambda token: token not in stops, ids[1:])) for ids in generated.tolist()]
+        given = [ids[mask.bool()].tolist() for ids, mask in zip(*inputs.values(), strict=True)]
+        kept = batch.get("written", ())
         return loss, {
             **outputs,
-            "inputs": inputs,
-            "texts": [text.strip() for text in texts],
+            "inputs": [decoded(self.tokenizer, ids, kept) for ids in given],
+            "texts": [decoded(self.tokenizer, ids, kept).strip() for ids in texts],
             "references": batch["references"],
         }
 

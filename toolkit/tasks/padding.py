@@ -1,0 +1,103 @@
+"""Keep a classifier's output for a row independent of the rows that it is padded to."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from toolkit.core.evaluation import evaluating
+from toolkit.core.parallel.world import World
+from toolkit.models.rotary import own_frequencies, switching_length
+from toolkit.tasks.checks import probe_ids, relative_error
+from toolkit.tasks.scoring import Runner
+
+_ROUNDING = 1e-5
+
+
+class Padding(Enum):
+    EITHER = "on the tokenizer's side; either is exact for this model"
+    RIGHT = "on the right; on the left it would change this model's scores"
+    LEFT = "on the left; on the right it would change this model's scores"
+    NONE = "none, since any would change this model's scores: rows of one length run together"
+
+
+def choose_padding(runner: Runner) -> Padding | None:
+    """By trying both sides on the model. None for one that is not a transformers model of text."""
+    model = runner.model
+    if not isinstance(model, transformers.PreTrainedModel) or model.main_input_name != "input_ids":
+        return None
+    with evaluating(model):
+        return runner.layout.world.gather(runner.run(_try_sides))[0]
+
+
+def _try_sides(model: Any) -> Padding | None:
+    config, weight = model.config.get_text_config(), next(model.parameters())
+    pad, end = getattr(config, "pad_token_id", None) or 0, getattr(config, "eos_token_id", None)
+
+    def logits(left: int, right: int) -> Tensor:
+        found = []
+        for seed in range(2):
+            ids = probe_ids(model, 6, seed)
+            if model.config.is_encoder_decoder and isinstance(end, int):  # It classifies by its last end token.
+                ids[0, -1] = end
+            ids[ids == pad] = pad - 1 if pad else 1
+            mask = F.pad(torch.ones_like(ids), (left, right))
+            output = model(input_ids=F.pad(ids, (left, right), value=pad), attention_mask=mask)
+            found.append(output.logits)
+        return torch.cat(found)
+
+    try:
+        with torch.autocast(weight.device.type, enabled=False):
+            alone = logits(0, 0)
+            left, right = relative_error(logits(5, 0), alone), relative_error(logits(0, 5), alone)
+    except (AttributeError, IndexError, NotImplementedError, RuntimeError, TypeError, ValueError):
+        return None  # It takes more than text, or is no classifier of whole rows.
+    tolerance = 1e-3 if alone.dtype == torch.float32 else 0.1
+    if min(left, right) > tolerance:
+        return Padding.NONE
+    if max(left, right) <= _ROUNDING:
+        return Padding.EITHER
+    return Padding.LEFT if right > max(_ROUNDING, 4 * left) else Padding.RIGHT
+
+
+def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, in_step: World | None) -> Tensor:
+    """The logits that each row would get alone. `in_step` has the ranks that must run the model equally often."""
+    mask = inputs["attention_mask"]
+    if padding is not Padding.EITHER:
+        order = mask.long().argsort(dim=1, descending=padding is not Padding.LEFT, stable=True)
+        inputs = {name: _moved(value, order) for name, value in inputs.items()}
+    if padding is Padding.NONE:
+        return _by_length(model, inputs, in_step)
+    scope: Any = nullcontext()
+    if switch := switching_length(model):
+        scope = own_frequencies(model, mask.sum(dim=1, keepdim=True).expand_as(mask), switch)
+        inputs = {"position_ids": (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0), **inputs}
+    with scope:
+        return model(**inputs).logits
+
+
+def _moved(value: Any, order: Tensor) -> Any:
+    return value.gather(1, order) if isinstance(value, Tensor) and value.shape == order.shape else value
+
+
+def _by_length(model: Any, inputs: Mapping[str, Any], in_step: World | None) -> Tensor:
+    lengths = inputs["attention_mask"].sum(dim=1)
+    groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
+    run = partial(_unpadded, model, inputs, lengths)
+    logits = torch.cat([run(rows) for rows in groups])[torch.cat(groups).argsort()]
+    for _ in range(max(in_step.gather(len(groups))) - len(groups) if in_step else 0):
+        logits = logits + 0 * run(groups[0][:1]).sum()
+    return logits
+
+
+def _unpadded(model: Any, inputs: Mapping[str, Any], lengths: Tensor, rows: Tensor) -> Tensor:
+    shape, length = inputs["attention_mask"].shape, int(lengths[rows[0]])
+    taken = {name: value[rows] for name, value in inputs.items() if isinstance(value, Tensor)}
+    taken |= {name: value[:, :length] for name, value in taken.items() if inputs[name].shape[:2] == shape}
+    return model(**{**inputs, **taken}).logits
