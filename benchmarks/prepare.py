@@ -10,7 +10,7 @@ import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import run
+from measure import figure, run
 
 DOCUMENT = 4000  # Characters in each JSON line.
 
@@ -62,12 +62,12 @@ def main() -> None:
     parser.add_argument("--role", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.role:
-        print(timed(args.role[0], Path(args.role[1]), args.tokenizer, args.text))
+        print("speed", timed(args.role[0], Path(args.role[1]), args.tokenizer, args.text))
         return
 
     def measure(role: str, path: Path) -> tuple[float, float]:
         done = run([__file__, *sys.argv[1:], "--role", role, path])
-        return float(done.output.split()[-1]), done.peak_gb
+        return figure(done.output, "speed"), done.peak_gb
 
     for megabytes in args.megabytes:
         for suffix in ("jsonl", "txt"):

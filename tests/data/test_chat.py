@@ -68,7 +68,7 @@ def test_stripped_reasoning_and_a_moving_system_prompt(tmp_path):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{% for m in messages[-3:] %}{{ m.content }}<|im_end|>{% endfor %}", "cannot be found exactly"),
+        ("{% for m in messages[-3:] %}{{ m.content }}<|im_end|>{% endfor %}", "leaves out message 1"),
         ("{% for m in messages %}{{ m.content }} {% endfor %}", "could not learn to stop"),
         (None, "--data.chat_template"),
     ],
@@ -95,8 +95,10 @@ def test_tool_calls(tmp_path):
         '<call>{"name": "add", "arguments": {"x": 1.5}}</call><|im_end|>',
         "3<|im_end|>",
     ]
-    with pytest.raises(UsageError, match="leaves out"):
-        encode(tmp_path, [{"messages": messages}], TAGGED)
+    assert encode(tmp_path, [{"messages": messages}], TAGGED)[0][1] == [
+        '<tool_call>\n{"name": "add", "arguments": {"x": 1.5}}\n</tool_call><|im_end|>',
+        "3<|im_end|>",
+    ]
 
 
 def test_every_spelling_of_an_example_gives_the_same_row(tmp_path):
@@ -162,7 +164,8 @@ def test_what_the_template_leaves_out_is_counted(tmp_path, said):
         [{"messages": messages, "tools": [{"function": {"name": "add"}}]}, {"messages": chat("a", "b")}],
         template,
     )
-    assert all(f"1 of 2 examples have {kind} that" in said() for kind in ("system text", "assistant text", "tools"))
+    for kind in ("system text that joins a user's turn", "reasoning that the chat template", "tools that the chat"):
+        assert f"1 of 2 examples have {kind}" in said()
 
 
 def test_arrow_adds_no_arguments_to_tool_calls():

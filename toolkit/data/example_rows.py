@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from toolkit.data.forms import Example, Form
 from toolkit.data.sources import Source
 from toolkit.files import Access, fingerprint
 
-FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8"}
+FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "events": "<u4"}
+BROKEN = "broken record"
 _BLOCK = 2**22
 
 
@@ -33,7 +35,9 @@ class Stored:
         mapped = {
             name: np.asarray(np.memmap(self.folder / f"{name}.bin", dtype, "r")) for name, dtype in filled.items()
         }
-        return {"notes": np.empty(0, "u1"), **mapped, "ends": mapped["ends"].reshape(-1, 2)}
+        return {name: mapped.get(name, np.empty(0, dtype)) for name, dtype in FILES.items()} | {
+            "ends": mapped["ends"].reshape(-1, 2)
+        }
 
     def __len__(self) -> int:
         return self.meta["rows"]
@@ -70,11 +74,43 @@ class Stored:
         """Equal for the copies of a record."""
         return self._arrays["keys"]
 
+    def rows_with(self, is_wanted: Callable[[str], bool]) -> np.ndarray:
+        """The rows with such a notice or feature. For a record that is left out for such a reason, the next row."""
+        rows, events = self._arrays["events"].reshape(-1, 2).T
+        return rows[np.isin(events, np.flatnonzero(list(map(is_wanted, self.meta["events"]))))].astype(np.int64)
+
+
+class Reordered(Stored):
+    """The examples in the places that a stored run gave their records. `order` has -1 where one is left out now."""
+
+    def __init__(self, stored: Stored, order: np.ndarray) -> None:
+        super().__init__(stored.folder, stored.source)
+        self.stored, self.order = stored, order
+        digest = fingerprint(self.meta["digest"], hashlib.sha256(order.tobytes()).hexdigest())[:12]
+        self.meta |= {"digest": digest, "rows": len(order), "records": len(order)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reordered, (self.stored, self.order)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.stored[self.order[index]] if self.order[index] >= 0 else Example(np.empty(0), np.empty(0))
+
+    def lengths(self) -> np.ndarray:
+        return np.append(self.stored.lengths(), 0)[self.order]
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.where(self.order >= 0, self.stored.keys[self.order], np.arange(len(self), dtype=np.uint64))
+
+    def rows_with(self, is_wanted: Callable[[str], bool]) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.order, self.stored.rows_with(is_wanted)) | (self.order < 0))
+
 
 class ExampleRows:
     """All of a source's examples but those `held` out; or with `only_held`, just those."""
 
     def __init__(self, stored: Stored, form: Form, held: np.ndarray, only_held: bool, note: str = "") -> None:
+        held = held[stored.lengths()[held] > 0] if only_held else held
         self.stored, self.form, self.held, self.only_held, self.note = stored, form, held, only_held, note
         self._kept_before = held - np.arange(len(held))
         self.access = stored.source.access if stored.source else Access()
@@ -91,7 +127,8 @@ class ExampleRows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
-        return self.form.row(self.stored[int(place)])
+        example = self.stored[int(place)]
+        return self.form.row(example) if len(example.ids) else self.form.blank_row()
 
     def longest_row(self) -> int:
         return int(self.own(self.stored.lengths()).argmax())
@@ -99,4 +136,6 @@ class ExampleRows:
     def summary(self) -> str:
         examples = len(self) - (len(self.stored) - self.stored.records)
         size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"
-        return size + (f" ({self.note})" if self.note else "")
+        unread = [] if self.only_held else self.stored.meta["unread"]
+        notes = filter(None, [self.note, f"unread columns: {', '.join(unread)}" if unread else ""])
+        return size + "".join(f" ({note})" for note in notes)

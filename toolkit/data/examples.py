@@ -13,9 +13,9 @@ import numpy as np
 from toolkit.console import log, plural, progress_bar
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
-from toolkit.data.example_rows import FILES, ExampleRows, Stored
-from toolkit.data.forms import FEATURE, Broken, Dropped, Example, Form
-from toolkit.data.held_examples import NO_ROWS, held_examples
+from toolkit.data.example_rows import BROKEN, FILES, ExampleRows, Stored
+from toolkit.data.forms import FEATURE, UNREAD, Broken, Dropped, Example, Form
+from toolkit.data.held_examples import NO_ROWS, as_the_run_has_it, held_examples
 from toolkit.data.holdout import NO_KEYS, Holdouts, key_of
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
@@ -47,10 +47,15 @@ class Examples:
         return self._prepare(form, decision("holdout"))
 
     def _prepare(self, form: Form, stored_holdouts: dict[str, Any] | None) -> Prepared:
+        form.look_at([*self.train, *self.evals])
         train = {} if self._only_evals else {source: self._stored(source, form) for source in self.train}
         evals = {source: self._stored(source, form) for source in self.evals}
         form.settle(list(train.values()), list(evals.values()))
         holdouts = Holdouts(self.config, stored_holdouts)
+        train = {
+            source: as_the_run_has_it(index, source, each, holdouts)
+            for index, (source, each) in enumerate(train.items())
+        }
         held = held_examples(train, holdouts)
         parts = {source.name: ExampleRows(train[source], form, held[source], only_held=False) for source in train}
         trained = np.concatenate([NO_KEYS, *(rows.own(rows.stored.keys) for rows in parts.values())])
@@ -95,17 +100,23 @@ class Examples:
         if stored.meta["skipped"]:
             log.warning("%s: skipped %s.", source.label, stored.meta["skipped"])
         for notice, number in stored.meta["notices"].items():
-            if not notice.startswith(FEATURE):
-                log.warning("%s: %s of %s %s.", source.label, f"{number:,}", plural(stored.records, "example"), notice)
+            log.warning("%s: %s of %s %s.", source.label, f"{number:,}", plural(stored.records, "example"), notice)
         return stored
 
     def _build(self, source: Source, form: Form, draft: Path) -> dict[str, Any]:
-        omitted, notices = Omissions(source.config.skip_broken), Counter[str]()
+        omitted, notices, events = Omissions(source.config.skip_broken), Counter[str](), dict[str, int]()
         digest, ends, rows, records = hashlib.sha256(), np.zeros(2, "<i8"), 0, 0
         with ExitStack() as stack:
             files = {name: stack.enter_context((draft / f"{name}.bin").open("wb")) for name in FILES}
             files["ends"].write(ends.data)
-            for key, examples in _encoded(source, form, omitted, notices):
+            for key, examples, own in _encoded(source, form, omitted):
+                for notice in own:
+                    if notice.startswith(UNREAD):
+                        omitted.unread.add(notice.removeprefix(UNREAD))
+                        continue
+                    files["events"].write(np.array([rows, events.setdefault(notice, len(events))], "<u4").data)
+                    if examples and not notice.startswith(FEATURE):
+                        notices[notice] += 1
                 for ids, marks, note in examples:
                     ends = ends + (len(ids), len(note.encode()))
                     values = {"ids": ids, "marks": marks, "notes": np.frombuffer(note.encode(), "u1"), "ends": ends}
@@ -113,35 +124,39 @@ class Examples:
                         files[name].write(data := np.asarray(value, FILES[name]).tobytes())
                         digest.update(data)
                     files["keys"].write(key.to_bytes(8, "little"))
-                rows, records = rows + len(examples), records + 1
+                rows, records = rows + len(examples), records + bool(examples)
         if not rows:
             found = f", only {omitted.describe()}" if omitted.describe() else ""
             raise UsageError(f"{source.flag}: {source.label} has no usable example{found}.")
         counts = {"rows": rows, "records": records, "skipped": omitted.describe(), "notices": dict(notices)}
+        counts |= {"events": list(events), "unread": sorted(omitted.unread)}
         return {**counts, "digest": digest.hexdigest()[:12]}
 
 
-def _encoded(
-    source: Source, form: Form, omitted: Omissions, notices: Counter[str]
-) -> Iterator[tuple[int, list[Example]]]:
-    """Each usable record's key and rows. Letter case and spacing do not tell copies apart."""
+def _encoded(source: Source, form: Form, omitted: Omissions) -> Iterator[tuple[int, list[Example], list[str]]]:
+    """Each record's key, rows and notices. One that is left out has no rows, and the reason as its notice."""
     config = source.config
     with progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5) as bar:
         for shard in source.shards:
             with reading(shard, config):
                 for values, where in shard.records(form.schema(config), config, omitted):
                     bar.update()
-                    own: Counter[str] = Counter()
+                    notices: Counter[str] = Counter()
                     try:
-                        examples = form.fit(form.encode(values, config, own), own, scored=source.role != "train")
+                        examples = form.examples(values, config, notices, scored=source.role != "train")
                     except Broken as problem:
                         omitted.broken(where, str(problem))
+                        yield 0, [], [BROKEN]
                     except Dropped as kind:
                         omitted.counts[str(kind)] += 1
+                        yield 0, [], [str(kind)]
                     else:
-                        notices.update(own)
-                        texts = (" ".join(text.casefold().split()) for text in form.content(values, config))
-                        yield key_of("\n".join(texts)), examples
+                        yield _key(form.content(values, config)), examples, list(notices)
+
+
+def _key(texts: list[str]) -> int:
+    """Letter case and spacing do not tell copies apart, and nor does what follows a text's first million characters."""
+    return key_of("\n".join(" ".join(text[: 2**20].casefold().split()) for text in texts))
 
 
 def _known_as(rows: ExampleRows, holdouts: Holdouts) -> str:

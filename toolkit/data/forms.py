@@ -13,6 +13,7 @@ from toolkit.settings import asked
 
 if TYPE_CHECKING:
     from toolkit.data.example_rows import Stored
+    from toolkit.data.sources import Source
 
 
 class Limit(NamedTuple):
@@ -46,12 +47,17 @@ class Dropped(Exception):
     """A record with nothing to learn from. The message is the heading that it is counted under."""
 
 
-FEATURE = "uses "
+FEATURE, UNREAD = "uses ", "does not read "
 
 
 def used(notices: Counter[str], feature: str) -> None:
     """Note that a record relies on a feature of its format. That is stored with the examples, and never printed."""
     notices[FEATURE + feature] = 1
+
+
+def unread(notices: Counter[str], *columns: str) -> None:
+    """Note columns that the schema asked for, and that this record had no use for."""
+    notices.update(UNREAD + column for column in columns)
 
 
 class Form:
@@ -65,6 +71,9 @@ class Form:
         specials = repr(tokenizer.special_tokens_map), tokenizer.model_input_names
         self.key = fingerprint(type(self).__name__, rules, specials, settings)
 
+    def look_at(self, sources: Sequence["Source"]) -> None:
+        """Called before any record is encoded. It may change `key`."""
+
     def schema(self, config: SourceConfig) -> Schema:
         raise NotImplementedError
 
@@ -72,9 +81,11 @@ class Form:
         """Counts in `notices` whatever about a kept example the user should hear of."""
         raise NotImplementedError
 
-    def fit(self, example: Example, notices: Counter[str], scored: bool) -> list[Example]:
-        """The rows for an example. One that is `scored` must keep all its targets."""
-        return [example]
+    def examples(
+        self, values: dict[str, Any], config: SourceConfig, notices: Counter[str], scored: bool
+    ) -> list[Example]:
+        """The rows for a record. One that is `scored` must keep all its targets."""
+        return [self.encode(values, config, notices)]
 
     def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
         """The texts that copies of a record have in common."""

@@ -7,7 +7,7 @@ import numpy as np
 from toolkit import migration
 from toolkit.console import plural
 from toolkit.core.order import permute
-from toolkit.data.example_rows import Stored
+from toolkit.data.example_rows import Reordered, Stored
 from toolkit.data.holdout import Choice, Holdouts
 from toolkit.data.sources import Source
 from toolkit.errors import UsageError
@@ -16,17 +16,33 @@ MOST = 2000
 NO_ROWS = np.empty(0, np.int64)
 
 
+def as_the_run_has_it(index: int, source: Source, stored: Stored, holdouts: Holdouts) -> Stored:
+    """The examples of the training source `index`, in the order of a stored run that read some of them otherwise."""
+    if not (holdouts.places or holdouts.aliases):
+        return stored
+    views = [stored if order is None else Reordered(stored, order) for order in migration.former_orders(stored)]
+    if migration.ANY_SOURCE in holdouts.places:
+        return views[0] if views else stored
+    for view in views if stored.meta["digest"] not in holdouts.places else ():
+        holdouts.confirm(index, source.label, view.meta["digest"], _trained(len(view), holdouts))
+        if view.meta["digest"] in holdouts.aliases:
+            return view
+    return next((view for view in views if view.meta["digest"] in holdouts.aliases), stored)
+
+
+def _trained(total: int, holdouts: Holdouts) -> int:
+    """How many examples are trained on, of a source that is divided by place."""
+    return total - migration.held_size(total, holdouts.fraction, of_tokens=False) if holdouts.wanted else total
+
+
 def held_examples(sources: Mapping[Source, Stored], holdouts: Holdouts) -> dict[Source, np.ndarray]:
     """Each source's, in order. A record and all its copies, in any source, are on one side."""
     held = {}
-    for index, (source, stored) in enumerate(sources.items()):
+    for source, stored in sources.items():
         digest, total = stored.meta["digest"], len(stored)
-        usual = migration.held_size(total, holdouts.fraction, of_tokens=False) if holdouts.wanted else 0
-        if migration.misread(stored.meta["notices"]):
-            holdouts.confirm(index, source.label, digest, total - usual)
         if not holdouts.wanted:
             held[source] = NO_ROWS
-        elif holdouts.is_placed(digest) and (size := holdouts.places.get(digest) or total - usual) < total:
+        elif holdouts.is_placed(digest) and (size := holdouts.places.get(digest) or _trained(total, holdouts)) < total:
             holdouts.places[digest] = size
             held[source] = np.sort(permute(np.arange(total - size), total, seed=0))
     by_content = {source: stored for source, stored in sources.items() if source not in held}

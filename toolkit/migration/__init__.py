@@ -1,9 +1,9 @@
 """Read what format 1 stored, into today's form. No other package knows which release made a run."""
 
 from toolkit.migration.corpora import STREAM_START, read_every_file, stream_head, training_tokens
-from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, held_size, misread
+from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, former_orders, held_size, misread
 from toolkit.migration.runs import export_decisions, record_of_config, run_state
-from toolkit.migration.teachers import sampled_files, training_rows_digest
+from toolkit.migration.teachers import rows_read_right, sampled_files, training_rows_digest
 from toolkit.migration.weights import export_note, sampled_weights
 
 __all__ = [
@@ -12,10 +12,12 @@ __all__ = [
     "STREAM_START",
     "export_decisions",
     "export_note",
+    "former_orders",
     "held_size",
     "misread",
     "read_every_file",
     "record_of_config",
+    "rows_read_right",
     "run_state",
     "sampled_files",
     "sampled_weights",

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from toolkit.files import fingerprint
+from toolkit.migration.examples import misread
 
 
 def sampled_files(folder: Path) -> str:
@@ -25,3 +28,20 @@ def training_rows_digest(identity: Mapping[str, Any]) -> str:
     unit = "tokens" if "seq_len" in identity else "examples"
     sources = [f"{source['size']:,} {unit}, {source['digest']}" for source in identity["sources"]]
     return fingerprint({**{key: identity[key] for key in identity.keys() & {"seq_len"}}, "sources": sources})
+
+
+def rows_read_right(train: Any, ends: np.ndarray) -> np.ndarray | None:
+    """Which of a mixture's examples have the tokens that format 1 gave them. None if a cache is not of these examples.
+
+    Such a cache holds no tokens, but `ends` tells how many targets each row had.
+    """
+    right, counts = [], []
+    for part in train.parts:
+        is_right = np.ones(len(part.stored) + 1, bool)
+        is_right[part.stored.rows_with(lambda event: misread(event) and "stays text" not in event)] = False
+        right.append(part.own(is_right[:-1]))
+        counts += [int((part[index]["targets"] >= 0).sum()) for index in range(len(part))]
+    mask = np.concatenate(right)
+    if len(mask) != len(ends) - 1 or mask.all() or (np.diff(ends) != counts)[mask].any():
+        return None
+    return mask

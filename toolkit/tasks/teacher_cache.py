@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,16 @@ from toolkit.tasks.shelves import Shelf, TaughtRows, digest_of_rows, digest_of_t
 FORMAT = 2
 _LOCK = ".lock"
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
+
+
+class _Shelved(NamedTuple):
+    rows: Any
+    shelf: Shelf
+    right: np.ndarray | None = None
+    """Where the shelf was filled for rows that now read otherwise: which of its answers hold. It is never added to."""
+
+    def usable(self) -> list[int]:
+        return [n for n in range(len(self.rows)) if self.right is None or self.right[n]]
 
 
 class TeacherCache:
@@ -94,13 +104,13 @@ class TeacherCache:
         self._access = origin.access if origin else Access()
         if not (self.folder / "teacher.json").exists():
             self._load()  # A teacher that does not fit must leave nothing behind.
-        shelved: list[tuple[Any, Shelf]] = []
+        shelved: list[_Shelved] = []
         if self.meta["format"] == 1 and data.train is not None:
             data, shelved = self._as_in_format_1(data)
         sets = {**({} if data.train is None else {"": data.train}), **data.evals}
         taught = {name: self._taught(name, rows, shelved) for name, rows in sets.items()}
-        shelves = {str(shelf.folder): shelf for _, shelf in shelved}
-        sets = {str(shelf.folder): rows for rows, shelf in shelved}
+        shelves = {str(each.shelf.folder): each.shelf for each in shelved if each.right is None}
+        sets = {str(each.shelf.folder): each.rows for each in shelved}
         missing = self.world.on_main(lambda: {name: shelf.missing(self.entry) for name, shelf in shelves.items()})
         if any(missing.values()):
             self._load()
@@ -116,10 +126,10 @@ class TeacherCache:
             for name, parts in missing.items():
                 with explaining_memory("--micro_batch_size"):
                     self._fill(sets[name], shelves[name], parts)
-        self._teacher, self._measured = None, next(iter(shelves.values()))
+        self._teacher, self._measured = None, next(iter(shelves.values()), shelved[0].shelf)
         return data._replace(train=taught.pop("", None), evals=taught)
 
-    def _as_in_format_1(self, data: Prepared) -> tuple[Prepared, list[tuple[Any, Shelf]]]:
+    def _as_in_format_1(self, data: Prepared) -> tuple[Prepared, list[_Shelved]]:
         """The data to train on, and the sets of rows that such a cache has answers for.
 
         Those may be divided or read otherwise than today's. Examples keep today's form and are looked up one by one.
@@ -133,30 +143,32 @@ class TeacherCache:
             with quietly():
                 then = origin.again(migration.BY_PLACE, **({} if is_text else {"special_tokens": True}))
         digest = migration.training_rows_digest(then.train.identity) if origin else digest_of_rows(then.train)
+        right = None
         if shelf.meta["digest"] != digest:
-            raise self._other_rows()
+            if is_text or not origin or (right := migration.rows_read_right(then.train, shelf.ends)) is None:
+                raise self._other_rows()
+            for part in shelf.missing(self.entry):
+                right[shelf.rows(part)] = False
         folders = [(rows, self.folder / f"eval-{digest_of_rows(rows)}") for rows in then.evals.values()]
-        shelved = [
-            (then.train, shelf),
-            *((rows, Shelf(each)) for rows, each in folders if (each / "rows.json").exists()),
-        ]
+        shelved = [_Shelved(then.train, shelf, right)]
+        shelved += [_Shelved(rows, Shelf(each)) for rows, each in folders if (each / "rows.json").exists()]
         return then if is_text else data, shelved
 
-    def _taught(self, name: str, rows: Any, shelved: list[tuple[Any, Shelf]]) -> TaughtRows:
+    def _taught(self, name: str, rows: Any, shelved: list[_Shelved]) -> TaughtRows:
         """A set with its answers. Rows that no shelf has get a new one, which is added to `shelved`."""
-        if own := next((shelf for each, shelf in shelved if each is rows), None):
+        if own := next((each.shelf for each in shelved if each.rows is rows), None):
             return TaughtRows(rows, [own])
         if self.meta["format"] > 1 or not shelved or hasattr(rows, "borders"):
             digest = digest_of_rows(rows) if name else digest_of_training_rows(rows)
-            shelved.append((rows, self._shelve(f"eval-{digest}" if name else "train", digest, rows)))
-            return TaughtRows(rows, [shelved[-1][1]])
-        known = {_short_key(each[n]): (index, n) for index, (each, _) in enumerate(shelved) for n in range(len(each))}
+            shelved.append(_Shelved(rows, self._shelve(f"eval-{digest}" if name else "train", digest, rows)))
+            return TaughtRows(rows, [shelved[-1].shelf])
+        known = {_short_key(each.rows[n]): (index, n) for index, each in enumerate(shelved) for n in each.usable()}
         places = np.array([known.get(_short_key(rows[n]), (-1, 0)) for n in range(len(rows))])
         if len(new := np.flatnonzero(places[:, 0] < 0)):
             places[new] = np.stack([np.full(len(new), len(shelved)), np.arange(len(new))], axis=1)
             digest = digest_of_rows(more := Subset(rows, new.tolist()))
-            shelved.append((more, self._shelve(f"{'eval' if name else 'more'}-{digest}", digest, more)))
-        return TaughtRows(rows, [shelf for _, shelf in shelved], places)
+            shelved.append(_Shelved(more, self._shelve(f"{'eval' if name else 'more'}-{digest}", digest, more)))
+        return TaughtRows(rows, [each.shelf for each in shelved], places)
 
     def _other_rows(self) -> UsageError:
         return UsageError(
@@ -166,7 +178,8 @@ class TeacherCache:
 
     def summary(self) -> str:
         shelf = self._measured
-        parts = shelf.parts[:: max(1, len(shelf.parts) // 16)]
+        whole = sorted(set(shelf.parts) - set(shelf.missing(self.entry)))
+        parts = whole[:: max(1, len(whole) // 16)]
         rest = np.concatenate(
             [mapped(shelf.path(part), shelf.meta["digest"])["log_probs"][: 2**16, -1] for part in parts]
         )
