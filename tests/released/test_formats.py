@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
 RUNS = yaml.safe_load((HERE / "format-1/runs.yaml").read_bytes())
 MENDED = (
     "cut targets",
+    "misread template",
     "spelt tokens",
     "cached spelt tokens",
 )  # Their training read tokens that are now read otherwise.
@@ -70,6 +71,7 @@ def test_the_same_command_finds_its_run_and_ends_where_the_release_did(recipe, m
         ("copies", "held out by this run are trained on too, which flatters"),
         ("spelt tokens", "were misread, and now give other tokens"),
         ("cut targets", "were misread, and now give other tokens"),
+        ("misread template", "were misread, and now give other tokens"),
         ("holdout", ""),
     ],
 )
@@ -125,6 +127,38 @@ def test_misread_rows_are_scored_again_beside_the_old_ones(recipe):
     assert sum(len(np.load(path)) - 1 for path in Path("spelt-cache").glob("*/ends.npy")) == 20 + 4
     losses = [[each["train/kd_loss"] for each in records(run)] for run in ("old", "new")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3, abs=1e-6)
+
+
+def test_a_run_on_records_that_are_now_left_out_takes_the_others_at_the_same_steps(recipe, said):
+    """Record i has 22 + i inputs, and every third is marked as a bad answer."""
+    for more in ("--stop_after 3", ""):
+        assert recipe(f"--output_dir marked {more}", "finetune") == 0
+    then, now = (
+        np.diff([each["train/tokens"] for each in run]) for run in (read_lines("ends/marked.jsonl"), records("marked"))
+    )
+    is_bad = (then[1:] - 22) % 3 == 0
+    assert is_bad.any() and now[1:].tolist() == np.where(is_bad, 0, then[1:]).tolist() and "were misread" in said()
+
+
+def test_a_cache_keeps_its_answers_for_rows_that_a_template_read_right(recipe, monkeypatch):
+    before = contents("mixed-cache")
+    assert recipe("--output_dir mixed --stop_after 1", "distill") == 0
+    assert before.items() <= contents("mixed-cache").items()
+    (more,) = Path("mixed-cache").glob("more-*/ends.npy")
+    assert len(np.load(more)) - 1 in (2, 3)  # Three rows have reasoning, and one may be held out.
+    flags = "--config mixed/config.yaml --stop_after null --max_steps 6"
+    assert recipe(f"{flags} --teacher.cache fresh --output_dir new", "distill") == 0
+    assert recipe(f"{flags} --output_dir old", "distill") == 0
+    losses = [[each["train/kd_loss"] for each in records(run)] for run in ("old", "new")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3, abs=1e-6)
+    monkeypatch.delattr(TeacherCache, "_load")
+    assert recipe("--output_dir mixed", "distill") == 0
+
+
+def test_a_cache_of_a_misread_template_is_refused_other_rows(recipe, capsys):
+    Path("mixed.jsonl").write_text(Path("mixed.jsonl").read_text().replace('"content": "22"', '"content": "222"'))
+    assert recipe("--config mixed/config.yaml --output_dir new", "distill") == 2
+    assert "made for other rows" in capsys.readouterr().err
 
 
 def test_a_finished_run_keeps_its_export_until_it_is_extended(recipe, capsys):

@@ -12,6 +12,8 @@ import numpy as np
 from toolkit.console import count, plural
 from toolkit.data.cache import META
 from toolkit.data.forms import Example, Form
+from toolkit.data.mapping import mapped
+from toolkit.data.records import unread_note
 from toolkit.data.sources import Source
 from toolkit.files import Access, fingerprint
 
@@ -31,13 +33,8 @@ class Stored:
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
-        filled = {name: dtype for name, dtype in FILES.items() if self.meta["sizes"][f"{name}.bin"]}
-        mapped = {
-            name: np.asarray(np.memmap(self.folder / f"{name}.bin", dtype, "r")) for name, dtype in filled.items()
-        }
-        return {name: mapped.get(name, np.empty(0, dtype)) for name, dtype in FILES.items()} | {
-            "ends": mapped["ends"].reshape(-1, 2)
-        }
+        arrays = {name: mapped(self.folder / f"{name}.bin", dtype) for name, dtype in FILES.items()}
+        return arrays | {"ends": arrays["ends"].reshape(-1, 2)}
 
     def __len__(self) -> int:
         return self.meta["rows"]
@@ -136,6 +133,5 @@ class ExampleRows:
     def summary(self) -> str:
         examples = len(self) - (len(self.stored) - self.stored.records)
         size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"
-        unread = [] if self.only_held else self.stored.meta["unread"]
-        notes = filter(None, [self.note, f"unread columns: {', '.join(unread)}" if unread else ""])
+        notes = filter(None, [self.note, "" if self.only_held else unread_note(self.stored.meta["unread"])])
         return size + "".join(f" ({note})" for note in notes)

@@ -112,7 +112,7 @@ class Examples:
             for key, examples, own in _encoded(source, form, omitted):
                 for notice in own:
                     if notice.startswith(UNREAD):
-                        omitted.unread.add(notice.removeprefix(UNREAD))
+                        omitted.leave_unread([notice.removeprefix(UNREAD)])
                         continue
                     files["events"].write(np.array([rows, events.setdefault(notice, len(events))], "<u4").data)
                     if examples and not notice.startswith(FEATURE):

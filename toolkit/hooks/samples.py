@@ -10,6 +10,9 @@ from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.evaluation import evaluating
 from toolkit.core.hook import Hook
+from toolkit.data.chat import Chat
+from toolkit.data.chat.messages import Conversation, Message
+from toolkit.data.chat.template import Template
 from toolkit.models.loading import positions
 from toolkit.settings import Settings, setting
 
@@ -30,9 +33,12 @@ class SampleConfig(Settings):
 
 
 class Samples(Hook):
-    """Generates from the config's prompts. With `chat`, each is a user's message in the tokenizer's template."""
+    """Generates from the config's prompts. With `chat`, each is a user's message in the tokenizer's template.
 
-    def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool = False, prefix: str = "") -> None:
+    Give the `Chat` itself to use its template arguments.
+    """
+
+    def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool | Chat = False, prefix: str = "") -> None:
         self.tokenizer, self.config, self.chat = tokenizer, config, chat
         prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
         self.prompts = [prefix + prompt for prompt in prompts if config.tokens]
@@ -59,13 +65,15 @@ class Samples(Hook):
             return trainer.engine.run(each) if self.prompts else []
 
 
-def generate(model: Any, tokenizer: Any, prompt: str, tokens: int, temperature: float, chat: bool) -> str:
+def generate(model: Any, tokenizer: Any, prompt: str, tokens: int, temperature: float, chat: bool | Chat) -> str:
     """The prompt with its continuation, or on a new line its answer."""
-    answers = model.config.is_encoder_decoder or (chat and bool(tokenizer.chat_template))
+    answers = model.config.is_encoder_decoder or bool(chat and tokenizer.chat_template)
     if answers and not model.config.is_encoder_decoder:
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
-            "input_ids"
-        ]
+        template = Template(
+            tokenizer, tokenizer.get_chat_template(), chat.config.template_args if isinstance(chat, Chat) else {}
+        )
+        text = template.render(Conversation([Message("user", prompt)]), prompt=True)
+        ids = tokenizer(text, add_special_tokens=False)["input_ids"]
     else:
         ids = tokenizer(prompt)["input_ids"]
         ids = (ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] and not answers else ids) or [tokenizer.eos_token_id]

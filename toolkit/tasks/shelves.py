@@ -45,7 +45,7 @@ class Shelf:
         ]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def mapped(path: Path, digest: str) -> np.ndarray:
     return np.load(path, mmap_mode="r")
 

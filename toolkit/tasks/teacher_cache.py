@@ -250,8 +250,6 @@ class TeacherCache:
                 if mine:
                     _save(shelf.path(turn[world.rank]), np.concatenate(answers))
                 bar.update(len(turn))
-                if bar.disable and (first + len(turn)) * 10 // len(parts) > first * 10 // len(parts):
-                    log.info("teacher: %d of %d parts", first + len(turn), len(parts))
         world.barrier()
 
     def _answer(self, teacher: Frozen, batch: dict[str, Tensor]) -> np.ndarray:

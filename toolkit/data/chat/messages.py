@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.data.documents import as_text
 from toolkit.data.forms import Broken, used
+from toolkit.data.json_values import parse_json
 
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -56,9 +57,9 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise Broken(f"{value[:40]!r} is not the JSON that should stand there.") from None
+        return parse_json(value) if value.strip() else None
+    except ValueError as error:
+        raise Broken(f"{value[:40]!r} is not the JSON that should stand there: {error}.") from None
 
 
 def json_text(value: Any) -> str:
