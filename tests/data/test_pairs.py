@@ -62,11 +62,17 @@ def test_whatever_belongs_to_the_input_is_in_the_row(recipe):
 
 
 def test_a_marked_record_is_left_out_or_refused(recipe, said):
-    marks = [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"label": True}, {"label": 0}, {"images": []}]
+    marks = [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"label": True}, {"label": 2}, {"images": []}]
     assert inputs_of([{"prompt": str(n), "completion": "A", **mark} for n, mark in enumerate(marks)]) == ["3", "4", "5"]
     assert "3 examples marked as bad or of weight 0" in said()
-    for name, value in (("images", ["a.png"]), ("weight", 0.5), ("history", [[1, None]]), ("tools", [{"name": "f"}])):
-        with pytest.raises(UsageError, match=f'rows.jsonl, line 1: .*"{name}"'):
+    for name, value in (
+        ("images", ["a.png"]),
+        ("weight", 0.5),
+        ("label", 0),
+        ("history", [[1, None]]),
+        ("tools", [{"name": "f"}]),
+    ):
+        with pytest.raises(UsageError, match=f"rows.jsonl, line 1: .*{name}"):
             prepared([{"prompt": "Q", "completion": "A", name: value}])
 
 

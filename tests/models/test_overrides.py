@@ -98,6 +98,7 @@ def test_an_override_wins_over_what_else_the_file_says(recipe):
         ({"rope_parameters": 2}, "must be a map"),
         ({"sliding_window": 8}, "has no effect: Qwen2Config makes it None"),
         ({"dtype": "bfloat16"}, "Use --precision"),
+        ({"top_p": 0.5}, "no effect without --model.overrides.do_sample"),
         ({"num_beams": "many"}, "must be a whole number"),
     ],
 )

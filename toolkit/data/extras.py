@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from toolkit.data.forms import Broken, Dropped, text_of, used
+from toolkit.data.forms import Broken, Dropped, text_of, unread, used
 
 UNWANTED = "example| marked as bad or of weight 0"
 
@@ -21,21 +21,24 @@ def other_than(columns: Iterable[str], named: Iterable[str | None]) -> list[str]
     return [column for column in columns if column not in taken]
 
 
-def check_extras(extras: Mapping[str, Any]) -> None:
+def check_extras(extras: Mapping[str, Any], notices: Counter[str]) -> None:
     """Leave out a record that is not to be learnt, and refuse one that cannot be honoured."""
     for name, value in extras.items():
         if name in TEXTS or value is None:
             continue
         word = str(value)[:40].strip().lower()
-        if name in MEDIA and word not in ("", "[]", "{}", "null"):
-            raise Broken(f'it has "{name}", which this recipe cannot give to the model. Remove that column.')
-        if name in ("label", "kto_tag"):
-            if word == "false" or (name, word) == ("kto_tag", "0"):
+        if name in MEDIA:
+            if word not in ("", "[]", "{}", "null"):
+                raise Broken(f'it has "{name}", which this recipe cannot give to the model. Remove that column.')
+        elif name in MARKS:
+            if word in ("0", "0.0", "false"):
                 raise Dropped(UNWANTED)
-        elif name in MARKS and word in ("0", "0.0", "false"):
+            if word not in ("", "1", "1.0", "true", "default"):
+                raise Broken(f'its "{name}" is {word}, and only 0 and 1 are honoured. Rename or remove that column.')
+        elif name == "label" and word == "false":  # A number there is more likely a class.
             raise Dropped(UNWANTED)
-        elif name in MARKS and word not in ("", "1", "1.0", "true", "nan"):
-            raise Broken(f'its "{name}" is {word}, and only 0 and 1 are honoured. Rename or remove that column.')
+        elif (name, word) != ("label", "true"):
+            unread(notices, name)
 
 
 def whole_input(text: str, extras: dict[str, Any], notices: Counter[str]) -> str:
@@ -44,7 +47,7 @@ def whole_input(text: str, extras: dict[str, Any], notices: Counter[str]) -> str
     after = [text_of(extras, "input"), text_of(extras, "context")]
     if not any(part.strip() for part in (*before, *after)):
         return text
-    used(notices, "context column")
+    used(notices, "context column" if text.strip() else "only a context column")
     return "\n\n".join(part for part in (*before, text, *after) if part.strip())
 
 

@@ -15,7 +15,7 @@ from toolkit.data.classes import WHOLE, is_placeholder, key_of_label
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.example_rows import Stored
 from toolkit.data.fitting import Fitter, checked_limit
-from toolkit.data.forms import Broken, Dropped, Example, Form, text_of, used
+from toolkit.data.forms import Broken, Dropped, Example, Form, text_of, unread, used
 from toolkit.data.pairs import encoder_inputs, padded
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE
@@ -101,15 +101,17 @@ class Labelled(Form):
 
     def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
         (*columns, label_column), others = _split(values, config)
-        extras.check_extras(others)
         if columns == ["input_ids"]:
             ids, types = self._token_rows.inputs(values, self.limit, notices)
             if not ids:
                 raise Dropped("example| with no text")
+            extras.check_extras({name: others[name] for name in others if name not in BESIDE_IDS}, notices)
+            unread(notices, *others.keys() & extras.TEXTS)
             return Example(ids, types, self._label(values, label_column, notices))
         texts = self._texts(values, config, notices)
         if not any(text.strip() for text in texts):
             raise Dropped("example| with no text")
+        extras.check_extras(others, notices)
         label = self._label(values, label_column, notices)
         encoding = self._fitter.inputs(texts, self.limit, config, notices)
         ids = encoding["input_ids"]

@@ -14,7 +14,7 @@ from toolkit.data import extras
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.example_rows import Stored
 from toolkit.data.fitting import Fitter, checked_limit
-from toolkit.data.forms import Dropped, Example, Form, chosen_pair, column_pairs, text_of
+from toolkit.data.forms import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of, unread
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE
 from toolkit.data.token_rows import TokenRows, note_highest_id
@@ -111,12 +111,17 @@ class Pairs(Form):
         return Schema(choices, "--data.prompt_column and --data.completion_column", (*_EXTRAS, "attention_mask"))
 
     def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
-        extras.check_extras(_extras(values, config))
         if chosen_pair(values, config) == _IDS:
+            extras.check_extras(others := _extras(values, config), notices)
+            unread(notices, *others.keys() & extras.TEXTS)
             return self._from_ids(values, notices)
         prompt, completion = self._texts(values, config, notices)
         if not (prompt.strip() and completion.strip()):
             raise Dropped(_EMPTY)
+        extras.check_extras(_extras(values, config), notices)
+        if "completion" in values and str(values.get("label")) == "0":  # As TRL's unpaired preferences are, in a table.
+            raise Broken("its label 0 may mark a bad answer, or be a class. Write false, or rename the column.")
+        unread(notices, *values.keys() & {"attention_mask"})
         inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notices)["input_ids"]
         encoding = self._fitter.target(completion, self.target_limit, config)
         target = encoding["input_ids"]

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 
 from toolkit.console import plural
@@ -22,8 +23,9 @@ class Unknown:
     def __init__(self, fitter: Fitter) -> None:
         self._fitter = fitter
         self._pieces: dict[str, tuple[list[int], str]] = {}
+        self._spelt: set[str] = set()
 
-    @property
+    @cached_property
     def _id(self) -> int | None:
         """None where that token is also the end of a text, as in GPT-2, which can spell anything."""
         tokenizer = self._fitter.tokenizer
@@ -66,7 +68,10 @@ class Unknown:
         return f" (such as {shown})" if shown else ""
 
     def _loses_some(self, text: str) -> bool:
-        return any(map(self._is_lost, set(text[:_LOOKED_AT])))
+        doubtful = set(text[:_LOOKED_AT]) - self._spelt
+        lost = set(filter(self._is_lost, doubtful))
+        self._spelt |= doubtful - lost
+        return bool(lost)
 
     def _is_lost(self, character: str) -> bool:
         """A tokenizer with no token for the unknown leaves it out. Spaces, accents and controls may well go."""

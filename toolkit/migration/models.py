@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+_FILLED_IN = {"rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+
 
 def model_decisions(settings: Mapping[str, Any], config: bytes | str) -> dict[str, Any]:
     """From the config.json that the run stored.
@@ -14,3 +16,12 @@ def model_decisions(settings: Mapping[str, Any], config: bytes | str) -> dict[st
     if not config:
         return {}
     return {"model": {"config": json.loads(config), "overrides": settings.get("model.overrides") or {}}}
+
+
+def same_overrides(stored: Any, given: Any) -> bool:
+    """Format 1 stored a map of rotary settings with the keys that transformers had filled into it."""
+    if not (isinstance(stored, Mapping) and isinstance(given, Mapping)):
+        return stored == given
+    agree = all(name in stored and same_overrides(stored[name], value) for name, value in given.items())
+    is_rotary = "rope_type" in stored
+    return agree and stored.keys() - given.keys() <= (_FILLED_IN if is_rotary else set())

@@ -10,6 +10,7 @@ from toolkit.console import log, plural
 from toolkit.errors import UsageError
 
 _NOT_SHOWN = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _USUAL = transformers.GenerationConfig._get_default_generation_params() | {"max_length": None}
 
 
@@ -41,6 +42,10 @@ def override_generation(model: Any, overrides: Mapping[str, Any]) -> None:
     if overrides:
         generation.update(**overrides)
         generation._from_model_config = False
+    if not generation.do_sample and (idle := [name for name in _SAMPLING if overrides.get(name) is not None]):
+        raise UsageError(
+            f"--model.overrides.{idle[0]} has no effect without --model.overrides.do_sample true. Add that."
+        )
 
 
 def _refuse_other_type(name: str, value: Any) -> None:
@@ -84,6 +89,18 @@ def set_special_tokens(model: Any, tokenizer: Any, end: int) -> None:
         setattr(config, name, token)
         if getattr(generation, name) is None:
             setattr(generation, name, token)
+
+
+def set_beams(model: Any, beams: int | None) -> None:
+    """None keeps the model's own."""
+    generation, given = model.generation_config, getattr(model, "given_generation", set())
+    if beams and "num_beams" in given and generation.num_beams != beams:
+        raise UsageError("--generate.beams and --model.overrides.num_beams differ. Drop one of them.")
+    generation.num_beams = beams or generation.num_beams
+    for name in ("length_penalty", "early_stopping") if (generation.num_beams or 1) == 1 else ():
+        if name in given and getattr(generation, name) is not None:
+            raise UsageError(f"--model.overrides.{name} has no effect with one beam. Add --generate.beams, or drop it.")
+        setattr(generation, name, None)  # transformers refuses to save it without beams.
 
 
 def most_new_tokens(generation: Any) -> int | None:

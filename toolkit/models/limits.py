@@ -41,7 +41,7 @@ def describe_limits(model: Any) -> dict[str, str]:
 
 
 def _skeleton(config: Any) -> Any:
-    with suppress(ValueError), torch.device("meta"):  # Not every config has a model of its own.
+    with suppress(Exception), torch.device("meta"):  # Not every config has a model of its own, or can build it empty.
         return transformers.AutoModel.from_config(config)
     return torch.nn.Module()
 

@@ -1,10 +1,9 @@
 """A model from the Hub, a folder, or nothing."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from toolkit.core.parallel.world import join
 from toolkit.data.config import DataConfig
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
+from toolkit.migration.models import same_overrides
 from toolkit.models import pretrained
 from toolkit.models.generation import override_generation
 from toolkit.models.limits import length_limits
@@ -109,10 +109,9 @@ def load_model(
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
     kept, restored = _trained_model(config, run), will_be_restored() and not frozen
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
-        configure = partial(_architecture, config, tokenizer, seq_len, fields or {})
-        architecture, source, overrides, generation = configure(kept)
+        architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields or {}, kept)
         if overrides and overrides == kept.get("overrides"):
-            _say_what_is_kept(architecture, partial(configure, {}))
+            _say_what_is_kept(config, architecture)
         build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.name and config.pretrained and not empty:
             model, new = pretrained.load_weights(auto_class, config.name, architecture, build, restored)
@@ -197,14 +196,15 @@ def _architecture(
         source = pretrained.architecture_name(config.name)
     stored |= {known.attribute_map.get(name, name): value for name, value in (fields | dict(options)).items()}
     changes, generation = split_overrides(known, config.overrides)
-    if changes and changes == trained.get("overrides"):
-        built = as_trained(known, stored, changes, trained["config"])
+    shaping = {name: value for name, value in config.overrides.items() if name in changes or name not in generation}
+    if changes and same_overrides(trained.get("overrides"), changes):
+        shaping = trained["overrides"]
+        built = as_trained(known, stored, shaping, trained["config"])
     else:
         built = overridden(known, stored, changes)
     if "pad_token_id" in options:  # A classifier looks for it in the text part of a config that has several.
         built.get_text_config().pad_token_id = options["pad_token_id"]
     built.name_or_path = config.name or ""
-    shaping = {name: value for name, value in config.overrides.items() if name in changes or name not in generation}
     return _Architecture(built, source, shaping, generation)
 
 
@@ -215,16 +215,15 @@ def _trained_model(config: ModelConfig, run: TrainConfig) -> Mapping[str, Any]:
     return decision("model") or {}
 
 
-def _say_what_is_kept(kept: Any, build_anew: Callable[[], _Architecture]) -> None:
-    try:
-        now = build_anew().config.to_dict()
-    except Exception:  # Today these overrides are refused, by us or by transformers.
-        now = {}
-    differing = [name for name, value in kept.to_dict().items() if name in now and now[name] != value]
-    if differing or not now:
+def _say_what_is_kept(config: ModelConfig, kept: Any) -> None:
+    """Where a stored run's overrides changed more than they name, or less."""
+    rope = getattr(kept.get_text_config(), "rope_parameters", None)
+    names = {name for name, value in config.overrides.items() if isinstance(value, dict)}
+    if names & {"rope_parameters", *kept.sub_configs}:
         log.warning(
-            "This run's --model.overrides did not change just what they name. It goes on as it was trained%s.",
-            "".join(f", with {name} {str(getattr(kept, name))[:200]}" for name in differing),
+            "This run began when a map in --model.overrides replaced the model's own, or was lost to it. It goes on "
+            "as it was trained%s.",
+            f", with rope_parameters {str(rope)[:200]}" if rope else "",
         )
 
 

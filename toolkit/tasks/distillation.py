@@ -105,10 +105,8 @@ class Distillation(Task):
         self._live = Frozen(self.teacher, self.task, engine.layout, self.shard)
         size = sum(parameter.numel() for parameter in self.teacher.parameters())
         about = f"{getattr(self.teacher, 'origin', type(self.teacher).__name__)}, {count(size)} parameters, live"
-        return {
-            "teacher": "\n".join([about, *(self._live.notes.values() if self._live.notes != notes else ())]),
-            **notes,
-        }
+        own = [f"{name}: {text}" for name, text in self._live.notes.items() if text != notes.get(name)]
+        return {"teacher": "\n".join([about, *own]), **notes}
 
     def split(self, model: Any, mesh: DeviceMesh) -> None:
         raise UsageError("--parallel.tensor does not work with distillation. Use accelerate_configs/fsdp.yaml alone.")

@@ -14,8 +14,7 @@ from toolkit.console import plural
 from toolkit.core.task import Loss
 from toolkit.data.rows import IGNORE
 from toolkit.data.written import decoded
-from toolkit.errors import UsageError
-from toolkit.models.generation import describe_generation, most_new_tokens, stop_ids
+from toolkit.models.generation import describe_generation, most_new_tokens, set_beams, stop_ids
 from toolkit.models.limits import describe_limits
 from toolkit.settings import Settings, setting
 from toolkit.tasks.checks import choose_head
@@ -54,12 +53,7 @@ class Seq2Seq(ScoringTask):
         self.head, about_head = choose_head(engine, self.config.chunked)
         self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
         model, generation = engine.model, engine.model.generation_config
-        if self.beams:
-            if "num_beams" in getattr(model, "given_generation", ()) and generation.num_beams != self.beams:
-                raise UsageError("--generate.beams and --model.overrides.num_beams differ. Drop one of them.")
-            generation.num_beams = self.beams
-        if self.beams == 1:
-            generation.early_stopping = generation.length_penalty = None  # transformers refuses these without beams.
+        set_beams(model, self.beams)
         if not most_new_tokens(generation):
             generation.max_length = self.max_tokens + 1
         generation._from_model_config = False
