@@ -78,9 +78,14 @@ def merge(model: Any) -> Any:
     return model
 
 
+def trained_weights(model: Any) -> dict[str, Tensor]:
+    """Without the buffers that a checkpoint holds too, such as a router's bias."""
+    return {name: tensor for name, tensor in saved_weights(model).items() if tensor.requires_grad}
+
+
 def write_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     """Write the adapters of a rebuilt model in peft's format, and return them."""
-    trained = {name: tensor for name, tensor in saved_weights(model).items() if ".row_changes." not in name}
+    trained = {name: tensor for name, tensor in trained_weights(model).items() if ".row_changes." not in name}
     if beside := [name for name in trained if ".lora_" not in name]:
         raise WrongExport(f"{beside[0]} was trained too, and an adapter cannot hold it")
     tensors = {_key(name): tensor for name, tensor in trained.items()}
@@ -134,15 +139,14 @@ def load_merged(folder: Path) -> Any:
 def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     """An exported adapter's weights, under their names in the model that trains them."""
     base, stored = _load_base(folder), load_file(folder / WEIGHTS)
-    found = {name: stored[_key(name)] for name in saved_weights(model) if _key(name) in stored}
+    found = {name: stored[_key(name)] for name in trained_weights(model) if _key(name) in stored}
     for name, layer in trained_rows.layers_with_rows(model).items():
         if (rows := stored.get(_PREFIX + name + _ROWS)) is not None:
-            blocks = {f"{name}.row_changes.{key}": len(block) for key, block in layer.row_changes.named_parameters()}
             changes = rows - base.get_submodule(name).weight.detach()[layer.row_changes.ids[: len(rows)].cpu()]
-            start = 0
-            for key, size in blocks.items():
-                found |= {key: changes[start : start + size]} if start < len(rows) else {}
-                start += size
+            for key in layer.row_changes.names:
+                if len(changes):  # Or the model has gained this block since.
+                    size = len(getattr(layer.row_changes, key))
+                    found[f"{name}.row_changes.{key}"], changes = changes[:size], changes[size:]
     return found
 
 

@@ -29,7 +29,7 @@ from toolkit.files import fingerprint, whole_folder
 from toolkit.models import adapters, export_check, ties
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
-from toolkit.models.portable import make_portable
+from toolkit.models.portable import calls_head_untied, make_portable
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
@@ -60,7 +60,7 @@ class Export(Hook):
             if hasattr(model, "lora"):
                 adapters.describe(model, Path(folder))
             if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(folder)
+                _save_tokenizer(self.tokenizer, Path(folder))
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             self.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
@@ -79,7 +79,7 @@ class Export(Hook):
         """Give the model the weights of an export, on any layout. Adapters that are merged into it stay at zero."""
         if adapters.holds_adapter(folder):
             stored = adapters.read_adapter(model, folder)
-            wanted = saved_weights(model)
+            wanted = adapters.trained_weights(model)
             wanted = {name: wanted[name] for name in wanted if name in stored or name not in optional_weights(model)}
         else:
             exported = _class_of(model).from_pretrained(folder)
@@ -99,6 +99,13 @@ class Export(Hook):
             if name not in stored or stored[name].shape != tensor.shape:
                 raise UsageError(f"{folder} is of another model, from {name} on. Give that run's model settings.")
             piece_of(tensor).fill(local(tensor), Piece.whole(tensor.shape), stored[name])
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    source = Path(getattr(tokenizer, "vocab_file", None) or "")
+    if source.suffix == ".model" and source.is_file():  # SentencePiece's own file, which converters ask for.
+        shutil.copyfile(source, folder / source.name)
 
 
 def _class_of(model: Any) -> Any:
@@ -199,6 +206,7 @@ def _write_checked(
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+    config = transformers.AutoConfig.from_pretrained(folder)
     if adapters.NOTE in files:
         model = adapters.rebuild(folder, weights, rows)
         probes = [export_check.probe(model), *probes]
@@ -223,6 +231,8 @@ def _write_checked(
             if probe.attention and loaded.config._attn_implementation != probe.attention:
                 loaded = _load(folder, attn_implementation=probe.attention)[0]
             export_check.compare_outputs(loaded, probe)
+        if not adapters.holds_adapter(folder):
+            export_check.compare_config(folder, config)
         if "tokenizer.json" in files:
             export_check.compare_tokenizer(folder, files["tokenizer.json"])
 
@@ -245,8 +255,8 @@ def _save(model: Any, folder: Path) -> None:
     """transformers 4 ties a head whenever the config says so, whatever the files hold."""
     config, head = model.config, model.get_output_embeddings()
     is_tied = ties.has_tied_head(model)
-    if is_tied and not getattr(config, "scale_decoder_outputs", True):
-        head.weight = nn.Parameter(head.weight.clone())  # This T5 is called untied there: see `make_portable`.
+    if is_tied and calls_head_untied(config):
+        head.weight = nn.Parameter(head.weight.clone())
     elif head is not None and not (is_tied or config.is_encoder_decoder) and getattr(config, "tie_word_embeddings", 0):
         ties.untie(model)
     model.save_pretrained(folder, max_shard_size="5GB")

@@ -14,10 +14,12 @@ from torch import Tensor
 from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.evaluation import evaluating
+from toolkit.models.portable import changed_fields
 
 TOLERANCE = 5e-4
 """How far fp32 outputs may differ, as a share of their size. Rounding explains about a hundredth of it."""
 _ROUNDING_MARGIN = 5  # Times what bf16 does to the export's own outputs.
+_SET_BY_EXPORT = {"dtype", "tie_word_embeddings", "architectures", "transformers_version", "_name_or_path"}
 _ROWS, _LENGTH = 3, 16
 _TEXT = "Hello, world!  It's 2048;\n\tnaïve 猫 x_y"
 
@@ -84,6 +86,12 @@ def compare_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor])
         if loaded.shape != tensor.shape or not torch.equal(loaded, tensor.to(loaded.dtype)):
             fault = "is not finite" if tensor.isnan().any() else "has other values"
             raise WrongExport(f"its {name} {fault}")
+
+
+def compare_config(folder: Path, expected: Any) -> None:
+    found = transformers.AutoConfig.from_pretrained(folder)
+    if changed := set(changed_fields(found.to_dict(), expected.to_dict())) - _SET_BY_EXPORT:
+        raise WrongExport(f"its config has another {min(changed)}")
 
 
 def compare_tokenizer(folder: Path, trained: bytes) -> None:

@@ -22,7 +22,15 @@ _THETAS = {
     "olmo3": {"full_attention": "rope_theta"},
 }
 _NEOX = ("gpt_neox", "gpt_neox_japanese")
-_ANY_TOKENIZER = "PreTrainedTokenizerFast"
+_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+# What a config may keep from an earlier export, beside the fields that count.
+_OLDER_NAMES = {"rope_scaling", "partial_rotary_factor", "rotary_emb_base", "rotary_pct", "type"}
+_OLDER_NAMES |= {"rope_local_base_freq", "global_rope_theta", "local_rope_theta", "global_attn_every_n_layers"}
+
+
+def calls_head_untied(config: Any) -> bool:
+    """A T5 that does not scale its outputs. transformers 4 tells it by an untied head, and needs that in the files."""
+    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
 
 
 def make_portable(folder: Path) -> None:
@@ -34,23 +42,25 @@ def make_portable(folder: Path) -> None:
 
 def _config(folder: Path) -> None:
     path = folder / "config.json"
-    plain, meant = path.read_bytes(), _meaning(folder)
+    plain, meant = path.read_bytes(), transformers.AutoConfig.from_pretrained(folder)
     with _editing(path) as config:
         _add_older_names(config)
-    if not _holds(_meaning(folder), meant):
+        if calls_head_untied(meant):
+            config["tie_word_embeddings"] = False
+    if changed_fields(transformers.AutoConfig.from_pretrained(folder).to_dict(), meant.to_dict()):
         path.write_bytes(plain)
         log.warning("transformers 4 has no way to state this model's config. Load the export with transformers 5.")
 
 
-def _meaning(folder: Path) -> dict[str, Any]:
-    return transformers.AutoConfig.from_pretrained(folder).to_dict()
-
-
-def _holds(found: Any, meant: Any) -> bool:
-    """Whether `found` has all that is in `meant`."""
-    if isinstance(found, dict) and isinstance(meant, dict):
-        return all(_holds(found.get(key), value) for key, value in meant.items() if key not in _OLDER_NAMES)
-    return bool(found == meant)
+def changed_fields(found: dict[str, Any], meant: dict[str, Any]) -> list[str]:
+    """The fields of one config, at any depth, that another does not repeat."""
+    changed = []
+    for name in meant.keys() - _OLDER_NAMES:
+        if isinstance(found.get(name), dict) and isinstance(meant[name], dict):
+            changed += changed_fields(found[name], meant[name])
+        elif found.get(name) != meant[name]:
+            changed.append(name)
+    return changed
 
 
 def _add_older_names(config: dict[str, Any]) -> None:
@@ -59,10 +69,15 @@ def _add_older_names(config: dict[str, Any]) -> None:
             _add_older_names(part)
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
-    if "scale_decoder_outputs" in config:  # T5 scaled its outputs when, and only when, it was tied.
-        config["tie_word_embeddings"] = config["scale_decoder_outputs"]
+    family, layers = config["model_type"], config.get("layer_types")
     if rope := config.get("rope_parameters"):
-        config |= _older_rope(config["model_type"], rope)
+        config |= _older_rope(family, rope)
+    if family == "qwen3_moe" and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+    if family == "granitemoehybrid" and layers:
+        config["layer_types"] = [_LAYER_TYPES.get(kind, kind) for kind in layers]
+    if family.startswith("modernbert") and layers:
+        config["global_attn_every_n_layers"] = [*layers, "full_attention"].index("full_attention", 1)
 
 
 def _older_rope(family: str, rope: dict[str, Any]) -> dict[str, Any]:
@@ -87,20 +102,17 @@ def _scaling(family: str, rope: dict[str, Any]) -> dict[str, Any] | None:
     return scaling | {"type": kind}
 
 
-_OLDER_NAMES = {
-    *("rope_scaling", "partial_rotary_factor", "rotary_emb_base", "rotary_pct", "type"),
-    *(name for names in _THETAS.values() for name in names.values() if name != "rope_theta"),
-}
-
-
 def _tokenizer(folder: Path) -> None:
     with _editing(folder / "tokenizer_config.json") as config:
         for name in ("is_local", "local_files_only"):  # How the run loaded it.
             config.pop(name, None)
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        if config.get("model_specific_special_tokens") and not config.get("additional_special_tokens"):
-            config["extra_special_tokens"] = config["model_specific_special_tokens"]
+        usual = transformers.PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES
+        named = {name: token for name, token in config.items() if name.endswith("_token") and name not in usual}
+        named = {name: token for name, token in named.items() if isinstance(token, str)}
+        if named and not config.get("additional_special_tokens"):  # transformers 5 would take only one of the two.
+            config["extra_special_tokens"] = named
         if (folder / "tokenizer.json").exists():
             _describe_backend(folder / "tokenizer.json", config)
 
@@ -115,7 +127,7 @@ def _describe_backend(path: Path, config: dict[str, Any]) -> None:
     # Given a prefix space, the older Llama class ignores tokenizer.json and asks for SentencePiece.
     is_rebuilt = config["tokenizer_class"] == "LlamaTokenizer" and config.get("add_prefix_space") is not None
     if config["tokenizer_class"] == "TokenizersBackend" or is_rebuilt:
-        config["tokenizer_class"] = _ANY_TOKENIZER
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
         config.setdefault("model_input_names", ["input_ids", "attention_mask"])
         if hasattr(backend.pre_tokenizer, "add_prefix_space"):
             config["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
@@ -131,6 +143,7 @@ def _describe_backend(path: Path, config: dict[str, Any]) -> None:
 
 @contextmanager
 def _editing(path: Path) -> Iterator[dict[str, Any]]:
-    content = json.loads(path.read_bytes())
+    # transformers 5 wraps an infinite limit, such as Mamba 2's, which the older one reads only bare.
+    content = json.loads(path.read_bytes(), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
     yield content
     path.write_text(json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
