@@ -46,10 +46,13 @@ class Reader:
         self.chat, self.config = Chat(self.tokenizer, ChatConfig(**settings)), SourceConfig(path="-")
 
     def __call__(self, messages=None, **record):
-        record = {"messages": messages, **record} if messages else record
+        return self.record({"messages": messages, **record} if messages else record)
+
+    def record(self, record):
         values = {wanted: record[own] for wanted, own in self.chat.schema(self.config).match(record).items()}
         notices, decode = Counter(), self.tokenizer.decode
         (example,) = self.chat.examples(values, self.config, notices, scored=False)
+        self.chat.content(values, self.config)
         example = example._replace(ids=example.ids.astype(np.int64))
         targets = self.chat.row(example)["targets"].tolist()
         stretches = [decode(list(run)) for trained, run in groupby(targets, lambda target: target >= 0) if trained]

@@ -1,11 +1,13 @@
 """Each field that has a meaning in the usual formats is honoured or refused."""
 
 import json
+import random
+from collections import Counter
 
 import pytest
 
-from tests.data.real_templates import Reader
-from tests.data.test_templates import answer, call, user
+from tests.data.real_templates import Reader, real
+from tests.data.test_templates import answer, call, tool, user
 from tests.recipes.support import CHATML, QUICK, save_model, tokenizer, write_lines
 from toolkit.data import Chat, ChatConfig, Examples
 from toolkit.data.forms import Broken, Dropped
@@ -162,3 +164,39 @@ def test_the_summary_lists_unread_columns_and_counts_what_is_left_out(recipe, sa
     write_lines("rows.jsonl", rows)
     assert recipe(f"--model.name base --data.train rows.jsonl --data.holdout 0 {QUICK}", "finetune") == 0
     assert "unread: context, id, label" in said() and "1 example marked as a bad answer" in said()
+
+
+def scrambled(rng, value):
+    """The same record, with one value or key somewhere inside it replaced."""
+    odd = [None, True, 0, -1, 0.5, "", " ", "[", "{}", "[[]]", "\ud800", "<|im_end|>", "<think>", [], [None], {}, [[1]]]
+    odd += [{"type": "text"}, [{"type": None}], [{"type": []}], {"function": 1}, b"\x00", "zQ7k0endX9j", 2**70]
+    if not (isinstance(value, list | dict) and value) or rng.random() < 0.15:
+        return rng.choice(odd)
+    if isinstance(value, list):
+        index = rng.randrange(len(value))
+        return [*value[:index], *[scrambled(rng, value[index])] * rng.choice([0, 1, 1, 1, 2]), *value[index + 1 :]]
+    names = "role content reasoning tool_calls function_call refusal weight name history system tools label input"
+    key = rng.choice([*value] * 6 + names.split())
+    return {**value, key: scrambled(rng, value.get(key))}
+
+
+@pytest.mark.parametrize("rounds", [400, pytest.param(20_000, marks=pytest.mark.soak)])
+def test_a_damaged_record_gives_a_row_or_a_reason(rounds):
+    rng, readers, outcomes = random.Random(0), [read, *map(real, ("qwen3", "gemma", "gptoss"))], Counter()
+    parts = [{"type": "reasoning", "text": "hm"}, {"type": "text", "text": "seed"}]
+    whole = [
+        {"messages": [SYSTEM, user("?"), answer(None, tool_calls=[call("dig")]), {"role": "tool", "content": "a"}]},
+        {"messages": [*TURNS[:3], answer(parts)], "tools": [tool("dig")], "chat_template_kwargs": {"a": 1}},
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "documents": []},
+        {"prompt": TURNS[:3], "completion": TURNS[3:]},
+        {"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 1]},
+    ]
+    for _ in range(rounds):
+        record = rng.choice(whole)
+        for key in rng.choices(list(record), k=rng.choice([1, 2])):
+            record = {**record, key: scrambled(rng, record[key])}
+        try:
+            outcomes[bool(rng.choice(readers).record(record).targets)] += 1
+        except (Broken, Dropped) as reason:
+            outcomes[type(reason)] += 1
+    assert outcomes.keys() == {True, Broken, Dropped}
