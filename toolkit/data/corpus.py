@@ -16,20 +16,23 @@ from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.demo import python_text
 from toolkit.data.documents import Document, Encoder, blocks_of
-from toolkit.data.holdout import NATURAL, Choice, Holdouts
+from toolkit.data.holdout import NATURAL, Choice, Holdouts, say_misread
 from toolkit.data.id_documents import Vocabulary
+from toolkit.data.ids import ID
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
 from toolkit.data.previews import show_row
 from toolkit.data.records import Omissions, unread_note
 from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
+from toolkit.data.shards import FileShard
 from toolkit.data.sources import Source, reading
 from toolkit.data.stream import Stop, Stream
 from toolkit.data.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.tokens import Tokens, tokenized
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint
+from toolkit.migration import corpora
 from toolkit.runtime.stored import decision
 from toolkit.settings import derive
 
@@ -95,6 +98,7 @@ class Corpus:
         sources = self.evals + ([] if self._only_evals else self.train)
         encoders = {literal: Encoder(tokenizer, literal) for literal in {s.config.special_tokens for s in sources}}
         self._encoders = {source: encoders[source.config.special_tokens] for source in sources}
+        self._misread: dict[Source, corpora.Unmarked] = {}
         train: Any = None
         held: dict[Source, tuple[Span, str]] = {}
         if not self._only_evals:
@@ -108,7 +112,22 @@ class Corpus:
             notes = self._overlap(source) or self._repeats(span), unread_note(span.tokens.meta["unread"])
             evals[set_name(source)] = self._rows(source, span, "; ".join(filter(None, notes)))
         names = [source.name for source in self.train]
-        return Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
+        prepared = Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
+        if self._misread:
+            train.origin.misread = partial(self._as_misread, prepared)
+        return prepared
+
+    def _as_misread(self, prepared: Prepared) -> Prepared:
+        """The same rows and sets with the tokens that format 1 gave them, by which its teacher caches know them."""
+        train, evals, seq_len = copy.copy(prepared.train), dict(prepared.evals), self.config.seq_len
+        train.parts = list(train.parts)
+        for source, then in self._misread.items():
+            index = self.train.index(source)
+            span = train.parts[index].span
+            train.parts[index] = PackedRows(Span(then, 0, span.end), seq_len)
+            if span.end < (total := span.tokens.meta["tokens"]):
+                evals[held_name(source, self.train)] = self._rows(source, Span(then, 0, total).split(span.end)[1], "")
+        return prepared._replace(train=train, evals=evals)
 
     def _again(self, tokenizer: Any, holdouts: dict[str, Any]) -> Prepared:
         other = copy.copy(self)
@@ -135,10 +154,10 @@ class Corpus:
     def _mixture(self, held: dict[Source, tuple[Span, str]]) -> Mixture:
         holdouts, spans = self.holdouts, {}
         for source in self.train if holdouts.places or not holdouts.wanted else ():
-            whole = self._span(source, Split())
+            whole = self._as_it_was_cut(source, self._span(source, Split()))
             if not holdouts.wanted:
                 spans[source] = whole
-            elif (cut := self._place(whole)) < whole.end:
+            elif (cut := self._place(source, whole)) < whole.end:
                 spans[source], rest = whole.split(cut)
                 held[source] = rest, "held out"
         rest_of_them = [source for source in self.train if source not in spans]
@@ -157,7 +176,7 @@ class Corpus:
             for sample in (span.tokens.sample("records"), span.tokens.sample("passages")):
                 holdouts.trained.add(sample.keys, sample.bound)
             parts[source.name] = PackedRows(span, self.config.seq_len, unread_note(span.tokens.meta["unread"]))
-            sources.append({"size": span.end, "digest": span.tokens.meta["digest"]})
+            sources.append({"size": span.end, "digest": self._known_as(source, span)})
         for source in rest_of_them:
             span, note = held[source]
             held[source] = span, "; ".join(filter(None, [note, self._repeats(span, refuse=source in self._chosen)]))
@@ -165,14 +184,35 @@ class Corpus:
         labels = [source.label for source in self.train]
         return Mixture(parts, weights, {"seq_len": self.config.seq_len, "sources": sources}, labels)
 
-    def _place(self, whole: Span) -> int:
+    def _as_it_was_cut(self, source: Source, whole: Span) -> Span:
+        """Where a stored run misread a source, the tokens that are now left out keep their places, so no row moves."""
+        holdouts, encoder = self.holdouts, self._encoders[source]
+        may_differ = whole.tokens.meta["marked"] or _has_index(source)
+        if not (may_differ and (holdouts.places or holdouts.aliases)):
+            return whole
+        tokens = whole.tokens
+        if tokens.meta["marked"]:
+            tokens = Tokens(tokenized(source, encoder, self.config.cache, Split(), in_place=True))
+        files = corpora.bin_files(source.shards, source.config.token_dtype, encoder.vocabulary)
+        then, digest = corpora.Unmarked(tokens, ID, encoder.vocabulary, files), tokens.meta["digest"]
+        if digest not in holdouts.aliases:
+            if then.meta["digest"] == digest or not holdouts.is_placed(then.meta["digest"]):
+                return whole
+            holdouts.alias(source.label, digest, then.meta["digest"])
+        self._misread[source] = then
+        return Span(tokens, 0, tokens.meta["tokens"])
+
+    def _known_as(self, source: Source, span: Span) -> str:
+        digest = span.tokens.meta["digest"]
+        return self.holdouts.aliases[digest] if source in self._misread else digest
+
+    def _place(self, source: Source, whole: Span) -> int:
         """The token at which a source that is divided by place is cut; for any other, its end."""
-        holdouts, digest = self.holdouts, whole.tokens.meta["digest"]
+        holdouts, digest = self.holdouts, self._known_as(source, whole)
         if not holdouts.is_placed(digest):
             return whole.end
-        cut = holdouts.places.get(digest) or migration.training_tokens(
-            whole.tokens.starts, whole.end, holdouts.fraction
-        )
+        tokens = self._misread.get(source, whole.tokens)
+        cut = holdouts.places.get(digest) or migration.training_tokens(tokens.starts, whole.end, holdouts.fraction)
         holdouts.places[digest] = cut
         return cut
 
@@ -216,12 +256,18 @@ class Corpus:
                 head = stream_head.find(route, self.holdouts, key)
                 (route, span), size = stream_head.hold_out(route, head["cut"]), head["size"]
                 held[source] = span, "held out: its start"
+            if key(size) in self.holdouts.places and (_has_index(source) or stream_head.is_marked(route)):
+                say_misread(source.label, " Those in its checkpoint's shuffle buffer stay as they were read.")
             routes.append(route)
             keys.append(key(size))
         copies = frozenset[bytes]().union(*(route[0].copies for route in routes))
         routes = [[stop._replace(copies=copies) for stop in route] for route in routes]
         identity = {"seq_len": self.config.seq_len, "sources": keys}
         return Stream(routes, self.config.seq_len, self.config.shuffle_buffer, seed, identity)
+
+
+def _has_index(source: Source) -> bool:
+    return any(isinstance(shard, FileShard) and shard.index for shard in source.shards)
 
 
 def _divided(source: Source, split: Split) -> Iterator[tuple[Document, bool]]:

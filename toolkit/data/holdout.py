@@ -102,9 +102,13 @@ class Holdouts:
         known = self._unconfirmed[index] if index < len(self._unconfirmed) else None
         if known and digest not in self.places and self.places[known] == size:
             self.places[digest], self.aliases[digest] = size, known
-            log.info(
-                "Some rows of %s were misread, and now give other tokens. The run goes on from the same row.", label
-            )
+            say_misread(label)
+
+    def alias(self, label: str, digest: str, known: str) -> None:
+        """Take a corrected source for the one that the run knows by another digest."""
+        if known in self._unconfirmed:
+            say_misread(label)
+        self.aliases[digest] = known
 
     def decide(self, before: Mapping[str, Any], other_data: bool) -> dict[str, Any]:
         """The state to store, once the choices are known to be free of what was trained on `before`."""
@@ -122,6 +126,12 @@ class Holdouts:
             return state
         places = {digest: size for digest, size in self.places.items() if size is not None}
         return state | {"keys": _packed(self.keys), "cuts": self.cuts, "heads": self.heads, "places": places}
+
+
+def say_misread(label: str, more: str = "") -> None:
+    log.info(
+        "Some rows of %s were misread, and now give other tokens. The run goes on from the same row.%s", label, more
+    )
 
 
 def _trained(stored: Mapping[str, Any]) -> Sample:

@@ -143,13 +143,14 @@ def _learn_filler(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) ->
 
 
 def _padding(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) -> np.ndarray:
-    """The run of a filler at each end. Of a run of EOS one is the document's own, as is a last BOS before its start."""
+    """The run of a filler at each end. Where the token that opens or ends documents fills, one of its run is theirs."""
     is_padding = np.zeros(len(ids), bool)
-    for side, marks, own in ((ids, is_padding, vocabulary.bos), (ids[::-1], is_padding[::-1], None)):
+    opener = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    for side, marks, own in ((ids, is_padding, opener), (ids[::-1], is_padding[::-1], vocabulary.eos)):
         edge = int(side[0])
         if edge < 0 or edge == vocabulary.pad or edge in fillers:
             run = len(side) if (side == edge).all() else int((side != edge).argmax())
-            marks[: run - (edge in (vocabulary.eos, own))] = True
+            marks[: run - (edge == own)] = True
     return is_padding
 
 

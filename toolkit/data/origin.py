@@ -17,6 +17,8 @@ class Origin:
     """The one that was learnt from it."""
     again: Callable[..., Any] | None = None
     """Prepares the same sources with other stored holdouts."""
+    misread: Callable[[], Any] | None = None
+    """Where a corpus is cut as a stored run cut it and now gives other tokens, gives the rows as they were then."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A loader worker has no use for it.

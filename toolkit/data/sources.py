@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.console import log, plural
-from toolkit.data import folders
+from toolkit.data import folders, listing
 from toolkit.data.config import SourceConfig
 from toolkit.data.shards import FORMATS, DatasetShard, FileShard, Shard, has_independent_shards, suffixes
 from toolkit.errors import UsageError, suggest
@@ -48,6 +49,7 @@ class Source:
         self.has_splits, self.is_trained_on, self._cache = False, False, cache
         paths = config.path if isinstance(config.path, list | tuple) else [config.path]
         self.shards = [shard for path in paths for shard in self._resolve(path)]
+        self._drop_indexes()
         if not self.shards:
             raise UsageError(f"{self.flag} is an empty list. Give it a file, a folder or a data set.")
         if self.ignored:
@@ -58,6 +60,16 @@ class Source:
                 _some(self.ignored),
             )
         self.access = Access.to_all(shard.access for shard in self.shards)
+
+    def _drop_indexes(self) -> None:
+        """An index is read along with its token ids, however it came to be named."""
+        files = [shard for shard in self.shards if isinstance(shard, FileShard)]
+        is_named = any(suffixes(shard.path) in ((".idx", None), (".csv", "gzip")) for shard in files)
+        indexes = {shard.index.path for shard in files if shard.index} if is_named else set()
+        self.shards = [shard for shard in self.shards if not (isinstance(shard, FileShard) and shard.path in indexes)]
+        for shard in files:
+            if shard.format == ".idx" and shard.path not in indexes:
+                raise UsageError(f"{self.flag} {shard.name} is an index. Give the .bin file that it belongs to.")
 
     def leave_out(self, files: set[str], flag: str) -> None:
         """Give up files that belong to the source of another flag."""
@@ -88,10 +100,13 @@ class Source:
                 return [self._file(fs, path, text, fs.size(path), breadth=1)]
             if fs.isdir(path):
                 return self._folder(fs, path, text)
-            if has_magic(path):
-                found = {name: info for name, info in fs.glob(path, detail=True).items() if info["type"] != "directory"}
-                root = str(PurePosixPath(re.split(r"[*?\[]", path)[0] + "x").parent)
+            if has_magic(path) and not re.match(r"https?://[^*]*$", text):  # On the web, `?` starts a query.
+                found, root = listing.matching(fs, path), listing.glob_root(path)
                 return self._files(fs, found, root, text, any_format=not has_magic(suffixes(path)[0] or "*"))
+            if isinstance(fs, LocalFileSystem):
+                listing.refuse_unfetched(path, f"{self.flag} {text}")
+                if fs.isfile(f"{path}.bin") and fs.isfile(f"{path}.idx"):  # As Megatron names the pair.
+                    return self._resolve(f"{text}.bin")
         except (ImportError, OSError, ValueError) as error:
             if isinstance(error, UsageError):
                 raise
@@ -126,15 +141,22 @@ class Source:
             return self._dataset(datasets.load_from_disk(text), text)
         if self.config.config or (self.config.split and _declares_splits(fs, path)):
             return self._configured(text)
-        return self._files(fs, fs.find(path, detail=True), path, text, any_format=False)
+        return self._files(fs, listing.in_folder(fs, path), path, text, any_format=False)
 
-    def _files(self, fs: Any, found: dict[str, Any], root: str, text: str, any_format: bool) -> list[Shard]:
+    def _files(self, fs: Any, found: listing.Listing, root: str, text: str, any_format: bool) -> list[Shard]:
         paths = {PurePosixPath(path).relative_to(root): path for path in sorted(found)}
         cache = self._cache.resolve() if self._cache else None
         own = folders.of_our_own(paths, PurePosixPath(os.path.relpath(cache, Path(root).resolve())) if cache else None)
         names = [name for name in paths if name not in own]
         usable = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+        if isinstance(fs, LocalFileSystem):
+            for name in (name for name in usable if name.suffix == ".dvc"):
+                listing.refuse_unfetched(
+                    paths[name].removesuffix(".dvc"), f"{self.flag} {text}: {name.with_suffix('')}"
+                )
         if not any_format:
+            indexes = {name.with_suffix(".idx") for name in usable if name.suffix == ".bin"}
+            names = [name for name in names if name not in indexes]  # They are read along with their ids.
             usable, unreadable = folders.data_files(usable)
             if unreadable:
                 raise UsageError(
@@ -154,7 +176,9 @@ class Source:
         shards = []
         for name in chosen:
             path = paths[name]
-            size = fs.size(path) if found[path].get("islink") else found[path]["size"]
+            if isinstance(fs, LocalFileSystem):
+                listing.refuse_unfetched(path, f"{self.flag} {shown}/{name}")
+            size = fs.size(path) if found[path] is None else found[path]
             shards.append(self._file(fs, path, f"{shown}/{name}", size, breadth=len(chosen)))
         return shards
 

@@ -11,18 +11,28 @@ from toolkit import migration
 from toolkit.data.documents import Document, blocks_of
 from toolkit.data.holdout import Choice, Holdouts
 from toolkit.data.id_documents import Vocabulary
+from toolkit.data.ids import ID, LEFT_OUT, has_marks
 from toolkit.data.records import Omissions
 from toolkit.data.rows import Span
 from toolkit.data.sources import Source
 from toolkit.data.stream import Stop, marked, read_chunks, unmarked, without_left_out
-from toolkit.data.survey import MOST_CHARACTERS, MOST_IDS, Split, refuse_empty, source_documents, too_little
+from toolkit.data.survey import (
+    MOST_CHARACTERS,
+    MOST_IDS,
+    Split,
+    kept_documents,
+    refuse_empty,
+    source_documents,
+    too_little,
+)
 from toolkit.data.tokens import text_keys
+from toolkit.migration import corpora
 
 
 def held_documents(source: Source, vocabulary: Vocabulary | None, holdouts: Holdouts) -> tuple[list[Document], bool]:
     """The first documents, and whether the last of them is whole. They are a share of the stream's start."""
     omitted, found, total, most = Omissions(source.config.skip_broken), [], 0, MOST_CHARACTERS
-    for value, where in source_documents(source, vocabulary, omitted):
+    for value, where in kept_documents(source_documents(source, vocabulary, omitted)):
         blocks = []
         for block in blocks_of(value):
             most = MOST_CHARACTERS if isinstance(block, str) else MOST_IDS
@@ -67,6 +77,11 @@ def first_tokens(route: list[Stop], limit: int) -> list[np.ndarray]:
     return heads
 
 
+def is_marked(route: list[Stop]) -> bool:
+    """Whether a stream's start has tokens that are not trained on."""
+    return has_marks(unmarked(np.concatenate(first_tokens(route, migration.STREAM_START))).tokens)
+
+
 def head_of(tokens: np.ndarray, size: int, cut: int) -> dict[str, Any]:
     """What a run stores of a held-out start that ends at token `cut`. `size` is part of the stream's identity."""
     return {"size": size, "cut": cut, "digest": hashlib.sha256(tokens[: cut + 1].tobytes()).hexdigest()[:24]}
@@ -82,7 +97,10 @@ def find(route: list[Stop], holdouts: Holdouts, key: Callable[[int], str]) -> di
     found = None
     if holdouts.places:
         tokens = np.concatenate(first_tokens(route, migration.STREAM_START))
-        size, cut = migration.stream_head(unmarked(tokens).starts, len(tokens), holdouts.fraction)
+        source, vocabulary, (ids, starts) = route[0].source, route[0].encoder.vocabulary, unmarked(tokens)
+        files = corpora.bin_files(source.shards, source.config.token_dtype, vocabulary)
+        then = corpora.Unmarked(SimpleNamespace(ids=ids, starts=starts), ID, vocabulary, files)
+        size, cut = migration.stream_head(then.starts, len(tokens), holdouts.fraction)
         found = head_of(tokens, size, cut) if holdouts.is_placed(key(size)) else None
     holdouts.heads.append(found or choose_head(route, holdouts))
     return holdouts.heads[-1]
@@ -93,14 +111,28 @@ def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
     source, encoder = route[0].source, route[0].encoder
     held, is_whole = held_documents(source, encoder.vocabulary, holdouts)
     parts = list(encoder.parts(held))
-    own = marked(encoder.encode(parts))
-    tokens = np.concatenate(first_tokens(route, len(own) + 1))
+    own = marked(encoder.encode(parts).kept())
+    read, places = _first_kept(route, len(own) + 1)
+    tokens = without_left_out(read)
     common = min(len(own), len(tokens))
     cut = len(own) if is_whole else int(np.append(own[:common] != tokens[:common], True).argmax()) - 1
     if cut < 1 or cut >= len(tokens):
         raise too_little(source)
     holdouts.choices.append(Choice(source.label, **text_keys(parts)))
-    return head_of(tokens, cut, cut)
+    starts = np.flatnonzero(read < 0)  # A document's padding stays on its side.
+    cut = int(starts[starts.searchsorted(places[cut - 1], "right")] if tokens[cut] < 0 else places[cut])
+    return head_of(read, cut, cut)
+
+
+def _first_kept(route: list[Stop], wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """A start of the stream in which `wanted` tokens are not left out, if it has as many, and the places of those."""
+    limit = wanted
+    while True:
+        read = np.concatenate(first_tokens(route, limit))
+        places = np.flatnonzero(unmarked(read).tokens & LEFT_OUT == 0)
+        if len(places) >= wanted or len(read) < limit:
+            return read, places
+        limit *= 4
 
 
 def hold_out(route: list[Stop], cut: int) -> tuple[list[Stop], Span]:

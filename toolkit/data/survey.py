@@ -64,7 +64,7 @@ def _shard_documents(
             yield Document(read(value) if isinstance(value, Iterator) else value, where)
 
 
-def without_left_out(found: Iterable[Document], seen: set[bool] | None = None) -> Iterator[Document]:
+def kept_documents(found: Iterable[Document], seen: set[bool] | None = None) -> Iterator[Document]:
     """The documents as they are trained on. `seen` gets True if that differs."""
 
     def own(block: Any) -> Any:
@@ -143,7 +143,7 @@ class Survey:
         omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
         kinds = set[bool]()
         with (draft / "documents.bin").open("wb") as file:
-            for value, _ in without_left_out(shown_documents(self.source, vocabulary, omitted, "reading")):
+            for value, _ in kept_documents(shown_documents(self.source, vocabulary, omitted, "reading")):
                 digest = hashlib.blake2b(digest_size=8)
                 for block in blocks_of(value):
                     holds_ids = not isinstance(block, str)

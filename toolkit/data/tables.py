@@ -1,17 +1,20 @@
 """The reader of CSV and TSV files. Every value stays the text that it is."""
 
 import csv
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 from toolkit.data.config import ReadConfig
-from toolkit.data.records import RECORD_LIMIT, Omissions, Record, Schema, lines, too_large
+from toolkit.data.records import BOM, RECORD_LIMIT, Omissions, Record, Schema, fold, lines, too_large
 from toolkit.errors import UsageError
 
 HEADER_LINES = 50  # How far down the header may stand, below titles and notes.
 SAMPLE = 8 * 2**20
+
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 Lines = Iterable[tuple[int, str]]
 
@@ -56,11 +59,20 @@ def read_table(
             )
         elif not any(field.strip() for field in row):
             continue
+        elif _repeats(row, header):
+            omitted.counts["repeated header"] += 1
         elif any(field.strip() for field in row[width:]) or len(row) < needed:
             problem = f"{len(row)} fields where there are {width} columns, split at {header.separator!r}."
             omitted.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
         else:
             yield Record({wanted: row[place] if place < len(row) else "" for wanted, place in places.items()}, where)
+
+
+def _repeats(row: list[str], header: Header) -> bool:
+    """As where tables were joined. In a single column, only a BOM tells the header from a text like it."""
+    if len(row) != len(header.names) or not (len(row) > 1 or row[0].startswith(BOM)):
+        return False
+    return all(fold(field).strip('"') == fold(name) for field, name in zip(row, header.names, strict=True))
 
 
 def _rows(
@@ -71,7 +83,10 @@ def _rows(
     again: deque[tuple[int, str]] = deque()
 
     def feed() -> Iterator[str]:
+        size = 0
         while line := again.popleft() if again else next(source, None):
+            if (size := len(line[1]) + (size if taken else 0)) > RECORD_LIMIT:
+                raise csv.Error("field limit")
             taken.append(line)
             yield line[1]
 
@@ -93,18 +108,75 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _find_header(sample: Lines, separators: list[str], schema: Schema, config: ReadConfig, name: str) -> Header:
-    """The first line that has the wanted columns."""
-    for number, line in islice(sample, HEADER_LINES):
+def _find_header(
+    sample: list[tuple[int, str]], separators: list[str], schema: Schema, config: ReadConfig, name: str
+) -> Header:
+    """The first line that has the wanted columns, unless it may be a row of data."""
+    no_header = "If the table has no header, name its columns with --data.columns, as in --data.columns text,label."
+    for number, line in sample[:HEADER_LINES]:
         options = [Header(_split(line, separator), separator, number) for separator in separators]
-        if matching := [option for option in options if schema.match(option.names)]:
-            return max(matching, key=lambda option: len(option.names))
-    top = [_split(line, separator) for _, line in islice(sample, 5) for separator in separators]
-    widest = max(top, key=len)
-    raise UsageError(
-        f"{name}: {schema.lacking(widest)} If the table has no header, name its columns with "
-        "--data.columns, as in --data.columns text,label."
-    )
+        if matching := [option for option in options if schema.choice(option.names)]:
+            header = max(matching, key=lambda option: len(option.names))
+            break
+    else:
+        top = [_split(line, separator) for _, line in sample[:5] for separator in separators]
+        raise UsageError(f"{name}: {schema.lacking(max(top, key=len))} {no_header}")
+    if earlier := _earlier_header(sample, header, separators):
+        raise UsageError(
+            f"{name}: {schema.lacking(earlier.names)} Line {number} has that name, but the table seems to begin on "
+            f"line {earlier.line}. If the lines above line {number} are only notes, delete them. {no_header}"
+        )
+    if _looks_like_data(sample, header, schema):
+        raise UsageError(
+            f"{name}, line {number} has the wanted column's name beside a number, so it may be data and not a header. "
+            "Name the columns with --data.columns; if that line is the header, give its names."
+        )
+    return header
+
+
+def _top_rows(sample: list[tuple[int, str]], separator: str) -> list[Header]:
+    rows = islice(_rows(sample, separator, quoted=True), 4 * HEADER_LINES)
+    return [Header(row, separator, line) for line, row in rows if isinstance(row, list) and _filled(row)]
+
+
+def _filled(row: list[str]) -> list[int]:
+    """The numbers of the fields that hold something, from 1."""
+    return [number for number, field in enumerate(row, 1) if field.strip()]
+
+
+def _earlier_header(sample: list[tuple[int, str]], header: Header, separators: list[str]) -> Header | None:
+    """A line above the header that is as wide as the table, which a title or a note is not."""
+    if not any(line.strip() for _, line in sample[: header.line - 1]):
+        return None
+    own = _top_rows(sample, header.separator)
+    fitting = sum(len(row.names) == len(header.names) for row in own) if len(header.names) > 1 else 0
+    for separator in dict.fromkeys([header.separator, *separators]):
+        rows = _top_rows(sample, separator)
+        usual, agreeing = max(
+            Counter(len(row.names) for row in rows).items(), key=lambda each: each[::-1], default=(0, 0)
+        )
+        widths = {usual} if agreeing > max(fitting, len(rows) / 2) else set()
+        if separator == header.separator:
+            widths |= {len(header.names), _filled(header.names)[-1]}
+        for row in rows:
+            if row.line < header.line and len(filled := _filled(row.names)) > 1 and filled[-1] in widths:
+                return row
+    # In a single column, nothing but a blank line sets a title apart.
+    above, below = sample[header.line - 2][1], "".join(line for _, line in sample[header.line : header.line + 1])
+    if len(header.names) == 1 and (above.strip() or not below.strip()):
+        return own[0] if own else header
+    return None
+
+
+def _looks_like_data(sample: list[tuple[int, str]], header: Header, schema: Schema) -> bool:
+    """It starts with a number; or it has one, and a wanted name stands in its column again."""
+    is_number = [bool(_NUMBER.fullmatch(field.strip())) for field in header.names]
+    if not any(is_number):
+        return False
+    wanted = set(map(fold, schema.choice(header.names)))
+    rows = [row.names for row in _top_rows(sample[header.line :], header.separator) if not _repeats(row.names, header)]
+    pairs = (pair for row in rows for pair in zip(row, header.names, strict=False))
+    return is_number[0] or any(fold(field) == fold(name) in wanted for field, name in pairs)
 
 
 def _named_header(sample: Lines, separators: list[str], schema: Schema, config: ReadConfig, name: str) -> Header:

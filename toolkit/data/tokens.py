@@ -21,7 +21,7 @@ from toolkit.data.ids import Chunk, has_marks, kept
 from toolkit.data.mapping import mapped
 from toolkit.data.records import Omissions
 from toolkit.data.sources import Source
-from toolkit.data.survey import Split, refuse_empty, shown_documents, too_little, without_left_out
+from toolkit.data.survey import Split, kept_documents, refuse_empty, shown_documents, too_little
 from toolkit.files import fingerprint
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft
         return *batch, chunk if in_place else chunk.kept()
 
     found = shown_documents(source, encoder.vocabulary, omitted, "tokenizing")
-    sides = groupby(split.apply(found if in_place else without_left_out(found, marked)), key=lambda each: each[1])
+    sides = groupby(split.apply(found if in_place else kept_documents(found, marked)), key=lambda each: each[1])
     batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(each for each, _ in run)))
     with ExitStack() as stack:
         writers = {held: _Writer(draft, side, dtype, stack) for held, side in ((False, "train"), (True, "held"))}

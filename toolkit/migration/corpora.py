@@ -1,16 +1,62 @@
 """What format 1 read and held out of a corpus."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from toolkit.files import fingerprint
 from toolkit.migration.examples import held_size
 
 STREAM_START = 2_000_000  # The tokens that a stream's holdout was a fraction of.
+_BLOCK = 2**24
 
 
 def read_every_file(holdout: Mapping[str, Any] | None) -> bool:
     """Whether these are the holdouts of a format 1 run, which trained on a folder's test files too."""
     return "unconfirmed" in (holdout or {})
+
+
+class Unmarked:
+    """A corpus as format 1 had it, from today's tokens with those that are left out still in their places.
+
+    Format 1 trained on every id, padding, headers and a second BOS too. It read no index, and ended a document of a
+    .bin file only at an EOS or at the file's end. `files` has where each begins, for a source of such files alone.
+    """
+
+    def __init__(self, tokens: Any, id_bits: int, vocabulary: Any, files: Sequence[int] | None) -> None:
+        self._tokens, self._id_bits, self._files = tokens, id_bits, files
+        self._eos, self._dtype = vocabulary.eos, "<u2" if vocabulary.size <= 2**16 else "<u4"
+        self._size, self.ids = len(tokens.ids), self
+
+    def __getitem__(self, places: slice) -> np.ndarray:
+        return self._tokens.ids[places].astype(np.int64) & self._id_bits
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        if self._files is None:
+            return self._tokens.starts
+        ends = [at + 1 + np.flatnonzero(self[at : at + _BLOCK] == self._eos) for at in range(0, self._size, _BLOCK)]
+        starts = np.union1d(np.concatenate(ends), self._files)
+        return starts[starts < self._size]
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        ids = hashlib.sha256()
+        for at in range(0, self._size, _BLOCK):
+            ids.update(self[at : at + _BLOCK].astype(self._dtype).data)
+        starts = hashlib.sha256(self.starts.astype("<i8").data)
+        return {"digest": fingerprint([ids.hexdigest(), starts.hexdigest()])[:12]}
+
+
+def bin_files(shards: Sequence[Any], dtype: str | None, vocabulary: Any) -> list[int] | None:
+    """The token at which each file begins, where a source has only plain .bin files."""
+    if not all(getattr(shard, "format", None) == ".bin" and not shard.compression for shard in shards):
+        return None
+    width = np.dtype(dtype or ("uint16" if vocabulary.size <= 2**16 else "uint32")).itemsize
+    return np.cumsum([0, *(shard.size // width for shard in shards[:-1])]).tolist()
 
 
 def training_tokens(starts: Any, total: int, fraction: float | None) -> int:

@@ -52,6 +52,7 @@ class TeacherCache:
         self.folder = Path(config.cache or "").expanduser()
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1
         self._teacher: Frozen | None = None
+        self._misread = False
         self.meta = self.world.on_main(lambda: self._open(temperature))
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
         self.identity["all first weights"] = self.meta.get("teacher files")
@@ -133,7 +134,8 @@ class TeacherCache:
         """The data to train on, and the sets of rows that such a cache has answers for.
 
         Those may be divided or read otherwise than today's. Examples keep today's form and are looked up one by one.
-        Text is divided as the cache has it, since another cut would change all rows after it.
+        Text is divided as the cache has it, since another cut would change all rows after it. Where it was misread,
+        its rows are looked up one by one too.
         """
         if not (self.folder / "train/rows.json").exists():
             return data, []
@@ -149,16 +151,20 @@ class TeacherCache:
                 raise self._other_rows()
             for part in shelf.missing(self.entry):
                 right[shelf.rows(part)] = False
+        if is_text:
+            data = then
+            if origin and then.train.origin.misread:
+                then, self._misread = then.train.origin.misread(), True
         folders = [(rows, self.folder / f"eval-{digest_of_rows(rows)}") for rows in then.evals.values()]
         shelved = [_Shelved(then.train, shelf, right)]
         shelved += [_Shelved(rows, Shelf(each)) for rows, each in folders if (each / "rows.json").exists()]
-        return then if is_text else data, shelved
+        return data, shelved
 
     def _taught(self, name: str, rows: Any, shelved: list[_Shelved]) -> TaughtRows:
         """A set with its answers. Rows that no shelf has get a new one, which is added to `shelved`."""
         if own := next((each.shelf for each in shelved if each.rows is rows), None):
             return TaughtRows(rows, [own])
-        if self.meta["format"] > 1 or not shelved or hasattr(rows, "borders"):
+        if self.meta["format"] > 1 or not shelved or (hasattr(rows, "borders") and not self._misread):
             digest = digest_of_rows(rows) if name else digest_of_training_rows(rows)
             shelved.append(_Shelved(rows, self._shelve(f"eval-{digest}" if name else "train", digest, rows)))
             return TaughtRows(rows, [shelved[-1].shelf])
