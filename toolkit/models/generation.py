@@ -40,7 +40,8 @@ def override_generation(model: Any, overrides: Mapping[str, Any]) -> None:
         if total in overrides and new not in overrides:
             setattr(generation, new, None)  # It would win.
     if overrides:
-        generation.update(**overrides)
+        # Its penalties must be floats, and a flag of 2 gives a whole number.
+        generation.update(**overrides | {name: float(overrides[name]) for name in _floats(overrides)})
         generation._from_model_config = False
     if not generation.do_sample and (idle := [name for name in _SAMPLING if overrides.get(name) is not None]):
         raise UsageError(
@@ -48,13 +49,23 @@ def override_generation(model: Any, overrides: Mapping[str, Any]) -> None:
         )
 
 
+def _floats(overrides: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in overrides.items() if value is not None and isinstance(_USUAL.get(name), float)]
+
+
 def _refuse_other_type(name: str, value: Any) -> None:
-    usual = 0 if name.endswith(("_length", "_new_tokens")) else _USUAL.get(name)
-    if value is None or usual is None or (name, value) == ("early_stopping", "never"):
+    """transformers would fail on it only at the first evaluation."""
+    if name.endswith(("_length", "_new_tokens", "_token_id")):
+        wanted: type | None = list if name == "eos_token_id" and isinstance(value, list) else int
+    elif name.endswith(("suppress_tokens", "_ids")):
+        wanted = list
+    else:
+        wanted = None if _USUAL.get(name) is None else type(_USUAL[name])
+    if value is None or wanted is None or (name, value) == ("early_stopping", "never"):
         return
-    if type(value) not in ((int, float) if isinstance(usual, float) else (type(usual),)):
-        kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(usual), "text")
-        raise UsageError(f"--model.overrides.{name} must be {kind}, not {value!r}.")
+    if type(value) is not wanted and (type(value), wanted) != (int, float):
+        kinds = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", str: "text"}
+        raise UsageError(f"--model.overrides.{name} must be {kinds[wanted]}, not {value!r}.")
 
 
 def describe_generation(model: Any) -> dict[str, str]:

@@ -134,6 +134,7 @@ def _changed_rope(before: Mapping[str, Any], changes: Mapping[str, Any], path: s
     keys = {*RopeParameters.__annotations__, *before}
     for key in changes.keys() - keys:
         raise UsageError(f"{_FLAG}{path}.{key} is no setting of rotary positions. {suggest(key, keys)}")
+    changes |= {key: float(changes[key]) for key in ("factor", "rope_theta") if type(changes.get(key)) is int}
     rope = {key: value for key, value in before.items() if key != "type"}
     if changes.get("rope_type") == "default":  # No scaling, and so none of its settings.
         rope = {key: value for key, value in rope.items() if key in _ROPE_KEYS[:2] or key.startswith("mrope")}
