@@ -41,7 +41,7 @@ def override_generation(model: Any, overrides: Mapping[str, Any]) -> None:
             setattr(generation, new, None)  # It would win.
     if overrides:
         # Its penalties must be floats, and a flag of 2 gives a whole number.
-        generation.update(**overrides | {name: float(overrides[name]) for name in _floats(overrides)})
+        generation.update(**dict(overrides) | {name: float(overrides[name]) for name in _floats(overrides)})
         generation._from_model_config = False
     if not generation.do_sample and (idle := [name for name in _SAMPLING if overrides.get(name) is not None]):
         raise UsageError(
@@ -104,7 +104,7 @@ def set_special_tokens(model: Any, tokenizer: Any, end: int) -> None:
 
 def set_beams(model: Any, beams: int | None) -> None:
     """None keeps the model's own."""
-    generation, given = model.generation_config, getattr(model, "given_generation", set())
+    generation, given = model.generation_config, getattr(model, "given_generation", set[str]())
     if beams and "num_beams" in given and generation.num_beams != beams:
         raise UsageError("--generate.beams and --model.overrides.num_beams differ. Drop one of them.")
     generation.num_beams = beams or generation.num_beams
@@ -124,7 +124,7 @@ def fit_to_targets(model: Any, targets: Targets, enough: int) -> None:
 
     It gets room for `enough` tokens, unless it has a limit of its own that the targets keep to.
     """
-    generation, given = model.generation_config, getattr(model, "given_generation", set())
+    generation, given = model.generation_config, getattr(model, "given_generation", set[str]())
     before = copy.copy(generation)
 
     def drop(name: str, reason: str) -> None:

@@ -111,7 +111,9 @@ def _change_rope(known: Any, fields: dict[str, Any], overrides: Mapping[str, Any
     rope = copy.deepcopy(known.rope_parameters)
     kinds = [kind for kind, part in rope.items() if isinstance(part, dict)]
     for name, value in overrides.items():
-        changes = {name: value} if name in _ROPE_KEYS else {"rope_type": "default"} if value is None else value
+        changes: Any = {name: value} if name in _ROPE_KEYS else value
+        if changes is None:
+            changes = {"rope_type": "default"}
         if not isinstance(changes, Mapping):
             raise UsageError(f"{_FLAG}{path}{name} must be a map, such as '{{rope_type: linear, factor: 2.0}}'.")
         if not kinds:

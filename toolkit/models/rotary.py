@@ -16,8 +16,7 @@ from toolkit.devices import send
 
 def switching_length(model: Any) -> int | None:
     """The most tokens that count as short. None for a model whose frequencies are fixed."""
-    config = getattr(model, "config", None)
-    rope = getattr(config.get_text_config(), "rope_parameters", None) if hasattr(config, "get_text_config") else None
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
     parts = [rope, *rope.values()] if rope else []
     switching = (part for part in parts if isinstance(part, dict) and part.get("rope_type") == "longrope")
     return next((part["original_max_position_embeddings"] for part in switching), None)
