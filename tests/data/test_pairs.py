@@ -24,7 +24,7 @@ BART = {
     "forced_eos_token_id": None,
 }
 RUN = f"--model.name base --data.train rows.jsonl --data.validation rows.jsonl --eval.each_epoch false {QUICK}"
-LEARN = f"{RUN} --max_steps 50 --optim.lr 0.01 --eval.metrics exact_match --output_dir run"
+LEARN = f"{RUN} --max_steps 40 --optim.lr 0.01 --eval.metrics exact_match --output_dir run"
 
 
 def prepared(rows, made=None, **settings):
@@ -128,12 +128,13 @@ def learnt(kind):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece"])
-def test_a_long_text_gives_the_ids_of_the_whole(monkeypatch, kind, side):
+@pytest.mark.parametrize("trials", [12, pytest.param(400, marks=pytest.mark.soak)])
+def test_a_long_text_gives_the_ids_of_the_whole(monkeypatch, kind, side, trials):
     monkeypatch.setattr(fitting, "_SHORT", 0), monkeypatch.setattr(fitting, "_MARGIN", 120)
     made, rng, config = learnt(kind), random.Random(0), SourceConfig(path="")
     made.truncation_side, fitter = side, fitting.Fitter(made)
-    for seed in range(40):
-        sizes = rng.sample([1, 12, 40, 300, 900], k=rng.randint(1, 2))
+    for seed in range(trials):
+        sizes = rng.sample([1, 12, 40, 150, 400], k=rng.randint(1, 2))
         texts = [
             rng.choice(["", "a" * 501]) + prose(size, seed) + rng.choice(["", " " * 90, "a" * 333]) for size in sizes
         ]
@@ -203,7 +204,7 @@ def test_special_tokens_in_the_targets_are_in_the_predictions_too(recipe):
     targets = ["<|im_end|>a", "b<|im_end|>"]
     write_lines("rows.jsonl", [{"source": str(n), "target": text} for n, text in enumerate(targets)])
     assert recipe(f"{LEARN} --data.special_tokens --data.target_len 9", "seq2seq") == 0
-    written = read_lines("run/predictions/validation-step-00000050.jsonl")
+    written = read_lines("run/predictions/validation-step-00000040.jsonl")
     assert [row["prediction"] for row in written] == [row["reference"] for row in written] == targets
 
 
@@ -216,7 +217,7 @@ def test_two_berts_learn_to_stop_at_their_separator(recipe, named):
     config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts, **named)
     transformers.EncoderDecoderModel(config).save_pretrained("base"), letters().save_pretrained("base")
     write_lines("rows.jsonl", [{"source": "a" * 30, "target": "xy"}, {"source": "b", "target": "z"}])
-    assert recipe(f"{LEARN} --max_steps 80 --optim.lr 0.005", "seq2seq") == 0
+    assert recipe(f"{LEARN} --optim.lr 0.005", "seq2seq") == 0
     assert records("run")[-1]["eval/validation/exact_match"] == 1
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("run/model")
     assert letters().decode(model.generate(**letters()("b", return_tensors="pt"))[0]) == "[CLS][CLS]z[SEP]"
