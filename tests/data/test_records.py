@@ -158,6 +158,13 @@ def test_named_columns_keep_the_input_beside_them(tmp_path):
         assert f"user\n{prompt}<|im_end|>" in data.show(data.train[0])[1]
 
 
+def test_a_dot_reaches_inside_a_column(tmp_path):
+    write_lines(tmp_path / "a.jsonl", [{"words": {"de": "Eiche", "en": "oak"}, "system": "Translate."}])
+    config = ChatConfig(train=tmp_path / "a.jsonl", holdout=0, prompt_column="words.de", completion_column="words.en")
+    data = Examples(config).prepare(Chat(tokenizer(), config))
+    assert all(part in data.show(data.train[0])[1] for part in ("system\nTranslate.", "user\nEiche", "⟦oak<|im_end|>⟧"))
+
+
 def test_the_summary_lists_unread_columns_and_counts_what_is_left_out(recipe, said):
     save_model("base")
     rows = [{"messages": TURNS, "id": 1, "context": "woods", "label": "trees"}, {"messages": TURNS, "label": False}]

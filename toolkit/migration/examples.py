@@ -34,7 +34,7 @@ def former_orders(stored: "Stored") -> list[np.ndarray | None]:
     """
     rows, kept = np.arange(len(stored)), stored.rows_with(_was_kept)
     unsure = stored.rows_with(lambda reason: _was_kept(reason) or reason in ("broken record", "example| with no label"))
-    unanswered = stored.rows_with(lambda event: event == "uses only answers in older fields")
+    unanswered = stored.rows_with(lambda event: event.startswith("uses only "))
     if not len(unsure) and not len(stored.rows_with(misread)):
         return []
     orders = [np.insert(rows, gaps, -1) for gaps in (kept, unsure)]

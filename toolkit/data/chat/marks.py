@@ -47,7 +47,7 @@ def marked(conversation: Conversation, cautious: bool = False) -> Conversation:
 
 def cautious_places(template: Template, conversation: Conversation) -> Places:
     """For a template that compares messages, or tests for empty ones: equal ones stay equal, and empty ones empty."""
-    copies = defaultdict(list)
+    copies = defaultdict[object, list[int]](list)
     messages = []
     for index, message in enumerate(conversation.messages):
         equal = copies[index if message.role == "assistant" else (message.role, message.content)]

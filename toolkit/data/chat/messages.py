@@ -189,7 +189,7 @@ def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
             raise Broken(f"a message holds something other than text (a part of type {str(kind)[:40]}).")
         used(notices, "an object as content")
         return json_text(content), ""
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part, kind in zip(parts, kinds, strict=True):
         text = next((part[key] for key in ("text", "value", "content", kind) if isinstance(part.get(key), str)), None)
         if text is None:
@@ -207,7 +207,7 @@ def _calls(value: Any) -> tuple[dict[str, Any], ...]:
         function = parsed(call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise Broken("a tool call is not an object with a name.")
-        arguments = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+        arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
         rest = function.keys() - {"id", "type", "index", "name", "arguments", "parameters", "args"}
         if unknown := [key for key in rest if function[key] is not None]:
             raise Broken(f'a tool call has "{unknown[0]}", where only its name and arguments are read.')

@@ -30,8 +30,8 @@ _RARER = [("conversation",), ("query", "response"), ("question", "response"), ("
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _MARKS = ("label", "kto_tag")
-_OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_MARKS, *MEDIA, *TOKEN_COLUMNS)
-_OPTIONAL += ("history", "tools", "functions", "documents", "chat_template_kwargs", "chosen", "loss_scale")
+_FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
+_OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_MARKS, *_FOR_TEMPLATE, *MEDIA, *TOKEN_COLUMNS, "history", "chosen", "loss_scale")
 
 
 def chat_schema(config: SourceConfig) -> Schema:
@@ -71,11 +71,14 @@ def is_pair(values: dict[str, Any], config: SourceConfig) -> bool:
 
 
 def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Conversation:
-    main = list(values)[: 2 if is_pair(values, config) else 1]
+    columns = chosen_pair(values, config) if is_pair(values, config) else (next(iter(values)),)
+    main = {column if column in values else column.partition(".")[0] for column in columns}
     fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
     refuse_media(fields)
     _drop_bad_answer(fields, notices)
-    messages = _pair(values, fields, config, notices) if len(main) == 2 else read_messages(values[main[0]], notices)
+    messages = (
+        _pair(values, fields, config, notices) if len(columns) == 2 else read_messages(values[columns[0]], notices)
+    )
     if not messages:
         raise Dropped("example| with no answer")
     if "chosen" in fields and messages[-1].role != "assistant":
