@@ -67,7 +67,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Samples(tokenizer, config.sample, chat=bool(chat)), Export(tokenizer), *config.monitors()],
+        hooks=[Samples(tokenizer, config.sample, chat=chat or False), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

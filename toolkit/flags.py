@@ -1,35 +1,31 @@
-"""Flags and YAML files for a config dataclass. A field's docstring is its help text."""
+"""The command line for a config dataclass. A field's docstring is its help text."""
 
 import argparse
 import ast
 import dataclasses
 import inspect
-import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-import yaml
-
+from toolkit.config_files import by_flag, read_config
 from toolkit.console import log
 from toolkit.errors import UsageError, suggest
+from toolkit.paths import SOURCES
+from toolkit.precedence import Layer, Whole, let_later_win, overlay
 from toolkit.settings import (
-    CHANGED_MARK,
-    CONFIG_FORMAT,
-    CONFIG_HEADER,
     S,
     SettingError,
     Settings,
     alternatives,
     convert,
     field_types,
-    merge,
-    parse_yaml,
 )
 from toolkit.urls import without_secrets
+from toolkit.yaml_text import BadYaml, parse_yaml, unquoted
 
 
 class Flag(NamedTuple):
@@ -58,48 +54,68 @@ class CommandLine(Generic[S]):
 
     def __init__(self, cls: type[S], argv: Sequence[str], defaults: Mapping[str, Any], description: str = "") -> None:
         without_secrets(" ".join(argv))  # Makes them known, before any message could show them.
-        self._cls, self._sections = cls, [field.name for field in dataclasses.fields(cls)]
-        self._defaults, self.defaults = merge({}, defaults, self._sections), cls.from_dict(defaults)
-        self._flags = flags = {flag.name: flag for flag in flags_of(self.defaults)}
-        named = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
-        maps = tuple(f"{name}." for name, flag in flags.items() if flag.takes(dict))
-        keys = {name for name in named if name.startswith(maps)}
-        for name in named:
-            if name not in {*flags, *keys, "config", "help"}:
-                raise UsageError(f"--{name} is not a flag. {_nearest_flag(name, flags)} --help lists them all.")
+        self._cls = cls
+        self._flags = flags = {flag.name: flag for flag in flags_of(cls.from_dict(defaults))}
+        paths, typed = _parse(argv, flags, description)
+        self.files = [read_config(path, flags) for path in paths]
+        self.typed = Layer(_typed_values(typed, flags))
+        self.typed_names = [name for name, _ in typed]
+        """Each flag as it was typed, which may name a key in a map."""
+        layers = [Layer(by_flag(defaults, flags)), *self.files, self.typed]
+        self.displaced = let_later_win(layers, self._converted)
+        """What the files and the defaults had, and a later setting has done away with."""
+        self._defaults, self._given = layers[0].values, overlay(layer.values for layer in layers[1:])
+        self.defaults = cls.from_dict(self._defaults)
 
-        typed = vars(_parser(flags, keys, description).parse_args(argv))
-        self._files = [(path, merge({}, _read(path), self._sections)) for path in typed.pop("config", [])]
-        self._typed = {name: _value(name, text, flags.get(name)) for name, text in typed.items()}
-        self._given: dict[str, Any] = {}
-        for values in (*(content for _, content in self._files), self._typed):
-            self._given = merge(self._given, values, self._sections)
+    def _converted(self, name: str, value: Any) -> Any:
+        """A value that is wrong stays as it is, for `config` to refuse."""
+        try:
+            return convert(value, self._flags[name].kind)
+        except SettingError:
+            return value
 
     def given(self) -> dict[str, Any]:
         """The settings that the command names, by dotted name. Each is converted alone; `config` checks them."""
-        found = {}
+        found, values = {}, overlay([self._defaults, self._given])
         for name, flag in self._flags.items():
-            if _holds(self._given, name):
-                value = _look_up(merge(self._defaults, self._given), name)
+            if name in self._given:
                 with suppress(SettingError):
-                    found[name] = convert(value, flag.kind)
+                    found[name] = convert(values[name], flag.kind)
         return found
 
     def config(self, inherited: Mapping[str, Any] | None = None) -> S:
         """With the `inherited` settings, by dotted name, in the place of the defaults."""
-        values = merge(merge(self._defaults, inherited or {}, self._sections), self._given)
         try:
-            return self._cls.from_dict(values)
+            return self._cls.from_dict(overlay([self._defaults, inherited or {}, self._given]))
         except SettingError as error:
-            for path, content in reversed(self._files):
-                if error.name not in self._typed and _holds(content, error.name):
-                    raise UsageError(f"{path}: {error.name} {error.problem}") from None
+            for layer in (self.typed, *reversed(self.files)):
+                if layer.holds(error.name):
+                    raise (UsageError(f"{layer.path}: {error.name} {error.problem}") if layer.path else error) from None
             raise
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. --help explains the flags.")
+
+
+class _InOrder(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        namespace.typed.append((self.option_strings[0][2:], values))
+
+
+def _parse(
+    argv: Sequence[str], flags: Mapping[str, Flag], description: str
+) -> tuple[list[str], list[tuple[str, str | list[str]]]]:
+    """The config files, and each flag with its text, in the order typed."""
+    named = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
+    maps = tuple(f"{name}." for name, flag in flags.items() if flag.takes(dict))
+    keys = {name for name in named if name.startswith(maps) and all(name.split("."))}
+    for name in named:
+        if name not in {*flags, *keys, "config", "help"}:
+            raise UsageError(f"--{name} is not a flag. {_nearest_flag(name, flags)} --help lists them all.")
+    found = _parser(flags, keys, description).parse_args(argv, argparse.Namespace(config=[], typed=[]))
+    return found.config, found.typed
 
 
 def _parser(flags: Mapping[str, Flag], keys: set[str], description: str) -> _Parser:
@@ -125,24 +141,50 @@ def _parser(flags: Mapping[str, Flag], keys: set[str], description: str) -> _Par
         elif flag.takes(list):
             options["nargs"] = "+"
         default = "" if flag.default in (None, {}, [], "") else f" (default: {flag.default})"
-        groups[section].add_argument(f"--{flag.name}", help=(flag.help + default).replace("%", "%%"), **options)
+        text = (flag.help + default).replace("%", "%%")
+        groups[section].add_argument(f"--{flag.name}", action=_InOrder, help=text, **options)
     for key in keys:
-        parser.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS)
+        parser.add_argument(f"--{key}", dest=key, action=_InOrder, help=argparse.SUPPRESS)
     return parser
 
 
-def _value(name: str, text: str | list[str], flag: Flag | None) -> Any:
-    """A flag's value stays text, for its field to convert, except where no field declares its type."""
+def _typed_values(typed: Sequence[tuple[str, str | list[str]]], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """Of a flag that is typed twice the last counts, so that a script can append to a command."""
+    values: dict[str, Any] = {}
+    texts: dict[str, str | list[str]] = {}
+    for name, text in typed:
+        if texts.setdefault(name, text) != text:
+            log.info("--%s is given more than once, and only the last counts.", name)
+        texts[name] = text
+        try:
+            own = by_flag({name: _value(text, flags.get(name))}, flags)
+        except BadYaml as error:
+            raise UsageError(f"--{name}: {error.problem} It is read as YAML, such as '[0.9, 0.95]'.") from None
+        if name in SOURCES and name in flags:
+            own[name] = Whole(own[name]) if isinstance(own[name], dict) else own[name]
+        values = overlay([values, own])
+    return values
+
+
+def _value(text: str | list[str], flag: Flag | None) -> Any:
+    """Only what brackets enclose is read as YAML; and for a key in a map, which has no `flag`, what quotes do."""
     if isinstance(text, list):
         if len(text) > 1:
             return text
         text = text[0]
-    if flag and not (flag.takes(dict) and text.startswith("{")) and not (flag.takes(list) and text.startswith("[")):
-        return text
-    try:
-        return parse_yaml(text)
-    except yaml.YAMLError:
-        raise UsageError(f"--{name}: its value cannot be read. Write it as in YAML, such as '[0.9, 0.95]'.") from None
+    ends = text.strip()[:1] + text.strip()[-1:] if len(text) > 1 else ""
+    if flag is None:
+        is_open = ends[:1] in ("[", "{") and not {"]", "}"} & set(text)  # A list that the shell has split.
+        return parse_yaml(text) if ends in ("[]", "{}", "''", '""') or is_open else unquoted(text)
+    takes_text = bool({str, Any} & {*alternatives(flag.kind)})
+    for brackets, container in (("[]", list), ("{}", dict)):
+        if flag.takes(container) and (ends == brackets or (text.startswith(brackets[0]) and not takes_text)):
+            try:
+                return parse_yaml(text)
+            except BadYaml:
+                if str not in alternatives(flag.kind):  # Or it is a text such as "[INST] Hello [/INST]".
+                    raise
+    return None if text == "null" and flag.kind is Any else text
 
 
 def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:
@@ -150,35 +192,7 @@ def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:
     return f"Did you mean --{' or --'.join(same_ending)}?" if same_ending else suggest(name, flags, "--")
 
 
-def _read(path: str) -> Mapping[str, Any]:
-    try:
-        content = parse_yaml(text := Path(path).read_bytes())
-    except OSError as error:
-        raise UsageError(f"--config {path}: {error.strerror}. Give the path of a YAML file.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may hold a secret.
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        raise UsageError(f"{where}: not valid YAML ({getattr(error, 'problem', 'it is not UTF-8 text')}).") from None
-    if (header := re.match(rf"{CONFIG_HEADER} (\d+)".encode(), text)) and int(header[1]) > CONFIG_FORMAT:
-        raise UsageError(f"{path} has config format {int(header[1])}; this version reads {CONFIG_FORMAT}. Upgrade.")
-    if CHANGED_MARK.encode() in text:
-        log.info("%s has only the last launch of a run that changed on its way. launches/ beside it has each.", path)
-    if not isinstance(content, Mapping):
-        raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
-    return content
-
-
-def _holds(content: Any, name: str) -> bool:
-    key, _, rest = name.partition(".")
-    return isinstance(content, Mapping) and key in content and (not rest or _holds(content[key], rest))
-
-
-def _look_up(content: Any, name: str) -> Any:
-    for key in name.split("."):
-        content = content[key]
-    return content
-
-
+@cache
 def _docstrings(cls: type) -> dict[str, str]:
     found = {}
     for base in reversed(cls.__mro__[:-1]):

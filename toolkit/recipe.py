@@ -20,15 +20,17 @@ from toolkit.core.evaluation import EvalConfig
 from toolkit.core.hook import Hook
 from toolkit.core.parallel.precision import resolve_precision
 from toolkit.core.parallel.world import World, join, joined
+from toolkit.effects import Effects
 from toolkit.errors import TrainingError, UsageError
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
-from toolkit.runtime.code import meaning_of, recipe_code
-from toolkit.runtime.experiment import Command, default_folder
+from toolkit.runtime.code import Module, code_of, meaning_of, recipe_modules
+from toolkit.runtime.experiment import Command, default_folder, same
 from toolkit.runtime.record import as_stored
 from toolkit.runtime.stored import Stored, launching, read_stored
+from toolkit.runtime.usage import Usage
 from toolkit.settings import copied, flat, setting
 
 
@@ -73,15 +75,18 @@ def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping
         command = Command.of(line.defaults, given)
         files = {Path(name).resolve() for name in (sys.argv[0], main.__globals__.get("__file__")) if name}
         command.recipe = sorted(path for path in files if path.suffix == ".py" and path.is_file())
-        command.code = recipe_code(command.recipe, (command.defaults | command.given).values())
+        modules = recipe_modules(command.recipe, (command.defaults | command.given).values())
+        command.code, command.displaced = code_of(modules), line.displaced
         world = join(command["parallel.timeout"])
         refuse_other_settings(world, command.defaults | command.given | meaning_of(command.code))
         stored = _find_run(command, given.get("checkpoint.upload", line.defaults.checkpoint.upload), world)
 
-        config = copied(line.config(stored.inherited), stored.settled)
+        config = stored.as_before(copied(line.config(stored.inherited), stored.settled))
         config.output_dir = stored.output_dir
         stored.asked = as_stored(flat(config))
         _check(config)
+        stored.effects = _effects(config, line, stored, modules)
+        stored.effects.check_settings()
         if not (config.preview or config.prepare):
             resolve_precision(config.precision, world)
         seeds.reseed(config.seed, world.device)  # For a model or data that the recipe makes itself.
@@ -92,6 +97,28 @@ def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping
 def _check(config: RecipeConfig) -> None:
     resolve_optimizer(config.optim)
     resolve_schedule(config.schedule)
+
+
+def _effects(config: RecipeConfig, line: CommandLine[Any], stored: Stored, modules: Mapping[str, Module]) -> Effects:
+    command = stored.command
+
+    def is_news(name: str) -> bool:
+        """A flag that only repeats what its run has is carried on with it."""
+        setting = ".".join(name.split(".")[:2])
+        if setting not in stored.previous.keys() & command.given.keys():
+            return True
+        value = command[setting]
+        return value == command.defaults[setting] or not same(setting, stored.previous[setting], value)
+
+    flags = [name for name in (*line.typed.values, *line.typed_names) if is_news(name)]
+    files = {
+        name: layer.path
+        for layer in line.files
+        for name in layer.values.keys() & command.given.keys() - line.typed.values.keys()
+        if layer.path and not layer.is_stored and command[name] and command[name] != command.defaults[name]
+    }
+    sections = {name.partition(".")[0] for name in command.kinds if "." in name}
+    return Effects(config, flags, files, Usage((each.tree for each in modules.values() if each.tree), sections))
 
 
 def _find_run(command: Command, upload: str | None, world: World) -> Stored:

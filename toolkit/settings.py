@@ -3,16 +3,15 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
-import yaml
-
 from toolkit.errors import UsageError, suggest
 from toolkit.urls import is_url, scrubbed, without_secrets
+from toolkit.yaml_text import BadYaml, untyped
 
 CONFIG_FORMAT = 1
 CONFIG_HEADER = "# toolkit config format"
@@ -175,17 +174,6 @@ def merge(base: Mapping[str, Any], update: Mapping[str, Any], sections: Any = ()
     return merged
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML reads `1e-3` as text, which is how everyone writes a learning rate."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789")
-
-
-def parse_yaml(text: str | bytes) -> Any:
-    return yaml.load(text, _Loader)
-
-
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a map", list: "a list"}
 
@@ -201,6 +189,8 @@ def convert(value: Any, kind: Any) -> Any:
             return _convert(value, option)
         except SettingError:
             raise
+        except BadYaml as error:
+            raise SettingError("", error.problem) from None
         except (TypeError, ValueError, KeyError, OverflowError):
             continue
     if get_origin(options[0]) is Literal:
@@ -213,7 +203,7 @@ def convert(value: Any, kind: Any) -> Any:
 def _convert(value: Any, kind: Any) -> Any:
     origin = get_origin(kind) or kind
     if kind is Any:
-        return value
+        return untyped(value)
     if origin is Literal:
         return {option.lower(): option for option in get_args(kind)}[str(value).lower()]
     if kind is bool:
@@ -221,6 +211,9 @@ def _convert(value: Any, kind: Any) -> Any:
     if kind in (int, float) and not isinstance(value, bool):
         if kind is int and isinstance(value, int):
             return value
+        if kind is int and isinstance(value, str):
+            with suppress(ValueError):  # A long one would be rounded on its way through a float.
+                return int(value, 0)
         number = float(value)
         if math.isfinite(number) and (kind is float or number.is_integer()):
             return kind(number)
@@ -231,7 +224,10 @@ def _convert(value: Any, kind: Any) -> Any:
         return [convert(item, get_args(kind)[0]) for item in items]
     elif origin is dict and isinstance(value, Mapping):
         key_kind, value_kind = get_args(kind)
-        return {convert(key, key_kind): convert(item, value_kind) for key, item in value.items()}
+        converted = {convert(key, key_kind): convert(item, value_kind) for key, item in value.items()}
+        if len(converted) < len(value):
+            raise SettingError("", f"has one key twice, in two spellings, among {', '.join(map(str, value))}.")
+        return converted
     elif isinstance(kind, type) and issubclass(kind, Settings):
         if isinstance(value, kind):
             return copied(value)

@@ -32,7 +32,7 @@ from toolkit.hooks.speed import flops_per_token
 
 EVERYTHING = (
     "--monitor.speed --monitor.health --monitor.memory --monitor.profile 2-3 --monitor.dump_batches 1 "
-    "--monitor.dump_activations model.layers.*.mlp --monitor.gc_every 2 --sample.each_eval --alerts.stall_minutes 9"
+    "--monitor.dump_activations model.layers.*.mlp --monitor.gc_every 2 --alerts.stall_minutes 9"
 )
 RUN = f"{TINY} --data.train prose.txt --max_steps 4 --log.every 1 --eval.every 2 --micro_batch_size 1"
 
@@ -41,7 +41,8 @@ def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     flags = f"{RUN} --model.overrides.attention_dropout 0.1 --log.tensorboard true --activation_checkpointing"
-    assert recipe(f"{flags} --output_dir off") == recipe(f"{flags} {EVERYTHING} --output_dir on") == 0
+    assert recipe(f"{flags} --output_dir off") == 0
+    assert recipe(f"{flags} {EVERYTHING} --sample.each_eval --output_dir on") == 0
     assert torch.equal(final_weights("on"), final_weights("off")) and gc.isenabled()
     assert not [key for key in records("off")[-1] if key.startswith(("health/", "memory/", "speed/mfu"))]
     trace = json.loads(Path("on/profile/steps-2-3-rank-0.json").read_text())

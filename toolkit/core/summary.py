@@ -46,8 +46,11 @@ def _training(training: Training) -> dict[str, str]:
     schedules = training.schedules
     schedule = type(schedules.scheduler).__name__ if schedules.scheduler else (config.schedule.name or "constant")
     optimizer = f"{type(training.engine.optimizer).__name__} at {schedules.peaks[0]:.3g}, {schedule}"
-    return {
+    lines = {
         "data": feed.data.describe_run(plan, last) if hasattr(feed.data, "describe_run") else data,
         "steps": steps,
         "optimizer": optimizer + f" after {plural(schedules.warmup, 'warm-up step')}" * bool(schedules.warmup),
     }
+    if config.beta2.c:
+        lines["beta2"] = schedules.describe_beta2()
+    return lines

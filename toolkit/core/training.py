@@ -97,6 +97,8 @@ class Training:
         metrics = [*metrics, *task.metrics]
         code = fingerprint(meaning_of(stored.command.code))
         self.evaluator = Evaluator(engine, task, evals, collate, metrics, config, code)
+        if stored.effects:
+            stored.effects.check_evaluation(bool(self.evaluator.regular), bool(self.evaluator.tests))
         self.origin = data.origin if hasattr(getattr(data, "origin", None), "decide") else None
         """The recipes' data says what was decided for it, and who may read it."""
         limits = (getattr(each, "access", None) for each in (self.origin, *self.evaluator.sets.values()))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from toolkit import migration
 from toolkit.console import log, plural
 from toolkit.data.config import DataConfig
+from toolkit.data.shards import FORMATS, TEXT, TOKENS
 from toolkit.data.sources import Source
 from toolkit.errors import UsageError
-from toolkit.runtime.stored import decision
+from toolkit.runtime.stored import current, decision, effects
 
 
 class Prepared(NamedTuple):
@@ -41,6 +42,8 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
             raise UsageError(
                 f"{source.flag}: {source.label} has no splits to take {source.config.split} from. Drop the split."
             )
+    if (checks := effects()) and train:  # Without them, as when only scoring, a flag may be meant for what is absent.
+        checks.check_sources(config, {each.flag[2:]: (each.config, _kinds(each)) for each in (*train, *evals)})
     for scored, source in product(evals, train):
         _keep_apart(source, scored)
     leaves_out = any(source.leaves_out and not source.config.split for source in train)
@@ -51,6 +54,33 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
             "--checkpoint.restart_data with --data.validation or --data.holdout 0."
         )
     return train, evals
+
+
+def _kinds(source: Source) -> set[str]:
+    """The kinds of input that a source has, as the rules for its reading settings name them."""
+    kinds = {"splits"} if source.has_splits else set()
+    for shard in source.shards:
+        suffix = getattr(shard, "format", None)
+        if suffix in (None, ".parquet"):
+            kinds.add("columns")
+        elif suffix in (".csv", ".tsv"):
+            kinds.add("table")
+        elif suffix in TOKENS:
+            kinds.add("tokens")
+        else:
+            kinds.add("json" if suffix in FORMATS - TEXT else "text")
+    return kinds
+
+
+def check_text(config: DataConfig, eval_only: bool) -> None:
+    """Refuse what is a mistake in a config that is read as documents."""
+    stored = current()
+    if config.train is None and config.given and not eval_only and not (stored and stored.previous):
+        raise UsageError("There is no --data.train. Give it, or add --eval.only to score without training.")
+    if checks := effects():
+        checks.check_text(config)
+        if not config.given:
+            checks.check_sources(config, {"data.train": (config, {"texts"})})
 
 
 def _keep_apart(trained: Source, scored: Source) -> None:

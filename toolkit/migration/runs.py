@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.files import fingerprint
 from toolkit.migration.examples import ANY_SOURCE
+from toolkit.migration.models import model_decisions
 from toolkit.settings import plain
 
 
@@ -25,6 +26,7 @@ def run_state(state: dict[str, Any], version: int) -> dict[str, Any]:
             places[source] = None
     files: dict[str, bytes] = next((part["model files"] for part in parts.values() if "model files" in part), {})
     decisions = _decisions(settings, places, files.get("tokenizer.json", b"").decode())
+    decisions |= model_decisions(settings, files.get("config.json", b""))
 
     if settings.get("teacher.cache") and (parts["best"]["key"] or "").endswith("/divergence"):
         settings["checkpoint.best"] = settings["checkpoint.best"].replace("divergence", "top_k_divergence")
@@ -42,8 +44,10 @@ def record_of_config(config: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def export_decisions(settings: Mapping[str, Any], model: Path) -> dict[str, Any]:
     """The decisions of a finished run whose checkpoints are gone."""
-    tokenizer = model / "tokenizer.json"
-    return _decisions(settings, {ANY_SOURCE: None}, tokenizer.read_text("utf-8") if tokenizer.exists() else "")
+    tokenizer, config = (
+        path.read_text("utf-8") if path.exists() else "" for path in (model / "tokenizer.json", model / "config.json")
+    )
+    return _decisions(settings, {ANY_SOURCE: None}, tokenizer) | model_decisions(settings, config)
 
 
 def _decisions(settings: Mapping[str, Any], places: dict[str, int | None], tokenizer: str) -> dict[str, Any]:

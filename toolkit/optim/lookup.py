@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from toolkit.errors import UsageError, suggest
+from toolkit.settings import SettingError, convert
 
 
 def find(flag: str, name: str, known: Mapping[str, Any]) -> Any:
@@ -26,6 +27,26 @@ def subclasses(module: Any, base: type) -> dict[str, Any]:
     return {name: member for name, member in members if member is not base and not name.startswith("_")}
 
 
+def takes(factory: Any, name: Any) -> bool:
+    parameters = inspect.signature(factory).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def typed_arguments(section: str, factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Text becomes the switch or the number that the signature asks for. Left as text, "no" would count as true."""
+    parameters, typed = inspect.signature(factory).parameters, dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, str) and name in parameters and "str" not in str(parameters[name].annotation):
+            default = parameters[name].default
+            is_switch = isinstance(default, bool) or (default is None and value.lower() in ("yes", "no", "on", "off"))
+            if is_switch or isinstance(default, int | float):
+                try:
+                    typed[name] = convert(value, bool if is_switch else type(default) | float)
+                except SettingError as error:
+                    raise SettingError(f"{section}.args.{name}", error.problem) from None
+    return typed
+
+
 def check_arguments(section: str, factory: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     """Refuse a missing or unknown argument. The factory's first parameter is ours to fill."""
     parameters = list(inspect.signature(factory).parameters.values())[1:]
@@ -42,6 +63,7 @@ def check_arguments(section: str, factory: Callable[..., Any], arguments: Mappin
 
 
 def construct(section: str, factory: Callable[..., Any], first: Any, arguments: Mapping[str, Any]) -> Any:
+    arguments = typed_arguments(section, factory, arguments)
     try:
         return factory(first, **arguments)
     except (TypeError, ValueError, IndexError) as error:

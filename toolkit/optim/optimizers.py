@@ -32,27 +32,32 @@ class OptimConfig(Settings):
     """The optimizer's own arguments, one flag each: --optim.args.eps 1e-6."""
 
 
+def _find(name: str) -> Any:
+    factory = lookup.find("--optim.name", name, {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon})
+    if not (isinstance(factory, type) and issubclass(factory, Optimizer)):
+        raise UsageError(f"--optim.name {name} is not an optimizer class. Name one, such as adamw.")
+    return Muon if factory is torch.optim.Muon else factory
+
+
+def takes_argument(name: str, argument: Any) -> bool:
+    return lookup.takes(_find(name), argument)
+
+
 def resolve_optimizer(config: OptimConfig) -> tuple[Any, dict[str, Any]]:
     """The optimizer's class and arguments, checked without a model."""
-    known = {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon}
-    factory = lookup.find("--optim.name", config.name or "adamw", known)
-    if factory is torch.optim.Muon:
-        factory = Muon
-    if not (isinstance(factory, type) and issubclass(factory, Optimizer)):
-        raise UsageError(f"--optim.name {config.name} is not an optimizer class. Name one, such as adamw.")
+    factory = _find(config.name or "adamw")
     refuse_closure(factory)
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in config.args.items()}
-    accepted = inspect.signature(factory).parameters
     for name, value in (("lr", config.lr), ("weight_decay", config.weight_decay)):
         if name in arguments:
             raise UsageError(f"--optim.args.{name} has a flag of its own. Use --optim.{name}.")
-        if name not in accepted and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+        if not lookup.takes(factory, name):
             if value:
                 raise UsageError(f"{factory.__name__} has no {name}. Set --optim.{name} 0, or choose another.")
         elif value is not None:
             arguments[name] = value
     lookup.check_arguments("optim", factory, arguments)
-    return factory, arguments
+    return factory, lookup.typed_arguments("optim", factory, arguments)
 
 
 def refuse_closure(cls: type[Optimizer]) -> None:

@@ -1,5 +1,6 @@
 """Learning-rate and beta2 schedules, as functions of the number of updates applied."""
 
+import inspect
 import math
 import warnings
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from toolkit.console import plural
 from toolkit.errors import UsageError
 from toolkit.optim import lookup
 from toolkit.settings import Settings, setting
@@ -57,13 +59,27 @@ def wsd(span: Span, decay_fraction: float = 0.2) -> float:
     return min(1.0, (length - done) / min(length, max(1, round(decay_fraction * total))))
 
 
-_SHAPES = {shape.__name__: shape for shape in (cosine, wsd, linear, constant)}
+FALLING = (cosine, wsd, linear)
+_SHAPES = {shape.__name__: shape for shape in (*FALLING, constant)}
+
+
+def _find(name: str) -> Any:
+    known = {**lookup.subclasses(torch.optim.lr_scheduler, LRScheduler), **_SHAPES}
+    found = lookup.find("--schedule.name", name, known)
+    try:
+        inspect.signature(found)
+    except (TypeError, ValueError):
+        raise UsageError(f"--schedule.name {name} makes no scheduler. Name one, such as cosine.") from None
+    return found
+
+
+def takes_argument(name: str, argument: Any) -> bool:
+    return lookup.takes(_find(name), argument)
 
 
 def resolve_schedule(config: ScheduleConfig) -> Any:
     """A built-in shape or a scheduler's factory, checked without an optimizer."""
-    known = {**lookup.subclasses(torch.optim.lr_scheduler, LRScheduler), **_SHAPES}
-    found = lookup.find("--schedule.name", config.name or "constant", known)
+    found = _find(config.name or "constant")
     _refuse_metric(found)
     lookup.check_arguments("schedule", found, config.args)
     fraction = config.args.get("decay_fraction", 1)
@@ -140,6 +156,18 @@ class Schedules:
             "train/lr": float(group["lr"]),
             **({"train/beta2": float(group["betas"][1])} if "betas" in group else {}),
         }
+
+    def describe_beta2(self) -> str:
+        """For the summary. From AdamW's 0.999, the schedule takes thousands of updates to catch up."""
+        init, c = self._beta2s[0], self.beta2.c
+        digits = -math.log10(1 - init) / c if init < 1 else math.inf
+        if digits > 12:
+            return f"{init:g}, and never moves: lower --beta2.init, or raise --beta2.c"
+        waits = math.floor(10**digits)
+        text = f"{init:g}, and first moves after {plural(waits, 'update')}"
+        if self.total and waits + 1 >= self.total:
+            text += ", which is past the end of this run: lower --beta2.init to move it sooner"
+        return text
 
     def _apply(self) -> None:
         t, groups = self.updates, self.optimizer.param_groups

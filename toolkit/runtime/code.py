@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.files import fingerprint
 
@@ -16,22 +16,35 @@ A module may hold secrets, so its text is not kept.
 """
 
 
-def recipe_code(recipe: Sequence[Path], settings: Iterable[Any]) -> Code:
-    """Of the recipe's files, and the modules beside it or in the current folder that they or the settings import."""
+class Module(NamedTuple):
+    content: bytes
+    tree: ast.AST | None
+
+
+def recipe_modules(recipe: Sequence[Path], settings: Iterable[Any]) -> dict[str, Module]:
+    """The recipe's files, and the modules beside it or in the current folder that they or the settings import."""
     homes = (Path(sys.argv[0]).resolve().parent, Path.cwd())
     waiting = [(path.name, path) for path in recipe]
     for value in settings:
-        if isinstance(value, str) and re.fullmatch(r"[\w.]+[.:]\w+", value) and not Path(value).exists():
+        is_short = isinstance(value, str) and len(value.encode(errors="replace")) < 250  # Or no file has that name.
+        if is_short and re.fullmatch(r"[\w.]+[.:]\w+", value) and not Path(value).exists():
             waiting += _local_files(re.split("[.:]", value), homes)
-    code: Code = {}
+    modules: dict[str, Module] = {}
     while waiting:
         name, path = waiting.pop()
-        if name not in code:
+        if name not in modules:
             tree = _syntax_tree(content := path.read_bytes())
-            code[name] = [fingerprint(content.hex()), fingerprint(ast.dump(tree) if tree else content.hex())]
+            modules[name] = Module(content, tree)
             for module in _imports(tree, package=Path(name).parent.parts) if tree else ():
                 waiting += _local_files(module, homes)
-    return code
+    return modules
+
+
+def code_of(modules: Mapping[str, Module]) -> Code:
+    return {
+        name: [fingerprint(content.hex()), fingerprint(ast.dump(tree) if tree else content.hex())]
+        for name, (content, tree) in modules.items()
+    }
 
 
 def edited_files(before: Code | None, now: Code | None) -> list[str]:

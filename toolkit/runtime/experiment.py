@@ -11,26 +11,16 @@ from typing import Any
 from toolkit.console import log
 from toolkit.core.folder import RunFolder
 from toolkit.files import fingerprint
+from toolkit.migration.models import same_overrides
+from toolkit.paths import SOURCES, respelt
+from toolkit.precedence import Displaced, displaced_by
 from toolkit.runtime.code import Code, edited_files, meaning_of
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
-from toolkit.settings import Kind, Settings, plain
+from toolkit.settings import Kind, Settings, merge, plain
 
 RUNS = Path("runs")
 
-# Giving one of a pair drops the stored other.
-_ALTERNATIVES = [
-    ("epochs", "max_steps"),
-    ("data.validation", "data.holdout"),
-    ("schedule.warmup_steps", "schedule.warmup_fraction"),
-]
-# Changing the first drops the stored second, which was meant for the old value.
-_DEPENDENTS = [
-    ("optim.name", "optim.args"),
-    ("schedule.name", "schedule.args"),
-    ("checkpoint.best", "checkpoint.best_mode"),
-]
-_DATA = {"data.train", "data.validation", "data.test"}
-_KEY_BY_KEY = (".args", ".overrides")  # Maps that take a flag for each key, in any order.
+_KEY_BY_KEY = (".args", ".overrides", ".template_args")  # Maps that take a flag for each key, in any order.
 
 
 @dataclass
@@ -44,6 +34,8 @@ class Command:
     code: Code | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
     """What `auto`, or an unset value, comes to on this machine."""
+    displaced: dict[str, Displaced] = field(default_factory=dict)
+    """What its config files or defaults had, and a later setting has done away with."""
 
     @classmethod
     def of(cls, config: Settings, given: Mapping[str, Any] | None = None) -> "Command":
@@ -64,14 +56,16 @@ class Command:
     def differences(self, record: Record) -> list[str]:
         """What makes this another experiment than a run, in any of the run's launches."""
         found = {}
+        knows_given = record.launches[0].asked is not None
         for launch in record.launches:
+            kept = {} if knows_given else self.kept(launch)  # It may have had both from this very command.
             for name in self.names("experiment"):
-                if not self._agrees(launch, name):
+                if name not in kept and not self._agrees(launch, name):
                     before = launch.given.get(name, launch.settings.get(name))
                     found[name] = f"{name} was {before}, is {self[name]}"
             found |= {name: f"{name} was edited" for name in edited_files(launch.code, self.code)}
-        origin = (self["checkpoint.resume"], self["checkpoint.weights_only"])
-        if origin != record.origin:
+        resume = respelt("checkpoint.resume", self["checkpoint.resume"], record.origin[0])
+        if (resume, self["checkpoint.weights_only"]) != record.origin:
             found["origin"] = (
                 f"it began from {record.origin[0] or 'no checkpoint'}" + " (weights only)" * record.origin[1]
             )
@@ -85,14 +79,25 @@ class Command:
     def _agrees(self, launch: LaunchRecord, name: str) -> bool:
         """A default that has changed since makes no difference, so an upgrade restarts nothing."""
         if name not in launch.settings:
-            return same(name, self[name], self.defaults[name])
+            return same(name, self.defaults[name], self[name])
         if name not in self.given and name not in launch.given:
             return True
         if self[name] == "auto" and launch.asked is None:
             return True
+        if name == "model.overrides" and launch.asked is None and same_overrides(launch.settings[name], self[name]):
+            return True
         before = [launch.value(name), *([launch.given[name]] if name in launch.given else [])]
         now = [self[name], self.resolved.get(name, self[name])]
         return any(same(name, old, new) for old in before for new in now)
+
+    def kept(self, launch: LaunchRecord) -> dict[str, Any]:
+        """The displaced settings that a launch had beside their cause. The same command does not take them away."""
+        return {
+            name: launch.value(name)
+            for name, (cause, value) in self.displaced.items()
+            if name in launch.settings and cause in launch.settings and self.kinds[name] != "launch"
+            if same(name, launch.value(name), as_stored(plain(value))) and same(cause, launch.value(cause), self[cause])
+        }
 
     def inherited(self, launch: LaunchRecord) -> dict[str, Any]:
         """The stored settings that fill what this command leaves unset."""
@@ -103,34 +108,34 @@ class Command:
             if name not in self.given or self.given[name] == "auto":
                 values[name] = launch.value(name)
             elif name.endswith(_KEY_BY_KEY) and self.given[name]:
-                values[name] = launch.value(name) | self.given[name]
+                values[name] = merge(launch.value(name), self.given[name])
         return values
 
     def dropped(self, launch: LaunchRecord) -> set[str]:
         """The stored settings that what is given does away with."""
-
-        def is_changed(name: str) -> bool:
-            return name in self.given and name in launch.settings and self.given[name] != launch.value(name)
-
-        pairs = [*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)]
-        dropped = {other for name, other in pairs if self.given.get(name) is not None}
-        dropped |= {other for name, other in _DEPENDENTS if is_changed(name)}
-        if is_changed("eval.metrics") and "checkpoint.best" not in launch.given:  # The recipe chose it among those.
+        before = {name: launch.value(name) for name in launch.settings}
+        dropped = set(displaced_by(self.given, before))
+        if self.given.get("data.holdout") == 0:
+            dropped.add("data.validation")
+        metrics = before.get("eval.metrics")
+        has_other_metrics = metrics is not None and self.given.get("eval.metrics", metrics) != metrics
+        if has_other_metrics and "checkpoint.best" not in launch.given:  # The recipe chose it among those.
             dropped.add("checkpoint.best")
         if self["eval.only"]:  # It scores all rows of what it names, and needs no other data.
             dropped.add("eval.max_rows")
-            if self.given.keys() & _DATA:
-                dropped |= _DATA
+            if self.given.keys() & SOURCES:
+                dropped.update(SOURCES)
             elif launch.settings.get("data.validation") is not None:
                 dropped.add("data.train")
-        return dropped
+        return dropped - self.kept(launch).keys()
 
 
-def same(name: str, first: Any, second: Any) -> bool:
+def same(name: str, stored: Any, value: Any) -> bool:
     """The order of a mixture's sources shapes a run, and that of a model's fields or of arguments does not."""
-    if name.endswith(_KEY_BY_KEY) or not isinstance(first, dict):
-        return first == second
-    return first == second and list(first) == list(second)
+    value = respelt(name, value, stored)
+    if name.endswith(_KEY_BY_KEY) or not isinstance(stored, dict):
+        return stored == value
+    return stored == value and list(stored) == list(value)
 
 
 def default_folder(command: Command, recipe: str) -> str:

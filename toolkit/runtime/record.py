@@ -9,14 +9,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from toolkit import migration
 from toolkit.core.folder import RunFolder
 from toolkit.files import Access, make_folder, write_atomically
 from toolkit.runtime.code import Code
-from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings, parse_yaml
+from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings
 from toolkit.urls import without_secrets
+from toolkit.yaml_text import dump_yaml, parse_yaml, untyped
 
 _PACKAGES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "tokenizers", "datasets", "peft", "numpy")
 
@@ -90,9 +89,9 @@ def read_record(folder: RunFolder) -> Record | None:
         if noted := folder.read("record"):
             return Record.from_dict(noted)
         if folder.is_run() and folder.wrote_config():
-            migrated = migration.record_of_config(parse_yaml(folder.config.read_bytes()))
+            migrated = migration.record_of_config(untyped(parse_yaml(folder.config.read_bytes(), written=True)))
             return Record.from_dict(migrated) if migrated else None
-    except (ValueError, KeyError, TypeError, AttributeError, OSError, yaml.YAMLError):
+    except (ValueError, KeyError, TypeError, AttributeError, OSError):
         return None  # Each checkpoint has a copy.
     return None
 
@@ -104,7 +103,7 @@ def write_record(folder: RunFolder, record: Record, config: Settings, recipe: Se
     place = folder.path / "launches" / f"{number:03d}-after-step-{launch.step}"
     make_folder(place, Access.to_all(map(Access.of, recipe)))
     write_atomically(place / "config.yaml", config_text(config))
-    write_atomically(place / "versions.yaml", yaml.safe_dump(launch.versions, sort_keys=False))
+    write_atomically(place / "versions.yaml", dump_yaml(launch.versions))
     for path in recipe:
         with tokenize.open(path) as file:
             write_atomically(place / path.name, without_secrets(file.read()))
@@ -115,4 +114,4 @@ def config_text(config: Settings, record: Record | None = None) -> str:
     if steps := [str(launch.step) for launch in (record.launches if record else ()) if launch.changed]:
         lines.append(f"{CHANGED_MARK} (after step {', '.join(steps)}), so this file alone does not repeat it.")
         lines.append("# launches/ has the settings and the recipe of each launch.")
-    return "\n".join([*lines, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)])
+    return "\n".join([*lines, dump_yaml(config.to_dict())])

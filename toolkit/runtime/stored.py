@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ from toolkit.core.agreement import refuse_other_settings
 from toolkit.core.config import TrainConfig
 from toolkit.core.folder import RunFolder
 from toolkit.core.parallel.world import join
+from toolkit.effects import Effects
 from toolkit.errors import UsageError
-from toolkit.runtime.experiment import Command
-from toolkit.runtime.record import Record, as_stored, read_record
-from toolkit.settings import copied, flat
+from toolkit.paths import respelt
+from toolkit.runtime.experiment import Command, same
+from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
+from toolkit.settings import S, copied, flat
 from toolkit.urls import lacks_secret
 
 
@@ -37,11 +40,26 @@ class Stored:
     """Whether the weights will come from a checkpoint or an export."""
     asked: dict[str, Any] = field(default_factory=dict)
     """All settings, as the recipe received them."""
+    previous: dict[str, Any] = field(default_factory=dict)
+    """The settings of the launch that it goes on from."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """Those of them that stay, although the command would displace them in a new run."""
+    effects: Effects | None = None
+    """For a recipe, what refuses the flags that have no effect."""
 
     @property
     def settled(self) -> dict[str, Any]:
         """What the run made of the settings that are given as `auto`."""
         return {name: value for name, value in self.inherited.items() if self.command[name] == "auto"}
+
+    def as_before(self, config: S) -> S:
+        """With the run's own spelling of each path, so that another spelling changes nothing that it has recorded."""
+        changes = dict(self.kept)
+        for name in self.previous.keys() & self.command.given.keys() - {"output_dir"}:
+            value = reduce(getattr, name.split("."), config)  # With its secrets and objects, unlike the command's.
+            if isinstance(value, str | list | dict) and self.command[name] != self.previous[name]:
+                changes.setdefault(name, respelt(name, value, self.previous[name]))
+        return copied(config, changes)
 
 
 _current: ContextVar[Stored | None] = ContextVar("stored", default=None)
@@ -61,6 +79,11 @@ def current() -> Stored | None:
     return _current.get()
 
 
+def effects() -> Effects | None:
+    stored = current()
+    return stored.effects if stored else None
+
+
 def decision(name: str) -> Any:
     stored = current()
     return stored.decisions.get(name) if stored else None
@@ -73,7 +96,7 @@ def open_run(config: TrainConfig) -> tuple[TrainConfig, Stored]:
     if (stored := current()) and stored.output_dir == config.output_dir:
         return config, stored
     stored = world.on_main(lambda: read_stored(Command.of(config), config.output_dir, config.checkpoint.upload))
-    config = copied(config, stored.inherited)
+    config = stored.as_before(copied(config, stored.inherited))
     stored.asked = as_stored(flat(config))
     return config, stored
 
@@ -88,18 +111,24 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
     if source:
         stored.decisions, stored.has_weights = source["decisions"], True
     if record:
-        stored.inherited = command.inherited(record.launches[-1])
+        _inherit(stored, record.launches[-1])
+        stored.previous["checkpoint.resume"] = record.origin[0]
         if stored.inherited.get("checkpoint.upload") and not record.launches[-1].was_in(output_dir):
             # A copy would prune the checkpoints that the original has uploaded.
             log.info("This run was copied or moved, so it uploads only where --checkpoint.upload is given again.")
             del stored.inherited["checkpoint.upload"]
     elif source and not command["checkpoint.weights_only"]:
-        stored.inherited = command.inherited(Record.from_dict(source["record"]).launches[-1])
+        _inherit(stored, Record.from_dict(source["record"]).launches[-1])
         stored.inherited.pop("checkpoint.upload", None)
     trains = not (command["eval.only"] or command["dry_run"])
     if not trains and lacks_secret(stored.inherited.get("checkpoint.upload") or ""):
         del stored.inherited["checkpoint.upload"]
     return stored
+
+
+def _inherit(stored: Stored, launch: LaunchRecord) -> None:
+    stored.inherited, stored.kept = stored.command.inherited(launch), stored.command.kept(launch)
+    stored.previous = {name: launch.value(name) for name in launch.settings}
 
 
 def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record | None:
@@ -138,7 +167,7 @@ def _refuse_other_upload(stored: Stored, upload: str, ours: Record | None, their
         found = ["it is a copy of this one that has changed since"] if any(each.changed for each in unknown) else []
     elif last.was_in(stored.output_dir):
         found = []
-    elif last.settings["output_dir"] == stored.command["output_dir"]:
+    elif same("output_dir", last.settings["output_dir"], stored.command["output_dir"]):
         found = stored.command.changes(last)
     else:
         found = stored.command.differences(theirs)
