@@ -1,15 +1,20 @@
 """Records for a classifier: which labels are classes, and what they are called."""
 
 import json
+import random
+from collections import Counter
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 
 from tests.data.test_pairs import letters
 from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from toolkit import UsageError
-from toolkit.data import Examples, Labelled, LabelledConfig
+from toolkit.data import Examples, Labelled, LabelledConfig, Pairs, PairsConfig
+from toolkit.data.config import SourceConfig
+from toolkit.data.forms import Broken, Dropped, Example
 
 
 def prepared(rows=None, head=(), made=None, **settings):
@@ -112,3 +117,52 @@ def test_an_exported_tokenizer_does_not_truncate(recipe):
     flags = f"--model.name base --data.train rows.jsonl --data.holdout 0 --data.seq_len 3 --output_dir run {QUICK}"
     assert recipe(flags, "classify") == 0
     assert json.loads(Path("run/model/tokenizer.json").read_text())["truncation"] is None
+
+
+def test_any_record_gives_a_row_or_our_own_error():
+    values = [
+        None,
+        "",
+        " ",
+        "a b",
+        "猫",
+        "\ud800",
+        0,
+        1,
+        -1,
+        2**70,
+        0.5,
+        True,
+        False,
+        "9" * 5000,
+        "[",
+        "[4, 5]",
+        "[[]]",
+    ]
+    values += [[], [4, 5, 3], [0, 0], [1, 1, 1], [-100], [2**70], [None], [["a", "b"]], [{"content": "a"}], {"a": 1}]
+    made, rng, config, outcomes = letters(), random.Random(0), SourceConfig(path=""), Counter()
+    for form in (Labelled(made, LabelledConfig(seq_len=4)), Pairs(made, PairsConfig(seq_len=4, target_len=2))):
+        schema = form.schema(config)
+        for _ in range(1500):
+            columns = [
+                *rng.choice([*schema.choices[:2], schema.choices[-1]]),
+                *rng.sample(schema.optional, k=rng.randrange(3)),
+            ]
+            record = {name: rng.choice(values) for name in columns}
+            try:
+                example = form.encode(record, config, Counter())
+            except (Broken, Dropped) as outcome:
+                outcomes[type(outcome)] += 1
+            else:
+                assert len(example.ids) == len(example.marks) > 0 and set(example.ids) <= set(range(len(made))), record
+                outcomes[Example] += bool(form.content(record, config))
+    assert min(outcomes[kind] for kind in (Broken, Dropped, Example)) > 50
+
+
+@pytest.mark.parametrize("name", ["classify", "seq2seq"])
+def test_bare_ids_are_refused_for_want_of_labels(recipe, capsys, name):
+    save_model("base", "t5", "Seq2SeqLM")
+    np.save("ids.npy", np.ones((4, 4), int))
+    assert (
+        recipe("--model.name base --data.train ids.npy --prepare", name) == 2 and "ids.npy" in capsys.readouterr().err
+    )
