@@ -56,7 +56,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=data.evals,
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Samples(tokenizer, config.sample, chat=True), Export(tokenizer), *config.monitors()],
+        hooks=[Samples(tokenizer, config.sample, chat=chat), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

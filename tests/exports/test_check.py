@@ -13,14 +13,14 @@ from tests.support import ROOT, TINY, contents, records, saved_steps
 from toolkit import Hook, TrainConfig, Trainer
 from toolkit.cli import main as toolkit
 from toolkit.errors import TrainingError
-from toolkit.models import Export, adapters, export
+from toolkit.models import Export, adapters, export_folder
 
 FULL = f"{CHATS} --max_steps 1"
 
 
 def damage_exports(monkeypatch, harm):
-    written = export.make_portable
-    monkeypatch.setattr(export, "make_portable", lambda folder: (written(folder), harm(folder)))
+    written = export_folder.make_portable
+    monkeypatch.setattr(export_folder, "make_portable", lambda folder: (written(folder), harm(folder)))
 
 
 def change_one_value(folder):
@@ -48,7 +48,7 @@ def editing(name, **fields):
     [
         (FULL, change_one_value, "has other values"),
         (FULL, drop_a_tensor, "lacks model.norm.weight"),
-        (FULL, cut_the_file, "using it raises"),
+        pytest.param(FULL, cut_the_file, "using it raises", marks=pytest.mark.soak),
         (FULL, editing("tokenizer.json", normalizer={"type": "Lowercase"}), "tokenizer gives other ids"),
         (f"{FULL} --precision bf16", editing("config.json", rms_norm_eps=1e-4), "outputs are off"),
         (f"{LORA} --lora.export adapter", change_one_value, "has other values"),
@@ -77,13 +77,20 @@ def test_a_wrong_merge_is_caught_and_leaves_the_earlier_export(recipe, monkeypat
         toolkit(["export", "run/checkpoints/step-00000004", "out"])
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_recipe_that_changes_the_frozen_base_is_caught(recipe, capsys, precision):
+@pytest.mark.parametrize(
+    ("flags", "change", "message"),
+    [
+        (f"{LORA} --precision bf16", "model.model.norm.weight.data[0] += 0.02", "frozen model.norm.weight"),
+        (f"{LORA} --precision bf16", "model.model.layers[0].self_attn.scaling *= 20", "outputs are off"),
+        (f"{FULL} --precision bf16", "model.model.norm.variance_epsilon = 1e-4", "outputs are off"),
+    ],
+)
+def test_a_recipe_that_changes_what_an_export_cannot_hold_is_caught(recipe, capsys, flags, change, message):
     prepare()
     code = (ROOT / "recipes/finetune.py").read_text()
-    Path("mine.py").write_text(code.replace("    Trainer(", "    model.model.norm.weight.data *= 1.2\n    Trainer("))
-    assert recipe(f"{LORA} --precision {precision} --output_dir run", "mine", ".") == 1
-    assert "outputs are off" in capsys.readouterr().err and not Path("run/model").exists()
+    Path("mine.py").write_text(code.replace("    Trainer(", f"    {change}\n    Trainer("))
+    assert recipe(f"{flags} --output_dir run", "mine", ".") == 1
+    assert message in capsys.readouterr().err and not Path("run/model").exists()
 
 
 def test_an_earlier_best_step_passes(recipe):

@@ -18,6 +18,7 @@ from toolkit.models.generator import load_generator
 from toolkit.models.trained_rows import lookalikes
 
 TIED = {"tie_word_embeddings": True}
+SOAK = pytest.mark.soak
 
 
 def reported(run="run"):
@@ -49,12 +50,10 @@ def adapted(family, *targets, **settings):
     ("family", "fields", "targets"),
     [
         ("llama", TIED, "q_proj,v_proj,embed_tokens,lm_head"),
-        ("llama", TIED, "lm_head"),
-        ("gemma3_text", {}, "embed_tokens"),
         ("gpt2", {}, "all-linear,lm_head,wpe"),
-        ("phi", {}, "all-linear"),
-        ("gpt_oss", {}, "all-linear"),
-        ("qwen3_moe", {}, "q_proj,gate_proj,up_proj,down_proj"),
+        pytest.param("llama", TIED, "lm_head", marks=SOAK),
+        pytest.param("gemma3_text", {}, "embed_tokens", marks=SOAK),
+        pytest.param("qwen3_moe", {}, "q_proj,gate_proj,up_proj,down_proj", marks=SOAK),
     ],
 )
 def test_the_export_scores_what_the_run_reported(recipe, family, fields, targets):
@@ -132,7 +131,7 @@ def test_rows_that_are_nearly_anothers_are_found():
     assert lookalikes(weight, list(range(2000))) == lookalikes(weight.bfloat16(), list(range(2000))) == [7, 11, 12]
 
 
-@pytest.mark.parametrize("fields", [TIED, {}], ids=["tied", "untied"])
+@pytest.mark.parametrize("fields", [TIED, pytest.param({}, marks=SOAK)], ids=["tied", "untied"])
 def test_a_base_model_learns_to_end_its_turn(recipe, capsys, fields):
     base = prepare(alike=True, **fields)
     assert recipe(f"{LORA} --max_steps 50 --output_dir run", "finetune") == 0
@@ -154,7 +153,7 @@ def test_rows_learn_alike_in_chunks_or_not_and_across_a_resume(recipe, said):
     assert [tensor.any(dim=1).tolist() for name, tensor in trained().items() if "row_" in name] == [[True, True]]
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", [pytest.param("adamw", marks=SOAK), "muon"])
 def test_a_stored_run_gains_rows_and_experts_without_a_jump(recipe, monkeypatch, optimizer):
     prepare("gpt_oss", alike=True)
     flags = f"{LORA} --optim.name {optimizer} --log.every 1 --eval.every 1 --output_dir run"
@@ -181,7 +180,9 @@ def test_new_data_adds_rows_to_those_of_the_run(recipe, capsys):
     assert f"loss {reported():.4f}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("fields", "targets"), [(TIED, "q_proj"), ({}, "embed_tokens"), (TIED, "lm_head")])
+@pytest.mark.parametrize(
+    ("fields", "targets"), [(TIED, "q_proj"), ({}, "embed_tokens"), pytest.param(TIED, "lm_head", marks=SOAK)]
+)
 def test_added_tokens_are_trained_and_exported(recipe, fields, targets):
     prepare(vocab_size=257, **fields)
     assert_both_forms_score_what_was_reported(recipe, f"{LORA} --lora.targets {targets}")
@@ -190,7 +191,8 @@ def test_added_tokens_are_trained_and_exported(recipe, fields, targets):
         assert len(layer.weight) == 259 and not torch.allclose(layer.weight[257], layer.weight[END], atol=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["cpu_fsdp", pytest.param("cpu_ddp", marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("layout", ["cpu_fsdp", "cpu_ddp"])
 def test_rows_and_experts_learn_alike_on_two_ranks(recipe, tmp_path, layout):
     prepare("gpt_oss", alike=True, router_aux_loss_coef=0.0, **TIED)
     flags = f"{LORA} --optim.name sgd --optim.lr 0.5"

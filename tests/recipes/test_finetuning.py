@@ -89,6 +89,8 @@ def test_lora_keeps_small_checkpoints_and_exports_both_ways(recipe, chats, capsy
 
 
 def test_lora_in_bf16_under_fsdp_resumes_in_one_process(recipe, chats, tmp_path):
+    chats.lm_head.weight.data[250:] = chats.lm_head.weight.data[258].clone()  # So the turn's end gets a trained row.
+    chats.save_pretrained("base")
     flags = f"{CHATS} --max_steps 4 --lora.rank 2 --optim.lr 0.01 --precision bf16"
     finish(
         start_launcher(

@@ -112,9 +112,9 @@ def remove_description(folder: Path) -> None:
         (folder / name).unlink()
 
 
-def load_as_peft_does(folder: Path, **options: Any) -> tuple[Any, dict[str, Tensor]]:
+def load_as_peft_does(folder: Path) -> tuple[Any, dict[str, Tensor]]:
     """An exported adapter on its base, with none of our own ways of loading; and the adapter's tensors in it."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(_base_name(folder), dtype=torch.float32, **options)
+    base = transformers.AutoModelForCausalLM.from_pretrained(_base_name(folder), dtype=torch.float32, use_kernels=False)
     if size := _note_of(folder).get("grown to"):
         base.resize_token_embeddings(size)
     with quietly():

@@ -18,7 +18,7 @@ from toolkit.models.portable import changed_fields
 
 TOLERANCE = 5e-4
 """How far fp32 outputs may differ, as a share of their size. Rounding explains about a hundredth of it."""
-_ROUNDING_MARGIN = 5  # Times what bf16 does to the export's own outputs.
+_ROUNDING_MARGIN = 4  # Times what bf16 does to the export's own outputs.
 _SET_BY_EXPORT = {"dtype", "tie_word_embeddings", "architectures", "transformers_version", "_name_or_path"}
 _ROWS, _LENGTH = 3, 16
 _TEXT = "Hello, world!  It's 2048;\n\tnaïve 猫 x_y"
@@ -88,6 +88,15 @@ def compare_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor])
             raise WrongExport(f"its {name} {fault}")
 
 
+def compare_frozen(found: Any, live: Any) -> None:
+    """The base that an export is made from, against the one that adapters were trained on, in that one's precision."""
+    base = {name.replace(".base_layer", ""): parameter for name, parameter in found.named_parameters()}
+    for name, parameter in live.named_parameters():
+        name = name.replace(".base_layer", "")
+        if not parameter.requires_grad and not (name in base and base[name].to(parameter).equal(parameter)):
+            raise WrongExport(f"the run's frozen {name} is not that of the base's files")
+
+
 def compare_config(folder: Path, expected: Any) -> None:
     found = transformers.AutoConfig.from_pretrained(folder)
     if changed := set(changed_fields(found.to_dict(), expected.to_dict())) - _SET_BY_EXPORT:
@@ -142,5 +151,6 @@ def _outputs(model: Any, rows: Tensor) -> Tensor:
 
 def _distance(found: Tensor, expected: Tensor) -> float:
     """At the median position: where two experts nearly tie, rounding alone may change a few positions a lot."""
-    size = expected.norm(dim=1).mean().clamp(min=1e-2)
+    is_wide = expected.shape[1] > 16  # Then what all logits share, near -100 in GPT-2, must not hide a fault.
+    size = (expected - expected.mean(dim=1, keepdim=True) if is_wide else expected).norm(dim=1).mean().clamp(min=1e-2)
     return float((found - expected).norm(dim=1).median() / size)

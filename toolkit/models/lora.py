@@ -61,7 +61,8 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
-    if config.export == "adapter" and (lost := [name for name in base.overrides if not _OF_TRAINING.search(name)]):
+    lost = [name for name in model.identity["overrides"] if not _OF_TRAINING.search(name)]
+    if config.export == "adapter" and lost:
         raise UsageError(
             f"An adapter cannot carry --model.overrides.{lost[0]}, so peft would load another model than was trained. "
             "Use --lora.export merged, or save a copy of the base with that config and name the copy."
