@@ -50,7 +50,7 @@ def adapted(family, *targets, **settings):
     ("family", "fields", "targets"),
     [
         ("llama", TIED, "q_proj,v_proj,embed_tokens,lm_head"),
-        ("gpt2", {}, "all-linear,lm_head,wpe"),
+        pytest.param("gpt2", {}, "all-linear,lm_head,wpe", marks=SOAK),
         pytest.param("llama", TIED, "lm_head", marks=SOAK),
         pytest.param("gemma3_text", {}, "embed_tokens", marks=SOAK),
         pytest.param("qwen3_moe", {}, "q_proj,gate_proj,up_proj,down_proj", marks=SOAK),
@@ -181,7 +181,8 @@ def test_new_data_adds_rows_to_those_of_the_run(recipe, capsys):
 
 
 @pytest.mark.parametrize(
-    ("fields", "targets"), [(TIED, "q_proj"), ({}, "embed_tokens"), pytest.param(TIED, "lm_head", marks=SOAK)]
+    ("fields", "targets"),
+    [(TIED, "q_proj"), pytest.param({}, "embed_tokens", marks=SOAK), pytest.param(TIED, "lm_head", marks=SOAK)],
 )
 def test_added_tokens_are_trained_and_exported(recipe, fields, targets):
     prepare(vocab_size=257, **fields)
@@ -201,6 +202,21 @@ def test_rows_and_experts_learn_alike_on_two_ranks(recipe, tmp_path, layout):
     finish(start_launcher(layout, ROOT / "recipes/finetune.py", *flags.split(), "--output_dir", "two", cwd=tmp_path))
     torch.testing.assert_close(trained(run="two"), trained(), atol=1e-5, rtol=0)
     assert answer_loss(load("two/model"), "two/model") == pytest.approx(reported("two"), rel=1e-4)
+
+
+@pytest.mark.soak
+def test_a_head_that_only_its_config_ties_gets_its_own_rows_under_fsdp(recipe, tmp_path):
+    prepare(alike=True)
+    config = json.loads(Path("base/config.json").read_bytes())
+    Path("base/config.json").write_text(json.dumps(config | TIED))
+    flags = f"{LORA} --output_dir run".split()
+    finish(start_launcher("cpu_fsdp", ROOT / "recipes/finetune.py", *flags, cwd=tmp_path))
+    assert answer_loss(load("run/model"), "run/model") == pytest.approx(reported(), rel=1e-4)
+
+
+def test_a_pattern_with_a_comma_is_given_as_a_list(recipe):
+    prepare()
+    assert recipe([*LORA.split(), "--lora.targets", r"['.*\.\d{1,2}\.mlp.up_proj']", "--dry_run"], "finetune") == 0
 
 
 def test_an_adapter_is_refused_an_override_that_it_cannot_carry(recipe, capsys):

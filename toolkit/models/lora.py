@@ -14,7 +14,7 @@ from toolkit.console import log, plural
 from toolkit.core import seeds
 from toolkit.core.parallel.world import join
 from toolkit.errors import UsageError, import_extra
-from toolkit.models import lora_targets, trained_rows
+from toolkit.models import lora_targets, ties, trained_rows
 from toolkit.models.loading import ModelConfig
 from toolkit.models.pretrained import some
 from toolkit.runtime.stored import decision
@@ -73,6 +73,9 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         lora_dropout=config.dropout,
         task_type="CAUSAL_LM",
     )
+    if ties.has_tied_head(model) != join().on_main(lambda: ties.has_tied_head(model)):
+        head = model.get_output_embeddings()  # Loading has untied it, which a rank without weights has not seen.
+        head.weight = nn.Parameter(head.weight.clone())
     with seeds.seeded(seeds.derive(seed, "lora")):
         lora_targets.inject(model, adapters, config.targets)
     _train_in_fp32(model)

@@ -174,7 +174,7 @@ def _matching_pattern(pattern: str, names: Iterable[str]) -> list[str]:
     except re.error as error:
         raise UsageError(
             f"--lora.targets: {pattern} is no name and no regular expression ({error}). Any text is written .*, and a "
-            """pattern with a comma goes in a list: '["PATTERN"]'."""
+            """pattern with a comma goes in a list: "['PATTERN']"."""
         ) from None
 
 
