@@ -35,7 +35,7 @@ def describe_limits(model: Any) -> dict[str, str]:
         return {}
     inputs, targets = length_limits(model.config, model).values()
     if inputs == targets:
-        return {"positions": f"at most {inputs:,} tokens"} if inputs else {}
+        return {"positions": f"up to {inputs:,} tokens"} if inputs else {}
     inputs_text, targets_text = (f"{limit:,}" if limit else "any number of" for limit in (inputs, targets))
     return {"positions": f"{inputs_text} tokens in an input, {targets_text} in a target"}
 

@@ -62,7 +62,7 @@ class Seq2Seq(ScoringTask):
         self.scoring = {**generation.to_diff_dict(), "transformers_version": None, **self.search}
         lines = describe_generation(model)
         if self.max_tokens != most_new_tokens(generation):
-            lines["generation"] += f"\nscored on at most {plural(self.max_tokens, 'token')}"
+            lines["generation"] += f"\nscored on up to {plural(self.max_tokens, 'token')}"
         if generation.do_sample:
             lines["generation"] += "\nscored without sampling"
         return {"fast path": about_head, **describe_limits(model), **lines}
