@@ -21,7 +21,7 @@ DIG = {"name": "dig", "arguments": {"place": "v"}}
 @pytest.mark.parametrize(
     "mark",
     [
-        *({key: 0} for key in ("weight", "loss_mask", "loss_scale")),
+        *({key: 0} for key in ("weight", "loss_mask", "loss_scale", "mask")),
         *({key: False} for key in ("loss", "train", "training")),
         {"loss_weight": 0.0},
         {"Weight": "0"},
@@ -84,6 +84,46 @@ def test_an_object_is_json_text():
     assert read([user("?"), answer([{"a": 1}, 2])]).targets == ['[{"a": 1}, 2]<|im_end|>']
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"text": "Bob"}, {"text": "Ann"}],
+        {"type": "text", "value": "Bob", "required": True},
+        {"type": "profile", "name": "Bob"},
+        [{"type": "PER", "text": "Bob"}],
+        [{"type": "file", "name": "a"}],
+    ],
+)
+def test_data_that_looks_like_parts_of_a_message_stays_whole(data):
+    assert read(instruction="?", output=data).targets == [f"{json.dumps(data)}<|im_end|>"]
+    assert json.dumps(data) in read([user("?"), {"role": "tool", "content": data}, answer("a")]).context
+
+
+def test_a_prompt_may_be_messages_whose_answers_count_only_where_all_do():
+    assert read(prompt=json.dumps(TURNS[:3]), completion=json.dumps(TURNS[3:])).targets == ["seed<|im_end|>"]
+    everything = Reader(CHATML, train_on="all")
+    assert everything(prompt=TURNS[:3], completion=TURNS[3:]).targets == everything(TURNS).targets
+
+
+def test_columns_and_fields_that_mean_something_else_are_named():
+    found = read(question="Green?", answer="No", label=False, history="Has a cough")
+    assert found.targets == ["No<|im_end|>"] and found.notices.split("\n") == [
+        "does not read label",
+        "does not read history",
+    ]
+    assert (
+        'a message\'s "mood" that the chat template leaves out' in read([user("?"), answer("a", mood="calm")]).notices
+    )
+
+
+def test_results_inside_an_answer_come_between_its_calls_and_its_text():
+    whole = answer("Clay.", tool_calls=[call("dig")], tool_responses=[{"name": "dig", "response": "clay"}])
+    reader = real("gemma4")
+    found = reader([user("?"), whole])
+    assert found.text == reader.tokenizer.apply_chat_template([user("?"), whole], tokenize=False)
+    assert found.targets[0].endswith("<|tool_response>") and found.targets[1:] == ["Clay.<turn|>"]
+
+
 def test_two_system_prompts_are_both_kept():
     assert "system\nBe kind.\n\nBe brief.<" in read([SYSTEM, *TURNS], system="Be kind.").text
 
@@ -100,6 +140,9 @@ def test_two_system_prompts_are_both_kept():
         ({"messages": [{**TURNS[0], "training": True}, TURNS[1]]}, "train_on all"),
         ({"messages": [TURNS[0], answer("a", tool_calls=False)]}, "a tool call is not an object"),
         ({"messages": [TURNS[0], answer("", tool_calls=[{"function": {"arguments": {}}}])]}, "with a name"),
+        ({"messages": [TURNS[0], answer("a", mask=True)]}, "may mean either"),
+        ({"messages": [TURNS[0], answer("a", function_calls="f()")]}, 'leaves out the "function_calls"'),
+        ({"messages": [TURNS[0], answer([{"type": "tool_use", "name": "f"}])]}, "a part of type tool_use"),
         ({"messages": TURNS, "label": 0}, "may mark a bad answer"),
         ({"messages": TURNS, "loss_scale": "last_round"}, "loss_scale"),
         ({"messages": TURNS, "history": [1]}, '"history" is neither'),

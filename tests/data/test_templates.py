@@ -102,6 +102,25 @@ def test_the_last_answers_reasoning_is_a_target_in_any_spelling(name, target):
     assert "why" in reader([user("oak?"), answer("<think>\nwhy\n</think>\n\nacorn")]).targets[0]
 
 
+@pytest.mark.parametrize(("name", "switch"), [("gemma4", "enable_thinking"), ("deepseekv3_v6", "thinking")])
+def test_reasoning_that_a_template_drops_is_kept_unless_it_is_turned_off(name, switch):
+    messages = [user("oak?"), answer("acorn", reasoning="why")]
+    assert "why" in real(name, template_args={switch: True})(messages).targets[0]
+    off = real(name, template_args={switch: False})(messages)
+    assert "why" not in off.text and "reasoning that the chat template leaves out" in off.notices
+
+
+def test_reasoning_that_the_prompt_has_opened():
+    (target,) = real("deepseek_r1_distill")([user("oak?"), answer("why\n</think>\n\nacorn")]).targets
+    assert target.startswith("why\n</think>\n\nacorn<")
+
+
+def test_a_switch_that_the_template_takes_out_of_a_message():
+    source = CHATML.replace("{{ m.content }}", "{{ m.content | replace('/no_think', '') | trim }}")
+    read = Reader(source)([user("/no_think oak?"), answer("acorn"), user("elm? /no_think"), answer("seed")])
+    assert read[:2] == Reader(CHATML)(TWO_TURNS)[:2]
+
+
 class Words:
     """Makes the pieces of a record, each with a word of its own."""
 
@@ -318,8 +337,8 @@ def test_arguments_reach_the_template_from_the_flag_and_from_a_row():
     )
     with pytest.raises(Broken, match="tokenize is not an argument"):
         reader(TWO_TURNS, chat_template_kwargs={"tokenize": True})
-    with pytest.raises(UsageError, match="template_args.enable_thinkng is no argument"):
-        real("qwen3", template_args={"enable_thinkng": False})
+    with pytest.raises(UsageError, match="template_args.thinking is no argument"):
+        real("qwen3", template_args={"thinking": False})
 
 
 def test_reasoning_tags_that_are_special_tokens_stay_tokens():

@@ -1,5 +1,6 @@
 """The form of conversations and instructions."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +75,9 @@ class Chat(Form):
         self._sources = dict(sources) if isinstance(sources, dict) else {"default": sources}
         self._inputs = self._targets = np.empty(0, np.int64)
         for name in config.template_args:
-            if name in reserved_arguments(tokenizer) or name not in str(tokenizer.chat_template):
+            if name in reserved_arguments(tokenizer) or not any(
+                name in re.findall(r"\w+", source) for source in self._sources.values()
+            ):
                 raise SettingError(f"data.template_args.{name}", "is no argument of this chat template. Drop it.")
         super().__init__(tokenizer, tokenizer.chat_template, self.limit, self.train_on, config.template_args)
 
@@ -152,10 +155,10 @@ class Chat(Form):
                 "The model has no chat template for conversations. Give it one: --data.chat_template plain."
             )
         answers = [message for message in messages if message.role == "assistant"]
-        if self.train_on != "all" and not any(answer.is_answer and answer.trained for answer in answers):
-            is_weighted = any(answer.is_answer for answer in answers) and not is_pair(values, config)
+        if self.train_on != "all" and not any(answer.is_target for answer in answers):
+            is_weighted = any(answer.is_answer and not answer.in_prompt for answer in answers)
             raise Dropped("example| whose answers all have a weight of 0" if is_weighted else "example| with no answer")
-        if any(answer.trained and not answer.is_answer for answer in answers):
+        if any(answer.trained and not (answer.is_answer or answer.in_prompt) for answer in answers):
             notices["have an empty answer, which is no target"] += 1
         if any(message.role == "user" and not message.content.strip() for message in messages):
             notices["have an empty prompt"] += 1

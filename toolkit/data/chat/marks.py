@@ -13,7 +13,7 @@ Part = Literal["begin", "end", "reasoning"]
 
 _MARK = re.compile(r"zQ7k(\d+)(begin|end|reasoning)X9j")
 # Templates trim a text, and test for tags and switches at its ends. So the marks go inside of those.
-_LEADING = re.compile(r"(?:\s|<[^<>]{1,40}>)*+")
+_LEADING = re.compile(r"(?:\s|<[^<>]{1,40}>|/\w{1,12}\b)*+")
 _TRAILING = re.compile(r"(?:\s|<[^<>]{1,40}>|/\w{1,12})*+\Z")
 
 

@@ -20,11 +20,13 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_WEIGHTS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training")
+_WEIGHTS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "mask", "train", "training")
 _PARTIAL_WEIGHTS = ("train_detail", "train_details", "training_detail", "training_details")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_PART_FIELDS = {"type", "text", "value", "content", "cache_control", "annotations", "signature", "logprobs", "closed"}
+_OTHER_PARTS = re.compile(r"(input_|output_)?(image|video|audio)(_url)?|input_file|tool_(use|call|result)|redacted_\w+")
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_THOUGHT = re.compile(r"(?:\s*<think>)?+(.*?)</think>", re.DOTALL)  # A prompt may have opened it.
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,19 @@ class Message:
     calls: tuple[dict[str, Any], ...] = ()
     """Each has a `function` with a `name` and `arguments`, and may have an `id`."""
     trained: bool = True
-    """False where the record says that it is only context."""
+    """False where the record gives it a weight of 0."""
+    in_prompt: bool = False
+    """Whether it is an answer that only leads up to those that are learnt."""
     other: dict[str, Any] = field(default_factory=dict)
     """Fields that go to the template as they are, such as a tool result's `name`."""
 
     @property
     def is_answer(self) -> bool:
-        return self.role == "assistant" and bool(self.content.strip() or self.calls)
+        return self.role == "assistant" and bool(self.content.strip() or self.calls or self.other.get("function_calls"))
+
+    @property
+    def is_target(self) -> bool:
+        return self.is_answer and self.trained and not self.in_prompt
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ def refuse_media(fields: dict[str, Any]) -> None:
 
 def reasoning_apart(message: Message) -> Message:
     """With a leading <think> block of the content as its reasoning."""
-    if message.role != "assistant" or not (thought := _THOUGHT.match(message.content)):
+    if message.role != "assistant" or not (thought := _THOUGHT.match(message.content)) or "<think>" in thought[1]:
         return message
     reasoning = "\n\n".join(filter(None, [message.reasoning, thought[1].strip()]))
     return replace(message, content=message.content[thought.end() :].lstrip(), reasoning=reasoning)
@@ -102,13 +110,29 @@ def read_messages(value: Any, notices: Counter[str]) -> list[Message]:
             messages += [read_message("assistant", fields["assistant"], notices)]
             continue
         message = _message(fields, notices)
-        if message.role != "call":
+        if message.other.get("tool_responses"):
+            used(notices, "results inside an answer")
+            messages += _results_apart(message)
+        elif message.role != "call":
             messages.append(message)
         elif messages and messages[-1].role == "assistant" and messages[-1].trained == message.trained:
             messages[-1] = joined(messages[-1], message)  # These formats give each call of a turn a message.
         else:
             messages.append(replace(message, role="assistant"))
     return messages
+
+
+def _results_apart(message: Message) -> list[Message]:
+    """Gemma's form has calls, their results and the answer to those in one message."""
+    other = dict(message.other)
+    results = other.pop("tool_responses")
+    if not isinstance(results, list) or not all(isinstance(each, dict) and "response" in each for each in results):
+        raise Broken('its "tool_responses" are not a list of objects with a "response".')
+    messages = [replace(message, content="", other=other)] if message.calls else []
+    for result in results:
+        content = result["response"] if isinstance(result["response"], str) else json_text(result["response"])
+        messages.append(Message("tool", content, other={"name": as_text(result["name"])} if "name" in result else {}))
+    return [*messages, Message(message.role, message.content, trained=message.trained)] if message.content else messages
 
 
 def read_message(role: str, content: Any, notices: Counter[str]) -> Message:
@@ -123,7 +147,15 @@ def joined(first: Message, second: Message) -> Message:
 
 
 def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
-    if not given.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
+    if not given.keys() & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+        "function_calls",
+        "tool_responses",
+        "refusal",
+    }:
         raise Broken(f'a message has no "content" (found: {", ".join(given)}).')
     refuse_media(given)
     fields = {key: item for key, item in given.items() if item is not None and key not in MEDIA}
@@ -135,8 +167,9 @@ def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
     if older := fields.pop("function_call", None):
         calls = calls or older
     if role == "call":
-        apart = reasoning_apart(Message("assistant", content if isinstance(content, str) else json_text(content)))
-        return Message(role, "", apart.reasoning, _calls(apart.content or calls), trained)
+        apart = Message("assistant", content if isinstance(content, str) else json_text(content))
+        apart = reasoning_apart(apart) if apart.content.lstrip().startswith("<think>") else apart
+        content, calls = [{"type": "reasoning", "text": apart.reasoning}], apart.content or calls
     if refusal := fields.pop("refusal", None):
         content = content or refusal
     if older or refusal:
@@ -146,8 +179,8 @@ def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
     reasoning = "\n\n".join(
         dict.fromkeys(filter(None, [*(_content(each, role, notices)[0] for each in thoughts), reasoning]))
     )
-    message = Message(role, text, reasoning, _calls(calls), trained, fields)
-    if role != "assistant" and (message.calls or reasoning):
+    message = Message(role, text, reasoning, _calls(calls), trained, other=fields)
+    if role not in ("assistant", "call") and (message.calls or reasoning):
         raise Broken(f"a {role} message has {'tool calls' if message.calls else 'reasoning'}, as only an answer can.")
     return message
 
@@ -157,6 +190,8 @@ def _is_trained(fields: dict[str, Any], role: str, notices: Counter[str]) -> boo
     if any(fields.get(key) for key in _PARTIAL_WEIGHTS):
         raise Broken("a message has weights for parts of its text. Give the row as input_ids and labels.")
     is_answer, trained = role in ("assistant", "call"), True
+    if isinstance(fields.get("mask"), bool) and is_answer:
+        raise Broken('an answer has a "mask" of true or false, which may mean either. Give it a "weight" of 0 or 1.')
     for key in (key for key in (*_WEIGHTS, "masked") if key in fields):
         value = fields.pop(key)
         if (said := truth(value)) is None and is_answer:
@@ -177,20 +212,14 @@ def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
     if not isinstance(content, list | dict):
         return as_text(content), ""
     parts = content if isinstance(content, list) else [content]
-    kinds = [
-        part.get("type", "text" if part.keys() == {"text"} else None) if isinstance(part, dict) else None
-        for part in parts
-    ]
-    readable = [kind in (*_TEXT_PARTS, *REASONING) for kind in kinds]
-    if not all(readable):
-        has_media = any(medium in str(kind) for kind in kinds for medium in (*MEDIA, "file"))
-        if has_media or any(readable) or (any(kinds) and role != "tool" and isinstance(content, list)):
-            kind = kinds[readable.index(False)]
-            raise Broken(f"a message holds something other than text (a part of type {str(kind)[:40]}).")
+    kinds = [_kind_of_part(part, may_lack_type=role != "tool" and isinstance(content, list)) for part in parts]
+    if not any(kinds) and parts:
         used(notices, "an object as content")
         return json_text(content), ""
     texts, thoughts = list[str](), list[str]()
     for part, kind in zip(parts, kinds, strict=True):
+        if kind not in (*_TEXT_PARTS, *REASONING):
+            raise Broken(f"a message holds something other than text (a part of type {kind or 'unknown'}).")
         text = next((part[key] for key in ("text", "value", "content", kind) if isinstance(part.get(key), str)), None)
         if text is None:
             raise Broken(f"a part of a message has no text (found: {', '.join(map(str, part))}).")
@@ -198,6 +227,20 @@ def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
     if isinstance(content, dict):
         used(notices, "an object as content")
     return "".join(texts), "\n\n".join(thoughts)
+
+
+def _kind_of_part(part: Any, may_lack_type: bool) -> str | None:
+    """None for data that only looks like a part of a message."""
+    if not isinstance(part, dict):
+        return None
+    names = {name for name, value in part.items() if value is not None}
+    if names == {"text"} and may_lack_type:
+        return "text"
+    kind = str(part.get("type"))
+    if kind in (*_TEXT_PARTS, *REASONING):
+        return kind if names <= {*_PART_FIELDS, kind} else None
+    is_attached = kind in ("file", "document") and bool(names & {kind, "source"})
+    return kind if is_attached or _OTHER_PARTS.fullmatch(kind) else None
 
 
 def _calls(value: Any) -> tuple[dict[str, Any], ...]:

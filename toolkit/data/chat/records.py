@@ -1,6 +1,7 @@
 """A conversation from a record. Each field that has a meaning in the usual formats is honoured or refused."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from toolkit.data.chat.messages import (
     Conversation,
     Message,
     joined,
+    json_text,
     parsed,
     read_message,
     read_messages,
@@ -75,7 +77,8 @@ def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Cou
     main = {column if column in values else column.partition(".")[0] for column in columns}
     fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
     refuse_media(fields)
-    _drop_bad_answer(fields, notices)
+    # Beside a question and its answer, a label is more often that answer's class.
+    _drop_bad_answer(fields, _MARKS[1:] if columns == ("question", "answer") else _MARKS)
     messages = (
         _pair(values, fields, config, notices) if len(columns) == 2 else read_messages(values[columns[0]], notices)
     )
@@ -96,8 +99,8 @@ def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Cou
 # Each of these takes what it reads out of `fields`.
 
 
-def _drop_bad_answer(fields: dict[str, Any], notices: Counter[str]) -> None:
-    for name in (name for name in _MARKS if name in fields):
+def _drop_bad_answer(fields: dict[str, Any], marks: tuple[str, ...]) -> None:
+    for name in (name for name in marks if name in fields):
         is_good, is_word = truth(fields[name]), as_text(fields[name]).strip().isalpha()
         if is_good is False and (is_word or name == "kto_tag"):
             raise Dropped("example| marked as a bad answer")
@@ -110,7 +113,7 @@ def _drop_bad_answer(fields: dict[str, Any], notices: Counter[str]) -> None:
 def _pair(values: dict[str, Any], fields: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[Message]:
     columns = chosen_pair(values, config)
     prompt, answer = (_side(values, *each, notices) for each in zip(columns, ("user", "assistant"), strict=True))
-    prompt = [replace(message, trained=False) if message.role == "assistant" else message for message in prompt]
+    prompt = [replace(message, in_prompt=True) for message in prompt]
     users = [index for index, message in enumerate(prompt) if message.role == "user"]
     for name in (name for name in _CONTEXTS if name in fields and users):
         if config.prompt_column or not isinstance(values.get(columns[0]), str) or not isinstance(fields[name], str):
@@ -121,13 +124,23 @@ def _pair(values: dict[str, Any], fields: dict[str, Any], config: SourceConfig, 
 
 def _side(values: dict[str, Any], column: str, role: str, notices: Counter[str]) -> list[Message]:
     value = values[column] if column in values else text_of(values, column)
-    listed = value if isinstance(value, list) else [value]
-    keys = {str(key).lower() for item in listed if isinstance(item, dict) for key in item}
-    if keys & {"role", "from"} and keys & {"content", "value", "tool_calls"}:
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        with suppress(Broken):
+            if _are_messages(listed := parsed(value)):
+                used(notices, "messages as JSON text")
+                value = listed
+    if _are_messages(listed := value if isinstance(value, list) else [value]):
         return read_messages(listed, notices)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         raise Broken(f'"{column}" is a list of texts. Keep one of them, or write the list as JSON text.')
+    if isinstance(value, list) and value and not any(isinstance(item, dict) and "type" in item for item in value):
+        value = json_text(value)
     return [read_message(role, value, notices)]
+
+
+def _are_messages(items: list[Any]) -> bool:
+    keys = {str(key).lower() for item in items if isinstance(item, dict) for key in item}
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
 def _system(fields: dict[str, Any], own: list[Message], notices: Counter[str]) -> list[Message]:
@@ -142,6 +155,8 @@ def _system(fields: dict[str, Any], own: list[Message], notices: Counter[str]) -
 
 
 def _history(fields: dict[str, Any], notices: Counter[str]) -> list[Message]:
+    if isinstance(text := fields.get("history"), str) and not text.lstrip().startswith("["):
+        return []  # Prose, such as a patient's history, is some other column.
     if not (history := parsed(fields.pop("history", None))):
         return []
     used(notices, "history")

@@ -69,7 +69,7 @@ def _roles_alternating(messages: list[Message]) -> list[Message]:
     repaired = messages[:1]
     for message in messages[1:]:
         before = repaired[-1]
-        is_same = (before.role, before.trained) == (message.role, message.trained)
+        is_same = (before.role, before.trained, before.in_prompt) == (message.role, message.trained, message.in_prompt)
         if is_same and message.role not in ("tool", "ipython") and not before.calls:
             repaired[-1] = joined(before, message)
         else:
@@ -98,7 +98,7 @@ def _later_system_as_user(messages: list[Message]) -> list[Message]:
 
 def _greeting_as_context(messages: list[Message]) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
-    greeting = [replace(each, trained=False) if each.role == "assistant" else each for each in messages[:first]]
+    greeting = [replace(each, in_prompt=True) if each.role == "assistant" else each for each in messages[:first]]
     return greeting + messages[first:]
 
 

@@ -66,7 +66,7 @@ class Template:
             self._wants_text = json_text(arguments) in self.probe(USER, call)
         self._wants_wrapped = TOOL["name"] not in self.probe(USER, tools=[TOOL], prompt=True)
         inline = self.probe(USER, Message("assistant", f"<think>{THOUGHT}</think>{SAID}"))
-        self._doubles_reasoning = inline.partition(ASKED)[2].count("</think>") > 1
+        self._doubles_reasoning = max(map(inline.partition(ASKED)[2].count, ("<think>", "</think>"))) > 1
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         if taken := conversation.arguments.keys() & self._reserved:
@@ -114,14 +114,16 @@ class Template:
         trials = ({name: value} for name in names for value in (True, False))
         return [each for each in trials if self.probe(USER, prompt=True, **each).partition(ASKED)[2] not in ("", usual)]
 
-    def is_switched(self, conversation: Conversation) -> bool:
-        """Whether the user has chosen for or against reasoning."""
-        return any(re.search("think|reason", name) for name in self.words & {*self.arguments, *conversation.arguments})
+    def chosen_mode(self, conversation: Conversation) -> bool | None:
+        """Whether the user has turned reasoning on or off; None if neither."""
+        names = {"enable_thinking", "thinking", *(name for switch in self.switches for name in switch)} & self.words
+        values = [value for name, value in (self.arguments | conversation.arguments).items() if name in names]
+        return all(values) if values else None
 
     def prompts(self, history: Conversation) -> Iterator[str]:
         """What the model is given after `history`; then, unless the user has chosen, the same in its other modes."""
         yield self.render(history, prompt=True)
-        for switch in () if self.is_switched(history) else self.switches:
+        for switch in self.switches if self.chosen_mode(history) is None else ():
             yield self.render(replace(history, arguments=history.arguments | switch), prompt=True)
 
     @cached_property

@@ -21,6 +21,8 @@ from toolkit.data.forms import Broken
 
 _FULL_HISTORY = 16  # Messages. After more, a prompt is rendered from the last exchange alone, to keep the time linear.
 _OTHER = "Give a template that can say it with --data.chat_template, such as plain."
+# Fields that hold a part of the conversation, which only their own templates read.
+_SAID_ELSEWHERE = ("function_calls", "functions", "tools", "tool_plan", "reasoning_details")
 
 
 class Span(NamedTuple):
@@ -89,7 +91,7 @@ class _Search:
     def result(self) -> Rendering:
         messages, found = self.real.messages, self.found
         self._check_nothing_is_lost()
-        wanted = [index for index, message in enumerate(messages) if message.is_answer and message.trained]
+        wanted = [index for index, message in enumerate(messages) if message.is_target]
         if wanted[:1] == [0]:
             found.notices.add(UNPROMPTED)
             del wanted[0]
@@ -114,9 +116,7 @@ class _Search:
         messages = self.defused.messages
         for index, (message, with_marks) in enumerate(zip(messages, self.marked.messages, strict=True)):
             has_begin, has_end = ((index, part) in self.places.of for part in ("begin", "end"))
-            name = message.other.get("name")
-            if message.role not in ("tool", "ipython") and name and "name" not in self.template.words:
-                self._left_out("a speaker's name")
+            self._check_fields(index, message)
             if (has_begin and has_end) or not message.content.strip() or with_marks.content == message.content:
                 continue
             if index == len(messages) - 1 and reasoning_apart(message) != message:
@@ -131,12 +131,23 @@ class _Search:
         if any(isinstance(each, dict) and not _has(self.text, each.get("name", "")) for each in functions):
             self._left_out("tools")
         if "documents" in self.real.arguments.keys() - self.template.words:
-            raise Broken(f'the chat template leaves out its "documents". Put them into a message. {_OTHER}')
+            raise Broken('the chat template leaves out its "documents". Put them into a message, or rename the column.')
         if self.real.arguments.keys() - self.template.words:
             self._left_out("template arguments")
         names = {call["function"]["name"] for message in messages for call in message.calls}
         if not all(_has(self.text, name) for name in names):
             raise Broken(f"it has a tool call, which this chat template leaves out. {_OTHER}")
+
+    def _check_fields(self, index: int, message: Message) -> None:
+        ids = {"id", "tool_call_id", *(["name"] if message.role in ("tool", "ipython") else [])}
+        for name in message.other.keys() - self.template.words - ids:
+            if message.other[name] in ("", [], {}):
+                continue
+            if name in _SAID_ELSEWHERE:
+                raise Broken(
+                    f'the chat template leaves out the "{name}" of message {index + 1}. Give one that reads it.'
+                )
+            self._left_out(f'a message\'s "{name[:40]}"')
 
     def _span(self, index: int, last_user: int) -> Span:
         message, history = self.defused.messages[index], self._history(index, last_user)
@@ -147,7 +158,7 @@ class _Search:
         self._check_calls(message, self.text[start : span.end])
         if message.reasoning.strip() and (index, "reasoning") not in self.places.of:
             is_last = index == len(self.real.messages) - 1
-            if is_last and not self.template.is_switched(self.real):
+            if is_last and self.template.chosen_mode(self.real) is not False:
                 return self._with_reasoning(index, history, span)
         return span
 
@@ -226,18 +237,18 @@ class _Search:
             (at, tail), opening = opened[0], ""
         else:
             at, tail = span.start, ""
-        lead = self.text[at : span.start] if not opened else ""
-        if closing.strip() in lead + self.text[span.start : min([*self.places.own(index), span.end])]:
-            raise Broken(f"the chat template leaves out the answer's reasoning. {_OTHER}")
+        tags = (re.escape(tag.strip()) for tag in self.template.reasoning_tags)
+        empty_block = re.compile(r"\s*(?:{})?\s*{}\s*".format(*tags)).match(self.text, span.start)
+        answer = empty_block.end() if empty_block else span.start
         same = len(self.template.shared_start(tail, self.text[at : span.start]))
         real, defused = (
             tail[same:] + opening + each.messages[index].reasoning.strip() + closing
             for each in (self.real, self.defused)
         )
-        self.found.replace(at + same, span.start, real, defused)
+        self.found.replace(at + same, answer, real, defused)
         self.found.notices.add("have reasoning that goes before the last answer, where the chat template would drop it")
         self.places.of[index, "reasoning"] = at + len(tail)
-        return Span(at + len(tail), span.end + len(real) - (span.start - at - same), span.stop)
+        return Span(at + len(tail), span.end + len(real) - (answer - at - same), span.stop)
 
 
 def _word(name: str) -> re.Pattern[str]:
