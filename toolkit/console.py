@@ -48,7 +48,7 @@ class _Progress(tqdm):
             super().update(n)
         if self._title and (elapsed := time.monotonic() - self._began) >= self._due:
             self._due = elapsed + min(max(FIRST_PROGRESS, elapsed / 2), _LONGEST_SILENCE)
-            line = self.format_meter(self.n, self.total, elapsed, ncols=0, prefix=self._title, **self._shown)
+            line = self.format_meter(self.n, self.total or 0, elapsed, ncols=0, prefix=self._title, **self._shown)
             (log.info if self.disable else log.debug)("%s", line)
         return None
 

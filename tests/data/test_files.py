@@ -185,6 +185,8 @@ def test_a_packed_parquet_file_is_read_whether_it_is_packed_inside_or_outside():
         ("a.jsonl", '{"text": [{"role": "user", "role": "assistant"}]}', '"role" stands twice'),
         ("a.jsonl", '{"text": "a"} {"text": "b"}', "more follows"),
         ("a.jsonl", json.dumps(ROWS), r"must be named \.json"),
+        ("a.csv", "```csv\ntext,label\na,b\n```\n", "Markdown fence"),
+        ("a.jsonl", f"// Saved today\n{LINES}", "Expecting value at '// Saved today'"),
         ("a.txt", LINES, "holds JSON"),
         ("download", "\ufeff" + json.dumps(ROWS, indent=2), "holds JSON"),
         ("a.log.gz", gzip.compress(json.dumps(ROWS * 9000).encode(), mtime=0), "holds JSON"),

@@ -204,7 +204,8 @@ def test_a_mixture_is_logged_by_source_and_resumes(recipe, tmp_path, streaming, 
     (tmp_path / "mix.yaml").write_text(
         "data:\n  train:\n    prose: {path: prose.txt, weight: 3}\n    zeds: {path: z.txt, weight: {1: 1, 7: 3}}\n"
     )
-    flags = f"{TINY} --config mix.yaml --data.streaming {streaming} --data.shuffle_buffer 9 --log.every 3"
+    stream_flags = "--data.streaming --data.shuffle_buffer 9" if streaming else ""
+    flags = f"{TINY} --config mix.yaml {stream_flags} --log.every 3"
     assert recipe(flags) == 2 and "--max_steps" in capsys.readouterr().err
     assert recipe(f"{flags} --max_steps 12 --output_dir whole") == 0
     assert "zeds: 37.5% of the rows" in capsys.readouterr().out

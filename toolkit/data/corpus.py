@@ -21,7 +21,15 @@ from toolkit.data.id_documents import Vocabulary
 from toolkit.data.ids import ID
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
-from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
+from toolkit.data.prepared import (
+    Prepared,
+    check_text,
+    find_sources,
+    held_name,
+    overlap_note,
+    say_only_held_is_scored,
+    set_name,
+)
 from toolkit.data.previews import show_row
 from toolkit.data.records import Omissions, unread_note
 from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
@@ -44,6 +52,7 @@ class Corpus:
     """The documents that a DataConfig points at. With no data at all, it is text that comes with Python."""
 
     def __init__(self, config: DataConfig, *, eval_only: bool = False) -> None:
+        check_text(config, eval_only)
         if not config.seq_len:
             derive(config, "seq_len", TEXT_ROW)
         self._only_evals = eval_only and (config.validation is not None or config.test is not None)

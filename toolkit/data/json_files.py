@@ -25,6 +25,8 @@ def read_json_lines(
 ) -> Iterator[Record]:
     picker = _Picker(schema, omitted)
     for number, line in lines(file, name):
+        if line.isspace():
+            continue
         where = f"{name}, line {number}"
         try:
             values = _values_in(line)
@@ -109,7 +111,7 @@ class _Scanner:
                 place = getattr(error, "pos", self.at)
                 line = self.line + self.text.count("\n", self.at, place)
                 where, problem = f"{self.name}, line {line}", invalid(error)
-                may_go_on = "Unterminated string" in problem or place > len(self.text) - 16
+                may_go_on = str(error).startswith("Unterminated string") or place > len(self.text) - 16
                 if may_go_on and len(self.text) - self.at > RECORD_LIMIT:
                     raise _TooLarge(str(too_large(self.where))) from None
                 if not (may_go_on and self._read_more()):

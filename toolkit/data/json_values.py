@@ -50,7 +50,10 @@ def parse_json(text: str) -> Any:
 
 
 def invalid(error: Exception) -> str:
-    return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({getattr(error, 'msg', error)})"
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at {repr(near) if near else 'the end'})"
+    return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"
 
 
 def flaw(value: Any) -> str:

@@ -172,6 +172,8 @@ class FileShard(Shard):
         if head.count("\0") > len(head) / 8:
             raise UnicodeError("it is full of null characters")
         reader = _READERS.get(self.format, read_text)
+        if reader is not read_text and head.lstrip(BOM).lstrip().startswith("```"):
+            raise UsageError(f"{self.name} is wrapped in a Markdown fence. Delete the lines of ``` at its two ends.")
         if reader is read_text and (problem := signatures.records_as_text(head.lstrip(BOM), is_whole, schema)):
             omitted.broken(self.name, problem)
         else:

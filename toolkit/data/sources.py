@@ -123,7 +123,7 @@ class Source:
         shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and suffixes(text)[0] not in FORMATS | _NOT_TEXT
         return bool(shaped and not Path(owner).exists() and (slash or self.config.config or self.config.split))
 
-    def _file(self, fs: Any, path: str, name: str, size: int, breadth: int) -> Shard:
+    def _file(self, fs: Any, path: str, name: str, size: int | None, breadth: int) -> Shard:
         if (suffix := suffixes(path)[0]) in _NOT_TEXT:
             raise UsageError(
                 f"{self.flag} {name}: {suffix} files cannot be read. Save it as text, CSV, JSON or Parquet."

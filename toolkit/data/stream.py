@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from toolkit.data.shards import TOKENS, FileShard, Shard
 from toolkit.data.sources import Source, reading
 from toolkit.errors import TrainingError, UsageError
 
+_THREADS = 4  # That read ahead, for all of a stream's sources together.
 PAUSES = (0.5, 2.0, 8.0, 30.0, 120.0)  # Seconds before each retry of a failed read.
 
 
@@ -107,7 +108,10 @@ def without_copies(tokens: np.ndarray, copies: frozenset[bytes]) -> tuple[np.nda
 class Lane:
     """Shards in a seeded order, packed into rows, through a shuffle buffer. A row is kept as bytes: source, tokens."""
 
-    def __init__(self, route: Sequence[Stop], seq_len: int, size: int, seed: int | None) -> None:
+    def __init__(
+        self, route: Sequence[Stop], seq_len: int, size: int, seed: int | None, pool: ThreadPoolExecutor
+    ) -> None:
+        self._pool = pool
         self.route, self.seq_len, self.size, self.seed = route, seq_len, 1 if seed is None else size, seed
         self.begin(0)
 
@@ -122,7 +126,7 @@ class Lane:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.epoch, self.place, self.drawn = state["epoch"], state["place"], state["drawn"]
         self.waiting, self.buffer = list(state["waiting"]), list(state["buffer"])
-        self._reader = _ahead(self._read(self.epoch, **self.place))
+        self._reader = _ahead(self._read(self.epoch, **self.place), self._pool)
 
     def draw(self) -> bytes | None:
         """The next row; None at the end of the pass."""
@@ -174,13 +178,15 @@ class Lane:
         yield last, {"shard": len(order), "chunks": 0, "tokens": 0, "remainders": {}}
 
 
-def _ahead(items: Iterator[Any]) -> Iterator[Any]:
+def _ahead(items: Iterator[Any], pool: ThreadPoolExecutor) -> Iterator[Any]:
     """The same items, each made in another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1, "stream") as pool:
-        coming = pool.submit(next, items, None)
+    coming = pool.submit(next, items, None)
+    try:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
+    finally:
+        wait([coming])
 
 
 class Stream:
@@ -197,7 +203,8 @@ class Stream:
         self.identity = {**identity, "weighted": self.endless, "shuffle_buffer": buffer}
         lanes = routes if self.endless else [[stop for route in routes for stop in route]]
         seeds = [None if seed is None else derive(seed, "lane", index) for index in range(len(lanes))]
-        self.lanes = [Lane(lane, seq_len, buffer, own) for lane, own in zip(lanes, seeds, strict=True)]
+        pool = ThreadPoolExecutor(min(len(lanes), _THREADS), "stream")
+        self.lanes = [Lane(lane, seq_len, buffer, own, pool) for lane, own in zip(lanes, seeds, strict=True)]
         self.turns: dict[str, Any] = {"offset": 0}
         self._epoch, self._step, self._loaded = 0, 1, False
 

@@ -79,7 +79,7 @@ def _rows(
     numbered: Lines, separator: str, quoted: bool, spaced: bool = False
 ) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Each row with the number of its first line. A broken row costs only that line, whatever its quote swallowed."""
-    source, taken = iter(numbered), []
+    source, taken = iter(numbered), list[tuple[int, str]]()
     again: deque[tuple[int, str]] = deque()
 
     def feed() -> Iterator[str]:
@@ -120,7 +120,8 @@ def _find_header(
             break
     else:
         top = [_split(line, separator) for _, line in sample[:5] for separator in separators]
-        raise UsageError(f"{name}: {schema.lacking(max(top, key=len))} {no_header}")
+        widest = max(top, key=len)
+        raise UsageError(f"{name}: {schema.lacking(widest)} {no_header}")
     if earlier := _earlier_header(sample, header, separators):
         raise UsageError(
             f"{name}: {schema.lacking(earlier.names)} Line {number} has that name, but the table seems to begin on "

@@ -26,8 +26,8 @@ ANY_RATIO = 2**30
 
 def too_dense(name: str, ratio: int, remedy: str) -> UsageError:
     return UsageError(
-        f"{name} unpacks to more than {ANY_RATIO / 2**30:g} GiB, and to more than {ratio:,} times its size, which no "
-        f"real data does. {remedy} if it is meant to."
+        f"{name} unpacks to more than {ANY_RATIO / 2**30:g} GiB, and to more than {ratio:,} times its size. "
+        f"{remedy} if it is meant to."
     )
 
 
@@ -44,13 +44,27 @@ def unpacked(file: Any, compression: str | None, name: str, reopen: Callable[[],
     return io.BufferedReader(_Bytes(file, compression, measure if compression else None), HEAD)
 
 
+class _Sparing(io.RawIOBase):
+    """Lets a codec read only a little ahead, so that the file's position tells how much has been unpacked."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self.file.read(min(size, 512 + self.file.tell() // 8))
+
+
 class _Bytes(io.RawIOBase):
     """At the first sign of passing the limit it calls `measure`, since unpacking is far quicker than tokenizing."""
 
     def __init__(self, file: Any, compression: str | None, measure: Callable[[], None] | None = None) -> None:
         self.file, self.stream, self.measure, self.total = file, file, measure, 0
         if compression:
-            self.stream = lzma.open(file) if compression == "xz" else pa.input_stream(file, compression)  # noqa: SIM115
+            packed: Any = _Sparing(file)
+            self.stream = lzma.open(packed) if compression == "xz" else pa.input_stream(packed, compression)  # noqa: SIM115
 
     @property
     def is_dense(self) -> bool:
