@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.console import log
 from toolkit.errors import UsageError, suggest
 from toolkit.paths import SOURCES, in_home
-from toolkit.precedence import Layer, overlay
+from toolkit.precedence import Layer
 from toolkit.settings import (
     CHANGED_MARK,
     CONFIG_FORMAT,
@@ -55,24 +55,38 @@ def by_flag(content: Mapping[Any, Any], flags: Collection[str]) -> dict[str, Any
             raise SettingError(name, f"has a key that is nested more than {MAX_DEPTH} deep.")
         if line:
             _refuse_repeat(lines, (name, *keys), value, line)
-        for key in reversed(keys):
-            value = {key: value}
-        values = overlay([values, {name: value}])
+        _put(values, [name, *keys], value)
     return {name: _as_meant(name, value) for name, value in values.items()}
+
+
+def _put(values: dict[Any, Any], keys: list[Any], value: Any) -> None:
+    """Each map is made anew, since an alias may share the one that is given."""
+    key, *inner = keys
+    if not inner and type(value) not in (Map, dict):
+        values[key] = value
+        return
+    if not isinstance(values.get(key), dict):
+        values[key] = {}
+    if inner:
+        _put(values[key], inner, value)
+    else:
+        for own, item in value.items():
+            _put(values[key], [own], item)
 
 
 def _entries(
     content: Mapping[Any, Any], flags: Collection[str], section: str = ""
 ) -> Iterator[tuple[str, list[str], Any, int | None]]:
     """For each key that reaches a setting: its name, the keys inside its map, the value and the line."""
+    sections = {name[:at] for name in flags for at, letter in enumerate(name) if letter == "."}
     for key, value in content.items():
         name, keys = section, str(key).split(".")
         while keys and name not in flags:
-            inside = f"{name}." if name else ""
-            known = dict.fromkeys(each[len(inside) :].split(".")[0] for each in flags if each.startswith(inside))
-            if (part := keys.pop(0)) not in known:
-                raise SettingError(inside + part, f"is not a setting. {suggest(part, known)}")
+            inside, part = f"{name}." if name else "", keys.pop(0)
             name = inside + part
+            if name not in flags and name not in sections:
+                known = [each[len(inside) :].split(".")[0] for each in flags if each.startswith(inside)]
+                raise SettingError(name, f"is not a setting. {suggest(part, known)}")
         if name in flags:
             yield name, keys, value, getattr(content, "lines", {}).get(key)
         elif isinstance(value, Settings):

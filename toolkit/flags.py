@@ -5,7 +5,7 @@ import ast
 import dataclasses
 import inspect
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -40,7 +40,7 @@ class Flag(NamedTuple):
 
 def flags_of(settings: Settings, prefix: str = "") -> Iterator[Flag]:
     """Every flag of a config, with that config's values as the defaults."""
-    helps = _docstrings(type(settings))
+    helps = _help_texts(type(settings))
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if isinstance(value, Settings):
@@ -192,7 +192,6 @@ def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:
     return f"Did you mean --{' or --'.join(same_ending)}?" if same_ending else suggest(name, flags, "--")
 
 
-@cache
 def _docstrings(cls: type) -> dict[str, str]:
     found = {}
     for base in reversed(cls.__mro__[:-1]):
@@ -205,3 +204,6 @@ def _docstrings(cls: type) -> dict[str, str]:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     found[name] = " ".join(text.split())
     return found
+
+
+_help_texts: Callable[[Any], dict[str, str]] = cache(_docstrings)

@@ -42,11 +42,12 @@ def respelt(name: str, value: Any, stored: Any) -> Any:
         is_same = _is_same_place(ours, theirs) or _is_same_word(ours, theirs)
     else:
         is_same = _is_same_place(value, stored, may_be_gone=name in _OWN_FOLDERS)
+        is_same |= name.endswith(".args") and _is_same_word(value, stored)
     return stored if is_same else value
 
 
 def _is_same_word(text: Any, stored: Any) -> bool:
-    """A source's entries have no declared type, so a run may have stored 2024 as a number, or `yes` as true."""
+    """Entries of a map have no declared type, so a run may have stored 2024 as a number, or `yes` as true."""
     if not isinstance(text, str) or not isinstance(stored, int):
         return False
     if isinstance(stored, bool):

@@ -85,7 +85,7 @@ def overlay(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 def displaced_by(later: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, str]:
     """The `earlier` settings that the `later` ones do away with, each with the name of its cause."""
-    found = {}
+    found: dict[str, str] = {}
     for name, others in _ALTERNATIVES.items():
         if later.get(name) or (name == "schedule.warmup_fraction" and name in later):
             found |= dict.fromkeys(others, name)

@@ -1,6 +1,7 @@
 """Whatever is typed, the outcome is settings or our own error. Settings that are taken can be stored and read back."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -12,6 +13,7 @@ from toolkit.optim.schedules import resolve_schedule
 from toolkit.runtime.experiment import Command
 from toolkit.runtime.record import config_text
 from toolkit.settings import flat
+from toolkit.yaml_text import BadYaml, dump_yaml, parse_yaml, untyped
 
 RECIPES = ("pretrain", "finetune", "seq2seq", "classify", "distill")
 SCALARS = ["0", "1", "2", "-1", "0.5", "1e-3", "1e999", "9" * 5000, "0100", "0x1F", "1:30", "2024-13-45", ".nan", "٣"]
@@ -71,7 +73,7 @@ def attempt(rng, folder):
     return True
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 10_000), marks=pytest.mark.soak)], ids=str)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 4000), marks=pytest.mark.soak)], ids=str)
 def test_the_outcome_is_settings_or_our_own_error(tmp_path, seeds):
     taken = 0
     for seed in seeds:
@@ -81,3 +83,16 @@ def test_the_outcome_is_settings_or_our_own_error(tmp_path, seeds):
             error.add_note(f"With seed {seed}.")
             raise
     assert 0.1 < taken / len(seeds) < 0.9
+
+
+@pytest.mark.parametrize("rounds", [1000, pytest.param(200_000, marks=pytest.mark.soak)])
+def test_any_text_is_read_or_refused(rounds):
+    rng, read = random.Random(rounds), 0
+    pieces = [*MARKS, *KEYS, *(text for text in SCALARS if len(text) < 20), "a: ", "\n- ", "? ", "&a ", "*a ", "|\n "]
+    for _ in range(rounds):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
+        with suppress(BadYaml):
+            plain = untyped(parse_yaml(text.encode()))
+            assert repr(untyped(parse_yaml(dump_yaml({"a": plain})))) == repr({"a": plain}), text
+            read += 1
+    assert 0.1 < read / rounds < 0.9

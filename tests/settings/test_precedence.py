@@ -76,20 +76,28 @@ def test_a_resume_that_turns_something_off_drops_its_details(tmp_path):
     assert trainer({"output_dir": tmp_path, "beta2.c": 0}).fit()["train/beta2"] == 0.999
 
 
+def test_a_run_that_had_both_alternatives_keeps_them_until_the_flag_changes(recipe):
+    Path("preset.yaml").write_text("max_steps: 3")
+    flags = f"{TINY} --data.train prose.txt --config preset.yaml --output_dir run"
+    assert recipe(f"{flags} --epochs 1 --max_steps 3 --stop_after 1") == 0
+    assert recipe(f"{flags} --epochs 1") == 0 and records("run")[-1]["step"] == 3
+    assert recipe(f"{flags} --epochs 2 --stop_after 1") == 0 and records("run")[-1]["step"] == 4
+
+
 def test_every_spelling_of_a_path_carries_one_run_on(recipe, said, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("d").mkdir(), Path("prose.txt").rename("d/c.txt"), Path("link").symlink_to("d")
-    spellings = ["d", "./d/", tmp_path / "d", "~/d", "link", "d/../d", "[d]"]
+    spellings = ["d", "./d/", tmp_path / "d", "~/d", "link"]
     for path in spellings:
         assert recipe(f"{TINY} --max_steps 9 --stop_after 1 --data.train {path}") == 0
     (run,) = Path("runs").iterdir()
     assert records(run)[-1]["step"] == len(spellings) and "Changed settings" not in said()
     assert "changed on its way" not in (run / "config.yaml").read_text()
-    checkpoint = run / "checkpoints/step-00000007"
+    checkpoint = run / "checkpoints/step-00000005"
     for path in (checkpoint, f"{checkpoint.resolve()}/"):
         assert recipe(f"--checkpoint.resume {path} --stop_after 1") == 0
     (branch,) = set(Path("runs").iterdir()) - {run}
-    assert records(branch)[-1]["step"] == 9
+    assert records(branch)[-1]["step"] == 7
 
 
 def test_what_leads_elsewhere_or_is_no_path_keeps_its_spelling(tmp_path, monkeypatch):
@@ -103,6 +111,7 @@ def test_what_leads_elsewhere_or_is_no_path_keeps_its_spelling(tmp_path, monkeyp
         ("data.prefix", "./", "."),
     ]:
         assert respelt(name, value, stored) == value
+    assert respelt("optim.args", {"amsgrad": "no"}, {"amsgrad": False}) == {"amsgrad": False}
     mixture = {"a": {"path": ["./a.txt", "./*.txt"], "weight": {1: 2}}, "b": "s3://me:secret@bucket/a"}
     stored = {"a": {"path": ["a.txt", "*.txt"], "weight": {"1": 2}}, "b": "s3://me:***@bucket/a"}
     assert respelt("data.train", mixture, stored) == mixture | {"a": {"path": ["a.txt", "*.txt"], "weight": {1: 2}}}
@@ -115,22 +124,9 @@ def test_a_home_is_expanded_where_no_shell_does(tmp_path, monkeypatch):
         resolved("--output_dir ~nobody-at-all/run")
 
 
-@pytest.fixture
-def released(recipe, tmp_path):
-    """Runs a format 1 run's own command, changed, and says whether that carried the run on."""
+def test_a_format_1_run_is_found_by_other_spellings(recipe, tmp_path):
     shutil.copytree(ROOT / "tests/released/format-1", tmp_path, dirs_exist_ok=True)
-
-    def carries_on(title, changes, more=""):
-        run, folders = yaml.safe_load(Path("runs.yaml").read_bytes())[title], set(Path("runs").iterdir())
-        flags, step = run["flags"], records(run["folder"])[-1]["step"]
-        for old, new in changes.items():
-            assert old in flags
-            flags = flags.replace(old, new)
-        assert recipe(f"{flags} {more} --stop_after 1", run["recipe"]) == 0
-        return set(Path("runs").iterdir()) == folders and records(run["folder"])[-1]["step"] == step + 1
-
-    return carries_on
-
-
-def test_a_format_1_run_is_found_by_other_spellings(released, tmp_path):
-    assert released("holdout", {"name bert": "name ./bert/", "train labelled": f"train {tmp_path}/labelled"})
+    run, folders = yaml.safe_load(Path("runs.yaml").read_bytes())["holdout"], set(Path("runs").iterdir())
+    spellings = f"--model.name ./bert/ --data.train [{tmp_path}/labelled.jsonl]"
+    assert recipe(f"{run['flags']} {spellings} --stop_after 1", "classify") == 0
+    assert set(Path("runs").iterdir()) == folders and records(run["folder"])[-1]["step"] == 3

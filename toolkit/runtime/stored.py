@@ -129,6 +129,8 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
 def _inherit(stored: Stored, launch: LaunchRecord) -> None:
     stored.inherited, stored.kept = stored.command.inherited(launch), stored.command.kept(launch)
     stored.previous = {name: launch.value(name) for name in launch.settings}
+    if stored.kept:
+        log.info("The stored run has had %s beside these flags, and keeps that.", ", ".join(stored.kept))
 
 
 def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record | None:
