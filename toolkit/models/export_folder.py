@@ -145,10 +145,10 @@ def _assemble(folder: Path, weights: dict[str, Tensor]) -> Any:
 def _save(model: Any, folder: Path) -> None:
     """transformers 4 ties a head whenever the config says so, whatever the files hold."""
     config, head = model.config, model.get_output_embeddings()
-    is_tied = ties.has_tied_head(model)
+    is_tied, says_tied = ties.has_tied_head(model), getattr(config, "tie_word_embeddings", False)
     if is_tied and calls_head_untied(config):
         head.weight = nn.Parameter(head.weight.clone())
-    elif head is not None and not (is_tied or config.is_encoder_decoder) and getattr(config, "tie_word_embeddings", 0):
+    elif says_tied and not is_tied and head is not None and not config.is_encoder_decoder:
         ties.untie(model)
     model.save_pretrained(folder, max_shard_size="5GB")
 

@@ -86,7 +86,7 @@ def _older_rope(family: str, rope: dict[str, Any]) -> dict[str, Any]:
         return thetas | {"rope_scaling": _scaling(family, rope.get("full_attention") or {})}
     if "rope_theta" not in rope or any(isinstance(value, dict) for value in rope.values()):
         return {}  # A family that is newer than these names.
-    older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    older: dict[str, Any] = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if family in _NEOX:
         older |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0)}
     return older | {"rope_scaling": _scaling(family, rope)}

@@ -94,7 +94,8 @@ def add_rows(model: nn.Module, blocks: Mapping[str, Blocks]) -> None:
         layer: Any = model.get_submodule(name)
         if isinstance(layer, nn.Embedding | nn.Linear):
             layer.row_changes = by_weight.setdefault(layer.weight, RowChanges(own, layer.weight))
-            layer.__class__ = _with_rows(type(layer))
+            kind: type = type(layer)
+            layer.__class__ = _with_rows(kind)
 
 
 def layers_with_rows(model: nn.Module) -> dict[str, Any]:
