@@ -70,7 +70,7 @@ def flags_page() -> str:
     lines = ["# Flags", "", GENERATED, ""]
     lines += ["Each flag is also a key of the YAML file given by `--config`, and a field of the config in Python."]
     lines += ["The defaults are the recipes'. A `TrainConfig` has a constant rate, no workers and no timed saves."]
-    lines += ["A flag without a [kind](recipes.md#flags-files-and-folders) is part of the experiment."]
+    lines += ["A flag without a [kind](settings.md#runs-and-folders) is part of the experiment."]
     for section, rows in sections.items():
         lines += [
             "",

@@ -21,6 +21,7 @@ COMMAND = re.compile(r"(?m)^(?:accelerate launch|python) recipes/(\w+)\.py([^#\n
 )
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    save_model("google-t5/t5-small", "t5", "Seq2SeqLM")
     names = {}  # Later examples on a page build on earlier ones.
     torch.manual_seed(0)
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
@@ -51,6 +52,9 @@ def test_the_commands_run(page, recipe):
     toolkit(["init", "."])
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
         save_model(name, num_hidden_layers=4)
+    for name in ("google-t5/t5-small", "with-braces"):
+        save_model(name, "t5", "Seq2SeqLM")
+    write_lines("pairs.jsonl", [{"source": "a" * length, "target": "b"} for length in range(1, 9)])
     Path("corpus").mkdir()
     for name in ("corpus.txt", "corpus/a.txt"):
         Path(name).write_text(prose(400))
