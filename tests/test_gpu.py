@@ -96,7 +96,10 @@ def test_running_out_of_memory_and_finding_what_fits(recipe, capsys):
 )
 def test_every_recipe_in_half_precision_follows_fp32(recipe, name, model, flags, precision):
     save_model("base", *model), save_model("teacher", noise=0.1)
-    rows = [{"prompt": "a" * n, "completion": "b" * (n % 7 + 1), "text": "c" * n, "label": n % 2} for n in range(1, 41)]
+    rows = [
+        {"prompt": "a" * n, "completion": "b" * (n % 7 + 1), "text": "c" * n, "label": "ab"[n % 2]}
+        for n in range(1, 41)
+    ]
     write_lines("rows.jsonl", rows)
     flags += f" --model.name base --data.train rows.jsonl --batch_size 8 --max_steps 4 --optim.name sgd {QUICK}"
     assert (

@@ -28,6 +28,7 @@ _READ_BY = {
     "special_tokens": ({"text", "texts", *_NAMED_FIELDS[0]}, "text"),
     "text_column": _NAMED_FIELDS,
     "config": ({"splits"}, "a data set with configs"),
+    "split": ({"splits"}, "a data set or a folder with splits"),
 }
 
 

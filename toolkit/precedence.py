@@ -119,7 +119,7 @@ def let_later_win(layers: Sequence[Layer], convert: Callable[[str, Any], Any]) -
         for name, cause in displaced_by(later, own).items():
             del layer.values[name]
             causes[name] = cause
-            if layer.path and own[name] and not layer.is_stored:
+            if layer.path and own[name]:
                 log.info("%s sets aside %s of %s.", cause, name, layer.path)
         for choice, name, _ in _CHOICES:  # Arguments with no name beside them are for any class that takes them.
             if choice in _TAKES and later.get(choice) and choice not in own and isinstance(own.get(name), dict):

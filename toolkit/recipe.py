@@ -107,8 +107,7 @@ def _effects(config: RecipeConfig, line: CommandLine[Any], stored: Stored, modul
         setting = ".".join(name.split(".")[:2])
         if setting not in stored.previous.keys() & command.given.keys():
             return True
-        value = command[setting]
-        return value == command.defaults[setting] or not same(setting, stored.previous[setting], value)
+        return not same(setting, stored.previous[setting], command[setting])
 
     flags = [name for name in (*line.typed.values, *line.typed_names) if is_news(name)]
     files = {

@@ -141,6 +141,8 @@ SAVED = {
     "joined-column.csv": "".join(f"\ufefftext\n{text}\n" for text in TWO),
     "notes.csv": "Sentences,,\nSaved,2024-01-02,\n,,\nid,text,note\n" + "".join(f"1,{text},\n" for text in TWO),
     "title.tsv": "Sentences, 2024\nid\ttext\n" + "".join(f"1\t{text}\n" for text in TWO),
+    "title.csv": "Sentences, January 2024\ntext,label\n" + "".join(f"{text},1\n" for text in TWO),
+    "comment.csv": "# Source: a shop,by hand\n\ntext,label\n" + "".join(f"{text},1\n" for text in TWO),
     "title-column.csv": "Sentences\n\ntext\n" + "\n".join(TWO),
     "years.csv": "text,2023,2024\n" + "".join(f"{text},1,2\n" for text in TWO),
 }
@@ -151,6 +153,15 @@ SAVED = {
 def test_wrapped_joined_and_titled_files_give_their_records(monkeypatch, name, block):
     monkeypatch.setattr(formats, "BLOCK", block)
     assert texts(write(name, SAVED[name])) == TWO
+
+
+def test_named_columns_find_their_header_below_a_title():
+    assert texts(write("a.csv", SAVED["title.csv"]), columns="text,label") == TWO
+
+
+def test_what_only_resembles_a_pointer_or_records_is_text():
+    page, code = "Track it:\n```\nouts:\n- md5: 1\n```\n", '{"name": "addon"}'
+    assert texts(write("a.md", page)) == [page] and texts(write("src/a.py", code).replace("a.", "*.")) == [code]
 
 
 def test_a_wrapped_list_may_be_larger_than_a_record(monkeypatch):
@@ -187,6 +198,9 @@ def test_a_packed_parquet_file_is_read_whether_it_is_packed_inside_or_outside():
         ("a.jsonl", json.dumps(ROWS), r"must be named \.json"),
         ("a.csv", "```csv\ntext,label\na,b\n```\n", "Markdown fence"),
         ("a.jsonl", f"// Saved today\n{LINES}", "Expecting value at '// Saved today'"),
+        ("a.csv", "a1,text,It is out.\na2,image,A photo.\na3,text,It is in.\n", "may be data and not a header"),
+        ("a.txt", json.dumps([ROWS, ROWS], indent=1), "holds JSON"),
+        ("a.txt", "Sentences\nid|text\n\n1|a\n2|b\n", "holds a table"),
         ("a.txt", LINES, "holds JSON"),
         ("download", "\ufeff" + json.dumps(ROWS, indent=2), "holds JSON"),
         ("a.log.gz", gzip.compress(json.dumps(ROWS * 9000).encode(), mtime=0), "holds JSON"),

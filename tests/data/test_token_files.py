@@ -155,6 +155,15 @@ def test_padding_is_neither_read_nor_trained_on(filler, side):
         check(name, wanted)
 
 
+def test_a_word_of_id_0_is_no_padding_and_labels_that_copy_the_ids_make_none_a_target(said):
+    words = [[7, 8, 0, 0], [0, 0, 9, 7], [9, 7, 0]]
+    write_lines("words.jsonl", [{"input_ids": row} for row in words])
+    check("words.jsonl", words)
+    write_lines("copied.jsonl", [{key: [*ids, PAD, PAD] for key in ("input_ids", "labels")} for ids in ENDED])
+    check("copied.jsonl", ENDED)
+    assert f"skipped {2 * len(ENDED)} padding tokens" in said()
+
+
 def test_a_matrix_of_packed_text_loses_nothing():
     rows = np.concatenate(ENDED)[:600].reshape(-1, 20).copy()
     rows[::3, -1], rows[::3, -2], rows[1, -2:] = 0, 7, 9  # 0 is a word here, and a word may stand twice.

@@ -227,6 +227,12 @@ def test_an_adapter_is_refused_an_override_that_it_cannot_carry(recipe, capsys):
     assert answer_loss(load("run/model"), "run/model") == pytest.approx(reported(), rel=1e-4)
 
 
+def test_an_adapter_is_refused_more_positions_where_its_rotary_type_reads_them(recipe, capsys):
+    prepare(rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4})
+    assert recipe(f"{LORA} --lora.export adapter --model.overrides.max_position_embeddings 4096", "finetune") == 2
+    assert "cannot carry --model.overrides.max_position_embeddings" in capsys.readouterr().err
+
+
 def test_a_merged_model_that_is_still_tied_is_exported_again(recipe):
     prepare(**TIED)
     assert recipe(f"{LORA} --lora.targets lm_head --output_dir run", "finetune") == 0

@@ -137,6 +137,14 @@ def test_a_preset_gets_a_note_and_a_stored_config_none(preview, recipe, said):
     assert recipe(f"{flags} --output_dir run --data.train_on last", "distill") == 0 and records("run")[-1]["step"] == 3
 
 
+def test_a_presets_split_yields_to_a_file_and_an_empty_map_is_refused(recipe, capsys):
+    Path("hub.yaml").write_text("data: {train: owner/name, split: train}")
+    flags = "--model.tokenizer bytes --data.train prose.txt --prepare"
+    assert recipe(f"{flags} --config hub.yaml") == 0
+    assert recipe(f"{flags} --data.split train") == 2 and "--data.split has no effect" in capsys.readouterr().err
+    assert recipe(f"{flags} --data.validation {{}}") == 2 and "is an empty map" in capsys.readouterr().err
+
+
 OWN = """
 from dataclasses import asdict, dataclass, replace
 from toolkit import RecipeConfig, Settings, launch, setting

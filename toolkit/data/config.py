@@ -122,6 +122,8 @@ class DataConfig(ReadConfig):
         given = getattr(self, role)
         if given is None:
             return {}
+        if isinstance(given, Mapping) and not given:
+            raise SettingError(role, "is an empty map. Name a source in it, or drop it.")
         named = isinstance(given, Mapping) and "path" not in given and not hasattr(given, "save_to_disk")
         shared = {field.name: getattr(self, field.name) for field in fields(ReadConfig)}
         found = {}

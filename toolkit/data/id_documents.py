@@ -12,6 +12,7 @@ from toolkit.data.token_files import Flat, Indexed, Matrix
 from toolkit.errors import UsageError
 
 _IGNORE = -100
+_RUN_OF_ZEROS = 4
 
 
 class Vocabulary(NamedTuple):
@@ -134,12 +135,18 @@ def _targets(ids: np.ndarray, labels: np.ndarray | None, omitted: Omissions) -> 
 
 def _learn_filler(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) -> None:
     """Rows are also padded with 0, or with a special token that the tokenizer does not name as its padding."""
-    if len(ids) > 2:
-        for edge, inner in ((int(ids[-1]), ids[-2]), (int(ids[0]), ids[1])):
-            if edge == inner and (edge == 0 or edge in vocabulary.special):
-                fillers.add(edge)
-        if ids[-2] == vocabulary.eos and ids[-1] == 0:
-            fillers.add(0)
+    if len(ids) <= 2:
+        return
+    opener = vocabulary.bos if vocabulary.bos != vocabulary.eos else None
+    for side, border in ((ids, opener), (ids[::-1], vocabulary.eos)):
+        edge = int(side[0])
+        run = len(side) if (side == edge).all() else int((side != edge).argmax())
+        if edge in vocabulary.special and run > 1:
+            fillers.add(edge)
+        elif edge == 0:  # It is also a word, so a short run proves nothing.
+            is_outside = run < len(side) and side[run] == border and (run > 1 or border == vocabulary.eos)
+            if is_outside or (run >= _RUN_OF_ZEROS and not (side[run:] == 0).any()):
+                fillers.add(0)
 
 
 def _padding(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) -> np.ndarray:
@@ -166,6 +173,9 @@ def _marked(
     if len(ids) < 2:
         omitted.counts["empty document"] += 1
         return None
+    if is_target is not None and is_target.all():  # A copy of the ids, which says nothing about padding.
+        is_target = None
+    omitted.counts["padding token"] += int((is_padding if is_target is None else is_padding & ~is_target).sum())
     if is_target is None and not is_padding.any():
         return _checked(ids, vocabulary, where)
     if is_target is not None:  # Labels know better than any rule what is padding.

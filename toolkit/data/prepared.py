@@ -38,7 +38,12 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
     ]
     for source in (*train, *evals):
         is_shared = source.role == "train" and source.config.split == config.split
-        if source.config.split and not any(each.has_splits for each in (train if is_shared else [source])):
+        is_all_of_it = source.role == source.config.split == "train"  # As a preset may say. A flag is refused below.
+        if (
+            source.config.split
+            and not is_all_of_it
+            and not any(each.has_splits for each in (train if is_shared else [source]))
+        ):
             raise UsageError(
                 f"{source.flag}: {source.label} has no splits to take {source.config.split} from. Drop the split."
             )

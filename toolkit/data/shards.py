@@ -174,7 +174,8 @@ class FileShard(Shard):
         reader = _READERS.get(self.format, read_text)
         if reader is not read_text and head.lstrip(BOM).lstrip().startswith("```"):
             raise UsageError(f"{self.name} is wrapped in a Markdown fence. Delete the lines of ``` at its two ends.")
-        if reader is read_text and (problem := signatures.records_as_text(head.lstrip(BOM), is_whole, schema)):
+        is_prose = reader is read_text and self.format not in signatures.CODE
+        if is_prose and (problem := signatures.records_as_text(head.lstrip(BOM), is_whole, schema)):
             omitted.broken(self.name, problem)
         else:
             yield from reader(text, self.name, schema, config, omitted)

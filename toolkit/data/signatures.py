@@ -2,7 +2,7 @@
 
 import csv
 import re
-from itertools import islice
+from itertools import islice, product
 
 from toolkit.data.json_values import DECODER
 from toolkit.data.records import BOM, Schema
@@ -13,7 +13,7 @@ _POINTERS = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/": ("a Git LFS pointer", "git lfs pull"),
     rb"# xet version \d": ("a Xet pointer", "hf download"),
     rb"[\w./]*/annex/objects/\S+\s*\Z": ("a git-annex pointer", "git annex get"),
-    rb"(?s).*^outs:\r?\n\s*- (md5|hash|etag): ": ("a DVC pointer", "dvc pull"),
+    rb"([\w #:./-]*\r?\n)*outs:\r?\n\s*- (md5|hash|etag): ": ("a DVC pointer", "dvc pull"),
     rb"(\.\./)+blobs/[0-9a-f]{40,64}\s*\Z": ("a link into the Hub's cache that was copied as text", "hf download"),
     rb"\[InternetShortcut\]\r?\n": ("a shortcut to a web address", "that address"),
 }
@@ -38,8 +38,12 @@ _BINARY = {
     b"%PDF-1.": ("a PDF", "Save its text as .txt."),
     b"{\\rtf1": ("rich text", "Save it as plain text."),
 }
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _JSON_GOES_ON = re.compile(rf"[\s,{BOM}]*([{{\[]|\Z)")
+
+
+CODE = {".py", ".js", ".ts", ".ipynb", ".yaml", ".yml"}
+"""Files that are text to whoever names them, though some would parse as JSON."""
 
 
 def refuse_stand_in(head: bytes, name: str, may_be_page: bool) -> None:
@@ -93,11 +97,11 @@ def _is_json(head: str, is_whole: bool) -> bool:
 
 
 def _is_table(head: str, schema: Schema) -> bool:
-    lines = head.splitlines(keepends=True)
-    for separator in ",;\t":
-        if not lines or separator not in lines[0] or f"{separator} " in lines[0]:
+    lines = [line for line in head.splitlines(keepends=True)[:50] if line.strip()]
+    for top, separator in product(range(min(3, len(lines))), ",;\t|"):  # A title may stand above the header.
+        if separator not in lines[top] or f"{separator} " in lines[top]:
             continue
-        rows = list(islice(csv.reader(lines, delimiter=separator), 3))
+        rows = list(islice(csv.reader(lines[top:], delimiter=separator), 3))
         if len(rows) == 3 and schema.choice(rows[0]) and len(rows[0]) == len(rows[1]) == len(rows[2]) > 1:
             return True
     return False

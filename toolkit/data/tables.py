@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
+from toolkit.console import log
 from toolkit.data.config import ReadConfig
 from toolkit.data.records import BOM, RECORD_LIMIT, Omissions, Record, Schema, fold, lines, too_large
 from toolkit.errors import UsageError
 
 HEADER_LINES = 50  # How far down the header may stand, below titles and notes.
+_TITLE_LINES = 3
 SAMPLE = 8 * 2**20
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
@@ -129,8 +131,8 @@ def _find_header(
         )
     if _looks_like_data(sample, header, schema):
         raise UsageError(
-            f"{name}, line {number} has the wanted column's name beside a number, so it may be data and not a header. "
-            "Name the columns with --data.columns; if that line is the header, give its names."
+            f"{name}, line {number} has the wanted column's name beside a number or a sentence, so it may be data and "
+            "not a header. Name the columns with --data.columns; if that line is the header, give its names."
         )
     return header
 
@@ -160,7 +162,8 @@ def _earlier_header(sample: list[tuple[int, str]], header: Header, separators: l
         if separator == header.separator:
             widths |= {len(header.names), _filled(header.names)[-1]}
         for row in rows:
-            if row.line < header.line and len(filled := _filled(row.names)) > 1 and filled[-1] in widths:
+            is_wide = len(filled := _filled(row.names)) > 1 and filled[-1] in widths
+            if row.line < header.line and is_wide and not _is_note(sample, row, header):
                 return row
     # In a single column, nothing but a blank line sets a title apart.
     above, below = sample[header.line - 2][1], "".join(line for _, line in sample[header.line : header.line + 1])
@@ -169,10 +172,18 @@ def _earlier_header(sample: list[tuple[int, str]], header: Header, separators: l
     return None
 
 
+def _is_note(sample: list[tuple[int, str]], row: Header, header: Header) -> bool:
+    """A comment, or prose: it has a space after its commas, and the table has none."""
+    line, spaced = sample[row.line - 1][1], f"{row.separator} "
+    return line.startswith("# ") or (
+        line.count(spaced) >= len(row.names) - 1 and spaced not in sample[header.line - 1][1]
+    )
+
+
 def _looks_like_data(sample: list[tuple[int, str]], header: Header, schema: Schema) -> bool:
-    """It starts with a number; or it has one, and a wanted name stands in its column again."""
+    """It starts with a number; or it has a digit or a sentence, and a wanted name stands in its column again."""
     is_number = [bool(_NUMBER.fullmatch(field.strip())) for field in header.names]
-    if not any(is_number):
+    if not any(re.search(r"\d|[.!?]$", field) for field in header.names):
         return False
     wanted = set(map(fold, schema.choice(header.names)))
     rows = [row.names for row in _top_rows(sample[header.line :], header.separator) if not _repeats(row.names, header)]
@@ -187,10 +198,14 @@ def _named_header(sample: Lines, separators: list[str], schema: Schema, config: 
     width = len(config.columns)
     separator = max(separators, key=lambda each: sum(len(_split(line, each)) == width for _, line in top) * (width > 1))
     # The flag may be meant for another file, and this one may have that very header.
-    has_header = [field.strip().casefold() for field in _split(top[0][1], separator)] == [
-        column.casefold() for column in config.columns
-    ]
-    return Header(config.columns, separator, top[0][0] if has_header else 0)
+    wanted = list(map(fold, config.columns))
+    headers = (number for number, line in top if list(map(fold, _split(line, separator))) == wanted)
+    line = next(headers, 0)
+    # Further down, it is the header of a table that was joined on, or in a single column a text like it.
+    is_header = line == top[0][0] or (width > 1 and sum(number < line for number, _ in top) <= _TITLE_LINES)
+    if is_header and line > top[0][0]:
+        log.info("%s: the table begins at its header, on line %d. What stands above that is not read.", name, line)
+    return Header(config.columns, separator, line if is_header else 0)
 
 
 def _shows_quoting(sample: list[tuple[int, str]], width: int, whole: bool) -> bool:

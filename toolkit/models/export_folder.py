@@ -150,6 +150,7 @@ def _save(model: Any, folder: Path) -> None:
         head.weight = nn.Parameter(head.weight.clone())
     elif says_tied and not is_tied and head is not None and not config.is_encoder_decoder:
         ties.untie(model)
+    model._keys_to_ignore_on_save = None  # Such as Marian's tables of positions, which training may have changed.
     model.save_pretrained(folder, max_shard_size="5GB")
 
 

@@ -22,7 +22,7 @@ from toolkit.data.config import DataConfig
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.migration.models import same_overrides
-from toolkit.models import pretrained
+from toolkit.models import pretrained, sparse_attention
 from toolkit.models.generation import override_generation
 from toolkit.models.limits import length_limits
 from toolkit.models.limits import positions as positions
@@ -143,6 +143,7 @@ def load_model(
     )
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
         model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
+    sparse_attention.choose_for_each_input(model)
     model.attention_is_chosen = config.attention is not None
     return model
 

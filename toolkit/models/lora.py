@@ -23,7 +23,7 @@ from toolkit.settings import Settings, setting
 ROWS = "trained rows"
 """The decision that holds, for each layer, the ids of its trained rows."""
 # Fields of a model's config that leave its outputs as they are, outside training.
-_OF_TRAINING = re.compile(r"drop|jitter|loss|use_cache|output_router_logits|max_position_embeddings|_token_id")
+_OF_TRAINING = re.compile(r"drop|jitter|loss|use_cache|output_router_logits|_token_id")
 _STARTS_AT_ZERO = re.compile(r"\.(lora_B|lora_embedding_A|row_changes)\.")
 
 
@@ -62,6 +62,8 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
     lost = [name for name in model.identity["overrides"] if not _OF_TRAINING.search(name)]
+    if not re.search("dynamic|longrope|yarn", str(getattr(model.config.get_text_config(), "rope_parameters", ""))):
+        lost = [name for name in lost if name != "max_position_embeddings"]  # Only these rotary types depend on it.
     if config.export == "adapter" and lost:
         raise UsageError(
             f"An adapter cannot carry --model.overrides.{lost[0]}, so peft would load another model than was trained. "
@@ -86,7 +88,11 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     model.meaning["LoRA base's weights"] = model.identity.get("all first weights")
     model.optional_weights = {}
     if lora_targets.means_all(config.targets):  # A stored run whose experts were frozen goes on with them adapted.
-        _make_optional(model, [name for name in weights(model) if ".experts." in name and ".lora_" in name])
+        wrapped = [name for name, module in model.named_modules() if type(module).__name__ == "ParamWrapper"]
+        adapters_of = [name for name in weights(model) if ".lora_" in name]
+        _make_optional(
+            model, [name for name in adapters_of if ".experts." in name or name.split(".lora_")[0] in wrapped]
+        )
     added = getattr(model, "added_tokens", [])
     _train_rows(model, added, added)
 

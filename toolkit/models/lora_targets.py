@@ -31,6 +31,8 @@ def inject(model: Any, adapters: Any, targets: Sequence[str]) -> None:
         _add_named(model, adapters, named)
     if means_all(targets):
         _add_all(model, adapters)
+    if "mamba" in model.config.model_type and all(name.endswith("dt_proj") for name in targets or [ALL]):
+        raise UsageError("--lora.targets: Mamba reads the weight of dt_proj directly, past any adapter. Add in_proj.")
     adapters.fan_in_fan_out = any(isinstance(module, transformers.Conv1D) for module in model.modules())
     dropout = adapters.lora_dropout
     if adapters.target_parameters:  # peft has no dropout for these, and then refuses it for all.
@@ -106,8 +108,14 @@ def _add_all(model: Any, adapters: Any) -> None:
     if any(_named(name, others) for name in fit):
         fit = linear.keys() - unfit
     adapters.target_modules = named | fit
-    stacks = {name for name, p in model.named_parameters() if p.ndim == 3 and name.split(".")[-2:-1] == ["experts"]}
+    stacks = [name for name in _matrices(model) if _is_of_experts(model, name)]
     adapters.target_parameters |= {".".join(name.split(".")[-2:]) for name in stacks}
+
+
+def _is_of_experts(model: Any, name: str) -> bool:
+    owner = name.rpartition(".")[0]
+    is_stack = owner.endswith(".experts") and model.get_parameter(name).ndim == 3
+    return is_stack or bool(re.search("Experts$|ExpertGLU$", type(model.get_submodule(owner)).__name__))
 
 
 def _convert(model: Any, adapters: Any) -> None:

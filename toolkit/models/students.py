@@ -99,6 +99,8 @@ def load_student(
         if isinstance(value, list | tuple) and len(value) == total and "layer" in name:
             setattr(text, name, [value[index] for index in kept])
     text.num_hidden_layers = len(kept)
+    if hasattr(text, "attention_types"):  # GPT-Neo's short form of its list of layers.
+        text.attention_types = [[text.attention_layers, 1]]
     cut = build_model(transformers.AutoModelForCausalLM, architecture, True, attn_implementation=model.attention)
     lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
     stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.
