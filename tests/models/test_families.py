@@ -34,23 +34,18 @@ def test_bigbird_goes_back_to_its_blocks_after_a_short_input():
     torch.testing.assert_close(model(input_ids=long).logits, fresh(input_ids=long).logits, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "fields", "parts"),
-    [
-        (
-            "jetmoe",
-            {"num_key_value_heads": 2, "kv_channels": 8, "intermediate_size": 16, "num_local_experts": 2},
-            "_linear.",
-        ),
-        ("dbrx", DBRX, ".experts."),
-    ],
-)
-def test_experts_are_adapted_however_a_family_keeps_them(recipe, kind, fields, parts):
-    save_model("base", kind, **fields)
+def test_experts_are_adapted_under_any_name(recipe):
+    save_model("base", "jetmoe", num_key_value_heads=2, kv_channels=8, intermediate_size=16, num_local_experts=2)
     assert recipe(f"--model.name base --lora.rank 2 {FLAGS}", "finetune") == 0
     before, after = load_file("base/model.safetensors"), load_file("run/model/model.safetensors")
-    experts = [name for name in before if parts in name]
-    assert experts and not any(torch.equal(before[name], after[name]) for name in experts)
+    experts = [name for name in before if "_linear." in name]
+    assert len(experts) == 8 and not any(torch.equal(before[name], after[name]) for name in experts)
+
+
+def test_experts_that_peft_cannot_reach_are_named(recipe, said):
+    save_model("base", "dbrx", **DBRX)
+    assert recipe(f"--model.name base --lora.rank 2 {FLAGS}", "finetune") == 0
+    assert "experts.mlp.w1, so they stay frozen" in said()
 
 
 def test_a_cut_gpt_neo_lists_only_its_own_layers(recipe):

@@ -126,7 +126,7 @@ def test_no_pretrained_weight_is_silently_random(recipe, capsys, kind, auto, par
     save_model("base", kind, auto, tie_word_embeddings=False)
     weights = {key: value for key, value in load_file("base/model.safetensors").items() if part not in key}
     save_file(weights, "base/model.safetensors", {"format": "pt"})
-    write_lines("rows.jsonl", [{"prompt": "a" * n, "completion": "b", "label": "ab"[n % 2]} for n in range(1, 21)])
+    write_lines("rows.jsonl", [{"prompt": "a" * n, "completion": "b", "label": f"LABEL_{n % 2}"} for n in range(1, 21)])
     assert recipe(f"--model.name base --data.train rows.jsonl {flags}", name) == 2
     assert "which would be random" in capsys.readouterr().err
 

@@ -110,12 +110,14 @@ def _add_all(model: Any, adapters: Any) -> None:
     adapters.target_modules = named | fit
     stacks = [name for name in _matrices(model) if _is_of_experts(model, name)]
     adapters.target_parameters |= {".".join(name.split(".")[-2:]) for name in stacks}
+    if frozen := [name for name in _matrices(model) if ".experts." in name and name not in stacks]:
+        log.warning("peft cannot adapt experts in the form of %s, so they stay frozen.", frozen[0])
 
 
 def _is_of_experts(model: Any, name: str) -> bool:
     owner = name.rpartition(".")[0]
-    is_stack = owner.endswith(".experts") and model.get_parameter(name).ndim == 3
-    return is_stack or bool(re.search("Experts$|ExpertGLU$", type(model.get_submodule(owner)).__name__))
+    is_named_so = owner.endswith(".experts") or type(model.get_submodule(owner)).__name__.endswith("Experts")
+    return is_named_so and model.get_parameter(name).ndim == 3
 
 
 def _convert(model: Any, adapters: Any) -> None:
