@@ -138,7 +138,7 @@ class Evaluator:
                         loss = forward(self.engine, self.task, each, recorder, seed, start)
                         recorder.average("loss", loss, each.weight)
                     feed.advance()
-                    bar.update(rows)
+                    bar.update(min(rows, length - start) if length else rows)
             finally:
                 feed.rest()
         values = recorder.compute(layout.gather_data_ranks(recorder.on_host()))
