@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from toolkit.data import forms
 from toolkit.data.forms import Broken, Dropped, text_of, unread, used
 
 UNWANTED = "example| marked as bad or of weight 0"
 
 TEXTS = ("system", "history", "input", "context")
 MARKS = ("kto_tag", "weight", "loss_scale", "loss")
-MEDIA = ("image", "images", "video", "videos", "audio", "audios", "tools")
+MEDIA = (*forms.MEDIA, "tools")
 
 
 def other_than(columns: Iterable[str], named: Iterable[str | None]) -> list[str]:

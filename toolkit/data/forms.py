@@ -47,6 +47,7 @@ class Dropped(Exception):
     """A record with nothing to learn from. The message is the heading that it is counted under."""
 
 
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 FEATURE, UNREAD = "uses ", "does not read "
 
 

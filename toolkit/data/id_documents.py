@@ -8,10 +8,10 @@ import numpy as np
 
 from toolkit.data.ids import LEFT_OUT, NO_TARGET
 from toolkit.data.records import Omissions
+from toolkit.data.rows import IGNORE
 from toolkit.data.token_files import Flat, Indexed, Matrix
 from toolkit.errors import UsageError
 
-_IGNORE = -100
 _RUN_OF_ZEROS = 4
 
 
@@ -89,7 +89,7 @@ def row_document(
         return None
     if isinstance(labels, list):
         if (is_target := _targets(ids, _array(labels), omitted)) is None:
-            omitted.broken(where, f"its labels are not its ids, one for one, with {_IGNORE} where there is no target.")
+            omitted.broken(where, f"its labels are not its ids, one for one, with {IGNORE} where there is no target.")
             return None
     elif labels is not None:
         omitted.leave_unread(["labels"])
@@ -124,7 +124,7 @@ def _targets(ids: np.ndarray, labels: np.ndarray | None, omitted: Omissions) -> 
     """Which ids are targets. Labels stand at their own ids, as for transformers, or one place before them."""
     if labels is None or len(labels) != len(ids):
         return None
-    is_label = labels != _IGNORE
+    is_label = labels != IGNORE
     if (labels == ids)[is_label].all():
         return is_label
     if (labels[:-1] == ids[1:])[is_label[:-1]].all():

@@ -24,6 +24,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import is_unicode
 from toolkit.data.example_rows import Stored
 from toolkit.data.forms import FEATURE, Broken, Dropped, Example, Form, length_limit, used
+from toolkit.data.id_documents import Vocabulary
 from toolkit.data.previews import show_row
 from toolkit.data.records import Schema
 from toolkit.data.rows import IGNORE, collate_rows
@@ -70,10 +71,10 @@ class Chat(Form):
             plain = config.chat_template.lower() == "plain"
             tokenizer.chat_template = self._bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
         self.config, self.limit, self.train_on = config, length_limit(tokenizer, config, "seq_len"), config.train_on
-        self._special, self._vocabulary = SpecialTokens(tokenizer), max(tokenizer.get_vocab().values()) + 1
+        self._special, self._vocabulary = SpecialTokens(tokenizer), Vocabulary.of(tokenizer).size
         sources, self._has_template = tokenizer.chat_template or self._bos + _JOINED, bool(tokenizer.chat_template)
         self._sources = dict(sources) if isinstance(sources, dict) else {"default": sources}
-        self._inputs = self._targets = np.empty(0, np.int64)
+        self._train: Sequence[Stored] = ()
         for name in config.template_args:
             if name in reserved_arguments(tokenizer) or not any(
                 name in re.findall(r"\w+", source) for source in self._sources.values()
@@ -108,7 +109,10 @@ class Chat(Form):
         if hasattr(model, "lora"):
             from toolkit.models.lora import adapt_tokens  # That package imports this one.
 
-            adapt_tokens(model, self._inputs, self._targets, set(generation.eos_token_id) - set(known))
+            inputs = targets = np.empty(0, np.int64)
+            for read, marked in map(Stored.distinct_ids, self._train):
+                inputs, targets = np.union1d(inputs, read), np.union1d(targets, marked)
+            adapt_tokens(model, inputs, targets, set(generation.eos_token_id) - set(known))
 
     def schema(self, config: SourceConfig) -> Schema:
         return chat_schema(config)
@@ -180,9 +184,7 @@ class Chat(Form):
         if any(_TOOLS_AS_TEXT in stored.meta["notices"] for stored in train):
             source = self._turns_with_tools.template.source
             self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
-        for stored in train:
-            inputs, targets = stored.distinct_ids()
-            self._inputs, self._targets = np.union1d(self._inputs, inputs), np.union1d(self._targets, targets)
+        self._train = train
         if not asked(self.config, "seq_len"):
             derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)) - 1)
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolkit.data.documents import as_text
-from toolkit.data.forms import Broken, used
+from toolkit.data.forms import MEDIA, Broken, used
 from toolkit.data.json_values import parse_json
 
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 OLDER = "answers in older fields"
 _ROLES = {
@@ -46,6 +45,10 @@ class Message:
     @property
     def is_answer(self) -> bool:
         return self.role == "assistant" and bool(self.content.strip() or self.calls or self.other.get("function_calls"))
+
+    @property
+    def is_result(self) -> bool:
+        return self.role in ("tool", "ipython")
 
     @property
     def is_target(self) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.data.chat.messages import (
-    MEDIA,
     Conversation,
     Message,
     joined,
@@ -20,7 +19,7 @@ from toolkit.data.chat.messages import (
 from toolkit.data.chat.tokenized import TOKEN_COLUMNS
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.documents import as_text, text_schema
-from toolkit.data.forms import Broken, Dropped, chosen_pair, column_pairs, text_of, unread, used
+from toolkit.data.forms import MEDIA, Broken, Dropped, chosen_pair, column_pairs, text_of, unread, used
 from toolkit.data.prepared import find_sources
 from toolkit.data.records import Omissions, Schema
 from toolkit.data.sources import reading

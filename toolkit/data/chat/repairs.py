@@ -28,7 +28,7 @@ def _numbered_calls(messages: list[Message]) -> list[Message]:
             number, pairs = number + len(ids), list(zip(message.calls, ids, strict=True))
             waiting = [(call.get("id"), {"tool_call_id": new, "name": call["function"]["name"]}) for call, new in pairs]
             message = replace(message, calls=tuple({**call, "id": new} for call, new in pairs))
-        elif message.role in ("tool", "ipython") and waiting:
+        elif message.is_result and waiting:
             _, fields = waiting.pop(_answered([old for old, _ in waiting], message))
             message = replace(message, other=message.other | fields)
         repaired.append(message)
@@ -46,7 +46,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     while index < len(messages):
         message, index = messages[index], index + 1
         calls, results = list(message.calls), messages[index : index + len(message.calls)]
-        if len(calls) < 2 or sum(result.role in ("tool", "ipython") for result in results) < len(calls):
+        if len(calls) < 2 or sum(result.is_result for result in results) < len(calls):
             repaired.append(message)
             continue
         for result in results:
@@ -70,7 +70,7 @@ def _roles_alternating(messages: list[Message]) -> list[Message]:
     for message in messages[1:]:
         before = repaired[-1]
         is_same = (before.role, before.trained, before.in_prompt) == (message.role, message.trained, message.in_prompt)
-        if is_same and message.role not in ("tool", "ipython") and not before.calls:
+        if is_same and not message.is_result and not before.calls:
             repaired[-1] = joined(before, message)
         else:
             repaired.append(message)

@@ -46,7 +46,7 @@ _PREAMBLE = r"""{%- set rewritten = namespace(messages=[], tools=tools if AS_TEX
 
 def uses_tools(conversation: Conversation) -> bool:
     messages = conversation.messages
-    return bool(conversation.tools) or any(each.calls or each.role in ("tool", "ipython") for each in messages)
+    return bool(conversation.tools) or any(each.calls or each.is_result for each in messages)
 
 
 def with_tools(template: Template) -> str | None:

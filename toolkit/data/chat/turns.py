@@ -139,7 +139,7 @@ class _Search:
             raise Broken(f"it has a tool call, which this chat template leaves out. {_OTHER}")
 
     def _check_fields(self, index: int, message: Message) -> None:
-        ids = {"id", "tool_call_id", *(["name"] if message.role in ("tool", "ipython") else [])}
+        ids = {"id", "tool_call_id", *(["name"] if message.is_result else [])}
         for name in message.other.keys() - self.template.words - ids:
             if message.other[name] in ("", [], {}):
                 continue
