@@ -15,10 +15,10 @@ import pytest
 
 from tests.support import TINY
 from toolkit import UsageError
-from toolkit.data import formats, json_files
 from toolkit.data.config import SourceConfig
-from toolkit.data.records import MOST_UNREAD, Omissions, Schema
-from toolkit.data.sources import Source, reading
+from toolkit.data.readers import json_files, plain_text
+from toolkit.data.readers.records import MOST_UNREAD, Omissions, Schema
+from toolkit.data.readers.sources import Source, reading
 
 TEXT = Schema([("text",)], "--data.text_column", plain_text="text")
 CHAT = Schema([("messages",)], "--data.messages_column", optional=("tools", "images", "label"))
@@ -151,7 +151,7 @@ SAVED = {
 @pytest.mark.parametrize("block", [3, 2**18])
 @pytest.mark.parametrize("name", SAVED)
 def test_wrapped_joined_and_titled_files_give_their_records(monkeypatch, name, block):
-    monkeypatch.setattr(formats, "BLOCK", block)
+    monkeypatch.setattr(plain_text, "BLOCK", block)
     assert texts(write(name, SAVED[name])) == TWO
 
 
@@ -166,7 +166,7 @@ def test_what_only_resembles_a_pointer_or_records_is_text():
 
 def test_a_wrapped_list_may_be_larger_than_a_record(monkeypatch):
     monkeypatch.setattr(json_files, "RECORD_LIMIT", 100)
-    monkeypatch.setattr(formats, "BLOCK", 16)
+    monkeypatch.setattr(plain_text, "BLOCK", 16)
     assert texts(write("a.json", json.dumps({"data": ROWS * 20}))) == TWO * 20
     with pytest.raises(UsageError, match="a record of more than"):
         texts(write("a.json", json.dumps({"text": "a" * 300})))

@@ -18,7 +18,9 @@ import pytest
 from tests.data.test_files import CHAT, call, read
 from tests.data.test_token_files import ENDED, TEXTS, TOKENIZER, llm_c, megatron
 from toolkit import TrainingError, UsageError
-from toolkit.data import Corpus, DataConfig, formats, stream
+from toolkit.data import Corpus, DataConfig
+from toolkit.data.readers import plain_text
+from toolkit.data.text import stream
 
 PIECES = [
     *(
@@ -134,7 +136,7 @@ def campaign(seeds, monkeypatch):
         rng = random.Random(seed)
         shutil.rmtree("case", ignore_errors=True)
         Path("case").mkdir()
-        monkeypatch.setattr(formats, "BLOCK", rng.choice([5, 2**18]))
+        monkeypatch.setattr(plain_text, "BLOCK", rng.choice([5, 2**18]))
         path, settings = write_case(files, rng), {name: rng.choice(options) for name, options in SETTINGS.items()}
         try:
             if "chats" in path:

@@ -32,7 +32,7 @@ def texts_of(rows):
 
 @pytest.mark.parametrize("block", [1000, 2**18])
 def test_the_default_holdout_equals_the_same_split_as_two_files(recipe, said, monkeypatch, block):
-    monkeypatch.setattr("toolkit.data.formats.BLOCK", block)
+    monkeypatch.setattr("toolkit.data.readers.plain_text.BLOCK", block)
     text = prose(3000 + block % 7) + " zqxj" * 200
     Path("all.txt").write_text(text)
     assert recipe(f"{BPE} --data.train all.txt --output_dir one") == 0

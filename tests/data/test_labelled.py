@@ -14,7 +14,7 @@ from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from toolkit import UsageError
 from toolkit.data import Examples, Labelled, LabelledConfig, Pairs, PairsConfig
 from toolkit.data.config import SourceConfig
-from toolkit.data.forms import Broken, Dropped, Example
+from toolkit.data.examples.forms import Broken, Dropped, Example
 
 
 def prepared(rows=None, head=(), made=None, **settings):

@@ -15,11 +15,12 @@ import pytest
 from tests.data.test_files import CHAT, TEXT, read, texts, write
 from tests.data.test_token_files import TOKENIZER
 from toolkit import UsageError, console
-from toolkit.data import Corpus, DataConfig, records, tables, unpacking
+from toolkit.data import Corpus, DataConfig
 from toolkit.data.config import SourceConfig
-from toolkit.data.json_values import parse_json
-from toolkit.data.records import NESTING_LIMIT, Omissions
-from toolkit.data.sources import Source
+from toolkit.data.readers import records, tables, unpacking
+from toolkit.data.readers.json_values import parse_json
+from toolkit.data.readers.records import NESTING_LIMIT, Omissions
+from toolkit.data.readers.sources import Source
 
 
 @pytest.fixture(autouse=True)

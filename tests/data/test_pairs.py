@@ -13,9 +13,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from tests.recipes.support import QUICK, read_lines, save_model, tokenizer, write_lines
 from tests.support import prose, records
 from toolkit import Engine, UsageError
-from toolkit.data import Examples, Pairs, PairsConfig, fitting
+from toolkit.data import Examples, Pairs, PairsConfig
 from toolkit.data.config import SourceConfig
-from toolkit.data.forms import Broken, Limit
+from toolkit.data.examples import fitting
+from toolkit.data.examples.forms import Broken, Limit
 from toolkit.tasks import Seq2Seq
 
 BART = {

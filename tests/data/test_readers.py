@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from toolkit import UsageError
-from toolkit.data import Corpus, DataConfig, formats, records
+from toolkit.data import Corpus, DataConfig
+from toolkit.data.readers import plain_text, records
 from toolkit.models import ModelConfig, load_tokenizer
 
 BYTES = load_tokenizer(ModelConfig(tokenizer="bytes"))
@@ -84,7 +85,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_of_saving_gives_the_same_text(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(formats, "BLOCK", 7)
+    monkeypatch.setattr(plain_text, "BLOCK", 7)
     content = FILES[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     assert documents(tmp_path / name, cache_dir=tmp_path / "cache") == TEXTS

@@ -10,7 +10,7 @@ from tests.data.real_templates import Reader, real
 from tests.data.test_templates import answer, call, tool, user
 from tests.recipes.support import CHATML, QUICK, save_model, tokenizer, write_lines
 from toolkit.data import Chat, ChatConfig, Examples
-from toolkit.data.forms import Broken, Dropped
+from toolkit.data.examples.forms import Broken, Dropped
 
 read = Reader(CHATML)
 SYSTEM = {"role": "system", "content": "Be brief."}

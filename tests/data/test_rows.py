@@ -16,10 +16,11 @@ from tests.support import TINY, prose, records
 from toolkit import UsageError
 from toolkit.core.batches import Splitter
 from toolkit.core.order import Epochs
-from toolkit.data import Corpus, DataConfig, documents, stream, tokens
+from toolkit.data import Corpus, DataConfig
 from toolkit.data.mixture import deal, dealt
+from toolkit.data.readers.shards import FileShard
 from toolkit.data.rows import IGNORE, PackedRows, Span, WindowRows
-from toolkit.data.shards import FileShard
+from toolkit.data.text import documents, stream, tokens
 from toolkit.models import ModelConfig, load_tokenizer
 
 BYTES = load_tokenizer(ModelConfig(tokenizer="bytes"))
@@ -106,7 +107,7 @@ def trained(kind):
 @pytest.mark.parametrize("kind", ["byte-level", "prefixed", "sentencepiece"])
 def test_a_long_document_in_parts_equals_the_tokenizers_own_encoding(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(documents, "PART", 600)
-    monkeypatch.setattr("toolkit.data.formats.BLOCK", 1000)
+    monkeypatch.setattr("toolkit.data.readers.plain_text.BLOCK", 1000)
     tokenizer, text = trained(kind), prose(9000, seed=1) + "lazy" * 900 + " " * 2000 + prose(500)
     (tmp_path / "a.txt").write_text(text)
     stored = Corpus(DataConfig(train=tmp_path / "a.txt", holdout=0)).prepare(tokenizer).train.parts[0].span.tokens

@@ -14,9 +14,9 @@ from tests.data.real_templates import FOLDER, NAMES, OWN, Reader, real, tokenize
 from tests.recipes.support import CHATML, QUICK, save_model, tokenizer, write_lines
 from tests.support import prose
 from toolkit import UsageError
-from toolkit.data.chat import encoding
-from toolkit.data.chat.template import Template
-from toolkit.data.forms import Broken
+from toolkit.data.examples.chat import encoding
+from toolkit.data.examples.chat.template import Template
+from toolkit.data.examples.forms import Broken
 
 CHANNELS = (
     "{% for m in messages %}{% if m.role == 'user' %}<|ask|>{{ m.content }}<|next|>{% elif loop.last %}<|say|>"

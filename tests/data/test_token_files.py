@@ -13,7 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.recipes.support import write_lines
 from toolkit import UsageError
-from toolkit.data import Corpus, DataConfig, documents, stream, token_files, tokens
+from toolkit.data import Corpus, DataConfig
+from toolkit.data.readers import token_files
+from toolkit.data.text import documents, stream, tokens
 
 BOS, EOS, PAD, SPARE = 1, 2, 3, 4
 _RNG = random.Random(0)

@@ -1,14 +1,14 @@
 """From files as users have them to rows of tokens."""
 
-from toolkit.data.chat import Chat, ChatConfig, holds_conversations
 from toolkit.data.config import DataConfig
-from toolkit.data.corpus import Corpus
-from toolkit.data.examples import Examples
-from toolkit.data.labelled import Labelled, LabelledConfig
-from toolkit.data.pairs import Pairs, PairsConfig
+from toolkit.data.examples.chat import Chat, ChatConfig, holds_conversations
+from toolkit.data.examples.examples import Examples
+from toolkit.data.examples.labelled import Labelled, LabelledConfig
+from toolkit.data.examples.pairs import Pairs, PairsConfig
 from toolkit.data.prepared import Prepared
 from toolkit.data.previews import preview
 from toolkit.data.rows import collate_rows
+from toolkit.data.text.corpus import Corpus
 
 __all__ = [
     "Chat",

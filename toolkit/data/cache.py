@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from toolkit.console import log
 from toolkit.data.config import ReadConfig
-from toolkit.data.sources import Source, reading
+from toolkit.data.readers.sources import Source, reading
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint, whole_folder
 

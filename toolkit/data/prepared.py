@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from toolkit import migration
 from toolkit.console import log, plural
 from toolkit.data.config import DataConfig
-from toolkit.data.shards import FORMATS, TEXT, TOKENS
-from toolkit.data.sources import Source
+from toolkit.data.readers.shards import FORMATS, TEXT, TOKENS
+from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
 from toolkit.runtime.stored import current, decision, effects
 

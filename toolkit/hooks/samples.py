@@ -10,9 +10,9 @@ from toolkit.console import log
 from toolkit.core import seeds
 from toolkit.core.evaluation import evaluating
 from toolkit.core.hook import Hook
-from toolkit.data.chat import Chat
-from toolkit.data.chat.messages import Conversation, Message
-from toolkit.data.chat.template import Template
+from toolkit.data.examples.chat import Chat
+from toolkit.data.examples.chat.messages import Conversation, Message
+from toolkit.data.examples.chat.template import Template
 from toolkit.models.loading import positions
 from toolkit.settings import Settings, setting
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from toolkit.data.example_rows import Stored
+    from toolkit.data.examples.store import Stored
 
 ANY_SOURCE = "*"
 BY_PLACE = {"places": {ANY_SOURCE: None}}  # The holdouts that divide every source as format 1 did.

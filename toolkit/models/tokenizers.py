@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from toolkit.data.cache import cached
-from toolkit.data.corpus import Corpus
+from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.models.loading import ModelConfig, describe_model, loading, will_be_restored

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from toolkit.console import plural
 from toolkit.core.task import Loss
+from toolkit.data.examples.decoding import decoded
 from toolkit.data.rows import IGNORE
-from toolkit.data.written import decoded
 from toolkit.models.generation import describe_generation, most_new_tokens, set_beams, stop_ids
 from toolkit.models.limits import describe_limits
 from toolkit.settings import Settings, setting

@@ -1,6 +1,0 @@
-"""Conversations and instructions, with the loss on what the assistant says."""
-
-from toolkit.data.chat.form import Chat, ChatConfig
-from toolkit.data.chat.records import PAIRS, holds_conversations
-
-__all__ = ["PAIRS", "Chat", "ChatConfig", "holds_conversations"]

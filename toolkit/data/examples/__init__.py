@@ -1,0 +1,1 @@
+"""Examples to fine-tune on: conversations, pairs of texts, and texts with a class."""

@@ -1,0 +1,220 @@
+"""The form of conversations and instructions."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import transformers
+
+from toolkit.console import plural
+from toolkit.data.config import DataConfig, SourceConfig
+from toolkit.data.examples.chat.encoding import SpecialTokens
+from toolkit.data.examples.chat.messages import OLDER, Conversation, json_text
+from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
+from toolkit.data.examples.chat.targets import fitted, marked_tokens, targets_of
+from toolkit.data.examples.chat.template import Template, reserved_arguments
+from toolkit.data.examples.chat.tokenized import read_tokens
+from toolkit.data.examples.chat.tools_as_text import uses_tools, with_tools
+from toolkit.data.examples.chat.turns import Rendering, Turns
+from toolkit.data.examples.forms import FEATURE, Broken, Dropped, Example, Form, length_limit, used
+from toolkit.data.examples.store import Stored
+from toolkit.data.previews import show_row
+from toolkit.data.readers.records import Schema
+from toolkit.data.rows import IGNORE, collate_rows
+from toolkit.data.text.documents import is_unicode
+from toolkit.data.text.id_documents import Vocabulary
+from toolkit.errors import UsageError
+from toolkit.settings import SettingError, asked, derive, setting
+
+_FILES = (".jinja", ".jinja2", ".j2", ".txt")
+_TOOLS_AS_TEXT = "use tools, which the chat template lacks: it is extended by <tool_call> tags, in the export too"
+
+# Both are made of plain text and EOS, so they need no new token.
+_PLAIN = (
+    "{% for m in messages %}{{ m.role | capitalize }}:{{ '\\n' }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ (call.function or call) | tojson }}{% endfor %}"
+    "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+_TOOLS = "{% if tools %}Tools:{{ '\\n' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
+_JOINED = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+
+
+@dataclass
+class ChatConfig(DataConfig):
+    seq_len: int = setting(0, minimum=0)
+    """Input tokens per row. A longer example is cut and counted, or in a given evaluation set scored in windows.
+    0 means the model's limit; for plain text, 512."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """The tokens that count: every assistant turn, only the last one, or the whole conversation."""
+    chat_template: str | None = None
+    """plain, a Jinja file, or a model whose template to borrow. Unset: the model's own; without one, a prompt and its
+    completion are simply joined."""
+    template_args: dict[str, Any] = setting(dict)
+    """Arguments of the chat template for all rows, one flag each: --data.template_args.enable_thinking false. A row's
+    own chat_template_kwargs win."""
+
+
+class Chat(Form):
+    """The form of conversations and instructions. It sets the tokenizer's template, where the config names one."""
+
+    def __init__(self, tokenizer: Any, config: ChatConfig) -> None:
+        if not getattr(tokenizer, "is_fast", False) or tokenizer.eos_token is None:
+            raise UsageError("Fine-tuning needs a fast tokenizer with an end-of-text token. Set --model.tokenizer.")
+        self._bos = "{{ bos_token }}" * (tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
+        if config.chat_template:
+            plain = config.chat_template.lower() == "plain"
+            tokenizer.chat_template = self._bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
+        self.config, self.limit, self.train_on = config, length_limit(tokenizer, config, "seq_len"), config.train_on
+        self._special, self._vocabulary = SpecialTokens(tokenizer), Vocabulary.of(tokenizer).size
+        sources, self._has_template = tokenizer.chat_template or self._bos + _JOINED, bool(tokenizer.chat_template)
+        self._sources = dict(sources) if isinstance(sources, dict) else {"default": sources}
+        self._train: Sequence[Stored] = ()
+        for name in config.template_args:
+            if name in reserved_arguments(tokenizer) or not any(
+                name in re.findall(r"\w+", source) for source in self._sources.values()
+            ):
+                raise SettingError(f"data.template_args.{name}", "is no argument of this chat template. Drop it.")
+        super().__init__(tokenizer, tokenizer.chat_template, self.limit, self.train_on, config.template_args)
+
+    @cached_property
+    def _turns(self) -> Turns:
+        if (source := self._sources.get("default")) is None:
+            raise UsageError("The model has several chat templates and no default. Give --data.chat_template.")
+        return Turns(Template(self.tokenizer, source, self.config.template_args), self._special, self.train_on)
+
+    @cached_property
+    def _turns_with_tools(self) -> Turns:
+        """A tokenizer may have a template of its own for tools. One that cannot say them at all is extended."""
+        own = self._sources.get("tool_use")
+        if not (source := own or (self._has_template and with_tools(self._turns.template))):
+            return self._turns
+        template = Template(self.tokenizer, source, self.config.template_args, needs_tools=bool(own))
+        return Turns(template, self._special, self.train_on)
+
+    def teach_stops(self, model: Any) -> None:
+        """Make `generate` stop at the tokens that end a turn, and at none within one."""
+        generation, to_ids = model.generation_config, self.tokenizer.convert_tokens_to_ids
+        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        every = [self._turns.stops, *([self._turns_with_tools.stops] if "tool_use" in self._sources else [])]
+        inner = {None, *to_ids([token for stops in every for token in stops.inner])}
+        ends = to_ids([token for stops in every for token in stops.tokens])
+        generation.eos_token_id = list(dict.fromkeys([*(stop for stop in known if stop not in inner), *ends]))
+        generation._from_model_config = False
+        if hasattr(model, "lora"):
+            from toolkit.models.lora import adapt_tokens  # That package imports this one.
+
+            inputs = targets = np.empty(0, np.int64)
+            for read, marked in map(Stored.distinct_ids, self._train):
+                inputs, targets = np.union1d(inputs, read), np.union1d(targets, marked)
+            adapt_tokens(model, inputs, targets, set(generation.eos_token_id) - set(known))
+
+    def schema(self, config: SourceConfig) -> Schema:
+        return chat_schema(config)
+
+    def examples(
+        self, values: dict[str, Any], config: SourceConfig, notices: Counter[str], scored: bool
+    ) -> list[Example]:
+        if is_tokenized(values, config):
+            if self.train_on != "assistant":
+                raise UsageError(f"--data.train_on {self.train_on} has no effect on rows of input_ids. Drop it.")
+            whole = read_tokens(values, self._vocabulary, notices)
+        else:
+            found = self._rendering(values, config, notices)
+            enough = None if scored else self.limit.tokens + 1
+            whole = marked_tokens(self._special, found, self.train_on == "all", enough)
+        return fitted(whole, self.limit, notices, scored)
+
+    def _rendering(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Rendering:
+        conversation = self._conversation(values, config, notices)
+        has_own = "tool_use" in self._sources
+        needs_tools = bool(conversation.tools) if has_own else uses_tools(conversation)
+        turns = self._turns_with_tools if needs_tools else self._turns
+        found = turns.find(conversation)
+        if turns is not self._turns and not has_own:
+            notices[_TOOLS_AS_TEXT] += 1
+        if not is_unicode(found.text):
+            raise Broken("half of a surrogate pair, which is no character.")
+        if not found.targets and self.train_on != "all":
+            raise Dropped("example| with no answer")
+        if config.special_tokens:
+            found = replace(found, blank=found.text)
+        elif found.blank != found.text:
+            notices["spell a special token, which stays text"] += 1
+        if not found.is_plain:
+            used(notices, "a template that rewrites turns")
+        notices.update(found.notices)
+        return found
+
+    def _conversation(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Conversation:
+        conversation = read_conversation(values, config, notices)
+        messages = conversation.messages
+        if not self._has_template and (not is_pair(values, config) or len(messages) > 2):
+            raise UsageError(
+                "The model has no chat template for conversations. Give it one: --data.chat_template plain."
+            )
+        answers = [message for message in messages if message.role == "assistant"]
+        if self.train_on != "all" and not any(answer.is_target for answer in answers):
+            is_weighted = any(answer.is_answer and not answer.in_prompt for answer in answers)
+            raise Dropped("example| whose answers all have a weight of 0" if is_weighted else "example| with no answer")
+        if any(answer.trained and not (answer.is_answer or answer.in_prompt) for answer in answers):
+            notices["have an empty answer, which is no target"] += 1
+        if any(message.role == "user" and not message.content.strip() for message in messages):
+            notices["have an empty prompt"] += 1
+        if any(answer.calls or answer.reasoning or "</think>" in answer.content for answer in answers):
+            used(notices, "calls or reasoning")
+        if FEATURE + OLDER in notices and not any(answer.content.strip() for answer in answers):
+            used(notices, f"only {OLDER}")
+        return conversation
+
+    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
+        if is_tokenized(values, config):
+            return [str(values["input_ids"])]
+        messages = read_conversation(values, config, Counter()).messages
+        return [
+            message.content + "".join(json_text(call["function"]) for call in message.calls) for message in messages
+        ]
+
+    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+        if any(_TOOLS_AS_TEXT in stored.meta["notices"] for stored in train):
+            source = self._turns_with_tools.template.source
+            self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
+        self._train = train
+        if not asked(self.config, "seq_len"):
+            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)) - 1)
+
+    def row(self, example: Example) -> dict[str, Any]:
+        targets = targets_of(example)
+        return {"input_ids": example.ids[:-1], "targets": targets, "position_ids": np.arange(len(targets))}
+
+    def blank_row(self) -> dict[str, Any]:
+        return self.row(Example(np.full(2, self.tokenizer.eos_token_id), np.zeros(2, np.uint8)))
+
+    def collate(self, rows: list[dict[str, Any]]) -> Any:
+        return collate_rows(rows)
+
+    def show(self, row: dict[str, Any]) -> tuple[str, str]:
+        ids, targets = row["input_ids"], row["targets"]
+        differs = np.append((targets[:-1] != IGNORE) & (targets[:-1] != ids[1:]), False)
+        heading, text = show_row(self.tokenizer, {**row, "targets": np.where(differs, np.roll(ids, -1), targets)})
+        if differs.any():
+            stops = " or ".join(self.tokenizer.convert_ids_to_tokens(np.unique(targets[differs]).tolist()))
+            heading += f"; the end of {plural(int(differs.sum()), 'earlier turn')} is learnt as {stops}"
+        return heading, text
+
+
+def _find_template(name: str) -> Any:
+    if Path(name).is_file():
+        return Path(name).read_text(encoding="utf-8-sig")
+    try:
+        template = transformers.AutoTokenizer.from_pretrained(name).chat_template if not name.endswith(_FILES) else None
+    except (OSError, ValueError):
+        template = None
+    if not template:
+        raise UsageError(f"--data.chat_template {name} is no file, and no model with a template. Try plain.")
+    return template

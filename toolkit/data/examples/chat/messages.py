@@ -1,0 +1,263 @@
+"""Messages, from the spellings of OpenAI, TRL, ShareGPT, LLaMA-Factory, ms-swift and Axolotl."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from toolkit.data.examples.forms import MEDIA, Broken, used
+from toolkit.data.readers.json_values import parse_json
+from toolkit.data.text.documents import as_text
+
+REASONING = ("reasoning_content", "thinking", "reasoning")
+OLDER = "answers in older fields"
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+_WEIGHTS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "mask", "train", "training")
+_PARTIAL_WEIGHTS = ("train_detail", "train_details", "training_detail", "training_details")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_PART_FIELDS = {"type", "text", "value", "content", "cache_control", "annotations", "signature", "logprobs", "closed"}
+_OTHER_PARTS = re.compile(r"(input_|output_)?(image|video|audio)(_url)?|input_file|tool_(use|call|result)|redacted_\w+")
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_THOUGHT = re.compile(r"(?:\s*<think>)?+(.*?)</think>", re.DOTALL)  # A prompt may have opened it.
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[dict[str, Any], ...] = ()
+    """Each has a `function` with a `name` and `arguments`, and may have an `id`."""
+    trained: bool = True
+    """False where the record gives it a weight of 0."""
+    in_prompt: bool = False
+    """Whether it is an answer that only leads up to those that are learnt."""
+    other: dict[str, Any] = field(default_factory=dict)
+    """Fields that go to the template as they are, such as a tool result's `name`."""
+
+    @property
+    def is_answer(self) -> bool:
+        return self.role == "assistant" and bool(self.content.strip() or self.calls or self.other.get("function_calls"))
+
+    @property
+    def is_result(self) -> bool:
+        return self.role in ("tool", "ipython")
+
+    @property
+    def is_target(self) -> bool:
+        return self.is_answer and self.trained and not self.in_prompt
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The template's."""
+
+
+def parsed(value: Any) -> Any:
+    """Tables and some APIs hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except ValueError as error:
+        raise Broken(f"{value[:40]!r} is not the JSON that should stand there: {error}.") from None
+
+
+def json_text(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise Broken(f"a message holds something other than text ({error}).") from None
+
+
+def truth(value: Any) -> bool | None:
+    """None for a value that is neither true nor false."""
+    return _TRUTH.get(as_text(value).strip().lower())
+
+
+def refuse_media(fields: dict[str, Any]) -> None:
+    for name in MEDIA:
+        if fields.get(name) not in (None, "", "[]", [], {}):
+            raise Broken(f'it has "{name}", and only text is trained on. If the text will do alone, remove that field.')
+
+
+def reasoning_apart(message: Message) -> Message:
+    """With a leading <think> block of the content as its reasoning."""
+    if message.role != "assistant" or not (thought := _THOUGHT.match(message.content)) or "<think>" in thought[1]:
+        return message
+    reasoning = "\n\n".join(filter(None, [message.reasoning, thought[1].strip()]))
+    return replace(message, content=message.content[thought.end() :].lstrip(), reasoning=reasoning)
+
+
+def read_messages(value: Any, notices: Counter[str]) -> list[Message]:
+    turns = parsed(value) or []
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise Broken("the conversation is not a list of messages.")
+    messages: list[Message] = []
+    for turn in turns:
+        fields = {str(key).strip().lower(): item for key, item in turn.items()}
+        if not fields.keys() & {"role", "from"} and fields.keys() >= {"human", "assistant"}:
+            refuse_media(fields)
+            messages += [Message("system", as_text(fields["system"]))] if fields.get("system") else []
+            messages += [read_message("user", fields["human"], notices)]
+            messages += [read_message("assistant", fields["assistant"], notices)]
+            continue
+        message = _message(fields, notices)
+        if message.other.get("tool_responses"):
+            used(notices, "results inside an answer")
+            messages += _results_apart(message)
+        elif message.role != "call":
+            messages.append(message)
+        elif messages and messages[-1].role == "assistant" and messages[-1].trained == message.trained:
+            messages[-1] = joined(messages[-1], message)  # These formats give each call of a turn a message.
+        else:
+            messages.append(replace(message, role="assistant"))
+    return messages
+
+
+def _results_apart(message: Message) -> list[Message]:
+    """Gemma's form has calls, their results and the answer to those in one message."""
+    other = dict(message.other)
+    results = other.pop("tool_responses")
+    if not isinstance(results, list) or not all(isinstance(each, dict) and "response" in each for each in results):
+        raise Broken('its "tool_responses" are not a list of objects with a "response".')
+    messages = [replace(message, content="", other=other)] if message.calls else []
+    for result in results:
+        content = result["response"] if isinstance(result["response"], str) else json_text(result["response"])
+        messages.append(Message("tool", content, other={"name": as_text(result["name"])} if "name" in result else {}))
+    return [*messages, Message(message.role, message.content, trained=message.trained)] if message.content else messages
+
+
+def read_message(role: str, content: Any, notices: Counter[str]) -> Message:
+    return _message({"role": role, "content": content}, notices)
+
+
+def joined(first: Message, second: Message) -> Message:
+    """One message with the role of the first."""
+    content = "\n\n".join(filter(None, [first.content, second.content]))
+    reasoning = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
+    return replace(first, content=content, reasoning=reasoning, calls=first.calls + second.calls)
+
+
+def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
+    if not given.keys() & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+        "function_calls",
+        "tool_responses",
+        "refusal",
+    }:
+        raise Broken(f'a message has no "content" (found: {", ".join(given)}).')
+    refuse_media(given)
+    fields = {key: item for key, item in given.items() if item is not None and key not in MEDIA}
+    name = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
+    if (role := _ROLES.get(name)) is None:
+        raise Broken(f"a message has the role {name[:40]!r}; known are system, user, assistant and tool.")
+    content = fields.pop("content", fields.pop("value", ""))
+    trained, calls = _is_trained(fields, role, notices), fields.pop("tool_calls", [])
+    if older := fields.pop("function_call", None):
+        calls = calls or older
+    if role == "call":
+        apart = Message("assistant", content if isinstance(content, str) else json_text(content))
+        apart = reasoning_apart(apart) if apart.content.lstrip().startswith("<think>") else apart
+        content, calls = [{"type": "reasoning", "text": apart.reasoning}], apart.content or calls
+    if refusal := fields.pop("refusal", None):
+        content = content or refusal
+    if older or refusal:
+        used(notices, OLDER)
+    text, reasoning = _content(content, role, notices)
+    thoughts = [fields.pop(key) for key in REASONING if key in fields]
+    reasoning = "\n\n".join(
+        dict.fromkeys(filter(None, [*(_content(each, role, notices)[0] for each in thoughts), reasoning]))
+    )
+    message = Message(role, text, reasoning, _calls(calls), trained, other=fields)
+    if role not in ("assistant", "call") and (message.calls or reasoning):
+        raise Broken(f"a {role} message has {'tool calls' if message.calls else 'reasoning'}, as only an answer can.")
+    return message
+
+
+def _is_trained(fields: dict[str, Any], role: str, notices: Counter[str]) -> bool:
+    """Takes the fields that say so out of `fields`."""
+    if any(fields.get(key) for key in _PARTIAL_WEIGHTS):
+        raise Broken("a message has weights for parts of its text. Give the row as input_ids and labels.")
+    is_answer, trained = role in ("assistant", "call"), True
+    if isinstance(fields.get("mask"), bool) and is_answer:
+        raise Broken('an answer has a "mask" of true or false, which may mean either. Give it a "weight" of 0 or 1.')
+    for key in (key for key in (*_WEIGHTS, "masked") if key in fields):
+        value = fields.pop(key)
+        if (said := truth(value)) is None and is_answer:
+            raise Broken(f"an answer has a {key} of {str(value)[:40]}, and only 0 and 1 can be honoured.")
+        if said and not is_answer and key in ("train", "training"):
+            raise Broken(f'a {role} message has "{key}": true. Remove that, and give --data.train_on all.')
+        if said is (key == "masked"):
+            trained = False
+    if not trained:
+        used(notices, "a weight on an answer" if is_answer else "a weight on a prompt")
+    return trained
+
+
+def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
+    """The text and the reasoning."""
+    if isinstance(content, bytes):
+        raise Broken("a message holds bytes where text should be.")
+    if not isinstance(content, list | dict):
+        return as_text(content), ""
+    parts = content if isinstance(content, list) else [content]
+    kinds = [_kind_of_part(part, may_lack_type=role != "tool" and isinstance(content, list)) for part in parts]
+    if not any(kinds) and parts:
+        used(notices, "an object as content")
+        return json_text(content), ""
+    texts, thoughts = list[str](), list[str]()
+    for part, kind in zip(parts, kinds, strict=True):
+        if kind not in (*_TEXT_PARTS, *REASONING):
+            raise Broken(f"a message holds something other than text (a part of type {kind or 'unknown'}).")
+        text = next((part[key] for key in ("text", "value", "content", kind) if isinstance(part.get(key), str)), None)
+        if text is None:
+            raise Broken(f"a part of a message has no text (found: {', '.join(map(str, part))}).")
+        (thoughts if kind in REASONING else texts).append(text)
+    if isinstance(content, dict):
+        used(notices, "an object as content")
+    return "".join(texts), "\n\n".join(thoughts)
+
+
+def _kind_of_part(part: Any, may_lack_type: bool) -> str | None:
+    """None for data that only looks like a part of a message."""
+    if not isinstance(part, dict):
+        return None
+    names = {name for name, value in part.items() if value is not None}
+    if names == {"text"} and may_lack_type:
+        return "text"
+    kind = str(part.get("type"))
+    if kind in (*_TEXT_PARTS, *REASONING):
+        return kind if names <= {*_PART_FIELDS, kind} else None
+    is_attached = kind in ("file", "document") and bool(names & {kind, "source"})
+    return kind if is_attached or _OTHER_PARTS.fullmatch(kind) else None
+
+
+def _calls(value: Any) -> tuple[dict[str, Any], ...]:
+    given = parsed(value)
+    calls = []
+    for call in given if isinstance(given, list) else [] if given is None else [given]:
+        function = parsed(call.get("function") or call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+            raise Broken("a tool call is not an object with a name.")
+        arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+        rest = function.keys() - {"id", "type", "index", "name", "arguments", "parameters", "args"}
+        if unknown := [key for key in rest if function[key] is not None]:
+            raise Broken(f'a tool call has "{unknown[0]}", where only its name and arguments are read.')
+        identity = {"id": as_text(call["id"])} if call.get("id") is not None else {}
+        function = {"name": function["name"], "arguments": parsed(arguments) or {}}
+        calls.append({**identity, "type": "function", "function": function})
+    return tuple(calls)

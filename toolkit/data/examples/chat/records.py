@@ -1,0 +1,191 @@
+"""A conversation from a record. Each field that has a meaning in the usual formats is honoured or refused."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from toolkit.data.config import DataConfig, SourceConfig
+from toolkit.data.examples.chat.messages import (
+    Conversation,
+    Message,
+    joined,
+    json_text,
+    parsed,
+    read_message,
+    read_messages,
+    refuse_media,
+    truth,
+)
+from toolkit.data.examples.chat.tokenized import TOKEN_COLUMNS
+from toolkit.data.examples.forms import MEDIA, Broken, Dropped, chosen_pair, column_pairs, text_of, unread, used
+from toolkit.data.prepared import find_sources
+from toolkit.data.readers.records import Omissions, Schema
+from toolkit.data.readers.sources import reading
+from toolkit.data.text.documents import as_text, text_schema
+
+PAIRS = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
+PAIRS += [("instruction", "output"), ("instruction", "response")]
+_LISTS = [("messages",), ("conversations",)]
+_RARER = [("conversation",), ("query", "response"), ("question", "response"), ("input", "output"), ("input_ids",)]
+_CONTEXTS = ("input", "context")
+_SYSTEMS = ("system", "system_prompt")
+_MARKS = ("label", "kto_tag")
+_FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
+_OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_MARKS, *_FOR_TEMPLATE, *MEDIA, *TOKEN_COLUMNS, "history", "chosen", "loss_scale")
+
+
+def chat_schema(config: SourceConfig) -> Schema:
+    config.refuse_unused("prompt", "completion", "messages")
+    if config.prompt_column or config.completion_column:
+        choices = column_pairs(config, PAIRS)
+    elif config.messages_column:
+        choices = [(config.messages_column,)]
+    else:
+        choices = [*_LISTS, *PAIRS, *_RARER]
+    flags = "--data.messages_column, or --data.prompt_column and --data.completion_column"
+    return Schema(choices, flags, optional=_OPTIONAL)
+
+
+def holds_conversations(config: DataConfig) -> bool:
+    """Whether the data's first record is a conversation or an instruction, and not a document."""
+    train, evals = find_sources(config)
+    source = (train + evals)[0]
+    own, shard = source.config, source.shards[0]
+    if own.text_column or own.prompt_column or own.completion_column or own.messages_column:
+        return not own.text_column
+    documents, flags = text_schema(own), "--data.text_column or --data.prompt_column"
+    either = Schema([*_LISTS, *PAIRS, *documents.choices, *_RARER], flags, (), "text")
+    with reading(shard, own):
+        first = next(shard.records(either, own, Omissions(own.skip_broken)), None)
+    return first is not None and not documents.match(first.values)
+
+
+def is_tokenized(values: dict[str, Any], config: SourceConfig) -> bool:
+    return next(iter(values)) == "input_ids" and not (config.prompt_column or config.messages_column)
+
+
+def is_pair(values: dict[str, Any], config: SourceConfig) -> bool:
+    if config.prompt_column or config.completion_column:
+        return True
+    return not config.messages_column and (next(iter(values)),) not in (*_LISTS, *_RARER)
+
+
+def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Conversation:
+    columns = chosen_pair(values, config) if is_pair(values, config) else (next(iter(values)),)
+    main = {column if column in values else column.partition(".")[0] for column in columns}
+    fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
+    refuse_media(fields)
+    # Beside a question and its answer, a label is more often that answer's class.
+    _drop_bad_answer(fields, _MARKS[1:] if columns == ("question", "answer") else _MARKS)
+    messages = (
+        _pair(values, fields, config, notices) if len(columns) == 2 else read_messages(values[columns[0]], notices)
+    )
+    if not messages:
+        raise Dropped("example| with no answer")
+    if "chosen" in fields and messages[-1].role != "assistant":
+        raise Broken('it is a preference pair. To train on its "chosen" answer, make that the last message.')
+    if (scale := fields.pop("loss_scale", "default")) != "default" and not truth(scale):
+        raise Broken(f"it has a loss_scale of {str(scale)[:40]}. Use --data.train_on, or a weight of 0 on an answer.")
+
+    systems = [message for message in messages[:1] if message.role == "system"]
+    messages = [*_system(fields, systems, notices), *_history(fields, notices), *messages[len(systems) :]]
+    conversation = Conversation(messages, _tools(fields, notices), _arguments(fields, notices))
+    unread(notices, *fields)
+    return conversation
+
+
+# Each of these takes what it reads out of `fields`.
+
+
+def _drop_bad_answer(fields: dict[str, Any], marks: tuple[str, ...]) -> None:
+    for name in (name for name in marks if name in fields):
+        is_good, is_word = truth(fields[name]), as_text(fields[name]).strip().isalpha()
+        if is_good is False and (is_word or name == "kto_tag"):
+            raise Dropped("example| marked as a bad answer")
+        if is_good is False:
+            raise Broken("its label 0 may mark a bad answer, or be a class. Write false, or rename the column.")
+        if is_good and is_word:
+            del fields[name]
+
+
+def _pair(values: dict[str, Any], fields: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[Message]:
+    columns = chosen_pair(values, config)
+    prompt, answer = (_side(values, *each, notices) for each in zip(columns, ("user", "assistant"), strict=True))
+    prompt = [replace(message, in_prompt=True) for message in prompt]
+    users = [index for index, message in enumerate(prompt) if message.role == "user"]
+    for name in (name for name in _CONTEXTS if name in fields and users):
+        if config.prompt_column or not isinstance(values.get(columns[0]), str) or not isinstance(fields[name], str):
+            used(notices, "context column")
+        prompt[users[-1]] = joined(prompt[users[-1]], read_message("user", fields.pop(name), notices))
+    return prompt + answer
+
+
+def _side(values: dict[str, Any], column: str, role: str, notices: Counter[str]) -> list[Message]:
+    value = values[column] if column in values else text_of(values, column)
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        with suppress(Broken):
+            if _are_messages(listed := parsed(value)):
+                used(notices, "messages as JSON text")
+                value = listed
+    if _are_messages(listed := value if isinstance(value, list) else [value]):
+        return read_messages(listed, notices)
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        raise Broken(f'"{column}" is a list of texts. Keep one of them, or write the list as JSON text.')
+    if isinstance(value, list) and value and not any(isinstance(item, dict) and "type" in item for item in value):
+        value = json_text(value)
+    return [read_message(role, value, notices)]
+
+
+def _are_messages(items: list[Any]) -> bool:
+    keys = {str(key).lower() for item in items if isinstance(item, dict) for key in item}
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
+
+
+def _system(fields: dict[str, Any], own: list[Message], notices: Counter[str]) -> list[Message]:
+    for name in (name for name in reversed(_SYSTEMS) if name in fields):
+        message = read_message("system", fields.pop(name), notices)
+        if own and message.content.strip() in own[0].content:
+            continue
+        if own or name != "system":
+            used(notices, "a further system prompt")
+        own = [joined(message, own[0]) if own else message]
+    return own
+
+
+def _history(fields: dict[str, Any], notices: Counter[str]) -> list[Message]:
+    if isinstance(text := fields.get("history"), str) and not text.lstrip().startswith("["):
+        return []  # Prose, such as a patient's history, is some other column.
+    if not (history := parsed(fields.pop("history", None))):
+        return []
+    used(notices, "history")
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [{"human": question, "assistant": answer} for question, answer in history]
+    if not isinstance(history, list) or not all(isinstance(turn, dict) for turn in history):
+        raise Broken('its "history" is neither a list of [prompt, answer] pairs nor of messages.')
+    return read_messages(history, notices)
+
+
+def _tools(fields: dict[str, Any], notices: Counter[str]) -> list[dict[str, Any]]:
+    tools = []
+    for name in ("tools", "functions"):
+        given = parsed(fields.pop(name, None)) or []
+        for tool in map(parsed, given if isinstance(given, list) else [given]):
+            if not isinstance(tool, dict):
+                raise Broken(f'its "{name}" are not a list of objects.')
+            used(notices, "tools")
+            tools.append(tool if name == "tools" or "function" in tool else {"type": "function", "function": tool})
+    return tools
+
+
+def _arguments(fields: dict[str, Any], notices: Counter[str]) -> dict[str, Any]:
+    arguments = parsed(fields.pop("chat_template_kwargs", None)) or {}
+    if not isinstance(arguments, dict):
+        raise Broken('its "chat_template_kwargs" are not an object.')
+    documents = fields.get("documents")
+    if isinstance(documents, list) and all(isinstance(document, dict) for document in documents):
+        arguments = {"documents": fields.pop("documents"), **arguments}
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    if arguments:
+        used(notices, "template arguments")
+    return arguments

@@ -1,0 +1,63 @@
+"""Mark a conversation's targets among its tokens, and fit them into rows."""
+
+from collections import Counter
+
+import numpy as np
+
+from toolkit.data.examples.chat.encoding import SpecialTokens
+from toolkit.data.examples.chat.turns import Rendering
+from toolkit.data.examples.forms import Dropped, Example, Limit
+from toolkit.data.rows import IGNORE
+
+# A mark is 0 for context and 1 for a target. A higher one stands where an earlier turn ends without its stop token. The
+# target there is that token, whose id the example's note has.
+_FIRST_STOP = 2
+
+
+def marked_tokens(special: SpecialTokens, found: Rendering, all_count: bool, enough: int | None) -> Example:
+    """Past `enough` tokens, there is only a last mark that tells whether targets follow."""
+    stops = list(dict.fromkeys(span.stop for span in found.targets if span.stop))
+    ids, marks, size = [], [], 0
+    for block in special.tokens(found.text, found.blank):
+        starts, ends = block[:, 1], block[:, 2]
+        own = np.full(len(block), all_count, np.uint8)
+        for span, mark in [*((span, 1) for span in found.targets), *((span, 0) for span in found.excluded)]:
+            last = np.searchsorted(starts, span.end)
+            own[np.searchsorted(ends, span.start, "right") : last] = mark
+            if mark and span.stop and last < len(block) and (last or starts[0] == span.end):
+                own[last] = _FIRST_STOP + stops.index(span.stop)
+        ids.append(block[:, 0].astype(np.uint32))
+        marks.append(own)
+        if enough and (size := size + len(block)) > enough:
+            own[-1] = own[-1] or all_count or any(span.end > ends[-1] for span in found.targets)
+            break
+    marks[0][:1] = 0
+    note = " ".join(map(str, special.tokenizer.convert_tokens_to_ids(stops)))
+    return Example(np.concatenate(ids), np.concatenate(marks), note)
+
+
+def targets_of(example: Example) -> np.ndarray:
+    targets = np.where(example.marks[1:], example.ids[1:], IGNORE)
+    for mark, stop in enumerate(example.note.split(), _FIRST_STOP):
+        targets[example.marks[1:] == mark] = int(stop)
+    return targets
+
+
+def fitted(example: Example, limit: Limit, notices: Counter[str], scored: bool) -> list[Example]:
+    """A row that is cut at the limit; or, for an example that is `scored`, as many as keep all its targets."""
+    (ids, marks, note), size = example, limit.tokens + 1
+    if not marks[: None if scored else size].any():
+        raise Dropped(f"example| with no target within {limit.cause}")
+    if not marks[size:].any():
+        return [Example(ids[:size], marks[:size], note)]
+    if not scored:
+        notices[f"are cut at {limit.cause}"] += 1
+        return [Example(ids[:size], marks[:size], note)]
+    notices[f"are scored in windows of {limit.cause}"] += 1
+    windows, left = [], np.flatnonzero(marks)
+    while len(left):  # Each target once, after at least half a window of context.
+        end = min(left[-1] + 1, max(size, left[0] + size // 2))
+        start = max(0, end - size)
+        windows.append(Example(ids[start:end], marks[start:end] * (np.arange(start, end) >= left[0]), note))
+        left = left[np.searchsorted(left, end) :]
+    return windows

@@ -1,0 +1,306 @@
+"""A shard is one file, or one part of a data set: the unit of reading and of a stream's position."""
+
+import codecs
+import hashlib
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+
+from toolkit.data.config import ReadConfig
+from toolkit.data.readers import columns, signatures, token_files
+from toolkit.data.readers.json_files import read_json, read_json_lines
+from toolkit.data.readers.plain_text import read_text
+from toolkit.data.readers.records import BOM, Omissions, Record, Schema
+from toolkit.data.readers.tables import read_table
+from toolkit.data.readers.unpacking import COMPRESSION, HEAD, unpacked
+from toolkit.errors import UsageError
+from toolkit.files import PRIVATE, Access, file_digest, fingerprint
+from toolkit.urls import without_secrets
+
+_READERS: dict[str, Callable[..., Iterator[Record]]] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), read_text),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jl", ".jsonlines"), read_json_lines),
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": partial(read_table, usual="\t"),
+}
+TEXT = {suffix for suffix, reader in _READERS.items() if reader is read_text}
+INDEXES = {".bin": ".idx", ".npy": ".csv.gz"}
+"""By the suffix of a file of token ids, that of the index which Megatron or Dolma writes beside it."""
+TOKENS = set(INDEXES)
+FORMATS = {*_READERS, *TOKENS, ".parquet"}
+_ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
+_ROW_BY_ROW += ["SelectColumnsIterable"]
+_ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
+
+
+def _without_query(path: str) -> tuple[str, str]:
+    """A path, and what follows it in a URL."""
+    base = path.partition("?")[0].partition("#")[0] if "://" in path else path
+    return base, path[len(base) :]
+
+
+def suffixes(path: str) -> tuple[str, str | None]:
+    """A file's format suffix, and its compression."""
+    name = PurePosixPath(_without_query(path)[0].lower())
+    compression = COMPRESSION.get(name.suffix)
+    return (name.with_suffix("") if compression else name).suffix, compression
+
+
+def _index_path(path: str) -> str:
+    (base, query), suffix = _without_query(path), suffixes(path)[0]
+    return base[: base.lower().rindex(suffix)] + INDEXES[suffix] + query
+
+
+class Shard:
+    name: str
+    size: int
+    """Bytes, or a guess at them."""
+    access = PRIVATE
+    """Who else may read it. For anything but a local file, that cannot be known."""
+
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
+        raise NotImplementedError
+
+    def digest(self, cache: Path) -> str:
+        """Changes with the content, and not with the place."""
+        raise NotImplementedError
+
+    def glance(self) -> Any:
+        """A cheap stand-in for the digest, for streams."""
+        raise NotImplementedError
+
+    def class_names(self, column: str) -> list[str]:
+        """The classes of a column in order, where the shard holds their names. Its records then give those names."""
+        return []
+
+    def position(self) -> int:
+        """How much of `size` has been read."""
+        return 0
+
+
+class FileShard(Shard):
+    def __init__(self, fs: Any, path: str, name: str, size: int | None) -> None:
+        self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size or 0
+        self.format, self.compression = suffixes(path)
+        self._raw: Any = None
+        self._is_packed = False
+        self.is_local = isinstance(fs, LocalFileSystem)
+        self.place = str(Path(path).resolve()) if self.is_local else without_secrets(fs.unstrip_protocol(path))
+        self.access = Access.of(Path(path)) if self.is_local else PRIVATE
+
+    @cached_property
+    def index(self) -> token_files.Index | None:
+        """The file beside token ids that says where their documents are."""
+        if self.format not in TOKENS or not self.fs.isfile(path := _index_path(self.path)):
+            return None
+        if self.format == ".npy" and (self.compression or self._start().startswith(token_files.NUMPY)):
+            return None
+        return token_files.Index(self.fs, path, without_secrets(PurePosixPath(_without_query(path)[0]).name))
+
+    def _start(self) -> bytes:
+        with self.fs.open(self.path, "rb") as file:
+            return file.read(1024)
+
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
+        if self.format == ".parquet":
+            with self._parquet() as parquet:
+                yield from parquet.records(schema, omitted)
+            return
+        with self._opened() as binary:
+            if self.format in TOKENS:
+                yield self._ids(binary, schema, config)
+            else:
+                yield from self._text(binary, schema, config, omitted)
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.BufferedReader]:
+        """The unpacked bytes, once their start agrees with the file's name."""
+        reopen, compression = partial(self.fs.open, self.path, "rb"), self.compression
+        if compression:  # A pointer or an error page is not packed; and pandas packs a .parquet.gz only inside.
+            start = self._start()
+            signatures.refuse_stand_in(start, self.name, may_be_page=False)
+            compression = None if self.format == ".parquet" and start.startswith(b"PAR1") else compression
+        self._is_packed = bool(compression)
+        with reopen() as self._raw:
+            binary = unpacked(self._raw, compression, self.name, reopen)
+            signatures.refuse_stand_in(binary.peek(), self.name, may_be_page=self.format not in {*FORMATS, ""})
+            signatures.refuse_other_format(binary.peek(), self.name, self.format)
+            yield binary
+
+    @contextmanager
+    def _parquet(self) -> Iterator[columns.Parquet]:
+        with self._opened() as binary:
+            if not binary.peek().startswith(b"PAR"):
+                raise UsageError(f"{self.name} is not a Parquet file. Give it the suffix of what it holds.")
+            if not self._is_packed and self.size:
+                yield columns.Parquet(self._raw, self.name, self.size)
+                return
+            with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
+                shutil.copyfileobj(binary, copy)
+                yield columns.Parquet(copy, self.name, self.size or copy.tell())
+
+    def _ids(self, binary: io.BufferedReader, schema: Schema, config: ReadConfig) -> Record:
+        if not schema.plain_text:
+            raise UsageError(
+                f"{self.name} holds bare token ids, and this recipe needs named fields. Use JSON or a table."
+            )
+        if self.format == ".npy":
+            ids = token_files.read_npy(binary, self.name, self.size, config.token_dtype, self.index)
+        else:
+            ids = token_files.read_bin(binary, self.name, config.token_dtype or "uint16", self.index)
+        return Record({schema.plain_text: ids}, self.name)
+
+    def _text(
+        self, binary: io.BufferedReader, schema: Schema, config: ReadConfig, omitted: Omissions
+    ) -> Iterator[Record]:
+        encoding = "utf-8-sig" if codecs.lookup(config.encoding).name == "utf-8" else config.encoding
+        try:
+            text = io.TextIOWrapper(binary, encoding)
+        except LookupError:
+            raise UsageError(f"--data.encoding {config.encoding} is no encoding of text. Name another.") from None
+        head, is_whole = binary.peek().decode(encoding, "replace"), len(binary.peek()) < HEAD
+        if head.count("\0") > len(head) / 8:
+            raise UnicodeError("it is full of null characters")
+        reader = _READERS.get(self.format, read_text)
+        if reader is not read_text and head.lstrip(BOM).lstrip().startswith("```"):
+            raise UsageError(f"{self.name} is wrapped in a Markdown fence. Delete the lines of ``` at its two ends.")
+        is_prose = reader is read_text and self.format not in signatures.CODE
+        if is_prose and (problem := signatures.records_as_text(head.lstrip(BOM), is_whole, schema)):
+            omitted.broken(self.name, problem)
+        else:
+            yield from reader(text, self.name, schema, config, omitted)
+
+    def class_names(self, column: str) -> list[str]:
+        if self.format != ".parquet":
+            return []
+        with self._parquet() as parquet:
+            return columns.names_of(parquet.classes, column)
+
+    def digest(self, cache: Path) -> str:
+        paths = [self.path, self.index.path] if self.index else [self.path]
+        return fingerprint(self.format, *(self._digest(path, cache) for path in paths))
+
+    def _digest(self, path: str, cache: Path) -> Any:
+        if self.is_local:
+            return file_digest(Path(path), cache / "digests")
+        info = self.fs.info(path)
+        if tag := info.get("ETag") or info.get("md5Hash") or info.get("blob_id"):
+            return tag, info.get("size")
+        with self.fs.open(path, "rb") as file:
+            content = hashlib.sha256()
+            for block in iter(lambda: file.read(2**22), b""):
+                content.update(block)
+        return content.hexdigest()
+
+    def glance(self) -> Any:
+        return self.format, hashlib.sha256(self.fs.cat_file(self.path, 0, min(self.size, 2**16))).hexdigest()
+
+    def position(self) -> int:
+        return 0 if self._raw is None else self.size if self._raw.closed else self._raw.tell()
+
+
+class DatasetShard(Shard):
+    """One of `parts` of a `datasets` Dataset or IterableDataset."""
+
+    def __init__(self, dataset: Any, name: str, part: int = 0, parts: int = 1) -> None:
+        self.dataset, self.part, self.parts = dataset, part, parts
+        self.name = name if parts == 1 else f"{name}, part {part + 1}"
+        self.size = dataset.data.nbytes // parts if hasattr(dataset, "data") else 0
+
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
+        dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
+        dataset, names = _as_iterated(dataset)
+        features = dataset.features or {}
+        # Without types, a null cannot be told from Arrow's filler for a missing key. The Json feature has no fillers.
+        untyped = partial(columns.plain, keep_nulls="Json(" in repr(features))
+        converter: Callable[[str], columns.Convert] = lambda column: untyped  # noqa: E731
+        if names is None:  # Only its rows can tell, and a transform may need the other columns.
+            rows = iter(dataset)
+            first: dict[str, Any] = next(rows, {})
+            match = columns.matched(schema, first, self.name, omitted)
+            batches: Any = ({own: [row.get(own)] for own in match.values()} for row in chain([first], rows))
+        else:
+            match = columns.matched(schema, names, self.name, omitted)
+            dataset = dataset.select_columns(list(dict.fromkeys(match.values())))
+            if hasattr(dataset, "data"):  # As Arrow, so that no image is decoded.
+                tables = dataset.with_format("arrow").iter(256)
+                slices = (each.slice(at, columns.BATCH) for each in tables for at in range(0, len(each), columns.BATCH))
+                batches = columns.as_lists(slices, self.name)
+                converter = columns.by_type(dataset.features.arrow_schema, self.name)
+            else:
+                batches = dataset.iter(256)
+        yield from columns.column_records(batches, match, converter, self._classes(), self.name, omitted)
+
+    def _classes(self) -> columns.Classes:
+        features = self.dataset.features or {}
+        return {column: list(feature.names) for column, feature in features.items() if hasattr(feature, "names")}
+
+    def digest(self, cache: Path) -> str:
+        if not hasattr(self.dataset, "data"):
+            raise UsageError(f"{self.name} is an IterableDataset, which cannot be prepared. Add --data.streaming.")
+        # The library's own fingerprint changes with the folder, and with how the same rows were made.
+        content, (dataset, names) = hashlib.sha256(), _as_iterated(self.dataset)
+        if names is None:
+            for row in dataset:
+                content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
+        for table in dataset.select_columns(names).with_format("arrow").iter(1024) if names else ():
+            for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
+                content.update(batch.serialize())
+        return fingerprint(repr(self.dataset.features), content.hexdigest())
+
+    def class_names(self, column: str) -> list[str]:
+        return columns.names_of(self._classes(), column)
+
+    def glance(self) -> Any:
+        return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
+
+
+def _as_iterated(dataset: Any) -> tuple[Any, list[str] | None]:
+    """A data set that gives plain values, and the columns that iterating it shows, if those are known."""
+    form = getattr(dataset, "format", None) or {}
+    if form.get("type") == "custom":
+        return dataset, None
+    shown = dataset.column_names if form.get("output_all_columns", True) else form["columns"]
+    return dataset.with_format(None), shown
+
+
+def _comparable(value: Any) -> Any:
+    """An array's `repr` leaves out its middle."""
+    try:
+        return columns.plain(value)
+    except ValueError as problem:  # Reading reports it, if the column is wanted.
+        return str(problem)
+
+
+def has_independent_shards(iterable: Any) -> bool:
+    """Whether an IterableDataset's shards, read one by one, give its rows. They do not after `skip` or `take`."""
+    step = iterable._ex_iterable
+    while type(step).__name__ in _ROW_BY_ROW and not any(getattr(step, name, None) for name in _ACROSS_ROWS):
+        step = step.ex_iterable
+    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
+
+
+class MemoryShard(Shard):
+    access = Access()
+
+    def __init__(self, texts: list[str], name: str) -> None:
+        self.texts, self.name, self.size = texts, name, sum(map(len, texts))
+
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
+        return (Record({schema.plain_text or "text": text}, self.name) for text in self.texts)
+
+    def digest(self, cache: Path) -> str:
+        return self.glance()
+
+    def glance(self) -> Any:
+        return fingerprint(self.texts)

@@ -1,0 +1,223 @@
+"""From a shard's records to tokens, in flat memory however long a document is."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from toolkit.data.config import SourceConfig
+from toolkit.data.ids import LEFT_OUT, Chunk
+from toolkit.data.readers.records import RECORD_LIMIT, Omissions, Schema, too_large
+from toolkit.data.readers.shards import FileShard, Shard
+from toolkit.data.readers.token_files import Flat, Indexed, Matrix
+from toolkit.data.text.id_documents import Vocabulary, file_documents, row_document
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint
+
+PART = 12_000  # A long document is tokenized in parts of about this many characters, side by side.
+BATCH = 2**20
+_CONTEXT = 64
+_MASKS = ("attention_mask", "labels")
+_BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
+
+
+class Document(NamedTuple):
+    value: Any
+    """Text or an array of ids, or an iterator of blocks of either."""
+    where: str
+
+
+class Part(NamedTuple):
+    """A document, or a stretch of one."""
+
+    body: str | np.ndarray
+    first: bool = True
+    last: bool = True
+    context: str = ""
+    """The text just before, which is tokenized along with the body and then dropped."""
+
+
+def text_schema(config: SourceConfig) -> Schema:
+    config.refuse_unused("text")
+    choices = [(config.text_column,)] if config.text_column else [("text",), ("input_ids",)]
+    return Schema(choices, "--data.text_column", optional=_MASKS, plain_text=choices[0][0])
+
+
+def blocks_of(value: Any) -> Iterator[Any]:
+    return value if isinstance(value, Iterator) else iter([value])
+
+
+def documents(
+    shard: Shard, config: SourceConfig, vocabulary: Vocabulary | None, omitted: Omissions
+) -> Iterator[Document]:
+    """Without a `vocabulary`, only text will do. Ids come with their marks, and with those that are left out."""
+    if vocabulary and not config.token_dtype and isinstance(shard, FileShard) and shard.format == ".bin":
+        config = replace(config, token_dtype="uint16" if vocabulary.size <= 2**16 else "uint32")
+    fillers: set[int] = set()
+    for values, where in shard.records(text_schema(config), config, omitted):
+        column, value = next(iter(values.items()))
+        is_row = isinstance(value, list) and set(map(type, value)) <= {int}
+        if not (is_row or isinstance(value, Flat | Indexed | Matrix)):
+            if len(values) > 1:
+                omitted.leave_unread(values, [column])
+            if (text := _text(value, where, omitted)) is not None:
+                yield Document(text, where)
+        elif is_row and not value:
+            omitted.counts["empty document"] += 1
+        elif vocabulary is None:
+            raise UsageError(f"{where} holds token ids. Give the --model.tokenizer that made them.")
+        elif not is_row:
+            yield from (Document(ids, where) for ids in file_documents(value, vocabulary, where, omitted))
+        elif (ids := row_document(value, values, vocabulary, fillers, where, omitted)) is not None:
+            yield Document(ids, where)
+
+
+def _text(value: Any, where: str, omitted: Omissions) -> str | Iterator[str] | None:
+    """A record's text, whole or as an iterator of blocks; None if it has none."""
+    if isinstance(value, Iterator):
+        head, more = next(value, ""), next(value, None)
+        if more is not None:
+            return chain([head, more], value)
+        value = head
+    if isinstance(value, list | dict | bytes):
+        omitted.broken(where, f"a {type(value).__name__} where text or token ids should be.")
+    elif not (text := as_text(value)) or text.isspace():
+        omitted.counts["empty document"] += 1
+    elif is_unicode(text):
+        return text
+    else:
+        omitted.broken(where, "half of a surrogate pair, which is no character.")
+    return None
+
+
+def as_text(value: Any) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+class Encoder:
+    """A document is the tokenizer's own encoding of its text, ending in exactly one EOS. Ids stay as they are."""
+
+    def __init__(self, tokenizer: Any, special_tokens: bool = False) -> None:
+        if tokenizer.eos_token_id is None:
+            raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
+        self.tokenizer, self.special_tokens = tokenizer, special_tokens
+        self.eos = tokenizer.eos_token_id
+        self.vocabulary = Vocabulary.of(tokenizer)
+        self.backend = None
+        if hasattr(tokenizer, "backend_tokenizer"):
+            self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.backend.encode_special_tokens = not special_tokens
+        self._is_bytes = False
+        probe = "a é\n"
+        bare, dressed = list(self.ids([probe])[0]), tokenizer(probe)["input_ids"]
+        self._is_bytes = self.vocabulary.size == 257 and bare == list(probe.encode()) and not special_tokens
+        at = next(at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
+        self.prefix, self.suffix = dressed[:at], [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
+        rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
+        self.fingerprint = fingerprint(rules, self.prefix, self.suffix)
+
+    def ids(self, texts: list[str]) -> list[Any]:
+        if self._is_bytes:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        if self.backend:
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"] if texts else []
+
+    def _ids_at_once(self, text: str) -> list[int]:
+        """On this thread: a batch would queue behind the large ones that keep the tokenizer's threads busy."""
+        if self.backend and not self._is_bytes:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        return list(self.ids([text])[0])
+
+    def parts(self, found: Iterable[Document]) -> Iterator[Part]:
+        for value, where in found:
+            blocks = blocks_of(value)
+            head = next(blocks)
+            if not isinstance(head, str):
+                yield Part(head)
+                yield from (Part(ids, first=False) for ids in blocks)
+            elif isinstance(value, str) and len(value) < 2 * PART:
+                yield Part(value)
+            else:
+                yield from self._cut(chain([head], blocks), where)
+
+    def _cut(self, blocks: Iterable[str], where: str) -> Iterator[Part]:
+        text, context, reach = "", "", PART
+        for block in blocks:
+            text, start = text + block, 0
+            while len(text) - start > reach + PART // 2:
+                if (cut := self._border(text, start + reach)) is None:
+                    if (reach := reach + PART) > RECORD_LIMIT:
+                        raise too_large(where)
+                    continue
+                yield Part(text[start:cut], first=not context, last=False, context=context)
+                context, start, reach = text[cut - _CONTEXT : cut], cut, PART
+            text = text[start:]
+        yield Part(text, first=not context, context=context)
+
+    def _border(self, text: str, near: int) -> int | None:
+        """A place to cut where this tokenizer ends a token anyway, whatever follows."""
+        for pattern in _BORDERS:
+            for _, match in zip(range(16), pattern.finditer(text, near, near + PART // 4), strict=False):
+                cut = match.start()
+                windows = (
+                    text[cut - back : cut + ahead] for back in (_CONTEXT, 2 * _CONTEXT + 1) for ahead in (0, _CONTEXT)
+                )
+                short, short_on, long, long_on = map(self._ids_at_once, windows)
+                ends_here = short_on[: len(short)] == short and long_on[: len(long)] == long
+                if ends_here and short_on[len(short) :] == long_on[len(long) :]:
+                    return cut
+        return None
+
+    def _without_prefix(self, ids: Any) -> Any:
+        """Text that spells the BOS which the tokenizer adds would have it twice."""
+        size, end = len(self.prefix), 0
+        while size and list(ids[end : end + size]) == self.prefix:
+            end += size
+        return [each | LEFT_OUT for each in ids[:end]] + ids[end:] if end else ids
+
+    def encode(self, parts: list[Part]) -> Chunk:
+        texts = [part for part in parts if isinstance(part.body, str)]
+        contexts = [part.context for part in texts if part.context]
+        encoded = self.ids([f"{part.context}{part.body}" for part in texts] + contexts)
+        bodies, dropped = iter(encoded[: len(texts)]), iter(encoded[len(texts) :])
+        pieces, starts, size = [], [], 0
+        for part in parts:
+            own = [part.body]
+            if isinstance(part.body, str):
+                ids = next(bodies)[len(next(dropped)) :] if part.context else next(bodies)
+                while part.last and self.special_tokens and len(ids) and ids[-1] == self.eos:
+                    ids = ids[:-1]
+                if part.first and self.special_tokens:
+                    ids = self._without_prefix(ids)
+                own = [self.prefix * part.first, ids, self.suffix * part.last]  # type: ignore[list-item]
+            if part.first:
+                starts.append(size)
+            pieces += [np.asarray(piece, np.int32) for piece in own if len(piece)]
+            size += sum(map(len, own))
+        return Chunk(np.concatenate(pieces or [np.empty(0, np.int32)]), np.array(starts, np.int64))
+
+
+def batched(parts: Iterable[Part], size: int = BATCH) -> Iterator[list[Part]]:
+    batch, filled = [], 0
+    for part in parts:
+        batch.append(part)
+        if (filled := filled + len(part.body) + 16) >= size:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,151 @@
+"""A stream's held-out part, which is its start."""
+
+import hashlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from toolkit import migration
+from toolkit.data.holdout import Choice, Holdouts
+from toolkit.data.ids import ID, LEFT_OUT, has_marks
+from toolkit.data.readers.records import Omissions
+from toolkit.data.readers.sources import Source
+from toolkit.data.rows import Span
+from toolkit.data.text.documents import Document, blocks_of
+from toolkit.data.text.id_documents import Vocabulary
+from toolkit.data.text.stream import Stop, marked, read_chunks, unmarked, without_left_out
+from toolkit.data.text.survey import (
+    MOST_CHARACTERS,
+    MOST_IDS,
+    Split,
+    kept_documents,
+    refuse_empty,
+    source_documents,
+    too_little,
+)
+from toolkit.data.text.tokens import text_keys
+from toolkit.migration import corpora
+
+
+def held_documents(source: Source, vocabulary: Vocabulary | None, holdouts: Holdouts) -> tuple[list[Document], bool]:
+    """The first documents, and whether the last of them is whole. They are a share of the stream's start."""
+    omitted, found, total, most = Omissions(source.config.skip_broken), [], 0, MOST_CHARACTERS
+    for value, where in kept_documents(source_documents(source, vocabulary, omitted)):
+        blocks = []
+        for block in blocks_of(value):
+            most = MOST_CHARACTERS if isinstance(block, str) else MOST_IDS
+            blocks.append(block[: 2 * most - total])
+            if (total := total + len(blocks[-1])) == 2 * most:
+                break
+        found.append(Document("".join(blocks) if isinstance(blocks[0], str) else np.concatenate(blocks), where))
+        if total == 2 * most:
+            break
+    if not total:
+        raise refuse_empty(source, omitted)
+    size = holdouts.size(total, 3, most)
+    if total - size < 2:
+        raise too_little(source)
+    ends = np.cumsum([len(value) for value, _ in found])
+    nearest = int(np.abs(ends - size).argmin())
+    if abs(ends[nearest] - size) <= size // 2 and ends[nearest] < total:
+        return found[: nearest + 1], True
+    last = int(ends.searchsorted(size))
+    value, where = found[last]
+    return [*found[:last], Document(value[: size - (ends[last] - len(value))], where)], False
+
+
+def text_split(source: Source, holdouts: Holdouts) -> Split:
+    held, is_whole = held_documents(source, None, holdouts)
+    whole = len(held) if is_whole else len(held) - 1
+    return Split(dict.fromkeys(range(whole), 0), starts={} if is_whole else {whole: len(held[-1].value)})
+
+
+def first_tokens(route: list[Stop], limit: int) -> list[np.ndarray]:
+    """The marked tokens of each of the first shards, up to `limit` in all."""
+    heads = []
+    for stop in route:
+        chunks = [np.empty(0, np.int32)]
+        for chunk in read_chunks(stop, quiet=True):
+            chunks.append(marked(chunk)[:limit])
+            if not (limit := limit - len(chunks[-1])):
+                break
+        heads.append(np.concatenate(chunks))
+        if not limit:
+            break
+    return heads
+
+
+def is_marked(route: list[Stop]) -> bool:
+    """Whether a stream's start has tokens that are not trained on."""
+    return has_marks(unmarked(np.concatenate(first_tokens(route, migration.STREAM_START))).tokens)
+
+
+def head_of(tokens: np.ndarray, size: int, cut: int) -> dict[str, Any]:
+    """What a run stores of a held-out start that ends at token `cut`. `size` is part of the stream's identity."""
+    return {"size": size, "cut": cut, "digest": hashlib.sha256(tokens[: cut + 1].tobytes()).hexdigest()[:24]}
+
+
+def find(route: list[Stop], holdouts: Holdouts, key: Callable[[int], str]) -> dict[str, Any]:
+    """The stored held-out start that this stream has, or else a new one. `key` gives its identity with a size."""
+    if holdouts.heads:
+        tokens = np.concatenate(first_tokens(route, 1 + max(head["cut"] for head in holdouts.heads)))
+        for head in holdouts.heads:
+            if head == head_of(tokens, head["size"], head["cut"]):
+                return head
+    found = None
+    if holdouts.places:
+        tokens = np.concatenate(first_tokens(route, migration.STREAM_START))
+        source, vocabulary, (ids, starts) = route[0].source, route[0].encoder.vocabulary, unmarked(tokens)
+        files = corpora.bin_files(source.shards, source.config.token_dtype, vocabulary)
+        then = corpora.Unmarked(SimpleNamespace(ids=ids, starts=starts), ID, vocabulary, files)
+        size, cut = migration.stream_head(then.starts, len(tokens), holdouts.fraction)
+        found = head_of(tokens, size, cut) if holdouts.is_placed(key(size)) else None
+    holdouts.heads.append(found or choose_head(route, holdouts))
+    return holdouts.heads[-1]
+
+
+def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
+    """The tokens that lie wholly within the held-out text."""
+    source, encoder = route[0].source, route[0].encoder
+    held, is_whole = held_documents(source, encoder.vocabulary, holdouts)
+    parts = list(encoder.parts(held))
+    own = marked(encoder.encode(parts).kept())
+    read, places = _first_kept(route, len(own) + 1)
+    tokens = without_left_out(read)
+    common = min(len(own), len(tokens))
+    cut = len(own) if is_whole else int(np.append(own[:common] != tokens[:common], True).argmax()) - 1
+    if cut < 1 or cut >= len(tokens):
+        raise too_little(source)
+    holdouts.choices.append(Choice(source.label, **text_keys(parts)))
+    starts = np.flatnonzero(read < 0)  # A document's padding stays on its side.
+    cut = int(starts[starts.searchsorted(places[cut - 1], "right")] if tokens[cut] < 0 else places[cut])
+    return head_of(read, cut, cut)
+
+
+def _first_kept(route: list[Stop], wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """A start of the stream in which `wanted` tokens are not left out, if it has as many, and the places of those."""
+    limit = wanted
+    while True:
+        read = np.concatenate(first_tokens(route, limit))
+        places = np.flatnonzero(unmarked(read).tokens & LEFT_OUT == 0)
+        if len(places) >= wanted or len(read) < limit:
+            return read, places
+        limit *= 4
+
+
+def hold_out(route: list[Stop], cut: int) -> tuple[list[Stop], Span]:
+    """The route without its first `cut` tokens and without later copies of those documents, and the held-out span."""
+    heads = first_tokens(route, cut + 1)
+    own, after = np.split(np.concatenate(heads), [cut])
+    tokens = without_left_out(np.concatenate([own, after[after >= 0]]))  # Inside a document, one more is a target.
+    ids, starts = unmarked(tokens)
+    if len(ids) == len(starts):
+        raise too_little(route[0].source)
+    held = np.split(tokens, starts[1:])
+    copies = frozenset(document.tobytes() for document in (held if (after < 0).any() else held[:-1]))
+    span = Span(SimpleNamespace(ids=ids, starts=starts), 0, len(ids))
+    skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
+    counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(route) - len(heads))]
+    return [stop._replace(held_out=count, copies=copies) for stop, count in zip(route, counts, strict=True)], span

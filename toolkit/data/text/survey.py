@@ -1,0 +1,231 @@
+"""Divide a corpus into training text and held-out text, before any tokenizer has seen it."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.console import progress_bar
+from toolkit.data.cache import META, cached, content_key
+from toolkit.data.holdout import Holdouts
+from toolkit.data.ids import kept
+from toolkit.data.mapping import mapped
+from toolkit.data.readers.records import Omissions
+from toolkit.data.readers.shards import Shard
+from toolkit.data.readers.sources import Source, reading
+from toolkit.data.text.documents import Document, blocks_of, documents
+from toolkit.data.text.id_documents import Vocabulary
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint
+
+MOST_CHARACTERS, MOST_IDS = 4_000_000, 1_000_000  # The default holdout's bounds, which are about equal.
+_STRETCH = 2**24  # Keys that are compared at a time.
+
+
+def source_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions) -> Iterator[Document]:
+    for shard in source.shards:
+        yield from _shard_documents(shard, source, vocabulary, omitted, lambda: None)
+
+
+def shown_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions, work: str) -> Iterator[Document]:
+    """The same, with a bar."""
+    total, done = sum(shard.size for shard in source.shards), 0
+    options = {"desc": f"{work} {source.name}", "unit": "B", "unit_scale": True, "leave": False, "delay": 0.5}
+    with progress_bar(total=total or None, **options) as bar:
+
+        def tick() -> None:
+            bar.update(done + shard.position() - bar.n)
+
+        for shard in source.shards:
+            yield from _shard_documents(shard, source, vocabulary, omitted, tick)
+            done += shard.size
+
+
+def _shard_documents(
+    shard: Shard, source: Source, vocabulary: Vocabulary | None, omitted: Omissions, tick: Callable[[], None]
+) -> Iterator[Document]:
+    def read(blocks: Iterator[Any]) -> Iterator[Any]:
+        with reading(shard, source.config):  # Its errors come up in whoever takes the blocks.
+            for number, block in enumerate(blocks):
+                if number:
+                    tick()
+                yield block
+
+    with reading(shard, source.config):
+        for number, (value, where) in enumerate(documents(shard, source.config, vocabulary, omitted)):
+            if number % 16 == 0:
+                tick()
+            yield Document(read(value) if isinstance(value, Iterator) else value, where)
+
+
+def kept_documents(found: Iterable[Document], seen: set[bool] | None = None) -> Iterator[Document]:
+    """The documents as they are trained on. `seen` gets True if that differs."""
+
+    def own(block: Any) -> Any:
+        ids = block if isinstance(block, str) else kept(block)
+        if seen is not None and len(ids) < len(block):
+            seen.add(True)
+        return ids
+
+    for value, where in found:
+        if isinstance(value, Iterator):
+            yield Document(map(own, value), where)
+        elif len(value := own(value)):
+            yield Document(value, where)
+
+
+def refuse_empty(source: Source, omitted: Omissions) -> UsageError:
+    found = f", only {omitted.describe()}" if omitted.describe() else ""
+    return UsageError(f"{source.flag}: {source.label} is empty: it holds no text{found}. Check the file.")
+
+
+@dataclass
+class Split:
+    """By each affected document's number, the character or id from which it is not trained on."""
+
+    scored: dict[int, int] = field(default_factory=dict)
+    copies: dict[int, int] = field(default_factory=dict)
+    """The further copies of those, which are not scored again."""
+    starts: dict[int, int] = field(default_factory=dict)
+    """In a stream, how much of a document's start is held out."""
+
+    def apply(self, found: Iterable[Document]) -> Iterator[tuple[Document, bool]]:
+        """Each document or piece of one, and whether it is held out."""
+        for number, document in enumerate(found):
+            start = self.scored.get(number, self.copies.get(number))
+            if number in self.starts:
+                blocks, rest = blocks_of(document.value), list[Any]()
+                yield Document("".join(_first(blocks, self.starts[number], rest)), document.where), True
+                document = Document(chain(rest, blocks), document.where)
+            if start is None:
+                yield document, False
+                continue
+            if start:
+                blocks, rest = blocks_of(document.value), list[Any]()
+                yield Document(_first(blocks, start, rest), document.where), False
+                document = Document(chain(rest, blocks), document.where)
+            if number in self.scored:
+                yield document, True
+
+
+def _first(blocks: Iterator[Any], size: int, rest: list[Any]) -> Iterator[Any]:
+    """The first `size` characters or ids. What is left of the block that ends them goes into `rest`."""
+    for block in blocks:
+        yield block[:size]
+        if len(block) > size:
+            rest.append(block[size:])
+        if (size := size - len(block)) <= 0:
+            return
+
+
+class Survey:
+    """The size and the key of each of a source's documents."""
+
+    def __init__(self, source: Source, vocabulary: Vocabulary | None, cache: Path) -> None:
+        self.source, self.cache = source, cache
+        for known in (None, vocabulary):  # Text is the same for every tokenizer, and ids are not.
+            self.key = fingerprint(content_key(source, cache), known)
+            folder = cached(cache / "surveys" / self.key, lambda draft: self._build(vocabulary, draft), source.access)
+            meta = json.loads((folder / META).read_bytes())
+            if meta.get("read with") in ("any", fingerprint(vocabulary)):
+                break
+        self.holds_ids = meta["ids"]
+        table = mapped(folder / "documents.bin", [("key", "<u8"), ("end", "<i8")])
+        self.keys, self.ends = table["key"], table["end"]
+
+    def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, Any]:
+        omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
+        kinds = set[bool]()
+        with (draft / "documents.bin").open("wb") as file:
+            for value, _ in kept_documents(shown_documents(self.source, vocabulary, omitted, "reading")):
+                digest = hashlib.blake2b(digest_size=8)
+                for block in blocks_of(value):
+                    holds_ids = not isinstance(block, str)
+                    digest.update(block.astype("<u4").tobytes() if holds_ids else block.encode())
+                    end += len(block)
+                kinds.add(holds_ids)
+                file.write(digest.digest() + end.to_bytes(8, "little"))
+        if not end:
+            raise refuse_empty(self.source, omitted)
+        return {"ids": holds_ids, "read with": fingerprint(vocabulary) if any(kinds) else "any"}
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The numbers of the documents that have one of `keys`. A large corpus is searched only once."""
+
+        def search(draft: Path) -> dict[str, Any]:
+            starts = range(0, len(self.keys), _STRETCH)
+            found = [start + np.flatnonzero(np.isin(self.keys[start : start + _STRETCH], keys)) for start in starts]
+            np.save(draft / "found.npy", np.concatenate(found))
+            return {}
+
+        if len(self.keys) <= _STRETCH // 16:
+            return np.flatnonzero(np.isin(self.keys, keys))
+        name = fingerprint(self.key, hashlib.sha256(keys.tobytes()).hexdigest())
+        return np.load(cached(self.cache / "surveys" / name, search, self.source.access) / "found.npy")
+
+    def split(self, holdouts: Holdouts) -> Split:
+        """What is held out of this source, whichever source it was chosen from."""
+        split, seen = Split(), set()
+        keys = np.concatenate([holdouts.keys, np.array(list(map(int, holdouts.cuts)), np.uint64)])
+        whole = set(holdouts.keys.tolist())
+        for number in self.find(keys).tolist():
+            key = int(self.keys[number])
+            (split.copies if key in seen else split.scored)[number] = 0 if key in whole else holdouts.cuts[str(key)]
+            seen.add(key)
+        return split
+
+    def hold_out_end(self, holdouts: Holdouts) -> None:
+        """From a document's start if one is near, or else from inside one."""
+        total = int(self.ends[-1])
+        size = holdouts.size(total, 2, MOST_IDS if self.holds_ids else MOST_CHARACTERS)
+        if total - size < 2:
+            raise too_little(self.source)
+        inside = int(self.ends.searchsorted(total - size, "right"))
+        start, end = int(self.ends[inside - 1]) if inside else 0, int(self.ends[inside])
+        first, border = min((inside, start), (inside + 1, end), key=lambda each: abs(total - size - each[1]))
+        is_cut = border < 2 or abs(total - size - border) > size // 2
+        whole = self.keys[inside + 1 if is_cut else first :]
+        chosen = self._with_their_copies(whole[::-1], size * 3 // 2)
+        holdouts.keys = np.union1d(holdouts.keys, chosen)
+        if is_cut and np.isin(whole, chosen).all():
+            # Where an earlier cut's document was edited, the margin keeps this one clear of what was trained on.
+            margin = min(size // 10, (end - total + size) // 2) if holdouts.has_cut_before else 0
+            holdouts.cuts[str(self.keys[inside])] = total - size - start + margin
+
+    def _with_their_copies(self, keys: np.ndarray, room: int) -> np.ndarray:
+        """As many of `keys`, in their order, as fit into `room` together with their copies; at least one."""
+        numbers = self.find(keys)
+        if len(numbers) == len(keys):
+            return keys
+        sizes: Counter[int] = Counter()
+        for number in numbers.tolist():
+            sizes[int(self.keys[number])] += int(self.ends[number] - (self.ends[number - 1] if number else 0))
+        chosen = []
+        for key in dict.fromkeys(keys.tolist()):
+            if sizes[key] <= room:
+                chosen.append(key)
+                room -= sizes[key]
+        return np.array(chosen or [min(sizes, key=sizes.__getitem__)], np.uint64)
+
+    def describe(self, split: Split) -> str:
+        """Where the held-out part is, for someone who wants to make the same split."""
+        (number, start), unit = min(split.scored.items()), "ids" if self.holds_ids else "characters"
+        if len(self.ends) == 1:
+            return f"all after the first {start:,} {unit}"
+        is_end = sorted(split.scored) == list(range(number, len(self.ends)))
+        where = f"from document {number + 1:,}" + (f", after {start:,} {unit}" if start else "") if is_end else ""
+        copies = f"with {len(split.copies):,} more that repeat them and are left out" if split.copies else ""
+        return ", ".join(filter(None, [where, copies]))
+
+
+def too_little(source: Source) -> UsageError:
+    return UsageError(
+        f"{source.flag}: {source.label} has too little distinct text to hold a part out. Give more text, "
+        "or --data.validation, or --data.holdout 0."
+    )

@@ -1,0 +1,162 @@
+"""A corpus's tokens in the cache."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from toolkit.data.cache import META, cached, content_key
+from toolkit.data.holdout import Sample
+from toolkit.data.ids import Chunk, has_marks, kept
+from toolkit.data.mapping import mapped
+from toolkit.data.readers.records import Omissions
+from toolkit.data.readers.sources import Source
+from toolkit.data.text.documents import Encoder, Part, batched
+from toolkit.data.text.survey import Split, kept_documents, refuse_empty, shown_documents, too_little
+from toolkit.files import fingerprint
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_PASSAGE = range(32, 10_000)  # Bytes. A shorter one recurs by nature, and a longer one is cut wherever a part ends.
+
+
+class Tokens:
+    """One side of a source, `train` or `held`, with its documents end to end.
+
+    Loader workers receive only the path, and map the files themselves.
+    """
+
+    def __init__(self, folder: Path, side: str = "train") -> None:
+        self.folder, self.side = folder, side
+        meta = json.loads((folder / META).read_bytes())
+        self.meta = meta | meta[side]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self.folder, self.side)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return mapped(self.folder / f"{self.side}-tokens.bin", self.meta["dtype"])
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return mapped(self.folder / f"{self.side}-starts.bin", "<i8")
+
+    def sample(self, kind: str) -> Sample:
+        """Of the keys of its `records` or its `passages`."""
+        return Sample(np.load(self.folder / f"{self.side}-{kind}.npy"), self.meta["bounds"][kind])
+
+    @property
+    def omitted(self) -> Omissions:
+        return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
+
+
+def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Path:
+    """With `in_place`, the tokens that are left out keep their places, and rows drop them as they are cut."""
+    reading = encoder.fingerprint, encoder.vocabulary, in_place
+    key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
+    return cached(cache / "tokens" / key, lambda draft: _build(source, encoder, split, in_place, draft), source.access)
+
+
+def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:
+    """Keys of the whole documents and of the sentences, by which text is recognised later. None is above `bound`."""
+    records, passages = [], []
+    for body, first, last, _ in parts:
+        data = body.encode() if isinstance(body, str) else kept(body).astype("<u4").tobytes()
+        records += [data] if first and last else []
+        if isinstance(body, str):
+            pieces = data.replace(b". ", b"\n").replace("。".encode(), b"\n").split(b"\n")
+            passages += [piece for piece in pieces if len(piece) in _PASSAGE]
+
+    def keys(pieces: list[bytes]) -> np.ndarray:
+        tops = zip(map(zlib.crc32, pieces), pieces, strict=True)
+        return np.array([top << 32 | zlib.adler32(piece) for top, piece in tops if top << 32 < bound], np.uint64)
+
+    return {"records": keys(records), "passages": keys(passages)}
+
+
+class _Writer:
+    def __init__(self, draft: Path, side: str, dtype: str, stack: ExitStack) -> None:
+        self.draft, self.side, self.dtype, self.stack = draft, side, dtype, stack
+        self.files = [stack.enter_context((draft / f"{side}-{kind}.bin").open("wb")) for kind in ("tokens", "starts")]
+        self.digests, self.tokens, self.documents = (hashlib.sha256(), hashlib.sha256()), 0, 0
+        self.samples = {"records": Sample(), "passages": Sample()}
+
+    def write(self, parts: list[Part], chunk: Chunk) -> None:
+        if self.dtype == "<u2" and has_marks(chunk.tokens):
+            self._widen()
+        arrays = chunk.tokens.astype(self.dtype), (chunk.starts + self.tokens).astype("<i8")
+        for file, digest, values in zip(self.files, self.digests, arrays, strict=True):
+            file.write(values.data)
+            digest.update(values.data)
+        self.tokens, self.documents = self.tokens + len(chunk.tokens), self.documents + len(chunk.starts)
+        for kind, keys in text_keys(parts, max(sample.bound for sample in self.samples.values())).items():
+            self.samples[kind].add(keys)
+
+    def _widen(self) -> None:
+        """Make room for marks in what is written so far."""
+        self.files[0].close()
+        path = Path(self.files[0].name)
+        narrow = path.rename(path.with_suffix(".narrow"))
+        self.dtype, self.files[0] = "<u4", self.stack.enter_context(path.open("wb"))
+        self.digests = hashlib.sha256(), self.digests[1]
+        with narrow.open("rb") as file:
+            for data in iter(lambda: file.read(2**22), b""):
+                wide = np.frombuffer(data, "<u2").astype("<u4")
+                self.files[0].write(wide.data)
+                self.digests[0].update(wide.data)
+        narrow.unlink()
+
+    def finish(self) -> dict[str, Any]:
+        for kind, sample in self.samples.items():
+            np.save(self.draft / f"{self.side}-{kind}.npy", sample.keys)
+        # A resume compares the tokens themselves, which outlast a new format of file or version of the tokenizer.
+        digest = fingerprint([digest.hexdigest() for digest in self.digests])[:12]
+        bounds = {kind: sample.bound for kind, sample in self.samples.items()}
+        counts = {"tokens": self.tokens, "documents": self.documents}
+        return {**counts, "dtype": self.dtype, "digest": digest, "bounds": bounds}
+
+
+def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft: Path) -> dict[str, Any]:
+    omitted, dtype = Omissions(source.config.skip_broken), "<u2" if encoder.vocabulary.size <= 2**16 else "<u4"
+    marked: set[bool] = set()
+
+    def encode(batch: tuple[bool, list[Part]]) -> tuple[bool, list[Part], Chunk]:
+        chunk = encoder.encode(batch[1])
+        if has_marks(chunk.tokens):
+            marked.add(True)
+        return *batch, chunk if in_place else chunk.kept()
+
+    found = shown_documents(source, encoder.vocabulary, omitted, "tokenizing")
+    sides = groupby(split.apply(found if in_place else kept_documents(found, marked)), key=lambda each: each[1])
+    batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(each for each, _ in run)))
+    with ExitStack() as stack:
+        writers = {held: _Writer(draft, side, dtype, stack) for held, side in ((False, "train"), (True, "held"))}
+        for held, parts, chunk in overlapped(encode, batches):
+            writers[held].write(parts, chunk)
+    for writer in writers.values() if split.scored else [writers[False]]:
+        if writer.tokens == writer.documents:
+            raise too_little(source) if split.scored else refuse_empty(source, omitted)
+    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken, "unread": sorted(omitted.unread)}
+    return {"marked": bool(marked), **{writer.side: writer.finish() for writer in writers.values()}, **lost}
+
+
+def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`map`, two items at a time: the tokenizer's own threads work on one while Python reads or converts another."""
+    with ThreadPoolExecutor(2, "tokenize") as pool:
+        waiting: deque[Future[U]] = deque()
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > 2:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
