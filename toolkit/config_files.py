@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.console import log
-from toolkit.errors import UsageError, suggest
+from toolkit.errors import UsageError
 from toolkit.paths import SOURCES, in_home
 from toolkit.precedence import Layer
 from toolkit.settings import (
@@ -18,6 +18,8 @@ from toolkit.settings import (
     CONFIG_HEADER,
     SettingError,
     Settings,
+    not_a_section,
+    not_a_setting,
 )
 from toolkit.yaml_text import MAX_BYTES, MAX_DEPTH, BadYaml, Map, Unquoted, given_twice, parse_yaml, untyped
 
@@ -29,7 +31,8 @@ def read_config(path: str, flags: Collection[str]) -> Layer:
         with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
             text = file.read(MAX_BYTES + 1).removeprefix(codecs.BOM_UTF8)
     except (OSError, ValueError) as error:
-        raise UsageError(f"--config {path}: {getattr(error, 'strerror', error)}. Give a YAML file's path.") from None
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise UsageError(f"--config {path}: {reason}. Give a YAML file's path.") from None
     header = re.match(rf"{CONFIG_HEADER} (\d{{1,9}})".encode(), text)
     if header and int(header[1]) > CONFIG_FORMAT:
         raise UsageError(f"{path} has config format {int(header[1])}; this version reads {CONFIG_FORMAT}. Upgrade.")
@@ -40,7 +43,8 @@ def read_config(path: str, flags: Collection[str]) -> Layer:
         if isinstance(content, Mapping):
             return Layer(by_flag(content, flags), path, is_stored=bool(header))
     except BadYaml as error:
-        raise UsageError(f"{path}{f', line {error.line}' if error.line else ''}: {error.problem}") from None
+        where = f"{path}, line {error.line}" if error.line else path
+        raise UsageError(f"{where}: {error.problem}") from None
     except SettingError as error:
         raise UsageError(f"{path}: {error.name} {error.problem}") from None
     raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
@@ -82,21 +86,19 @@ def _entries(
     for key, value in content.items():
         name, keys = section, str(key).split(".")
         while keys and name not in flags:
-            inside, part = f"{name}." if name else "", keys.pop(0)
-            name = inside + part
+            name = f"{name}.{keys.pop(0)}" if name else keys.pop(0)
             if name not in flags and name not in sections:
-                known = [each[len(inside) :].split(".")[0] for each in flags if each.startswith(inside)]
-                raise SettingError(name, f"is not a setting. {suggest(part, known)}")
+                raise not_a_setting(name, flags)
         if name in flags:
-            yield name, keys, value, getattr(content, "lines", {}).get(key)
+            line = content.lines.get(key) if isinstance(content, Map) else None
+            yield name, keys, value, line
         elif isinstance(value, Settings):
-            yield from _entries(
-                {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}, flags, name
-            )
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            yield from _entries(fields, flags, name)
         elif isinstance(value, Mapping):
             yield from _entries(value, flags, name)
         elif value is not None:
-            raise SettingError(name, "must be a section of settings.")
+            raise not_a_section(name, flags)
 
 
 def _refuse_repeat(lines: dict[tuple[str, ...], int], place: tuple[str, ...], value: Any, line: int) -> None:

@@ -5,7 +5,7 @@ import ast
 import dataclasses
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, NamedTuple, NoReturn, get_args, get_or
 
 from toolkit.config_files import by_flag, read_config
 from toolkit.console import log
-from toolkit.errors import UsageError, suggest
+from toolkit.errors import UsageError
 from toolkit.paths import SOURCES
 from toolkit.precedence import Layer, Whole, let_later_win, overlay
 from toolkit.settings import (
@@ -24,6 +24,7 @@ from toolkit.settings import (
     convert,
     field_types,
 )
+from toolkit.unknown_settings import flag_hint
 from toolkit.urls import without_secrets
 from toolkit.yaml_text import BadYaml, parse_yaml, unquoted
 
@@ -40,13 +41,14 @@ class Flag(NamedTuple):
 
 def flags_of(settings: Settings, prefix: str = "") -> Iterator[Flag]:
     """Every flag of a config, with that config's values as the defaults."""
-    helps = _help_texts(type(settings))
+    cls: type = type(settings)
+    helps, kinds = _docstrings(cls), field_types(cls)
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if isinstance(value, Settings):
             yield from flags_of(value, f"{prefix}{field.name}.")
         else:
-            yield Flag(prefix + field.name, field_types(type(settings))[field.name], value, helps.get(field.name, ""))
+            yield Flag(prefix + field.name, kinds[field.name], value, helps.get(field.name, ""))
 
 
 class CommandLine(Generic[S]):
@@ -89,8 +91,11 @@ class CommandLine(Generic[S]):
             return self._cls.from_dict(overlay([self._defaults, inherited or {}, self._given]))
         except SettingError as error:
             for layer in (self.typed, *reversed(self.files)):
-                if layer.holds(error.name):
-                    raise (UsageError(f"{layer.path}: {error.name} {error.problem}") if layer.path else error) from None
+                if not layer.holds(error.name):
+                    continue
+                if layer.path:
+                    raise UsageError(f"{layer.path}: {error.name} {error.problem}") from None
+                break
             raise
 
 
@@ -100,7 +105,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _InOrder(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
+    ) -> None:
         namespace.typed.append((self.option_strings[0][2:], values))
 
 
@@ -113,7 +120,7 @@ def _parse(
     keys = {name for name in named if name.startswith(maps) and all(name.split("."))}
     for name in named:
         if name not in {*flags, *keys, "config", "help"}:
-            raise UsageError(f"--{name} is not a flag. {_nearest_flag(name, flags)} --help lists them all.")
+            raise UsageError(f"--{name} is not a flag. {flag_hint(name, flags)} --help lists them all.")
     found = _parser(flags, keys, description).parse_args(argv, argparse.Namespace(config=[], typed=[]))
     return found.config, found.typed
 
@@ -160,8 +167,8 @@ def _typed_values(typed: Sequence[tuple[str, str | list[str]]], flags: Mapping[s
             own = by_flag({name: _value(text, flags.get(name))}, flags)
         except BadYaml as error:
             raise UsageError(f"--{name}: {error.problem} It is read as YAML, such as '[0.9, 0.95]'.") from None
-        if name in SOURCES and name in flags:
-            own[name] = Whole(own[name]) if isinstance(own[name], dict) else own[name]
+        if name in SOURCES and name in flags and isinstance(own[name], dict):
+            own[name] = Whole(own[name])
         values = overlay([values, own])
     return values
 
@@ -187,11 +194,7 @@ def _value(text: str | list[str], flag: Flag | None) -> Any:
     return None if text == "null" and flag.kind is Any else text
 
 
-def _nearest_flag(name: str, flags: Mapping[str, Flag]) -> str:
-    same_ending = [known for known in flags if known.endswith(f".{name}")]
-    return f"Did you mean --{' or --'.join(same_ending)}?" if same_ending else suggest(name, flags, "--")
-
-
+@cache
 def _docstrings(cls: type) -> dict[str, str]:
     found = {}
     for base in reversed(cls.__mro__[:-1]):
@@ -204,6 +207,3 @@ def _docstrings(cls: type) -> dict[str, str]:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     found[name] = " ".join(text.split())
     return found
-
-
-_help_texts: Callable[[Any], dict[str, str]] = cache(_docstrings)

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from toolkit.errors import UsageError, suggest
+from toolkit.unknown_settings import key_hint, trainer_hint
 from toolkit.urls import is_url, scrubbed, without_secrets
 from toolkit.yaml_text import BadYaml, untyped
 
@@ -56,33 +57,53 @@ def setting(
     A setting is part of the experiment, unless it is `neutral` (upkeep, such as an interval) or `per_launch` (such as
     the layout). A resume inherits all but the last kind. A secret is written nowhere.
     """
-    kind = "launch" if per_launch else "upkeep" if neutral else None
+    kind: Kind | None = None
+    if per_launch:
+        kind = "launch"
+    elif neutral:
+        kind = "upkeep"
     metadata = {"minimum": minimum, "maximum": maximum, "below": below, "kind": kind, "secret": secret}
     if isinstance(default, type):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
+class _Tracked:
+    """What a config remembers of its fields. It is no dataclass, so these are no fields themselves."""
+
+    _given: frozenset[str]
+    """Those that were set, as opposed to left at their defaults."""
+    _derived: frozenset[str]
+    """Those that `derive` has filled in."""
+
+
 @dataclasses.dataclass
-class Settings:
+class Settings(_Tracked):
     """A dataclass whose values are converted to their declared types and checked when it is made."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        made, names = super().__new__(cls), [field.name for field in dataclasses.fields(cls)]
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in kwargs.keys() - cls.__dataclass_fields__.keys():
+            if hint := trainer_hint(name, setting_names(cls)):
+                raise SettingError(name, f"is not a setting. {hint} {cls.__name__}.from_dict takes dotted names.")
+        made = super().__new__(cls)
         vars(made).update(_given=frozenset([*names[: len(args)], *kwargs]), _derived=frozenset())
         return made
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = vars(self)
-        if name in own:  # Not the first assignment, which is the constructor's.
-            own.update(_given=own["_given"] | {name}, _derived=own["_derived"] - {name})
+        if name in vars(self):  # Not the first assignment, which is the constructor's.
+            vars(self).update(_given=self._given | {name}, _derived=self._derived - {name})
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
+        kinds = field_types(type(self))
         for field in dataclasses.fields(self):
+            given, kind = getattr(self, field.name), kinds[field.name]
+            plain(given)  # Makes its secrets known, before any message could show them.
+            if _is_section(kind) and not isinstance(given, kind | Mapping | None):
+                raise not_a_section(field.name, setting_names(type(self)))
             try:
-                plain(getattr(self, field.name))  # Makes its secrets known, before any message could show them.
-                value = convert(getattr(self, field.name), field_types(type(self))[field.name])
+                value = convert(given, kind)
                 _check_range(value, field.metadata)
             except SettingError as error:
                 problem = "is not valid." if field.metadata.get("secret") else error.problem
@@ -92,11 +113,9 @@ class Settings:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Build from nested dictionaries. An unknown key is an error."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        values = merge({}, values, names)
-        for key in values:
-            if key not in names:
-                raise SettingError(str(key), f"is not a setting. {suggest(str(key), names)}")
+        values = merge({}, values, field_types(cls))
+        if name := next(_unknown_keys(cls, values), None):
+            raise not_a_setting(name, setting_names(cls))
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
@@ -105,7 +124,9 @@ class Settings:
 
     def _need(self, met: bool, what: str, *names: str) -> None:
         """Refuse settings that were changed from their defaults and would have no effect."""
-        for field in dataclasses.fields(self) if not met else ():
+        if met:
+            return
+        for field in dataclasses.fields(self):
             if field.name in names and getattr(self, field.name) not in (field.default, []):
                 raise SettingError(field.name, f"has no effect without {what}. Add that, or drop this.")
 
@@ -119,7 +140,7 @@ class Settings:
             if isinstance(value, Settings):
                 yield from value.leaves(f"{prefix}{field.name}.", own)
             else:
-                yield Leaf(prefix + field.name, plain(value), own, field.name in vars(self)["_given"])
+                yield Leaf(prefix + field.name, plain(value), own, field.name in self._given)
 
 
 S = TypeVar("S", bound=Settings)
@@ -131,13 +152,12 @@ def flat(settings: Settings) -> dict[str, Any]:
 
 def derive(settings: Settings, name: str, value: Any) -> None:
     """Give a field that is 0 a value that follows from the data. It is stored as 0, so each launch finds it anew."""
-    own = vars(settings)
-    own.update({name: value, "_derived": own["_derived"] | {name}})
+    vars(settings).update({name: value, "_derived": settings._derived | {name}})
 
 
 def asked(settings: Settings, name: str) -> Any:
     """A field's value; 0 if it was derived."""
-    return 0 if name in vars(settings)["_derived"] else getattr(settings, name)
+    return 0 if name in settings._derived else getattr(settings, name)
 
 
 def copied(settings: S, values: Mapping[str, Any] | None = None) -> S:
@@ -150,18 +170,53 @@ def copied(settings: S, values: Mapping[str, Any] | None = None) -> S:
         except SettingError as error:
             raise SettingError(f"{name}.{error.name}", error.problem) from None
     made = dataclasses.replace(settings, **changes)
-    vars(made).update({name: vars(settings)[name] for name in ("_given", "_derived")})
+    vars(made).update(_given=settings._given, _derived=settings._derived)
     return made
 
 
-field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+@cache
+def _type_hints(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls)
+
+
+def field_types(cls: type[Settings]) -> dict[str, Any]:
+    return {field.name: _type_hints(cls)[field.name] for field in dataclasses.fields(cls)}
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Settings)
+
+
+def setting_names(cls: type[Settings]) -> list[str]:
+    """The dotted name of each setting, those of the sections included."""
+    names = []
+    for name, kind in field_types(cls).items():
+        names += [f"{name}.{inner}" for inner in setting_names(kind)] if _is_section(kind) else [name]
+    return names
+
+
+def _unknown_keys(cls: type[Settings], values: Mapping[str, Any]) -> Iterator[str]:
+    kinds = field_types(cls)
+    for key, value in merge({}, values, kinds).items():
+        if key not in kinds:
+            yield str(key) or "''"
+        elif _is_section(kinds[key]) and isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in _unknown_keys(kinds[key], value))
+
+
+def not_a_setting(name: str, known: Collection[str]) -> SettingError:
+    return SettingError(name, f"is not a setting. {key_hint(name, known)}")
+
+
+def not_a_section(name: str, known: Collection[str]) -> SettingError:
+    return SettingError(name, f"must be a section of settings. {trainer_hint(name, known)}".strip())
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
-def merge(base: Mapping[str, Any], update: Mapping[str, Any], sections: Any = ()) -> dict[str, Any]:
+def merge(base: Mapping[str, Any], update: Mapping[str, Any], sections: Container[str] = ()) -> dict[str, Any]:
     """`update` laid over `base`, map by map. A key such as `optim.lr` reaches into one of `sections`."""
     merged = dict(base)
     for key, value in update.items():
@@ -201,6 +256,7 @@ def convert(value: Any, kind: Any) -> Any:
 
 
 def _convert(value: Any, kind: Any) -> Any:
+    """Raises a TypeError, a ValueError or a KeyError where the value is not of that kind."""
     origin = get_origin(kind) or kind
     if kind is Any:
         return untyped(value)
@@ -208,32 +264,39 @@ def _convert(value: Any, kind: Any) -> Any:
         return {option.lower(): option for option in get_args(kind)}[str(value).lower()]
     if kind is bool:
         return _WORDS[str(value).lower()]
-    if kind in (int, float) and not isinstance(value, bool):
-        if kind is int and isinstance(value, int):
-            return value
-        if kind is int and isinstance(value, str):
-            with suppress(ValueError):  # A long one would be rounded on its way through a float.
-                return int(value, 0)
-        number = float(value)
-        if math.isfinite(number) and (kind is float or number.is_integer()):
-            return kind(number)
-    elif kind is str and isinstance(value, str | int | os.PathLike) and not isinstance(value, bool):
+    if isinstance(value, bool):
+        raise TypeError
+    if kind in (int, float):
+        return _number(value, kind)
+    if kind is str and isinstance(value, str | int | os.PathLike):
         return str(value)
-    elif origin is list and isinstance(value, str | list | tuple):
+    if origin is list and isinstance(value, str | list | tuple):
         items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
         return [convert(item, get_args(kind)[0]) for item in items]
-    elif origin is dict and isinstance(value, Mapping):
+    if origin is dict and isinstance(value, Mapping):
         key_kind, value_kind = get_args(kind)
         converted = {convert(key, key_kind): convert(item, value_kind) for key, item in value.items()}
         if len(converted) < len(value):
             raise SettingError("", f"has one key twice, in two spellings, among {', '.join(map(str, value))}.")
         return converted
-    elif isinstance(kind, type) and issubclass(kind, Settings):
-        if isinstance(value, kind):
-            return copied(value)
-        if value is None or isinstance(value, Mapping):
-            return kind.from_dict(value or {})
+    if _is_section(kind) and isinstance(value, kind):
+        return copied(value)
+    if _is_section(kind) and isinstance(value, Mapping | None):
+        return kind.from_dict(value or {})
     raise TypeError
+
+
+def _number(value: Any, kind: type[int] | type[float]) -> int | float:
+    """A whole number may be written as 1e3."""
+    if kind is int and isinstance(value, int):
+        return value
+    if kind is int and isinstance(value, str):
+        with suppress(ValueError):  # A long one would be rounded on its way through a float.
+            return int(value, 0)
+    number = float(value)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    return kind(number)
 
 
 def _check_range(value: Any, limits: Mapping[str, Any]) -> None:

@@ -1,16 +1,17 @@
 """A copy of a run's checkpoints at an fsspec URL. A checkpoint there counts once its manifest has arrived."""
 
 import shutil
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from toolkit.checkpoint.retention import Surplus
 from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store
 from toolkit.console import log
-from toolkit.errors import TrainingError, UsageError
+from toolkit.errors import UsageError
 from toolkit.files import file_system, sync
+from toolkit.retries import retried
 from toolkit.settings import CONFIG_HEADER
 from toolkit.urls import without_secrets
 
@@ -37,18 +38,8 @@ class Remote:
         """The folder of its checkpoints, if it is on this machine's file system."""
         return Path(self._path()) if "file" in self.fs.protocol else None
 
-    def _retrying(self, action: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        for pause in (*PAUSES, None):
-            try:
-                return action(*arguments, **options)
-            except FileNotFoundError:
-                raise
-            except Exception as error:  # Each store's client has errors of its own.
-                if pause is None:
-                    raise TrainingError(f"{self.url} failed {len(PAUSES) + 1} times: {error!r}.") from None
-                log.warning("%s failed (%r). Trying again in %g s.", self.url, error, pause)
-                time.sleep(pause)
-        raise AssertionError
+    def _retrying(self, action: Callable[..., T], *arguments: object) -> T:
+        return retried(partial(action, *arguments), self.url, PAUSES, final=FileNotFoundError)
 
     def check(self) -> None:
         """Refuse a place that cannot be written, or where an upload would replace files of someone else's."""

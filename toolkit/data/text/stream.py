@@ -1,6 +1,5 @@
 """Rows read, tokenized and shuffled as the run goes, with a state that resumes exactly."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count, islice
@@ -20,7 +19,8 @@ from toolkit.data.readers.shards import TOKENS, FileShard, Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row, make_row
 from toolkit.data.text.documents import Encoder, batched, documents
-from toolkit.errors import TrainingError, UsageError
+from toolkit.errors import UsageError
+from toolkit.retries import retried
 
 _THREADS = 4  # That read ahead, for all of a stream's sources together.
 PAUSES = (0.5, 2.0, 8.0, 30.0, 120.0)  # Seconds before each retry of a failed read.
@@ -48,26 +48,30 @@ class _Rows(list[bytes]):
 
 
 def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chunk]:
-    """A shard's tokens, after the first `skip` chunks, which are read again but not tokenized."""
-    failures = 0
-    while True:
-        omitted = Omissions(stop.source.config.skip_broken)
-        try:
-            with reading(stop.shard, stop.source.config, passing=True):
-                found = documents(stop.shard, stop.source.config, stop.encoder.vocabulary, omitted)
-                for batch in islice(batched(stop.encoder.parts(found)), skip, None):
-                    _note_unread(stop.source, omitted, quiet)
-                    yield stop.encoder.encode(batch)
-                    skip, failures = skip + 1, 0
-            break
-        except UsageError:
-            raise
-        except Exception as error:  # Each remote store's client has errors of its own.
-            if failures == len(PAUSES):
-                raise TrainingError(f"{stop.shard.name} failed {failures + 1} times in a row: {error!r}.") from None
-            log.warning("Reading %s failed (%r). Trying again in %g s.", stop.shard.name, error, PAUSES[failures])
-            time.sleep(PAUSES[failures])
-            failures += 1
+    """A shard's tokens, after the first `skip` chunks. A read that fails begins again, and skips what it gave."""
+    reader: Iterator[Chunk] | None = None
+
+    def next_chunk() -> Chunk | None:
+        nonlocal reader
+        current, reader = reader or _chunks(stop, skip, quiet), None
+        chunk = next(current, None)
+        reader = current  # Only one that has not failed is kept.
+        return chunk
+
+    while chunk := retried(next_chunk, f"Reading {stop.shard.name}", PAUSES, final=UsageError):
+        skip += 1
+        yield chunk
+
+
+def _chunks(stop: Stop, skip: int, quiet: bool) -> Iterator[Chunk]:
+    """The chunks that are skipped are read again, but not tokenized."""
+    config = stop.source.config
+    omitted = Omissions(config.skip_broken)
+    with reading(stop.shard, config, passing=True):
+        found = documents(stop.shard, config, stop.encoder.vocabulary, omitted)
+        for batch in islice(batched(stop.encoder.parts(found)), skip, None):
+            _note_unread(stop.source, omitted, quiet)
+            yield stop.encoder.encode(batch)
     if omitted.describe() and not quiet:
         log.warning("%s: skipped %s.", stop.shard.name, omitted.describe())
 
