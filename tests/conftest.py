@@ -15,6 +15,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Let the tests see the GPU, as `make test-gpu` does.")
+    parser.addoption("--fresh", action="store_true", help="Start a new interpreter for every process, not a fork.")
 
 
 def pytest_configure(config):
@@ -23,6 +24,8 @@ def pytest_configure(config):
     os.environ["HF_MODULES_CACHE"] = modules.name
     if not config.getoption("--gpu"):  # Most tests compare exactly with a reference on the CPU.
         os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+    forks = sys.platform == "linux" and not config.getoption("--gpu") and not config.getoption("--fresh")
+    os.environ["TESTS_FORK"] = str(int(forks))
 
 
 @pytest.fixture(autouse=True, scope="session")

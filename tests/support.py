@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.forks import Fork
 from toolkit import Task, TrainConfig, Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -101,9 +102,14 @@ def environment(**more):
     return {**inherited, "PATH": path, "PYTHONPATH": packages, "GLOO_SOCKET_IFNAME": "lo", **more}
 
 
-def start(*command, cwd=None, **variables):
+def start(*command, cwd=None, fresh=False, **variables):
+    """Start a command in a session of its own. Python and `accelerate` are forked, unless `fresh`: see forks.py."""
+    program, *arguments = map(str, command)
+    if program in (sys.executable, "accelerate") and not fresh and os.environ.get("TESTS_FORK") == "1":
+        script = [str(BIN / program)] if program == "accelerate" else []
+        return Fork(script + arguments, cwd, environment(**variables))
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment(**variables), **options)
+    return subprocess.Popen([program, *arguments], cwd=cwd, env=environment(**variables), **options)
 
 
 def start_launcher(config, *arguments, **options):

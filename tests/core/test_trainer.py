@@ -361,7 +361,7 @@ def test_what_a_hook_draws_comes_from_the_seed():
 
 def test_a_script_exits_with_its_loop_still_open():
     code = "from tests.support import trainer; steps = trainer({'workers': 1}).steps(); next(steps)"
-    finish(start(sys.executable, "-c", code), timeout=90)
+    finish(start(sys.executable, "-c", code, fresh=True), timeout=90)
 
 
 def test_a_model_that_changes_with_its_mode_is_switched_back_after_an_evaluation():

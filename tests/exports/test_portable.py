@@ -119,7 +119,8 @@ def test_a_released_checkpoint_is_exported_with_the_older_names(tmp_path):
 def test_transformers_4_reads_the_same_tokens_and_logits(recipe, tmp_path):
     """It installs that version, and so needs a package index."""
     wanted = ["transformers==4.57.*", "huggingface_hub<1", "tokenizers==0.22.*"]
-    finish(start(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", "older", *wanted))
+    install = ["-m", "pip", "install", "--no-deps", "--no-compile", "--target", "older", *wanted]
+    finish(start(sys.executable, *install, fresh=True))
     for name, (*description, _) in CASES.items():
         exported(name, *description)
     for family in FAMILIES:
@@ -148,7 +149,8 @@ def test_transformers_4_reads_the_same_tokens_and_logits(recipe, tmp_path):
     # The installed kernels package needs the newer huggingface_hub.
     Path("older/sitecustomize.py").write_text("import sys; sys.modules['kernels'] = None")
     script = ROOT / "tests/scripts/read_exports.py"
-    finish(start(sys.executable, script, "models", "older.pt", PYTHONPATH=str(tmp_path / "older")), timeout=900)
+    reader = start(sys.executable, script, "models", "older.pt", fresh=True, PYTHONPATH=str(tmp_path / "older"))
+    finish(reader, timeout=900)
     older = torch.load("older.pt")
     assert older["version"].startswith("4.57")
     for name, expected in read_all(Path("models")).items():

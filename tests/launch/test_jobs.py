@@ -34,7 +34,8 @@ ENDLESS = ("--max_steps", 10**6, "--pause", 0.02, "--checkpoint.every", 0)
 
 
 def workers(process):
-    return sorted(psutil.Process(process.pid).children(), key=lambda child: child.environ().get("RANK", ""))
+    """In the order in which they were started, which is that of their ranks."""
+    return sorted(psutil.Process(process.pid).children(), key=lambda child: (child.create_time(), child.pid))
 
 
 def two_nodes(*arguments, folders=(None, None)):
@@ -72,7 +73,8 @@ def test_what_is_unsupported_is_refused(variables, message, monkeypatch):
 
 
 def test_one_process_where_two_were_asked_for_is_refused(tmp_path):
-    output = finish(start("accelerate", "launch", "--cpu", "--num_processes", 2, SMALL, cwd=tmp_path), succeeds=False)
+    job = start("accelerate", "launch", "--cpu", "--num_processes", 2, SMALL, cwd=tmp_path, fresh=True)
+    output = finish(job, succeeds=False)
     assert "cpu_ddp.yaml" in output and not list(tmp_path.iterdir())
 
 
@@ -169,7 +171,7 @@ def test_a_signal_to_one_worker_stops_all_at_the_same_step(tmp_path):
 
 @pytest.mark.parametrize("how", ["SIGTERM to the launcher", "Ctrl-C", "SIGKILL to the launcher"])
 def test_a_signal_saves_with_loader_workers_running(how, tmp_path):
-    job = start_launcher("cpu", SMALL, *ENDLESS, "--workers", 2, "--output_dir", tmp_path)
+    job = start_launcher("cpu", SMALL, *ENDLESS, "--workers", 2, "--output_dir", tmp_path, fresh="SIGKILL" in how)
     wait_for(lambda: logged_steps(tmp_path) > 3, job)
     family = psutil.Process(job.pid).children(recursive=True)
     assert len(family) >= 3

@@ -20,6 +20,7 @@ LAYOUTS = {  # config, processes, tensor size, nodes, share of the parameters on
     "two-nodes": ("multi_node", 2, 1, 2, 1),
     "two-nodes-fsdp": ("multi_node_fsdp", 4, 1, 2, 0.5),
 }
+FRESH = ("fsdp", "tensor")  # Ranks in new interpreters, which order sets differently. The Slurm test does DDP.
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +46,9 @@ def test_a_layout_gives_the_same_run(name, reference):
     out, options = reference.parent / name, ["--num_processes", processes, "--mixed_precision", "no"]
     if nodes > 1:
         options += ["--main_process_port", free_port()]
+    how = {"fresh": name in FRESH, "CUDA_VISIBLE_DEVICES": ""}
     launchers = [
-        start_launcher(
-            config, *options, "--machine_rank", node, SCRIPT, out, tensor, reference, CUDA_VISIBLE_DEVICES=""
-        )
+        start_launcher(config, *options, "--machine_rank", node, SCRIPT, out, tensor, reference, **how)
         for node in range(nodes)
     ]
     output = "".join(finish(launcher) for launcher in launchers)

@@ -19,7 +19,8 @@ TEXT = f"{TINY} --data.train prose.txt"
 
 
 def test_the_main_job_through_the_launcher(tmp_path):
-    output = finish(start("accelerate", "launch", ROOT / "recipes/pretrain.py", "--max_steps", 20, cwd=tmp_path))
+    command = ("accelerate", "launch", ROOT / "recipes/pretrain.py", "--max_steps", 20)
+    output = finish(start(*command, cwd=tmp_path, fresh=True))
     (run,) = (tmp_path / "runs").iterdir()
     assert re.fullmatch(r"pretrain-[0-9a-f]{8}", run.name)
     for word in (
