@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from toolkit.core.parallel.device import matrix_speed
-from toolkit.core.parallel.layout import Layout
+from toolkit.distributed.device import matrix_speed
+from toolkit.distributed.layout import Layout
 from toolkit.hooks.speed import flops_per_token
 from toolkit.models import ModelConfig, load_model, load_tokenizer
 

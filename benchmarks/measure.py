@@ -58,7 +58,7 @@ def _host() -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
     import torch
 
-    from toolkit.core.parallel.device import peak_memory
+    from toolkit.distributed.device import peak_memory
 
     print("peak bytes", peak_memory(torch.device("cuda" if torch.cuda.is_initialized() else "cpu")))
 

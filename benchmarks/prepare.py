@@ -45,7 +45,7 @@ def timed(role: str, path: Path, tokenizer_name: str, text: Path) -> float:
 
 
 def seeking() -> None:
-    from toolkit.core.order import Epochs
+    from toolkit.loader.order import Epochs
 
     order = Epochs(10**9, seed=0, shuffle=True)
     for step in (10, 1_000_000):

@@ -7,18 +7,18 @@ if TYPE_CHECKING:
     from toolkit.checkpoint.retention import CheckpointConfig
     from toolkit.core.config import TrainConfig
     from toolkit.core.engine import Engine
-    from toolkit.core.evaluation import EvalConfig
     from toolkit.core.guard import GuardConfig
     from toolkit.core.hook import Hook, Step
-    from toolkit.core.logs import LogConfig
-    from toolkit.core.parallel.layout import ParallelConfig
-    from toolkit.core.plan import RampConfig
     from toolkit.core.task import Task
     from toolkit.core.trainer import Trainer
+    from toolkit.distributed.layout import ParallelConfig
     from toolkit.errors import TrainingError, UsageError
+    from toolkit.evaluation.evaluator import EvalConfig
+    from toolkit.loader.plan import RampConfig
     from toolkit.metrics.recorder import record
     from toolkit.recipe import RecipeConfig, ScoredEvalConfig, launch
     from toolkit.run import Run
+    from toolkit.runtime.logs import LogConfig
     from toolkit.settings import Settings, setting
 
 __all__ = [
@@ -49,12 +49,12 @@ __all__ = [
 _HOMES = {
     "CheckpointConfig": "checkpoint.retention",
     "Engine": "core.engine",
-    "EvalConfig": "core.evaluation",
+    "EvalConfig": "evaluation.evaluator",
     "GuardConfig": "core.guard",
     "Hook": "core.hook",
-    "LogConfig": "core.logs",
-    "ParallelConfig": "core.parallel.layout",
-    "RampConfig": "core.plan",
+    "LogConfig": "runtime.logs",
+    "ParallelConfig": "distributed.layout",
+    "RampConfig": "loader.plan",
     "RecipeConfig": "recipe",
     "Run": "run",
     "ScoredEvalConfig": "recipe",

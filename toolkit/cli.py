@@ -8,9 +8,9 @@ from pathlib import Path
 
 from toolkit.checkpoint.store import MANIFEST, damage
 from toolkit.console import plural, printable
-from toolkit.core.folder import RunFolder
 from toolkit.errors import TrainingError, UsageError
 from toolkit.run import Run
+from toolkit.runtime.folder import RunFolder
 from toolkit.starter import write_starter
 
 
@@ -46,7 +46,7 @@ def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int
     """Let a model continue a text, or answer it."""
     if tokens < 1 or not temperature >= 0:
         raise UsageError("--tokens must be at least 1, and --temperature at least 0.")
-    from toolkit.core import seeds
+    from toolkit import seeds
     from toolkit.hooks import samples
     from toolkit.models.generator import load_generator
 

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from toolkit.console import log, plural
-from toolkit.core.parallel.device import best_seconds, matrix_speed
-from toolkit.core.parallel.layout import Layout, ParallelConfig
-from toolkit.core.parallel.sharing import cut_off
-from toolkit.core.parallel.world import World
+from toolkit.distributed.device import best_seconds, matrix_speed
+from toolkit.distributed.layout import Layout, ParallelConfig
+from toolkit.distributed.world import World
 from toolkit.errors import TrainingError
 from toolkit.flags import CommandLine
 from toolkit.recipe import reporting
+from toolkit.runtime.sharing import cut_off
 from toolkit.settings import Settings, setting
 
 SLOW = 0.6  # A rank below this fraction of the others' median speed is named.

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from toolkit.core.records import is_test
 from toolkit.errors import UsageError, import_extra
+from toolkit.runtime.records import is_test
 
 if TYPE_CHECKING:
     from toolkit.run import Run

@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from toolkit import seeds
 from toolkit.console import is_main, printable
-from toolkit.core import seeds
-from toolkit.core.agreement import refuse_other_settings
 from toolkit.core.config import TrainConfig
-from toolkit.core.control import time_counts_from_here
-from toolkit.core.evaluation import EvalConfig
 from toolkit.core.hook import Hook
-from toolkit.core.parallel.precision import resolve_precision
-from toolkit.core.parallel.world import World, join, joined
+from toolkit.distributed.agreement import refuse_other_settings
+from toolkit.distributed.precision import resolve_precision
+from toolkit.distributed.world import World, join, joined
 from toolkit.effects import Effects
 from toolkit.errors import TrainingError, UsageError
+from toolkit.evaluation.evaluator import EvalConfig
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
 from toolkit.runtime.code import Module, code_of, meaning_of, recipe_modules
+from toolkit.runtime.control import time_counts_from_here
 from toolkit.runtime.experiment import Command, default_folder, same
 from toolkit.runtime.record import as_stored
 from toolkit.runtime.stored import Stored, launching, read_stored

@@ -8,9 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from toolkit.console import count, plural
-from toolkit.core.folder import RunFolder
-from toolkit.core.records import find_record, is_test
 from toolkit.errors import UsageError
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.records import find_record, is_test
 
 
 class Run:

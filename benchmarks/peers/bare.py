@@ -4,8 +4,8 @@ import numpy as np
 from peers.common import DEVICE, adamw, autocast, flags, update, windows
 from transformers import AutoModelForCausalLM
 
-from toolkit.core.parallel.allocator import keep_freed_memory
 from toolkit.data.rows import collate_rows, make_row
+from toolkit.distributed.allocator import keep_freed_memory
 from toolkit.tasks import CausalLM
 from toolkit.tasks.decoder import Decoder, Head
 

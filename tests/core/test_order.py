@@ -3,8 +3,7 @@ import random
 import numpy as np
 
 from toolkit import TrainConfig
-from toolkit.core.order import Epochs, permute
-from toolkit.core.plan import Plan
+from toolkit.loader.order import Epochs, permute
 
 
 def test_a_permutation_of_any_length():
@@ -40,6 +39,6 @@ def test_the_planned_length_equals_a_simulation():
             while left > 0:
                 left -= min(size, ramp["start"] + ramp["increment"] * (step // ramp["every"]))
                 step += 1
-        plan = Plan(config, length, endless=False)
+        plan = config.plan(length)
         assert plan.last_step(0, {"epoch": 0, "offset": 0}) == step
         assert plan.rows_until(step) == sum(map(plan.batch_size, range(1, step + 1)))

@@ -14,13 +14,13 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from tests.support import TINY, prose, records
 from toolkit import UsageError
-from toolkit.core.batches import Splitter
-from toolkit.core.order import Epochs
 from toolkit.data import Corpus, DataConfig
 from toolkit.data.mixture import deal, dealt
 from toolkit.data.readers.shards import FileShard
 from toolkit.data.rows import IGNORE, PackedRows, Span, WindowRows
 from toolkit.data.text import documents, stream, tokens
+from toolkit.loader.batches import Splitter
+from toolkit.loader.order import Epochs
 from toolkit.models import ModelConfig, load_tokenizer
 
 BYTES = load_tokenizer(ModelConfig(tokenizer="bytes"))

@@ -26,9 +26,9 @@ from tests.support import (
 )
 from tests.tasks.test_causal_lm import build
 from toolkit import Hook
-from toolkit.core import rehearsal
 from toolkit.hooks import MonitorConfig, monitors
 from toolkit.hooks.speed import flops_per_token
+from toolkit.runtime import dry_run as rehearsal
 
 EVERYTHING = (
     "--monitor.speed --monitor.health --monitor.memory --monitor.profile 2-3 --monitor.dump_batches 1 "
@@ -57,7 +57,7 @@ def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
 def test_the_figures_hold_under_sharding_and_a_slow_rank_is_named(recipe, tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(
-        "import os, runpy, time\nfrom toolkit.core.batches import Feed\npeek = Feed.peek\n"
+        "import os, runpy, time\nfrom toolkit.loader.batches import Feed\npeek = Feed.peek\n"
         "Feed.peek = lambda feed: (time.sleep(0.3 * int(os.environ['RANK']) * (feed._pending is None)), "
         "peek(feed))[1]\n"
         f"runpy.run_path('{ROOT}/recipes/pretrain.py', run_name='__main__')"

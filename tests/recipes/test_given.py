@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.recipes.support import CHATML, QUICK, save_model, tokenizer, write_lines
 from tests.support import TINY, prose, records
-from toolkit.core.parallel import device
 from toolkit.data import Chat, ChatConfig, Examples, Labelled, LabelledConfig, Pairs, PairsConfig
+from toolkit.distributed import device
 from toolkit.models import ModelConfig, load_tokenizer
 from toolkit.tasks import CausalLM
 

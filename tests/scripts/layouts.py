@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tests.support import Tagging, network, prose, rows, trainer
 from toolkit import Hook, TrainConfig, Trainer
-from toolkit.checkpoint.pieces import local
 from toolkit.data import Corpus, DataConfig, collate_rows
 from toolkit.data.rows import make_row
+from toolkit.distributed.pieces import local
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer
@@ -127,7 +127,7 @@ def plain_module(out):
 
 
 def run_all(out, tensor=1, reference=None):
-    from toolkit.core.parallel.world import join
+    from toolkit.distributed.world import join
 
     world = join()
     world.on_main(lambda: (out.parent / "prose.txt").exists() or (out.parent / "prose.txt").write_text(prose(50)))

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from toolkit import migration
 from toolkit.checkpoint import values
-from toolkit.checkpoint.pieces import local
 from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, Shard, Staging
+from toolkit.distributed.pieces import local
 
 STATE = "state.json"
 

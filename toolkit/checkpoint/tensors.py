@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from toolkit.checkpoint.pieces import Piece, local, piece_of
+from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import TrainingError
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from toolkit.checkpoint.pieces import local
-from toolkit.core.batches import Share
 from toolkit.core.engine import Engine
 from toolkit.core.passes import Pass
+from toolkit.distributed.pieces import local
+from toolkit.loader.batches import Share
 
 SHOWN = 8
 

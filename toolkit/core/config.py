@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolkit.checkpoint.retention import CheckpointConfig
-from toolkit.core.evaluation import EvalConfig
 from toolkit.core.guard import GuardConfig, parse_ranges
-from toolkit.core.logs import LogConfig
-from toolkit.core.parallel.layout import ParallelConfig
-from toolkit.core.plan import RampConfig
+from toolkit.distributed.layout import ParallelConfig
 from toolkit.errors import UsageError
+from toolkit.evaluation.evaluator import EvalConfig
+from toolkit.loader.plan import Plan, RampConfig
 from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
+from toolkit.runtime.logs import LogConfig
 from toolkit.settings import SettingError, Settings, flat, setting
 
 
@@ -77,6 +77,11 @@ class TrainConfig(Settings):
     def rows_per_pass(self) -> int | None:
         """Until `auto` has been resolved, the one size that is sure to fit."""
         return 1 if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    def plan(self, length: int | None = None) -> Plan:
+        """The run's steps, over data of `length` rows."""
+        epochs = self.epochs or (None if self.max_steps else 1)
+        return Plan(self.batch_size, self.ramp, self.max_steps, epochs, self.steps_per_epoch, length)
 
     def refuse_overridden(self, optimizer: Any, scheduler: Any) -> None:
         """A setting that a passed optimizer or scheduler would override is a mistake."""

@@ -10,12 +10,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit.checkpoint.pieces import local
 from toolkit.console import log
-from toolkit.core.parallel import launcher
-from toolkit.core.parallel.blocks import checkpoint_activations, compile_model
-from toolkit.core.parallel.layout import Layout, ParallelConfig, Split
 from toolkit.devices import send
+from toolkit.distributed import launcher
+from toolkit.distributed.blocks import checkpoint_activations, compile_model
+from toolkit.distributed.layout import Layout, ParallelConfig, Split
+from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError
 from toolkit.optim.optimizers import refuse_closure
 

@@ -1,18 +1,15 @@
 """Run a rank's micro-batches through the task, in step with the other ranks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from toolkit.core import seeds
-from toolkit.core.batches import Feed, Share
+from toolkit import seeds
 from toolkit.core.engine import Engine
 from toolkit.core.task import Task, run_task
-from toolkit.errors import UsageError
+from toolkit.loader.batches import Feed, Share
 from toolkit.metrics.recorder import Recorder
 
 
@@ -42,18 +39,3 @@ def forward(engine: Engine, task: Task, each: Pass, recorder: Recorder, seed: in
     if each.weight:
         recorder.measure(outputs, start + each.place)
     return loss
-
-
-@contextmanager
-def explaining_memory(flag: str, cause: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        known = ("out of memory", "can't allocate memory", "not enough memory")
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in known)):
-            raise
-        raise UsageError(
-            f"Out of memory ({str(error).partition(chr(10))[0][:160]}). {cause + ' ' if cause else ''}"
-            f"Lower {flag}: the result stays the same. "
-            "If one row is too much, add --activation_checkpointing, or shard with accelerate_configs/fsdp.yaml."
-        ) from error

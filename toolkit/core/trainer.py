@@ -11,25 +11,26 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from toolkit import seeds
 from toolkit.console import plural
-from toolkit.core import seeds
-from toolkit.core.batches import Collate
 from toolkit.core.blame import blame
 from toolkit.core.config import TrainConfig
-from toolkit.core.control import STOPS
 from toolkit.core.hook import Hook, Step, overrides
-from toolkit.core.launch import Launch
-from toolkit.core.passes import explaining_memory, forward, plan_passes
-from toolkit.core.recovery import Recovery
-from toolkit.core.rehearsal import Rehearsal
-from toolkit.core.result import load_for_scoring
-from toolkit.core.rollback import refuse_failed_end, roll_back
+from toolkit.core.passes import forward, plan_passes
 from toolkit.core.task import FunctionTask, Loss, Task
 from toolkit.core.training import Training
+from toolkit.distributed.device import explaining_memory
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import make_folder
+from toolkit.loader.batches import Collate
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder, Reduce
+from toolkit.runtime.control import STOPS
+from toolkit.runtime.dry_run import Rehearsal
+from toolkit.runtime.launch import Launch
+from toolkit.runtime.recovery import Recovery
+from toolkit.runtime.result import load_for_scoring
+from toolkit.runtime.rollback import refuse_failed_end, roll_back
 from toolkit.runtime.stored import open_run
 
 

@@ -10,26 +10,25 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from toolkit.core import seeds
-from toolkit.core.batches import Collate, Feed, indexed_length
-from toolkit.core.best import Best
+from toolkit import seeds
 from toolkit.core.clock import Clock
 from toolkit.core.config import TrainConfig
-from toolkit.core.control import Control
 from toolkit.core.engine import Engine
-from toolkit.core.evaluation import Evaluator
-from toolkit.core.folder import RunFolder
 from toolkit.core.guard import Guard
 from toolkit.core.hook import Hook
-from toolkit.core.logs import Logs
-from toolkit.core.parallel.allocator import keep_freed_memory
-from toolkit.core.plan import Plan
-from toolkit.core.tally import Tally
+from toolkit.core.meter import Tally
 from toolkit.core.task import Task
+from toolkit.distributed.allocator import keep_freed_memory
+from toolkit.evaluation.best import Best
+from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import Access, fingerprint
+from toolkit.loader.batches import Collate, Feed, indexed_length
 from toolkit.metrics import Metric
 from toolkit.optim import Schedules, build_optimizer
 from toolkit.runtime.code import meaning_of
+from toolkit.runtime.control import Control
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.logs import Logs
 from toolkit.runtime.stored import Stored
 
 
@@ -58,7 +57,9 @@ class Training:
         self.passed_optimizer, self.stored = optimizer is not None, stored
         self.metrics: dict[str, float] = {}
         data = [None] if data is None and config.eval.only else data
-        self.plan = Plan(config, indexed_length(data), endless=getattr(data, "endless", False))
+        self.plan = config.plan(indexed_length(data))
+        if getattr(data, "endless", False):
+            self.plan.refuse_endless_epochs()
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -123,7 +124,11 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        return self.plan.is_over(self.step, self.feed.cursor) or self.best.out_of_patience
+        return (
+            self.plan.is_reached(self.step, self.feed.cursor)
+            or self.feed.cursor.get("dry", False)
+            or self.best.out_of_patience
+        )
 
     @property
     def export_step(self) -> int:

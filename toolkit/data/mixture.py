@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.core.order import Cursor, permute
-from toolkit.core.plan import Plan
-from toolkit.core.seeds import derive
 from toolkit.data.config import weight_at
 from toolkit.data.origin import Origin
+from toolkit.loader.order import Cursor, permute
+from toolkit.loader.plan import Plan
+from toolkit.seeds import derive
 
 Weights = Sequence[Mapping[int, float]]
 """For each source, its weight from each step on."""
@@ -98,9 +98,7 @@ class Mixture:
         if self.weights:
             rows = planned_rows(self.weights, plan, last_step or 0)
         else:
-            rows = lengths * min(
-                total / len(self), plan.epochs if plan.epochs and not plan.config.steps_per_epoch else np.inf
-            )
+            rows = lengths * min(total / len(self), plan.epochs if plan.epochs and not plan.steps_per_epoch else np.inf)
         lines = []
         for name, part, label, taken, length in zip(self.names, self.parts, self.labels, rows, lengths, strict=True):
             named = f"{name}: {taken / rows.sum():.1%} of the rows, from " if len(self.parts) > 1 else ""

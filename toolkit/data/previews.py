@@ -6,10 +6,9 @@ from typing import Any
 
 from toolkit.console import log, plural
 from toolkit.core.config import TrainConfig
-from toolkit.core.order import Epochs
-from toolkit.core.plan import Plan
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, Row
+from toolkit.loader.order import Epochs
 
 LEGEND = "Each ─── starts a document. Tokens inside ⟦ ⟧ are trained on: the model learns to predict them."
 
@@ -34,7 +33,7 @@ def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
     own = data.row_order(config.seed, config.shuffle) if hasattr(data, "row_order") else None
     order, cursor = own or Epochs(len(data), config.seed, config.shuffle), {"epoch": 0, "offset": 0}
     for step in count(1):
-        indices, cursor = order.take(cursor, Plan(config, None, endless=False).batch_size(step), step)
+        indices, cursor = order.take(cursor, config.plan().batch_size(step), step)
         yield from (data[index] for index in indices.tolist())
         if cursor["epoch"]:
             return

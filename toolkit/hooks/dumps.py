@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
-from toolkit.checkpoint.pieces import local
 from toolkit.core.hook import Hook
+from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError, suggest
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.core.hook import Hook
-from toolkit.core.parallel.blocks import blocks
+from toolkit.distributed.blocks import blocks
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer

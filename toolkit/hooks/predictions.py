@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from toolkit.core.hook import Hook
-from toolkit.core.records import is_test
 from toolkit.files import write_atomically
+from toolkit.runtime.records import is_test
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer

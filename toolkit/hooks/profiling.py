@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from toolkit.checkpoint.pieces import local
 from toolkit.console import log
 from toolkit.core.hook import Hook, Step
+from toolkit.distributed.pieces import local
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer

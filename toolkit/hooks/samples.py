@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from toolkit import seeds
 from toolkit.console import log
-from toolkit.core import seeds
-from toolkit.core.evaluation import evaluating
 from toolkit.core.hook import Hook
+from toolkit.core.runner import evaluating
 from toolkit.data.examples.chat import Chat
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.template import Template

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from toolkit.console import log
 from toolkit.core.hook import Hook, Step
-from toolkit.core.parallel.device import matrix_speed, peak_memory, peak_speed
 from toolkit.core.task import count_rows
+from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
-from toolkit.core.folder import RunFolder
 from toolkit.errors import UsageError, import_extra
 from toolkit.models import pretrained, ties, trained_rows
 from toolkit.models.export_check import WrongExport, compare_names
 from toolkit.models.loading import grow_embeddings, loading
 from toolkit.models.lora_targets import quietly
+from toolkit.runtime.folder import RunFolder
 
 NOTE = "lora.json"
 WEIGHTS = "adapter_model.safetensors"

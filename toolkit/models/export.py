@@ -12,15 +12,15 @@ import transformers
 
 from toolkit import migration
 from toolkit.checkpoint.contents import optional_weights
-from toolkit.checkpoint.pieces import Piece, local, piece_of
 from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
-from toolkit.core.folder import RunFolder
 from toolkit.core.hook import Hook
+from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.models import adapters, ties
 from toolkit.models.export_folder import Live, export_checkpoint
+from toolkit.runtime.folder import RunFolder
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer

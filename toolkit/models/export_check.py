@@ -11,9 +11,9 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from toolkit import seeds
 from toolkit.console import log
-from toolkit.core import seeds
-from toolkit.core.evaluation import evaluating
+from toolkit.core.runner import evaluating
 from toolkit.models.portable import changed_fields
 
 TOLERANCE = 5e-4

@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from toolkit import seeds
 from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.console import log
-from toolkit.core import seeds
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder
 from toolkit.models import adapters, export_check, ties

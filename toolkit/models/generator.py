@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from toolkit.core.parallel.world import join
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.models import adapters
 from toolkit.models.loading import loading

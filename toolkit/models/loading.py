@@ -11,14 +11,13 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from toolkit import migration
+from toolkit import migration, seeds
 from toolkit.console import log
-from toolkit.core import seeds
 from toolkit.core.config import TrainConfig
-from toolkit.core.parallel.layout import splits_weights
-from toolkit.core.parallel.precision import DTYPES, resolve_precision
-from toolkit.core.parallel.world import join
 from toolkit.data.config import DataConfig
+from toolkit.distributed.layout import splits_weights
+from toolkit.distributed.precision import DTYPES, resolve_precision
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.migration.models import same_overrides

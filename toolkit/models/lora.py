@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import nn
 
+from toolkit import seeds
 from toolkit.checkpoint.contents import weights
 from toolkit.console import log, plural
-from toolkit.core import seeds
-from toolkit.core.parallel.world import join
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra
 from toolkit.models import lora_targets, ties, trained_rows
 from toolkit.models.loading import ModelConfig

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.console import log
-from toolkit.core.folder import RunFolder
 from toolkit.files import write_atomically
 from toolkit.runtime.code import edited_files
+from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import (
     LaunchRecord,
     Record,

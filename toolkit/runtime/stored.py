@@ -14,14 +14,14 @@ from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.store import MANIFEST, damage
 from toolkit.console import log
-from toolkit.core.agreement import refuse_other_settings
 from toolkit.core.config import TrainConfig
-from toolkit.core.folder import RunFolder
-from toolkit.core.parallel.world import join
+from toolkit.distributed.agreement import refuse_other_settings
+from toolkit.distributed.world import join
 from toolkit.effects import Effects
 from toolkit.errors import UsageError
 from toolkit.paths import respelt
 from toolkit.runtime.experiment import Command, same
+from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.settings import S, copied, flat
 from toolkit.urls import lacks_secret

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.core.evaluation import evaluating
-from toolkit.core.parallel.layout import Layout
+from toolkit.core.runner import evaluating
 from toolkit.data.rows import collate_rows, make_row
+from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
 from toolkit.models import attention
 from toolkit.models.trained_rows import is_plain_head

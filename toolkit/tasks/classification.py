@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from toolkit.core.parallel.world import World
+from toolkit.distributed.world import World
 from toolkit.models.limits import describe_limits
 from toolkit.tasks.head import Logits
 from toolkit.tasks.padding import Padding, choose_padding, padded_logits

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from toolkit import migration
 from toolkit.console import count
-from toolkit.core.parallel.layout import Layout, Root
 from toolkit.core.task import Loss, Task
 from toolkit.devices import send
+from toolkit.distributed.layout import Layout, Root
 from toolkit.errors import UsageError
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record

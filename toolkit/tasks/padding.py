@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from toolkit.core.evaluation import evaluating
-from toolkit.core.parallel.world import World
+from toolkit.core.runner import evaluating
+from toolkit.distributed.world import World
 from toolkit.models.rotary import own_frequencies, switching_length
 from toolkit.tasks.checks import probe_ids, relative_error
 from toolkit.tasks.scoring import Runner

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from toolkit.core.parallel.layout import Layout
 from toolkit.core.task import Loss, Task
+from toolkit.distributed.layout import Layout
 from toolkit.metrics.recorder import record
 from toolkit.models.tensor_parallel import split_model
 from toolkit.settings import Settings, setting

@@ -15,11 +15,11 @@ from tqdm import tqdm
 from toolkit import migration
 from toolkit.console import count, log, progress_bar, quietly
 from toolkit.core.config import TrainConfig
-from toolkit.core.parallel.layout import Layout
-from toolkit.core.parallel.world import join
-from toolkit.core.passes import explaining_memory
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, collate_rows
+from toolkit.distributed.device import explaining_memory
+from toolkit.distributed.layout import Layout
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint, make_folder, whole_file, write_atomically
 from toolkit.models.students import TeacherConfig, load_teacher, teacher_files

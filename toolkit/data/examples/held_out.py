@@ -6,11 +6,11 @@ import numpy as np
 
 from toolkit import migration
 from toolkit.console import plural
-from toolkit.core.order import permute
 from toolkit.data.examples.store import Reordered, Stored
 from toolkit.data.holdout import Choice, Holdouts
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
+from toolkit.loader.order import permute
 
 MOST = 2000
 NO_ROWS = np.empty(0, np.int64)

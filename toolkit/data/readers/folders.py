@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from pathlib import PurePosixPath
 
-from toolkit.core.folder import OWN_NAMES
 from toolkit.data.readers.shards import FORMATS, TEXT, suffixes
+from toolkit.runtime.folder import OWN_NAMES
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

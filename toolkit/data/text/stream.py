@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.console import log, plural
-from toolkit.core.order import permute
-from toolkit.core.plan import Plan
-from toolkit.core.seeds import derive
 from toolkit.data.ids import Chunk, has_marks
 from toolkit.data.mixture import planned_rows, take_turns
 from toolkit.data.origin import Origin
@@ -20,7 +17,10 @@ from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row, make_row
 from toolkit.data.text.documents import Encoder, batched, documents
 from toolkit.errors import UsageError
+from toolkit.loader.order import permute
+from toolkit.loader.plan import Plan
 from toolkit.retries import retried
+from toolkit.seeds import derive
 
 _THREADS = 4  # That read ahead, for all of a stream's sources together.
 PAUSES = (0.5, 2.0, 8.0, 30.0, 120.0)  # Seconds before each retry of a failed read.

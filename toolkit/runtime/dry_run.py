@@ -9,13 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from toolkit import seeds
 from toolkit.console import log, plural
-from toolkit.core import seeds
-from toolkit.core.evaluation import evaluating
-from toolkit.core.parallel.device import failing_allocations, forget_peak, memory_limit, peak_memory
-from toolkit.core.passes import Pass, explaining_memory, forward
+from toolkit.core.passes import Pass, forward
+from toolkit.core.runner import evaluating
 from toolkit.core.training import Training
 from toolkit.devices import synchronize
+from toolkit.distributed.device import explaining_memory, failing_allocations, forget_peak, memory_limit, peak_memory
 from toolkit.metrics.recorder import Recorder
 
 SAMPLE = 256

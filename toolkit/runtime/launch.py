@@ -6,16 +6,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from toolkit.console import log, log_file, printable
-from toolkit.core import changes, result
-from toolkit.core.agreement import refuse_disagreement
-from toolkit.core.logs import say_scores
-from toolkit.core.parallel.sharing import claim
-from toolkit.core.records import find_record
-from toolkit.core.recovery import Recovery
-from toolkit.core.rehearsal import Rehearsal
-from toolkit.core.summary import say_summary
 from toolkit.core.training import Training
+from toolkit.distributed.agreement import refuse_disagreement
 from toolkit.errors import TrainingError, UsageError
+from toolkit.runtime import changes, result
+from toolkit.runtime.dry_run import Rehearsal
+from toolkit.runtime.logs import say_scores
+from toolkit.runtime.records import find_record
+from toolkit.runtime.recovery import Recovery
+from toolkit.runtime.sharing import claim
+from toolkit.runtime.summary import say_summary
 
 _REPORT_EVERY = 5.0  # Seconds between notes for `toolkit status`.
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it before the first step.
@@ -159,7 +159,7 @@ class Launch:
         training, evaluator, best, step = self.training, self.training.evaluator, self.training.best, self.training.step
         if best.out_of_patience:
             log.info("Finished early: %s has not improved since step %s.", best.key, best.step)
-        elif training.feed.cursor.get("dry") and training.plan.falls_short(step, training.feed.cursor):
+        elif training.feed.cursor.get("dry") and not training.plan.is_reached(step, training.feed.cursor):
             raise TrainingError(
                 f"The data ran out at step {step}, short of the run's length, and cannot be read again. Pass data "
                 "that each iter() starts anew, or let it end the run with epochs=1."

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from toolkit.devices import synchronize
+from toolkit.errors import UsageError
 
 # Dense bf16 TFLOP/s, without sparsity. These are the makers' data-sheet figures, as listed with links to each sheet in
 # torchtitan's torchtitan/tools/utils.py. The first name that a device's contains decides.
@@ -75,6 +76,25 @@ def failing_allocations(device: torch.device) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@contextmanager
+def explaining_memory(flag: str, cause: str = "") -> Iterator[None]:
+    """Turn running out of memory into a message that names the flag to lower."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        known = ("out of memory", "can't allocate memory", "not enough memory")
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in known)):
+            raise
+        first_line = str(error).partition("\n")[0][:160]
+        sentences = [
+            f"Out of memory ({first_line}).",
+            cause,
+            f"Lower {flag}: the result stays the same.",
+            "If one row is too much, add --activation_checkpointing, or shard with accelerate_configs/fsdp.yaml.",
+        ]
+        raise UsageError(" ".join(filter(None, sentences))) from error
 
 
 def best_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -7,9 +7,9 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 
-from toolkit.core.parallel import launcher
-from toolkit.core.parallel.world import World
 from toolkit.devices import has_bf16
+from toolkit.distributed import launcher
+from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

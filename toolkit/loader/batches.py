@@ -9,12 +9,13 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from toolkit.core import iterables, seeds
-from toolkit.core.order import Cursor, Epochs, Order
-from toolkit.core.parallel.layout import Layout
-from toolkit.errors import UsageError
+from toolkit import seeds
+from toolkit.distributed.layout import Layout
+from toolkit.loader import iterables
+from toolkit.loader.data import indexed_length
+from toolkit.loader.order import Cursor, Epochs, Order
 
 Collate = Callable[[list[Any]], Any]
 
@@ -210,21 +211,6 @@ class Feed:
             total, mine, spare, cursor = world.scatter(hands)
             self._hand = (step, total, mine, spare, own or cursor)
             yield splitter.share(*self._hand)
-
-
-def indexed_length(data: Any) -> int | None:
-    """The number of rows of indexed data; None for an iterable."""
-    if isinstance(data, DataLoader) and data.batch_sampler is not None:
-        raise UsageError("The Trainer forms the batches itself. Pass loader.dataset, and its collate_fn as collate=.")
-    if isinstance(data, str | dict):
-        raise UsageError(f"Data must be a sequence or an iterable of rows, not a {type(data).__name__}.")
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        if not len(data):
-            raise UsageError("The data has no rows. Check what it was made from.")
-        return len(data)
-    if not hasattr(data, "__iter__"):
-        raise UsageError(f"Data needs __len__ and __getitem__, or __iter__; {type(data).__name__} has neither.")
-    return None
 
 
 def _unchanged(share: Any) -> Any:

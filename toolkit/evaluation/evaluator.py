@@ -2,27 +2,25 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
+from toolkit import seeds
 from toolkit.console import progress_bar
-from toolkit.core import seeds
-from toolkit.core.batches import Collate, Feed, indexed_length
-from toolkit.core.digests import rows_digest, sample_digest
 from toolkit.core.engine import Engine
-from toolkit.core.iterables import rewind, snapshot
-from toolkit.core.passes import explaining_memory, forward, plan_passes
-from toolkit.core.records import is_test
+from toolkit.core.passes import forward, plan_passes
+from toolkit.core.runner import evaluating
 from toolkit.core.task import Task
+from toolkit.distributed.device import explaining_memory
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
+from toolkit.loader.batches import Collate, Feed, indexed_length
+from toolkit.loader.digests import rows_digest, sample_digest
+from toolkit.loader.iterables import rewind, snapshot
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder
+from toolkit.runtime.records import is_test
 from toolkit.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -146,17 +144,3 @@ class Evaluator:
         if "loss" not in values:
             raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")
         return {"loss": values.pop("loss"), **values}
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No gradients and no dropout; afterwards each module has the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(modes[0][1])  # A model may do more there than set the flag: transformers swaps kernels.
-        for module, training in modes:
-            module.training = training

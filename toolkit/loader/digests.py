@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from toolkit.core import seeds
+from toolkit import seeds
 
 IN_MEMORY_ROWS, LOADED_ROWS = 20_000, 64  # How many rows stand for data that has more.
 

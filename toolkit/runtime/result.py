@@ -4,13 +4,13 @@ from pathlib import Path
 
 from toolkit import migration
 from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.finder import chosen
 from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
-from toolkit.core.changes import refuse_other_meaning, refuse_other_weights
-from toolkit.core.finding import chosen
-from toolkit.core.folder import RunFolder
-from toolkit.core.recovery import Recovery
 from toolkit.errors import TrainingError, UsageError
+from toolkit.runtime.changes import refuse_other_meaning, refuse_other_weights
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.recovery import Recovery
 
 
 def load_best(recovery: Recovery, chosen_now: bool) -> None:

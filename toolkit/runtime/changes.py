@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from toolkit.checkpoint.contents import Saved
-from toolkit.core.batches import Feed
 from toolkit.core.config import TrainConfig
-from toolkit.core.digests import sample_digest
-from toolkit.core.order import Cursor
-from toolkit.core.plan import Plan
 from toolkit.errors import UsageError
+from toolkit.loader.batches import Feed
+from toolkit.loader.digests import sample_digest
+from toolkit.loader.order import Cursor
+from toolkit.loader.plan import Plan
 from toolkit.runtime.record import as_stored
 
 # These say how one launch goes, and are expected to differ from the last one's.
@@ -74,7 +74,7 @@ def refuse_other_meaning(weights: Path, before: Mapping[str, Any], meaning: Mapp
 
 
 def refuse_passed_length(saved: Saved, plan: Plan, cursor: Cursor) -> None:
-    step, most = saved.state["step"], plan.config.max_steps
+    step, most = saved.state["step"], plan.max_steps
     if most is not None and step > most:
         asked = f"--max_steps {most}"
     elif plan.epochs and plan.epochs_done(step, cursor) + (not plan.starts_epoch(step, cursor)) > plan.epochs:

@@ -7,8 +7,8 @@ from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.retention import way_back
 from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log, plural
-from toolkit.core.recovery import Recovery
 from toolkit.errors import TrainingError
+from toolkit.runtime.recovery import Recovery
 
 
 def roll_back(recovery: Recovery) -> bool:

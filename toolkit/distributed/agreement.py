@@ -4,7 +4,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from toolkit.core.parallel.world import World
+from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 
 # Each process may have its own.

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint.contents import Saved, hyperparameters
+from toolkit.checkpoint.finder import Finder, chosen
 from toolkit.checkpoint.retention import surplus
+from toolkit.checkpoint.saver import Retain, Saver, through_hook
 from toolkit.checkpoint.store import Manifest, read_manifest
 from toolkit.console import log, plural
-from toolkit.core import changes
-from toolkit.core.finding import Finder, chosen
-from toolkit.core.folder import RunFolder
 from toolkit.core.hook import by_name
-from toolkit.core.records import find_record
-from toolkit.core.saving import Retain, Saver, through_hook
 from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import make_folder
+from toolkit.runtime import changes
+from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.history import History
+from toolkit.runtime.records import find_record
 from toolkit.settings import flat
 
 

@@ -17,12 +17,12 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from toolkit.checkpoint.pieces import Piece, local, piece_of
 from toolkit.console import plural
-from toolkit.core.parallel import launcher
-from toolkit.core.parallel.blocks import blocks
-from toolkit.core.parallel.precision import DTYPES, adopt_accelerator, make_accelerator, resolve_precision
-from toolkit.core.parallel.world import join
+from toolkit.distributed import launcher
+from toolkit.distributed.blocks import blocks
+from toolkit.distributed.pieces import Piece, local, piece_of
+from toolkit.distributed.precision import DTYPES, adopt_accelerator, make_accelerator, resolve_precision
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.settings import SettingError, Settings, setting
 

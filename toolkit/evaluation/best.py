@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from toolkit.core.evaluation import Evaluator
 from toolkit.errors import UsageError, suggest
+from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from toolkit.core.seeds import derive
+from toolkit.seeds import derive
 
 Cursor = dict[str, Any]
 """A place in the data. `epoch` counts finished passes, and `offset` the rows taken in this one."""

@@ -7,9 +7,9 @@ from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.retention import Surplus
 from toolkit.checkpoint.store import MANIFEST, Manifest, Store, damage, read_manifest
 from toolkit.console import log
-from toolkit.core.folder import RunFolder
-from toolkit.core.parallel.world import World
+from toolkit.distributed.world import World
 from toolkit.errors import UsageError
+from toolkit.runtime.folder import RunFolder
 
 
 class Finder:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from toolkit.console import log, printable
-from toolkit.core.parallel import launcher
+from toolkit.distributed import launcher
 from toolkit.errors import TrainingError, UsageError
 
 T = TypeVar("T")

@@ -13,16 +13,16 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.checkpoint.contents import Snapshot, weights
-from toolkit.checkpoint.pieces import local
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.retention import CheckpointConfig, Surplus
 from toolkit.checkpoint.store import Manifest, describe_file
 from toolkit.checkpoint.tensors import Staging
 from toolkit.console import log
 from toolkit.core.engine import Engine
-from toolkit.core.folder import RunFolder
+from toolkit.distributed.pieces import local
 from toolkit.errors import TrainingError
 from toolkit.files import sync
+from toolkit.runtime.folder import RunFolder
 
 MAX_FAILURES = 3  # Saves in a row that may fail before training on is pointless.
 

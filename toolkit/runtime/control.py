@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from toolkit.core.folder import RunFolder
-from toolkit.core.parallel.launcher import launcher
+from toolkit.distributed.launcher import launcher
+from toolkit.runtime.folder import RunFolder
 
 if TYPE_CHECKING:
     from toolkit.core.config import TrainConfig

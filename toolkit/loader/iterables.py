@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+from toolkit import seeds
 from toolkit.console import log
-from toolkit.core import seeds
-from toolkit.core.digests import rows_digest
-from toolkit.core.order import Cursor
 from toolkit.errors import UsageError
+from toolkit.loader.digests import rows_digest
+from toolkit.loader.order import Cursor
 
 
 def is_stateful(data: Any) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 from toolkit.console import log, plural
 from toolkit.core.hook import Step
-from toolkit.core.parallel.layout import Layout
-from toolkit.core.records import METRIC_GROUPS
+from toolkit.distributed.layout import Layout
 from toolkit.metrics import Metric
 from toolkit.metrics.metric import ratio
 from toolkit.metrics.recorder import Recorder
+from toolkit.runtime.records import METRIC_GROUPS
 
 _GROUPS = tuple(f"{group}/" for group in METRIC_GROUPS)
 

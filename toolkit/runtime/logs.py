@@ -16,12 +16,12 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, TensorBoardTracker, get_av
 from tqdm import tqdm
 
 from toolkit.console import count, interactive, log, progress_bar
-from toolkit.core.folder import RunFolder
 from toolkit.core.hook import Step
-from toolkit.core.records import find_record, is_test
 from toolkit.errors import suggest
 from toolkit.files import write_atomically
+from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import config_text
+from toolkit.runtime.records import find_record, is_test
 from toolkit.settings import SettingError, Settings, flat, setting
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from toolkit.core.folder import RunFolder
-from toolkit.core.parallel.world import World
+from toolkit.distributed.world import World
 from toolkit.errors import UsageError
+from toolkit.runtime.folder import RunFolder
 
 PATIENCE = 10.0  # Seconds, for a network file system's cache to catch up.
 

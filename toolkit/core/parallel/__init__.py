@@ -1,1 +1,0 @@
-"""Processes, layouts, precision and Accelerate's backends."""

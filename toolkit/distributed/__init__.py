@@ -1,0 +1,1 @@
+"""Processes, the mesh, precision, and putting a model on its devices."""

@@ -1,0 +1,1 @@
+"""Which rows form step n, and their split over ranks and micro-batches."""

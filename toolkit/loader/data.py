@@ -1,0 +1,88 @@
+"""What a data set tells the loop, beyond its rows."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from toolkit.errors import UsageError
+from toolkit.files import Access
+from toolkit.loader.order import Order
+from toolkit.loader.plan import Plan
+
+
+class DataOrigin(Protocol):
+    """Where the recipes' training data came from."""
+
+    access: Access
+
+    def decide(self, before: dict[str, Any], other_data: bool) -> dict[str, Any]:
+        """What the run stores from now on, given what was stored for its weights."""
+        ...
+
+
+class DataInfo:
+    """The toolkit's data sets derive from this, and override what they know. The defaults are those of any data."""
+
+    identity: Mapping[str, Any] | None = None
+    """What decides the rows and their order. Without it, data is recognised by a sample of its rows."""
+    endless = False
+    """Whether it cycles, and so has no epochs."""
+    seq_len: int | None = None
+    """The tokens in each row, where all have as many."""
+    longest = 0
+    """The tokens in the longest row, where rows differ."""
+    access = Access()
+    """Who may read it."""
+    origin: DataOrigin | None = None
+
+    @property
+    def digest(self) -> str | None:
+        """Of all its rows, where that is known without reading them."""
+        return None
+
+    def longest_rows(self) -> list[int]:
+        """The indices of the rows that need the most memory."""
+        return []
+
+    def row_order(self, seed: int, shuffle: bool) -> Order | None:
+        """An order of its own, in place of every row once per epoch."""
+        return None
+
+    def summary(self) -> str | None:
+        """Its size, for the start-up summary."""
+        return None
+
+    def describe_run(self, plan: Plan, last_step: int | None) -> str | None:
+        """The summary's lines on what a run will take from it."""
+        return None
+
+
+@runtime_checkable
+class _HasIdentity(Protocol):
+    identity: Mapping[str, Any]
+
+
+def data_info(data: object) -> DataInfo:
+    """Of any data. The user's own may have an `identity`."""
+    if isinstance(data, DataInfo):
+        return data
+    info = DataInfo()
+    if isinstance(data, _HasIdentity):
+        info.identity = data.identity
+    return info
+
+
+def indexed_length(data: Any) -> int | None:
+    """The number of rows of indexed data; None for an iterable."""
+    if isinstance(data, DataLoader) and data.batch_sampler is not None:
+        raise UsageError("The Trainer forms the batches itself. Pass loader.dataset, and its collate_fn as collate=.")
+    if isinstance(data, str | dict):
+        raise UsageError(f"Data must be a sequence or an iterable of rows, not a {type(data).__name__}.")
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
+        if not len(data):
+            raise UsageError("The data has no rows. Check what it was made from.")
+        return len(data)
+    if not hasattr(data, "__iter__"):
+        raise UsageError(f"Data needs __len__ and __getitem__, or __iter__; {type(data).__name__} has neither.")
+    return None

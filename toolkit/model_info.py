@@ -1,0 +1,58 @@
+"""What a model tells the loop, beyond being a module."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+_ATTRIBUTE = "_toolkit_info"
+
+
+@dataclass
+class ModelInfo:
+    """`load_model` gives one to each model. It stays with the module, through a deep copy and inside a wrapper."""
+
+    origin: str = ""
+    """Where the model came from, for the summary."""
+    identity: dict[str, Any] = field(default_factory=dict)
+    """What a resume must find unchanged."""
+    meaning: dict[str, Any] = field(default_factory=dict)
+    """What its weights are worthless without, such as the tokenizer. Loading them alone compares this."""
+    decisions: dict[str, Any] = field(default_factory=dict)
+    """What was chosen for it, which the run stores."""
+    reloads_frozen_weights: bool = False
+    """Whether it gets its frozen weights by itself, so that checkpoints leave them out."""
+    optional_weights: dict[str, bool] = field(default_factory=dict)
+    """The weights that a run may gain on its way, and so a checkpoint may lack. True for those that start at zero."""
+
+    def give_to(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE] = self
+
+
+def own_info(model: nn.Module) -> ModelInfo | None:
+    """What was given to this very module. Changes to it last."""
+    return vars(model).get(_ATTRIBUTE)
+
+
+def infos_within(model: nn.Module) -> dict[str, ModelInfo]:
+    """The infos of the model and of the models that it wraps, by their modules' names."""
+    return {name: info for name, module in model.named_modules() if (info := own_info(module))}
+
+
+def model_info(model: nn.Module) -> ModelInfo:
+    """For reading: all that the model and those inside it tell, under the whole model's names."""
+    infos = infos_within(model)
+    merged = ModelInfo(origin=", ".join(info.origin for info in infos.values() if info.origin))
+    for name, info in infos.items():
+        suffix, prefix = (f" of {name}", f"{name}.") if name else ("", "")
+        merged.identity |= {key + suffix: value for key, value in info.identity.items()}
+        merged.meaning |= {key + suffix: value for key, value in info.meaning.items()}
+        merged.decisions |= info.decisions
+        merged.optional_weights |= {prefix + key: value for key, value in info.optional_weights.items()}
+    return merged
+
+
+def reloaded_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The frozen parameters that need no place in a checkpoint."""
+    owners = [model.get_submodule(name) for name, info in infos_within(model).items() if info.reloads_frozen_weights]
+    return {parameter for owner in owners for parameter in owner.parameters() if not parameter.requires_grad}
