@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.distributed.allocator import keep_freed_memory
+from toolkit.models.lm.decoder import Decoder, Head
 from toolkit.tasks import CausalLM
-from toolkit.tasks.decoder import Decoder, Head
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from tests.recipes.support import tokenizer
 from toolkit import Engine
 from toolkit.data import Labelled, LabelledConfig, collate_rows
 from toolkit.data.rows import make_row
+from toolkit.models.lm.decoder import Decoder
+from toolkit.models.lm.packing import Packing
 from toolkit.tasks import CausalLM, Classification
-from toolkit.tasks.decoder import Decoder
-from toolkit.tasks.packing import Packing
 
 SIZES = {"vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 256}
 LONGROPE = {

@@ -9,7 +9,7 @@ import transformers
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import ROOT, contents, finish, prose, records, start_launcher
 from toolkit.checkpoint.contents import Saved
-from toolkit.tasks import teacher_cache
+from toolkit.models import teacher_cache
 
 BASE = (
     "--model.name student --data.train short.txt --data.documents paragraph --data.seq_len 32 "

@@ -14,7 +14,7 @@ from tests.recipes.support import read_lines
 from tests.support import contents, records
 from toolkit.checkpoint.contents import Saved
 from toolkit.cli import main as toolkit
-from toolkit.tasks.teacher_cache import TeacherCache
+from toolkit.models.teacher_cache import TeacherCache
 
 RECIPES = {"stream": "pretrain", "lora": "finetune", "cached": "distill"}
 HERE = Path(__file__).parent

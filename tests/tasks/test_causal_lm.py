@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toolkit import Engine, UsageError
 from toolkit.data import collate_rows
 from toolkit.data.rows import make_row
-from toolkit.tasks import CausalLM, LossConfig, head
-from toolkit.tasks.packing import Packing
+from toolkit.losses import head
+from toolkit.models.lm.packing import Packing
+from toolkit.tasks import CausalLM, LossConfig
 
 VOCABULARY = 97
 SIZES = {

@@ -11,8 +11,9 @@ from tests.tasks.test_causal_lm import VOCABULARY, build, example, gradients, re
 from toolkit import Engine
 from toolkit.data import collate_rows
 from toolkit.data.rows import make_row
-from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig, head
-from toolkit.tasks.divergences import Distilling, TopK
+from toolkit.losses import head
+from toolkit.losses.divergences import Distilling, TopK
+from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig
 
 FORMULAS = {
     "forward_kl": lambda q, p: (p * (p / q).log()).sum(1),

@@ -1,12 +1,12 @@
 """Training objectives."""
 
+from toolkit.losses.divergences import KDConfig, distillation_loss
+from toolkit.models.teacher_cache import TeacherCache
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.classification import Classification
 from toolkit.tasks.distillation import Distillation
-from toolkit.tasks.divergences import KDConfig, distillation_loss
 from toolkit.tasks.scoring import LossConfig
 from toolkit.tasks.seq2seq import GenerateConfig, Seq2Seq
-from toolkit.tasks.teacher_cache import TeacherCache
 
 __all__ = [
     "CausalLM",

@@ -10,8 +10,8 @@ from toolkit.data.rows import IGNORE
 from toolkit.devices import send
 from toolkit.models.generation import describe_generation
 from toolkit.models.limits import describe_limits
-from toolkit.tasks.checks import choose_head, choose_packing
-from toolkit.tasks.decoder import Decoder
+from toolkit.models.lm.checks import choose_decoder
+from toolkit.models.lm.decoder import Decoder
 from toolkit.tasks.scoring import Runner, Scores, ScoringTask
 
 Batch = Mapping[str, Tensor]
@@ -24,10 +24,9 @@ class CausalLM(ScoringTask):
 
     def setup(self, engine: Runner) -> Mapping[str, str]:
         self.compiled = engine.compiled
-        head, about_head = choose_head(engine, self.config.chunked)
-        self.decoder, about_packing = choose_packing(engine, head, self.config.packed)
+        self.decoder, about = choose_decoder(engine, self.config.chunked, self.config.packed)
         brought = {**describe_limits(engine.model), **describe_generation(engine.model)}
-        return {"fast path": f"{about_head}\n{about_packing}", **brought}
+        return {"fast path": about, **brought}
 
     def weight(self, batch: Batch) -> float:
         return int((batch["targets"] != IGNORE).sum())

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from toolkit.distributed.world import World
+from toolkit.losses.head import Logits
 from toolkit.models.limits import describe_limits
-from toolkit.tasks.head import Logits
-from toolkit.tasks.padding import Padding, choose_padding, padded_logits
+from toolkit.models.lm.padding import Padding, choose_padding, padded_logits
 from toolkit.tasks.scoring import Runner, Scores, ScoringTask
 
 _LABELLED = "labelled rows"

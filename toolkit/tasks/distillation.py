@@ -1,7 +1,7 @@
 """Learn from a teacher's distribution as well as from the targets."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,38 +11,14 @@ from toolkit import migration
 from toolkit.console import count
 from toolkit.core.task import Loss, Task
 from toolkit.devices import send
-from toolkit.distributed.layout import Layout, Root
 from toolkit.errors import UsageError
+from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
+from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
+from toolkit.models.lm.frozen import Frozen
 from toolkit.models.pretrained import weights_digest
-from toolkit.tasks.divergences import Distilling, Divergence, KDConfig, TopK
-from toolkit.tasks.head import Logits
 from toolkit.tasks.scoring import Runner, ScoringTask
-
-
-class Frozen:
-    """A model that only answers: no gradients, no dropout, and its own copy of the task's shortcuts."""
-
-    compiled = False
-
-    def __init__(self, model: Any, task: ScoringTask, layout: Layout, shard: bool) -> None:
-        self.model, self.layout, self.task = model.eval().requires_grad_(False), layout, copy.copy(task)
-        if layout.fsdp and shard:
-            self._root = layout.prepare(model)
-        else:
-            self._root = Root(model.to(layout.device), layout.device, layout.dtype)
-        self.notes = self.task.setup(self)
-
-    def run(self, function: Callable[[Any], Any]) -> Any:
-        # FSDP2 leaves the outermost unit gathered, so the head is still there when the student's loss needs it.
-        with torch.no_grad():
-            return self._root(function)
-
-    def logits(self, batch: Any) -> Logits:
-        answers = []
-        self.run(lambda model: answers.append(self.task.scores(model, batch).logits.cast()))
-        return answers[0]
 
 
 class TeacherScores(Metric):
@@ -102,10 +78,12 @@ class Distillation(Task):
             return {"teacher": self.teacher.summary(), **notes}
         if self.teacher is engine.model:
             raise UsageError("The teacher and the student are one object. Make the student a copy.deepcopy of it.")
-        self._live = Frozen(self.teacher, self.task, engine.layout, self.shard)
+        self._live = Frozen(self.teacher, engine.layout, self.shard)
+        self._teachers_task = copy.copy(self.task)
+        theirs = self._teachers_task.setup(self._live)
         size = sum(parameter.numel() for parameter in self.teacher.parameters())
         about = f"{getattr(self.teacher, 'origin', type(self.teacher).__name__)}, {count(size)} parameters, live"
-        own = [f"{name}: {text}" for name, text in self._live.notes.items() if text != notes.get(name)]
+        own = [f"{name}: {text}" for name, text in theirs.items() if text != notes.get(name)]
         return {"teacher": "\n".join([about, *own]), **notes}
 
     def split(self, model: Any, mesh: DeviceMesh) -> None:
@@ -121,7 +99,9 @@ class Distillation(Task):
         return self.task.to_device(batch, device)
 
     def loss(self, model: Any, batch: Any) -> Loss:
-        teacher: Logits | TopK | None = self._live.logits(batch) if self._live else None
+        teacher: Logits | TopK | None = None
+        if self._live:
+            teacher = self._live.run(lambda own: self._teachers_task.scores(own, batch).logits.cast())
         scores = self.task.scores(model, batch)
         if teacher is None:
             ids, *rest = (send(batch[f"teacher_{name}"], scores.targets.device) for name in TopK._fields)

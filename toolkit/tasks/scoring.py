@@ -1,19 +1,19 @@
 """What the tasks share: a model gives logits for each target, and the loss is their cross-entropy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from toolkit.core.task import Loss, Task
-from toolkit.distributed.layout import Layout
+from toolkit.losses.head import CrossEntropy, Logits, Objective, summed_loss
 from toolkit.metrics.recorder import record
+from toolkit.models.lm.frozen import Runner
 from toolkit.models.tensor_parallel import split_model
 from toolkit.settings import Settings, setting
-from toolkit.tasks.head import CrossEntropy, Logits, Objective, summed_loss
 
 
 @dataclass
@@ -26,21 +26,6 @@ class LossConfig(Settings):
     """Run a language model's head and loss in chunks, where that is exact for the model."""
     packed: bool = setting(True, neutral=True)
     """Run several documents in one row of a causal model, where that is exact for it."""
-
-
-class Runner(Protocol):
-    """An Engine, or a frozen model."""
-
-    @property
-    def model(self) -> Any: ...
-
-    @property
-    def layout(self) -> Layout: ...
-
-    @property
-    def compiled(self) -> bool: ...
-
-    def run(self, function: Callable[[Any], Any]) -> Any: ...
 
 
 class Scores(NamedTuple):

@@ -14,12 +14,12 @@ from toolkit.console import plural
 from toolkit.core.task import Loss
 from toolkit.data.examples.decoding import decoded
 from toolkit.data.rows import IGNORE
+from toolkit.losses.head import Logits
 from toolkit.models.generation import describe_generation, most_new_tokens, set_beams, stop_ids
 from toolkit.models.limits import describe_limits
+from toolkit.models.lm.checks import choose_head
+from toolkit.models.lm.decoder import Head, head_input, head_logits
 from toolkit.settings import Settings, setting
-from toolkit.tasks.checks import choose_head
-from toolkit.tasks.decoder import Head, head_input, head_logits
-from toolkit.tasks.head import Logits
 from toolkit.tasks.scoring import LossConfig, Runner, Scores, ScoringTask
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from toolkit.core.runner import evaluating
 from toolkit.distributed.world import World
-from toolkit.models.rotary import own_frequencies, switching_length
-from toolkit.tasks.checks import probe_ids, relative_error
-from toolkit.tasks.scoring import Runner
+from toolkit.models.lm.checks import probe_ids, relative_error
+from toolkit.models.lm.frozen import Runner
+from toolkit.models.lm.rotary import own_frequencies, switching_length
 
 _ROUNDING = 1e-5
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from toolkit.devices import send
-from toolkit.models.attention import without_mask
-from toolkit.models.rotary import own_frequencies, switching_length
+from toolkit.losses.head import Logits
+from toolkit.models.lm.attention import without_mask
+from toolkit.models.lm.packing import Packing, document_lengths, lay_out
+from toolkit.models.lm.rotary import own_frequencies, switching_length
 from toolkit.models.trained_rows import head_shift
-from toolkit.tasks.head import Logits
-from toolkit.tasks.packing import Packing, document_lengths, lay_out
 
 
 class Head(NamedTuple):

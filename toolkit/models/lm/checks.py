@@ -15,11 +15,11 @@ from toolkit.core.runner import evaluating
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
-from toolkit.models import attention
+from toolkit.models.lm import attention
+from toolkit.models.lm.decoder import Decoder, Head, head_input, head_logits
+from toolkit.models.lm.frozen import Runner
+from toolkit.models.lm.packing import Packing
 from toolkit.models.trained_rows import is_plain_head
-from toolkit.tasks.decoder import Decoder, Head, head_input, head_logits
-from toolkit.tasks.packing import Packing
-from toolkit.tasks.scoring import Runner
 
 _LENGTHS = (5, 3, 6)
 
@@ -28,14 +28,20 @@ class Fails(Exception):
     """Why a shortcut does not hold."""
 
 
+def choose_decoder(runner: Runner, chunked: bool = True, packed: bool = True) -> tuple[Decoder, str]:
+    """The fastest decoder that is exact for a causal model, and lines that say which."""
+    head, about_head = choose_head(runner, chunked)
+    decoder, about_packing = _choose_packing(runner, head, packed)
+    return decoder, f"{about_head}\n{about_packing}"
+
+
 def choose_head(runner: Runner, wanted: bool) -> tuple[Head | None, str]:
     """What follows the model's head, if the chunked loss can reproduce it, and a line that says so."""
     head, reason = _attempt(runner, _fit_head) if wanted else (None, "it was turned off")
     return (None, f"full logits, not the chunked head: {reason}") if reason else (head, "head and loss in chunks")
 
 
-def choose_packing(runner: Runner, head: Head | None, wanted: bool) -> tuple[Decoder, str]:
-    """The fastest decoder that is exact, and a line that says which."""
+def _choose_packing(runner: Runner, head: Head | None, wanted: bool) -> tuple[Decoder, str]:
     model, decoder = runner.model, Decoder(head=head, one_call=runner.layout.fsdp)
     with evaluating(model):
         runner.run(partial(_refuse_lookahead, tolerance=_tolerance(runner)))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import UsageError
+from toolkit.losses.head import CrossEntropy, Logits, Objective, summed_loss, top_class
 from toolkit.optim.lookup import find
 from toolkit.settings import SettingError, Settings, setting
-from toolkit.tasks.head import CrossEntropy, Logits, Objective, summed_loss, top_class
 
 Divergence = Callable[[Tensor, Tensor], Tensor]
 """From the student's and the teacher's log-probabilities, each (positions, classes), to a value for each position."""

@@ -12,7 +12,7 @@ import numpy as np
 from toolkit.files import fingerprint
 
 
-class Shelf:
+class AnswerStore:
     """The answers for one set of rows, in parts that each appear whole or not at all."""
 
     def __init__(self, folder: Path) -> None:
@@ -21,7 +21,7 @@ class Shelf:
         self.parts = range(-(-(len(self.ends) - 1) // self.size))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.folder,)
+        return AnswerStore, (self.folder,)
 
     def path(self, part: int) -> Path:
         return self.folder / f"part-{part:06d}.npy"
@@ -50,12 +50,12 @@ def mapped(path: Path, digest: str) -> np.ndarray:
     return np.load(path, mmap_mode="r")
 
 
-class TaughtRows:
+class RowsWithAnswers:
     """Rows with the teacher's answers. In all else it is the data that it wraps."""
 
-    def __init__(self, data: Any, shelves: list[Shelf], places: np.ndarray | None = None) -> None:
-        """`places` has each row's shelf and its number there. Without them, one shelf has the rows in their order."""
-        self.data, self.shelves, self.places = data, shelves, places
+    def __init__(self, data: Any, stores: list[AnswerStore], places: np.ndarray | None = None) -> None:
+        """`places` has each row's store and its number there. Without them, one store has the rows in their order."""
+        self.data, self.stores, self.places = data, stores, places
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "data":
@@ -66,10 +66,10 @@ class TaughtRows:
         return len(self.data)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        shelf, number = (0, index) if self.places is None else self.places[index]
-        row, answers = self.data[index], self.shelves[shelf][number]
-        taught = {"teacher_log_probs": answers["log_probs"], "teacher_losses": answers["loss"]}
-        return {**row, **taught, "teacher_ids": answers["ids"].astype(np.int32)}
+        store, number = (0, index) if self.places is None else self.places[index]
+        row, answers = self.data[index], self.stores[store][number]
+        answered = {"teacher_log_probs": answers["log_probs"], "teacher_losses": answers["loss"]}
+        return {**row, **answered, "teacher_ids": answers["ids"].astype(np.int32)}
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return [self[index] for index in indices]

@@ -22,23 +22,30 @@ from toolkit.distributed.layout import Layout
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint, make_folder, whole_file, write_atomically
+from toolkit.losses.divergences import TINY
+from toolkit.losses.head import CrossEntropy, summed_loss
+from toolkit.models.lm.checks import choose_decoder
+from toolkit.models.lm.frozen import Frozen
 from toolkit.models.students import TeacherConfig, load_teacher, teacher_files
-from toolkit.tasks.causal_lm import CausalLM
-from toolkit.tasks.distillation import Frozen
-from toolkit.tasks.divergences import TINY
-from toolkit.tasks.head import CrossEntropy, summed_loss
-from toolkit.tasks.shelves import Shelf, TaughtRows, digest_of_rows, digest_of_training_rows, mapped, row_key
+from toolkit.models.teacher_answers import (
+    AnswerStore,
+    RowsWithAnswers,
+    digest_of_rows,
+    digest_of_training_rows,
+    mapped,
+    row_key,
+)
 
 FORMAT = 2
 _LOCK = ".lock"
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
 
 
-class _Shelved(NamedTuple):
+class _CachedSet(NamedTuple):
     rows: Any
-    shelf: Shelf
+    store: AnswerStore
     right: np.ndarray | None = None
-    """Where the shelf was filled for rows that now read otherwise: which of its answers hold. It is never added to."""
+    """Where the store was filled for rows that now read otherwise: which of its answers hold. It is never added to."""
 
     def usable(self) -> list[int]:
         return [n for n in range(len(self.rows)) if self.right is None or self.right[n]]
@@ -105,17 +112,17 @@ class TeacherCache:
         self._access = origin.access if origin else Access()
         if not (self.folder / "teacher.json").exists():
             self._load()  # A teacher that does not fit must leave nothing behind.
-        shelved: list[_Shelved] = []
+        cached: list[_CachedSet] = []
         if self.meta["format"] == 1 and data.train is not None:
-            data, shelved = self._as_in_format_1(data)
+            data, cached = self._as_in_format_1(data)
         sets = {**({} if data.train is None else {"": data.train}), **data.evals}
-        taught = {name: self._taught(name, rows, shelved) for name, rows in sets.items()}
-        shelves = {str(each.shelf.folder): each.shelf for each in shelved if each.right is None}
-        sets = {str(each.shelf.folder): each.rows for each in shelved}
-        missing = self.world.on_main(lambda: {name: shelf.missing(self.entry) for name, shelf in shelves.items()})
+        answered = {name: self._with_answers(name, rows, cached) for name, rows in sets.items()}
+        stores = {str(each.store.folder): each.store for each in cached if each.right is None}
+        sets = {str(each.store.folder): each.rows for each in cached}
+        missing = self.world.on_main(lambda: {name: store.missing(self.entry) for name, store in stores.items()})
         if any(missing.values()):
             self._load()
-            targets = sum(int(shelf.ends[-1]) for shelf in shelves.values())
+            targets = sum(int(store.ends[-1]) for store in stores.values())
             size = tqdm.format_sizeof(targets * self.entry.itemsize, "B")
             log.info(
                 "Caching the teacher's top %d for %s targets: %s in %s.",
@@ -126,11 +133,11 @@ class TeacherCache:
             )
             for name, parts in missing.items():
                 with explaining_memory("--micro_batch_size"):
-                    self._fill(sets[name], shelves[name], parts)
-        self._teacher, self._measured = None, next(iter(shelves.values()), shelved[0].shelf)
-        return data._replace(train=taught.pop("", None), evals=taught)
+                    self._fill(sets[name], stores[name], parts)
+        self._teacher, self._measured = None, next(iter(stores.values()), cached[0].store)
+        return data._replace(train=answered.pop("", None), evals=answered)
 
-    def _as_in_format_1(self, data: Prepared) -> tuple[Prepared, list[_Shelved]]:
+    def _as_in_format_1(self, data: Prepared) -> tuple[Prepared, list[_CachedSet]]:
         """The data to train on, and the sets of rows that such a cache has answers for.
 
         Those may be divided or read otherwise than today's. Examples keep today's form and are looked up one by one.
@@ -139,42 +146,42 @@ class TeacherCache:
         """
         if not (self.folder / "train/rows.json").exists():
             return data, []
-        shelf, origin = Shelf(self.folder / "train"), getattr(data.train, "origin", None)
+        store, origin = AnswerStore(self.folder / "train"), getattr(data.train, "origin", None)
         then, is_text = data, hasattr(data.train, "seq_len")
         if origin and not (is_text and origin.holdouts.places):
             with quietly():
                 then = origin.again(migration.BY_PLACE, **({} if is_text else {"special_tokens": True}))
         digest = migration.training_rows_digest(then.train.identity) if origin else digest_of_rows(then.train)
         right = None
-        if shelf.meta["digest"] != digest:
-            if is_text or not origin or (right := migration.rows_read_right(then.train, shelf.ends)) is None:
+        if store.meta["digest"] != digest:
+            if is_text or not origin or (right := migration.rows_read_right(then.train, store.ends)) is None:
                 raise self._other_rows()
-            for part in shelf.missing(self.entry):
-                right[shelf.rows(part)] = False
+            for part in store.missing(self.entry):
+                right[store.rows(part)] = False
         if is_text:
             data = then
             if origin and then.train.origin.misread:
                 then, self._misread = then.train.origin.misread(), True
         folders = [(rows, self.folder / f"eval-{digest_of_rows(rows)}") for rows in then.evals.values()]
-        shelved = [_Shelved(then.train, shelf, right)]
-        shelved += [_Shelved(rows, Shelf(each)) for rows, each in folders if (each / "rows.json").exists()]
-        return data, shelved
+        cached = [_CachedSet(then.train, store, right)]
+        cached += [_CachedSet(rows, AnswerStore(each)) for rows, each in folders if (each / "rows.json").exists()]
+        return data, cached
 
-    def _taught(self, name: str, rows: Any, shelved: list[_Shelved]) -> TaughtRows:
-        """A set with its answers. Rows that no shelf has get a new one, which is added to `shelved`."""
-        if own := next((each.shelf for each in shelved if each.rows is rows), None):
-            return TaughtRows(rows, [own])
-        if self.meta["format"] > 1 or not shelved or (hasattr(rows, "borders") and not self._misread):
+    def _with_answers(self, name: str, rows: Any, cached: list[_CachedSet]) -> RowsWithAnswers:
+        """A set with its answers. Rows that no store has get a new one, which is added to `cached`."""
+        if own := next((each.store for each in cached if each.rows is rows), None):
+            return RowsWithAnswers(rows, [own])
+        if self.meta["format"] > 1 or not cached or (hasattr(rows, "borders") and not self._misread):
             digest = digest_of_rows(rows) if name else digest_of_training_rows(rows)
-            shelved.append(_Shelved(rows, self._shelve(f"eval-{digest}" if name else "train", digest, rows)))
-            return TaughtRows(rows, [shelved[-1].shelf])
-        known = {_short_key(each.rows[n]): (index, n) for index, each in enumerate(shelved) for n in each.usable()}
+            cached.append(_CachedSet(rows, self._store_for(f"eval-{digest}" if name else "train", digest, rows)))
+            return RowsWithAnswers(rows, [cached[-1].store])
+        known = {_short_key(each.rows[n]): (index, n) for index, each in enumerate(cached) for n in each.usable()}
         places = np.array([known.get(_short_key(rows[n]), (-1, 0)) for n in range(len(rows))])
         if len(new := np.flatnonzero(places[:, 0] < 0)):
-            places[new] = np.stack([np.full(len(new), len(shelved)), np.arange(len(new))], axis=1)
+            places[new] = np.stack([np.full(len(new), len(cached)), np.arange(len(new))], axis=1)
             digest = digest_of_rows(more := Subset(rows, new.tolist()))
-            shelved.append(_Shelved(more, self._shelve(f"{'eval' if name else 'more'}-{digest}", digest, more)))
-        return TaughtRows(rows, [each.shelf for each in shelved], places)
+            cached.append(_CachedSet(more, self._store_for(f"{'eval' if name else 'more'}-{digest}", digest, more)))
+        return RowsWithAnswers(rows, [each.store for each in cached], places)
 
     def _other_rows(self) -> UsageError:
         return UsageError(
@@ -183,11 +190,11 @@ class TeacherCache:
         )
 
     def summary(self) -> str:
-        shelf = self._measured
-        whole = sorted(set(shelf.parts) - set(shelf.missing(self.entry)))
+        store = self._measured
+        whole = sorted(set(store.parts) - set(store.missing(self.entry)))
         parts = whole[:: max(1, len(whole) // 16)]
         rest = np.concatenate(
-            [mapped(shelf.path(part), shelf.meta["digest"])["log_probs"][: 2**16, -1] for part in parts]
+            [mapped(store.path(part), store.meta["digest"])["log_probs"][: 2**16, -1] for part in parts]
         )
         covered = 1 - np.exp(rest.astype(np.float64)).mean()
         return f"{self.meta['name']}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
@@ -200,7 +207,8 @@ class TeacherCache:
                 raise UsageError("--parallel.tensor does not work with distillation. Drop it.")
             model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len)
             self.world.on_main(lambda: self._know_loaded(model))
-            self._teacher = Frozen(model, CausalLM(), Layout(self.run.parallel, self.run.precision), self.config.shard)
+            self._teacher = Frozen(model, Layout(self.run.parallel, self.run.precision), self.config.shard)
+            self._decoder = choose_decoder(self._teacher)[0]
         return self._teacher
 
     def _know_loaded(self, model: Any) -> None:
@@ -209,8 +217,8 @@ class TeacherCache:
         if self.meta.setdefault("loaded", loaded) != loaded:
             raise UsageError(f"{self.folder} was made with another teacher of that name. Use a new --teacher.cache.")
 
-    def _shelve(self, name: str, digest: str, rows: Any) -> Shelf:
-        """The shelf for a set of rows. There is one training set, and any number of evaluation sets."""
+    def _store_for(self, name: str, digest: str, rows: Any) -> AnswerStore:
+        """The store for a set of rows. There is one training set, and any number of evaluation sets."""
         folder = self.folder / name
 
         def make() -> None:
@@ -221,9 +229,9 @@ class TeacherCache:
 
         self.world.on_main(make)
         self.world.on_main(lambda: self._open(self.meta["temperature"]))  # Another run may have been the first here.
-        if (shelf := Shelf(folder)).meta["digest"] != digest:
+        if (store := AnswerStore(folder)).meta["digest"] != digest:
             raise self._other_rows()
-        return shelf
+        return store
 
     def _begin(self, folder: Path, digest: str, rows: Any) -> None:
         if (self.folder / "teacher.json").exists():
@@ -240,27 +248,28 @@ class TeacherCache:
         size = max(1, len(rows) * PART_TARGETS // max(1, int(counts.sum())), len(rows) // MAX_PARTS)
         write_atomically(folder / "rows.json", json.dumps({"digest": digest, "rows per part": size}))
 
-    def _fill(self, rows: Any, shelf: Shelf, parts: list[int]) -> None:
+    def _fill(self, rows: Any, store: AnswerStore, parts: list[int]) -> None:
         teacher, world = self._load(), self.world
         size = self.run.rows_per_pass or teacher.layout.share(self.run.batch_size)
         with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
             for first in range(0, len(parts), world.size):
                 turn = parts[first : first + world.size]
-                mine = shelf.rows(turn[world.rank]) if world.rank < len(turn) else range(0)
+                mine = store.rows(turn[world.rank]) if world.rank < len(turn) else range(0)
                 answers = []
-                for at in range(0, max(len(shelf.rows(part)) for part in turn), size):
+                for at in range(0, max(len(store.rows(part)) for part in turn), size):
                     # A sharded teacher needs every rank in every pass.
                     if (indices := mine[at : at + size]) or teacher.layout.fsdp:
                         batch = collate_rows([rows[index] for index in indices or [0]])
                         answers += [self._answer(teacher, batch)][: len(indices)]
                 if mine:
-                    _save(shelf.path(turn[world.rank]), np.concatenate(answers))
+                    _save(store.path(turn[world.rank]), np.concatenate(answers))
                 bar.update(len(turn))
         world.barrier()
 
     def _answer(self, teacher: Frozen, batch: dict[str, Tensor]) -> np.ndarray:
-        logits = teacher.logits(batch)
-        keep = _Keeping(batch["targets"][batch["targets"] != IGNORE].to(logits.states.device), self)
+        wanted = batch["targets"] != IGNORE
+        logits = teacher.run(lambda model: self._decoder(model, batch, wanted)[0].cast())
+        keep = _TopTokens(batch["targets"][wanted].to(logits.states.device), self)
         summed_loss(logits, keep)
         answers = np.empty(len(keep.targets), self.entry)
         for name, values in (("ids", keep.ids), ("log_probs", keep.log_probs), ("loss", keep.losses)):
@@ -270,7 +279,7 @@ class TeacherCache:
         return answers
 
 
-class _Keeping(CrossEntropy):
+class _TopTokens(CrossEntropy):
     def __init__(self, targets: Tensor, cache: TeacherCache) -> None:
         super().__init__(targets)
         self.k, self.temperature, self.vocabulary = cache.meta["top_k"], cache.meta["temperature"], cache.vocabulary

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.models.attention import Documents
+from toolkit.models.lm.attention import Documents
 
 
 class Packing(Enum):
