@@ -158,7 +158,7 @@ def test_a_stored_run_gains_rows_and_experts_without_a_jump(recipe, monkeypatch,
     prepare("gpt_oss", alike=True)
     flags = f"{LORA} --optim.name {optimizer} --log.every 1 --eval.every 1 --output_dir run"
     with monkeypatch.context() as patch:
-        patch.setattr(lora, "adapt_tokens", lambda *_: None)
+        patch.setattr(lora._Lora, "adapt_tokens", lambda *_: None)
         assert recipe(f"{flags} --lora.targets q_proj,k_proj,v_proj,o_proj --stop_after 1", "finetune") == 0
     assert_both_forms_score_what_was_reported(recipe, f"{flags} --lora.targets all-linear")
     first, second = records("run")[:2]

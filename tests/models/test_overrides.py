@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from toolkit import TrainConfig, UsageError
+from toolkit.loaded_info import tokenizer_info
 from toolkit.models import ModelConfig, StudentConfig, TeacherConfig, load_model, load_student, load_tokenizer
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -68,7 +69,7 @@ def test_an_override_reaches_into_a_part_of_the_config(recipe):
     expected["text_config"]["max_position_embeddings"] = 198
     changes = {"text_config": {"rope_parameters": {"full_attention": LINEAR}, "max_position_embeddings": 198}}
     assert loaded(changes).config.to_dict() == expected
-    assert load_tokenizer(ModelConfig("base", overrides=changes)).position_limits["seq_len"] == 198
+    assert tokenizer_info(load_tokenizer(ModelConfig("base", overrides=changes))).position_limits["seq_len"] == 198
     for wrong, message in [
         ({"max_position_embeddings": 5}, "Give it as --model.overrides.text_config.max_position_embeddings"),
         ({"text_config": {"hiden_size": 5}}, "text_config.hiden_size is not a field .* hidden_size"),

@@ -9,6 +9,7 @@ import transformers
 from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from tests.support import records
 from toolkit import UsageError
+from toolkit.loaded_info import loaded_info
 from toolkit.models import ModelConfig, load_model, load_tokenizer
 from toolkit.models.loading import build_model, grow_embeddings
 
@@ -52,7 +53,8 @@ def test_added_tokens_get_rows_and_the_base_stays_the_same(recipe, said, special
     plain, larger = loaded(), tokenizer()
     larger.add_tokens(["<gate>", "<wall>"], special_tokens=special), larger.save_pretrained("base")
     grown = loaded()
-    assert (plain.added_tokens, grown.added_tokens) == ([], [259, 260]) and grown.identity == plain.identity
+    assert (loaded_info(plain).added_tokens, loaded_info(grown).added_tokens) == ([], [259, 260])
+    assert loaded_info(grown).identity == loaded_info(plain).identity
     assert "grows from 259 to 261 rows, for 2 added tokens: '<gate>', '<wall>'" in said()
 
 
@@ -68,7 +70,7 @@ def test_a_mask_token_gets_a_row_only_where_the_data_may_hold_it(recipe):
     save_model("base")
     larger = tokenizer()
     larger.add_special_tokens({"mask_token": "<mask>"}), larger.save_pretrained("base")
-    assert loaded().added_tokens == []
+    assert loaded_info(loaded()).added_tokens == []
     write_lines("rows.jsonl", [{"prompt": "a", "completion": "<mask>"}])
     flags = f"--model.name base --data.train rows.jsonl --data.validation rows.jsonl --data.special_tokens {QUICK}"
     for _ in range(2):

@@ -16,17 +16,17 @@ from toolkit.checkpoint import values
 from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, Shard, Staging
 from toolkit.distributed.pieces import local
+from toolkit.model_info import model_info, reloaded_weights
 
 STATE = "state.json"
 
 
 def weights(model: nn.Module) -> dict[str, Any]:
     """The model's state, each tied tensor once. Frozen weights are left out where the model can load them again."""
-    omit_frozen = getattr(model, "reloads_frozen_weights", False)
+    reloaded = reloaded_weights(model)
     seen, found = set(), {}
     for name, value in model.state_dict(keep_vars=True).items():
-        frozen = isinstance(value, nn.Parameter) and not value.requires_grad
-        if isinstance(value, Tensor) and id(value) not in seen and not (frozen and omit_frozen):
+        if isinstance(value, Tensor) and id(value) not in seen and value not in reloaded:
             seen.add(id(value))
             found[name] = value
     return found
@@ -34,7 +34,7 @@ def weights(model: nn.Module) -> dict[str, Any]:
 
 def optional_weights(model: nn.Module) -> dict[str, bool]:
     """The weights that a run may gain on its way, and so a checkpoint may lack. True for those that start at zero."""
-    return getattr(model, "optional_weights", {})
+    return model_info(model).optional_weights
 
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -14,6 +14,8 @@ from torch import Tensor
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.errors import UsageError, import_extra
+from toolkit.loaded_info import Adapters, loaded_info
+from toolkit.model_info import ModelInfo
 from toolkit.models import pretrained, ties, trained_rows
 from toolkit.models.export_check import WrongExport, compare_names
 from toolkit.models.loading import grow_embeddings, loading
@@ -26,14 +28,14 @@ _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
 
 
-def describe(model: Any, folder: Path) -> None:
+def describe(model: Any, lora: Adapters, folder: Path) -> None:
     """Write what an export needs to know beside the adapters' weights."""
-    model.lora.adapters.save_pretrained(folder)
-    known = model.identity
+    lora.peft_config.save_pretrained(folder)
+    known, added = loaded_info(model).identity, loaded_info(model).added_tokens
     base = {"base": known["first weights"], "weights": known.get("all first weights"), "config": known["architecture"]}
     dtype = str(model.config.dtype).removeprefix("torch.")
-    grown = {"grown to": added[-1] + 1} if (added := getattr(model, "added_tokens", [])) else {}
-    (folder / NOTE).write_text(json.dumps({"export": model.lora.config.export, **base, "dtype": dtype, **grown}))
+    grown = {"grown to": added[-1] + 1} if added else {}
+    (folder / NOTE).write_text(json.dumps({"export": lora.export, **base, "dtype": dtype, **grown}))
 
 
 def holds_adapter(folder: Path) -> bool:
@@ -49,7 +51,7 @@ def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trai
     trained_rows.add_rows(model, rows)
     for name, parameter in model.named_parameters():  # Also a weight of the base that a recipe has unfrozen.
         parameter.requires_grad_(name in weights or ".lora_" in name or ".row_changes." in name)
-    model.reloads_frozen_weights = True
+    ModelInfo(reloads_frozen_weights=True).give_to(model)
     compare_names(saved_weights(model), weights)
     model.load_state_dict(weights, strict=False)
     return model.eval()

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from toolkit import migration
-from toolkit.checkpoint.contents import optional_weights
 from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
+from toolkit.loaded_info import loaded_info
+from toolkit.model_info import model_info
 from toolkit.models import adapters, ties
 from toolkit.models.export_folder import Live, export_checkpoint
 from toolkit.runtime.folder import RunFolder
@@ -41,8 +42,8 @@ class Export(Hook):
             config.save_pretrained(folder)
             if model.can_generate():
                 model.generation_config.to_json_file(Path(folder) / "generation_config.json")
-            if hasattr(model, "lora"):
-                adapters.describe(model, Path(folder))
+            if lora := loaded_info(model).lora:
+                adapters.describe(model, lora, Path(folder))
             if self.tokenizer is not None:
                 _save_tokenizer(self.tokenizer, Path(folder))
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -64,14 +65,18 @@ class Export(Hook):
         if adapters.holds_adapter(folder):
             stored = adapters.read_adapter(model, folder)
             wanted = adapters.trained_weights(model)
-            wanted = {name: wanted[name] for name in wanted if name in stored or name not in optional_weights(model)}
+            wanted = {
+                name: wanted[name]
+                for name in wanted
+                if name in stored or name not in model_info(model).optional_weights
+            }
         else:
             exported = _class_of(model).from_pretrained(folder)
             if (classes := exported.config.id2label) != model.config.id2label:
                 raise UsageError(
                     f"{folder} has the classes {', '.join(classes.values())}. Give --data.labels in that order."
                 )
-            if hasattr(model, "lora") and ties.has_tied_head(model) and not ties.has_tied_head(exported):
+            if loaded_info(model).lora and ties.has_tied_head(model) and not ties.has_tied_head(exported):
                 raise UsageError(
                     f"The checkpoints are gone, and the head of {folder} is no longer tied as its base's is. "
                     f"Score it as a model of its own: --model.name {folder} --eval.only, without --output_dir."

@@ -20,6 +20,7 @@ from toolkit.distributed.precision import DTYPES, resolve_precision
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
+from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
 from toolkit.models import pretrained, sparse_attention
 from toolkit.models.generation import override_generation
@@ -119,22 +120,26 @@ def load_model(
         override_generation(model, generation)
     _check_length(model, seq_len)
 
-    model.origin = config.name if config.pretrained else f"{config.name or 'small Llama'}, from scratch"
-    model.identity = {"architecture": source, "overrides": overrides, "first weights": "random"}
-    model.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
+    info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
+    info.give_to(model)
+    info.origin = config.name or "small Llama"
+    if not config.pretrained:
+        info.origin += ", from scratch"
+    info.identity = {"architecture": source, "overrides": overrides, "first weights": "random"}
+    info.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in (fields or {}):
-        model.meaning["order of classes"] = list(model.config.id2label.values())
+        info.meaning["order of classes"] = list(model.config.id2label.values())
     if config.name and config.pretrained and not empty:
         classifies = kind.endswith("Classification")
         trained = head_labels(config) if classifies else []
         has_head = len(trained) == model.config.num_labels if classifies else True
         if not restored:
             pretrained.refuse_new_weights(model, config.name, new, needs_head=not has_head)
-        model.identity["first weights"] = migration.sampled_weights(model)
-        model.identity["all first weights"] = pretrained.weights_digest(model, without=new)
+        info.identity["first weights"] = migration.sampled_weights(model)
+        info.identity["all first weights"] = pretrained.weights_digest(model, without=new)
         if trained and has_head and "id2label" in (fields or {}):
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
-    model.added_tokens = fit_embeddings(
+    info.added_tokens = fit_embeddings(
         model,
         tokenizer,
         reads_special_tokens=_reads_special_tokens(run),
@@ -143,7 +148,6 @@ def load_model(
     if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
         model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
     sparse_attention.choose_for_each_input(model)
-    model.attention_is_chosen = config.attention is not None
     return model
 
 
@@ -236,7 +240,7 @@ def head_labels(config: ModelConfig) -> list[str]:
 
 
 def describe_model(config: ModelConfig, tokenizer: Any) -> None:
-    """Tell the tokenizer what preparing data must know of the model: `position_limits` and `model_eos_id`."""
+    """Note in the tokenizer's info what preparing data must know of the model."""
     architecture = transformers.PreTrainedConfig(
         max_position_embeddings=config.overrides.get("max_position_embeddings")
     )
@@ -250,10 +254,9 @@ def describe_model(config: ModelConfig, tokenizer: Any) -> None:
             ends.append(transformers.GenerationConfig.from_pretrained(config.name).eos_token_id)
     ends += [getattr(part, "eos_token_id", None) for part in (architecture, architecture.get_text_config())]
     ends = [config.overrides.get("eos_token_id"), *ends]
-    tokenizer.position_limits = length_limits(architecture)
-    tokenizer.model_eos_id = next(
-        (end[0] if isinstance(end, list) else end for end in ends if end not in (None, [])), None
-    )
+    info = tokenizer_info(tokenizer)
+    info.position_limits = length_limits(architecture)
+    info.model_eos_id = next((end[0] if isinstance(end, list) else end for end in ends if end not in (None, [])), None)
 
 
 def _check_length(model: Any, seq_len: int | None) -> None:

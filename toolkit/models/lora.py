@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from torch import nn
@@ -14,9 +14,11 @@ from toolkit.checkpoint.contents import weights
 from toolkit.console import log, plural
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra
+from toolkit.loaded_info import loaded_info
 from toolkit.models import lora_targets, ties, trained_rows
 from toolkit.models.loading import ModelConfig
 from toolkit.models.pretrained import some
+from toolkit.models.trained_rows import lookalikes
 from toolkit.runtime.stored import decision
 from toolkit.settings import Settings, setting
 
@@ -46,13 +48,57 @@ class LoraConfig(Settings):
         self._need(self.rank > 0, "--lora.rank", "alpha", "dropout", "targets", "export")
 
 
-class Lora(NamedTuple):
-    """What a model with adapters holds as `lora`."""
+@dataclass
+class _Lora:
+    """The `Adapters` in a model's info."""
 
-    config: LoraConfig
-    adapters: Any
-    """peft's config."""
+    export: str
+    peft_config: Any
     seed: int
+
+    def adapt_tokens(self, model: Any, inputs: np.ndarray, targets: np.ndarray, new_stops: set[int]) -> None:
+        embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+
+        def alike() -> list[list[int]]:
+            if embedding is head:
+                return [lookalikes(head, np.union1d(inputs, targets).tolist())] * 2
+            return [lookalikes(embedding, inputs.tolist()), lookalikes(head, targets.tolist())]
+
+        in_embedding, in_head = join().on_main(alike)  # The other ranks may hold no weights.
+        self.train_rows(model, in_embedding, in_head)
+        layers = loaded_info(model).decisions[ROWS]
+        if ids := sorted({token for blocks in layers.values() for block in blocks for token in block}):
+            log.info(
+                "LoRA also trains the rows of %s that the base cannot tell from others (ids: %s).",
+                plural(len(ids), "token"),
+                some([str(token) for token in ids]),
+            )
+        if self.export == "adapter" and new_stops:
+            log.warning(
+                "The base model does not stop at the end of a turn, and peft takes its stop tokens from the base. Pass "
+                "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
+            )
+
+    def train_rows(self, model: Any, in_embedding: Collection[int], in_head: Collection[int]) -> None:
+        """Add these rows to those that the run has. It may be called again until the first step."""
+        decisions = loaded_info(model).decisions
+        blocks = {name: list(own) for name, own in decisions.get(ROWS, decision(ROWS) or {}).items()}
+        names = {module: name for name, module in model.named_modules()}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        for layer, ids in ((embedding, in_embedding), (head, in_head)):
+            if new := set(ids).difference(*blocks.get(names[layer], [])):
+                blocks.setdefault(names[layer], []).append(sorted(new))
+        before = weights(model).keys()
+        # peft would tie the embedding's rows to the head, and cannot where that has an adapter. An adapter on the
+        # embedding trains its rows too.
+        is_tied_to_adapter = embedding.weight is head.weight and not isinstance(head, nn.Linear)
+        if names[embedding] in blocks and is_tied_to_adapter and isinstance(embedding, nn.Embedding):
+            with seeds.seeded(seeds.derive(self.seed, "lora", "embedding")):
+                lora_targets.adapt_embedding(model, self.peft_config, names[embedding])
+            _train_in_fp32(model)
+        trained_rows.add_rows(model, blocks)
+        _make_optional(model, weights(model).keys() - before)
+        decisions[ROWS] = blocks
 
 
 def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -> None:
@@ -61,7 +107,10 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
-    lost = [name for name in model.identity["overrides"] if not _OF_TRAINING.search(name)]
+    info = loaded_info(model)
+    if not info.identity:
+        raise UsageError("add_lora needs the model that load_model gave, since checkpoints leave its weights out.")
+    lost = [name for name in info.identity["overrides"] if not _OF_TRAINING.search(name)]
     if not re.search("dynamic|longrope|yarn", str(getattr(model.config.get_text_config(), "rope_parameters", ""))):
         lost = [name for name in lost if name != "max_position_embeddings"]  # Only these rotary types depend on it.
     if config.export == "adapter" and lost:
@@ -82,70 +131,25 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         lora_targets.inject(model, adapters, config.targets)
     _train_in_fp32(model)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
-    model.lora, model.reloads_frozen_weights = Lora(config, adapters, seed), True
-    model.meaning |= {"LoRA base": model.identity["first weights"], "LoRA alpha": adapters.lora_alpha}
-    model.meaning["LoRA base's config"] = model.identity["architecture"]
-    model.meaning["LoRA base's weights"] = model.identity.get("all first weights")
-    model.optional_weights = {}
+    info.lora = lora = _Lora(config.export, adapters, seed)
+    info.reloads_frozen_weights = True
+    info.meaning |= {
+        "LoRA base": info.identity["first weights"],
+        "LoRA alpha": adapters.lora_alpha,
+        "LoRA base's config": info.identity["architecture"],
+        "LoRA base's weights": info.identity.get("all first weights"),
+    }
     if lora_targets.means_all(config.targets):  # A stored run whose experts were frozen goes on with them adapted.
         wrapped = [name for name, module in model.named_modules() if type(module).__name__ == "ParamWrapper"]
         adapters_of = [name for name in weights(model) if ".lora_" in name]
         _make_optional(
             model, [name for name in adapters_of if ".experts." in name or name.split(".lora_")[0] in wrapped]
         )
-    added = getattr(model, "added_tokens", [])
-    _train_rows(model, added, added)
-
-
-def adapt_tokens(model: Any, inputs: np.ndarray, targets: np.ndarray, new_stops: set[int]) -> None:
-    """Train the rows of the tokens that the data needs and the base cannot tell apart.
-
-    `inputs` and `targets` are the ids that occur in the training rows, and `new_stops` end a turn.
-    """
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-
-    def alike() -> list[list[int]]:
-        if embedding is head:
-            return [trained_rows.lookalikes(head, np.union1d(inputs, targets).tolist())] * 2
-        return [trained_rows.lookalikes(embedding, inputs.tolist()), trained_rows.lookalikes(head, targets.tolist())]
-
-    in_embedding, in_head = join().on_main(alike)  # The other ranks may hold no weights.
-    _train_rows(model, in_embedding, in_head)
-    if ids := sorted({token for blocks in model.decisions[ROWS].values() for block in blocks for token in block}):
-        log.info(
-            "LoRA also trains the rows of %s that the base cannot tell from others (ids: %s).",
-            *(plural(len(ids), "token"), some([str(token) for token in ids])),
-        )
-    if model.lora.config.export == "adapter" and new_stops:
-        log.warning(
-            "The base model does not stop at the end of a turn, and peft takes its stop tokens from the base. Pass "
-            "GenerationConfig.from_pretrained(<the exported folder>) to generate, or use --lora.export merged."
-        )
-
-
-def _train_rows(model: Any, in_embedding: Collection[int], in_head: Collection[int]) -> None:
-    """Add these rows to those that the run has. It may be called again until the first step."""
-    decisions = getattr(model, "decisions", {})
-    blocks = {name: list(own) for name, own in decisions.get(ROWS, decision(ROWS) or {}).items()}
-    names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for layer, ids in ((embedding, in_embedding), (head, in_head)):
-        if new := set(ids).difference(*blocks.get(names[layer], [])):
-            blocks.setdefault(names[layer], []).append(sorted(new))
-    before = weights(model).keys()
-    # peft would tie the embedding's rows to the head, and cannot where that has an adapter. Adapters train rows too.
-    is_tied_to_adapter = embedding.weight is head.weight and not isinstance(head, nn.Linear)
-    if names[embedding] in blocks and is_tied_to_adapter and isinstance(embedding, nn.Embedding):
-        with seeds.seeded(seeds.derive(model.lora.seed, "lora", "embedding")):
-            lora_targets.adapt_embedding(model, model.lora.adapters, names[embedding])
-        _train_in_fp32(model)
-    trained_rows.add_rows(model, blocks)
-    _make_optional(model, weights(model).keys() - before)
-    model.decisions = decisions | {ROWS: blocks}
+    lora.train_rows(model, info.added_tokens, info.added_tokens)
 
 
 def _make_optional(model: Any, names: Collection[str]) -> None:
-    model.optional_weights |= {name: bool(_STARTS_AT_ZERO.search(name)) for name in names}
+    loaded_info(model).optional_weights.update({name: bool(_STARTS_AT_ZERO.search(name)) for name in names})
 
 
 def _train_in_fp32(model: nn.Module) -> None:

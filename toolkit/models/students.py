@@ -14,6 +14,7 @@ from toolkit import migration
 from toolkit.core.config import TrainConfig
 from toolkit.errors import UsageError
 from toolkit.files import file_digest, fingerprint, user_cache
+from toolkit.loaded_info import loaded_info
 from toolkit.models.loading import ModelConfig, build_model, load_model, loading
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
@@ -122,10 +123,9 @@ def load_student(
         raise UsageError(
             f"--student.layers cannot cut {type(whole).__name__}, whose layers differ by position. Use --model.name."
         ) from None
-    cut.generation_config, cut.attention_is_chosen = whole.generation_config, whole.attention_is_chosen
-    cut.meaning, cut.added_tokens = whole.meaning, whole.added_tokens
-    cut.origin, cut.identity = (
-        f"layers {', '.join(map(str, kept))} of {teacher.name}",
-        {**whole.identity, "layers": kept},
-    )
+    cut.generation_config = whole.generation_config
+    info = loaded_info(whole)
+    info.origin = f"layers {', '.join(map(str, kept))} of {teacher.name}"
+    info.identity["layers"] = kept
+    info.give_to(cut)
     return cut

@@ -22,6 +22,7 @@ from toolkit.distributed.layout import Layout
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint, make_folder, whole_file, write_atomically
+from toolkit.loaded_info import loaded_info
 from toolkit.losses.divergences import TINY
 from toolkit.losses.head import CrossEntropy, summed_loss
 from toolkit.models.lm.checks import choose_decoder
@@ -213,7 +214,8 @@ class TeacherCache:
 
     def _know_loaded(self, model: Any) -> None:
         """A name on the Hub may have come to mean other weights since the first answers."""
-        loaded = [model.identity["architecture"], model.identity["all first weights"]]
+        identity = loaded_info(model).identity
+        loaded = [identity["architecture"], identity["all first weights"]]
         if self.meta.setdefault("loaded", loaded) != loaded:
             raise UsageError(f"{self.folder} was made with another teacher of that name. Use a new --teacher.cache.")
 

@@ -10,6 +10,7 @@ from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 from toolkit.errors import UsageError
+from toolkit.loaded_info import loaded_info
 
 _SUMMED = "replicated_with_grad_allreduce"
 _STYLES = {"colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", _SUMMED}
@@ -18,7 +19,7 @@ _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
 
 def split_model(model: Any, mesh: DeviceMesh) -> None:
     name, config = type(model).__name__, model.config.get_text_config()
-    if hasattr(model, "lora"):
+    if loaded_info(model).lora:
         raise UsageError(f"--parallel.tensor does not work with LoRA. {_INSTEAD}")
     if not getattr(model.base_model, "tp_plan", None):
         raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")

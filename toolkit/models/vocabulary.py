@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from toolkit.console import log, plural
 from toolkit.errors import UsageError
+from toolkit.loaded_info import tokenizer_info
 from toolkit.models.pretrained import some
 
 _ROWS_AT_ONCE = 4096
@@ -36,7 +37,7 @@ def fit_embeddings(model: Any, tokenizer: Any, *, reads_special_tokens: bool, ke
         # Some models' own tokenizers end in a mask or image token that has no embedding, and that no text produces.
         roles = {token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)}
         unused &= set() if reads_special_tokens else set(tokenizer.convert_tokens_to_ids(list(roles)))
-    if unused.issuperset(beyond) and getattr(tokenizer, "highest_id_in_data", 0) < rows:
+    if unused.issuperset(beyond) and tokenizer_info(tokenizer).highest_id_in_data < rows:
         return []
     if keeps_size or not tokenizer.added_tokens_decoder.keys() >= set(beyond):
         raise UsageError(

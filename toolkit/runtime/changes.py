@@ -16,6 +16,7 @@ from toolkit.loader.batches import Feed
 from toolkit.loader.digests import sample_digest
 from toolkit.loader.order import Cursor
 from toolkit.loader.plan import Plan
+from toolkit.model_info import model_info
 from toolkit.runtime.record import as_stored
 
 # These say how one launch goes, and are expected to differ from the last one's.
@@ -40,7 +41,7 @@ def data_identity(feed: Feed, seed: int, shuffle: bool) -> dict[str, Any]:
 
 
 def model_identity(model: Any, task: Any) -> dict[str, Any]:
-    return {**getattr(model, "identity", {}), **getattr(task, "identity", {})}
+    return {**model_info(model).identity, **getattr(task, "identity", {})}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -17,6 +17,7 @@ from toolkit.core.hook import by_name
 from toolkit.core.training import Training
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import make_folder
+from toolkit.model_info import model_info
 from toolkit.runtime import changes
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.history import History
@@ -42,7 +43,7 @@ class Recovery:
         self._saved_best: dict[str, Any] = {}
         self._first_groups = hyperparameters(self.engine.optimizer)
         self._identity: dict[str, Any] = {}
-        self.meaning = self.world.on_main(lambda: getattr(training.model, "meaning", {}))
+        self.meaning = self.world.on_main(lambda: model_info(training.model).meaning)
         if not self.folder and self.config.upload:
             raise UsageError("--checkpoint.upload needs --output_dir, where checkpoints are written first.")
         if not self.folder and self.config.ends_with_best:
@@ -186,7 +187,7 @@ class Recovery:
         if origin:
             other_data = bool(saved and changes.differences(saved.state["identity"]["data"], self.identity()["data"]))
             self.decisions = origin.decide(self.decisions, other_data)
-        self.decisions = self.decisions | getattr(self.training.model, "decisions", {})
+        self.decisions = self.decisions | model_info(self.training.model).decisions
 
     def _refuse_to_overwrite(self) -> None:
         if not self.folder:

@@ -2,6 +2,7 @@
 
 from toolkit.console import count, log, plural
 from toolkit.core.training import Training
+from toolkit.model_info import model_info
 
 
 def say_summary(training: Training) -> None:
@@ -9,7 +10,7 @@ def say_summary(training: Training) -> None:
     config, layout, model = training.config, training.engine.layout, training.model
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    origin = f" ({model.origin})" if hasattr(model, "origin") else ""
+    origin = f" ({model_info(model).origin})" if model_info(model).origin else ""
     lines = {"model": f"{type(model).__name__.removeprefix('FSDP')}{origin}, {count(total)} parameters"}
     if trained < total:
         lines["model"] += f", {count(trained)} of them trained"

@@ -16,6 +16,7 @@ from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
 from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
+from toolkit.model_info import model_info
 from toolkit.models.lm.frozen import Frozen
 from toolkit.models.pretrained import weights_digest
 from toolkit.tasks.scoring import Runner, ScoringTask
@@ -61,7 +62,7 @@ class Distillation(Task):
         self.metrics = [*task.metrics, TeacherScores(is_exact=isinstance(teacher, torch.nn.Module) or teacher.is_whole)]
         self._live: Frozen | None = None
         self.scoring = {**task.scoring, **self.config.to_dict()}
-        if known := dict(getattr(teacher, "identity", {})):
+        if known := dict(model_info(teacher).identity if isinstance(teacher, torch.nn.Module) else teacher.identity):
             self.identity: dict[str, Any] = {
                 "teacher's weights": known.pop("all first weights", None),
                 "teacher": known,
@@ -82,7 +83,7 @@ class Distillation(Task):
         self._teachers_task = copy.copy(self.task)
         theirs = self._teachers_task.setup(self._live)
         size = sum(parameter.numel() for parameter in self.teacher.parameters())
-        about = f"{getattr(self.teacher, 'origin', type(self.teacher).__name__)}, {count(size)} parameters, live"
+        about = f"{model_info(self.teacher).origin or type(self.teacher).__name__}, {count(size)} parameters, live"
         own = [f"{name}: {text}" for name, text in theirs.items() if text != notes.get(name)]
         return {"teacher": "\n".join([about, *own]), **notes}
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from toolkit.console import plural
 from toolkit.core.task import Loss
 from toolkit.data.examples.decoding import decoded
+from toolkit.data.examples.generation import most_new_tokens, stop_ids
 from toolkit.data.rows import IGNORE
 from toolkit.losses.head import Logits
-from toolkit.models.generation import describe_generation, most_new_tokens, set_beams, stop_ids
+from toolkit.models.generation import describe_generation, set_beams
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_head
 from toolkit.models.lm.decoder import Head, head_input, head_logits

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.forms import Broken, Limit, length_limit
 from toolkit.errors import UsageError
+from toolkit.loaded_info import tokenizer_info
 
 MOST_TOKENS = 2**19
 """In one side of a row, where the model sets no lower limit."""
@@ -19,7 +20,7 @@ _WIDEST = 2**20
 
 def checked_limit(tokenizer: Any, config: DataConfig, name: str) -> Limit:
     """The length that the setting `name` gives, once the model is known to take it."""
-    limit, most = length_limit(tokenizer, config, name), getattr(tokenizer, "position_limits", {}).get(name)
+    limit, most = length_limit(tokenizer, config, name), tokenizer_info(tokenizer).position_limits.get(name)
     if most and limit.tokens > most:
         raise UsageError(f"--data.{name} {limit.tokens} is beyond the model's {most} positions. Lower it, or drop it.")
     return limit

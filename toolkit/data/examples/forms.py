@@ -9,6 +9,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.readers.records import Schema
 from toolkit.data.text.documents import as_text, is_unicode
 from toolkit.files import fingerprint
+from toolkit.loaded_info import tokenizer_info
 from toolkit.settings import asked
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def length_limit(tokenizer: Any, config: DataConfig, name: str) -> Limit:
     """The length that the setting `name` gives, or else the model's. `load_tokenizer` knows the latter."""
     if given := asked(config, name):
         return Limit(given, f"--data.{name} {given}")
-    known = getattr(tokenizer, "position_limits", None)
+    known = tokenizer_info(tokenizer).position_limits
     tokens = min((known[name] if known else tokenizer.model_max_length) or 2**31, 2**31)
     return Limit(tokens, f"the model's {tokens:,} positions")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples import extras
+from toolkit.data.examples import extras, generation
 from toolkit.data.examples.decoding import Written
 from toolkit.data.examples.fitting import Fitter, checked_limit
 from toolkit.data.examples.forms import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of, unread
@@ -21,6 +21,7 @@ from toolkit.data.examples.unknown import Unknown
 from toolkit.data.readers.records import Schema
 from toolkit.data.rows import IGNORE
 from toolkit.errors import UsageError
+from toolkit.loaded_info import tokenizer_info
 from toolkit.settings import asked, derive, setting
 
 _USUAL = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
@@ -84,8 +85,6 @@ class Pairs(Form):
 
     def teach_language(self, model: Any) -> None:
         """Make `generate` able to write the targets: from their language's code to their end token, at their length."""
-        from toolkit.models import generation  # That package imports this one.
-
         generation.set_special_tokens(model, self.tokenizer, self._end)
         if hasattr(self.tokenizer, "src_lang"):
             ids = self._fitter.tokenizer(text_target="a")["input_ids"]
@@ -99,7 +98,7 @@ class Pairs(Form):
         rows = [self.row(each[index]) for each in self._sets for index in range(0, len(each), len(each) // _SAMPLE + 1)]
         sample = [(row["input_ids"].tolist(), row["decoded"].tolist()) for row in rows]
         targets = generation.Targets(int(whole.min()) if len(whole) else None, int(lengths.max()), sample)
-        room = getattr(self.tokenizer, "position_limits", {}).get("target_len") or 2**31
+        room = tokenizer_info(self.tokenizer).position_limits.get("target_len") or 2**31
         enough = min(room, max(_LEAST_GENERATED, targets.longest, asked(self.config, "target_len")))
         generation.fit_to_targets(model, targets, enough)
         if not asked(self.config, "target_len"):  # Texts are then scored as the export will generate them.
@@ -210,7 +209,7 @@ def _extras(values: dict[str, Any], config: SourceConfig) -> dict[str, Any]:
 
 def _end_token(tokenizer: Any) -> int:
     """The tokenizer's, or else the one that the model's config names, as BERT's [SEP] in an encoder-decoder."""
-    for token in (tokenizer.eos_token_id, getattr(tokenizer, "model_eos_id", None), tokenizer.sep_token_id):
+    for token in (tokenizer.eos_token_id, tokenizer_info(tokenizer).model_eos_id, tokenizer.sep_token_id):
         if token is not None:
             return token
     raise UsageError(

@@ -12,6 +12,7 @@ from toolkit.data.examples.fitting import refuse_endless
 from toolkit.data.examples.forms import Broken, Limit
 from toolkit.data.examples.store import Stored
 from toolkit.data.rows import IGNORE
+from toolkit.loaded_info import tokenizer_info
 
 BESIDE_IDS = ("attention_mask", "token_type_ids")
 
@@ -87,4 +88,4 @@ class TokenRows:
 
 def note_highest_id(tokenizer: Any, sets: Sequence[Stored]) -> None:
     """So that `load_model` gives the embedding a row for it."""
-    tokenizer.highest_id_in_data = max(int(stored.distinct_ids()[0][-1]) for stored in sets)
+    tokenizer_info(tokenizer).highest_id_in_data = max(int(stored.distinct_ids()[0][-1]) for stored in sets)

@@ -15,6 +15,7 @@ from toolkit.core.runner import evaluating
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
+from toolkit.loaded_info import loaded_info
 from toolkit.models.lm import attention
 from toolkit.models.lm.decoder import Decoder, Head, head_input, head_logits
 from toolkit.models.lm.frozen import Runner
@@ -82,9 +83,7 @@ def _candidates(model: Any, layout: Layout) -> list[Packing]:
         return [Packing.JOINED]
     # A short probe would not show a window that the model's own masks apply.
     windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    free = model.config._attn_implementation in ("sdpa", attention.NAME) and not getattr(
-        model, "attention_is_chosen", 0
-    )
+    free = model.config._attn_implementation in ("sdpa", attention.NAME) and not loaded_info(model).attention_is_chosen
     can = free and model._can_set_attn_implementation() and attention.has_fast_kernel(layout.device, layout.dtype)
     return [Packing.FLAT, Packing.MASKED] if can and not windowed else [Packing.MASKED]
 

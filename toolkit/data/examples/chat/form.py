@@ -29,6 +29,7 @@ from toolkit.data.rows import IGNORE, collate_rows
 from toolkit.data.text.documents import is_unicode
 from toolkit.data.text.id_documents import Vocabulary
 from toolkit.errors import UsageError
+from toolkit.loaded_info import loaded_info
 from toolkit.settings import SettingError, asked, derive, setting
 
 _FILES = (".jinja", ".jinja2", ".j2", ".txt")
@@ -106,13 +107,11 @@ class Chat(Form):
         ends = to_ids([token for stops in every for token in stops.tokens])
         generation.eos_token_id = list(dict.fromkeys([*(stop for stop in known if stop not in inner), *ends]))
         generation._from_model_config = False
-        if hasattr(model, "lora"):
-            from toolkit.models.lora import adapt_tokens  # That package imports this one.
-
+        if lora := loaded_info(model).lora:
             inputs = targets = np.empty(0, np.int64)
             for read, marked in map(Stored.distinct_ids, self._train):
                 inputs, targets = np.union1d(inputs, read), np.union1d(targets, marked)
-            adapt_tokens(model, inputs, targets, set(generation.eos_token_id) - set(known))
+            lora.adapt_tokens(model, inputs, targets, set(generation.eos_token_id) - set(known))
 
     def schema(self, config: SourceConfig) -> Schema:
         return chat_schema(config)

@@ -1,0 +1,57 @@
+"""What `load_model` and `load_tokenizer` know of what they load. Preparing data reads it too."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from torch import nn
+
+from toolkit.model_info import ModelInfo, own_info
+
+_ATTRIBUTE = "_toolkit_info"
+
+
+class Adapters(Protocol):
+    """A model's LoRA adapters."""
+
+    export: str
+    """merged or adapter."""
+    peft_config: Any
+
+    def adapt_tokens(self, model: Any, inputs: np.ndarray, targets: np.ndarray, new_stops: set[int]) -> None:
+        """Train the rows of the tokens that the data needs and the base cannot tell apart.
+
+        `inputs` and `targets` are the ids that occur in the training rows, and `new_stops` end a turn.
+        """
+
+
+@dataclass
+class LoadedInfo(ModelInfo):
+    added_tokens: list[int] = field(default_factory=list)
+    """The ids that its embedding grew by."""
+    attention_is_chosen: bool = False
+    """Whether --model.attention named an implementation, which then stays."""
+    given_generation: set[str] = field(default_factory=set)
+    """The generation settings that --model.overrides gave, which nothing else may change."""
+    lora: Adapters | None = None
+
+
+def loaded_info(model: nn.Module) -> LoadedInfo:
+    """The defaults, for a model that `load_model` did not make."""
+    info = own_info(model)
+    return info if isinstance(info, LoadedInfo) else LoadedInfo()
+
+
+@dataclass
+class TokenizerInfo:
+    position_limits: dict[str, int | None] = field(default_factory=dict)
+    """The longest input and target of its model, under the names of their settings. Empty for an unknown model."""
+    model_eos_id: int | None = None
+    """The end token that its model names."""
+    highest_id_in_data: int = 0
+    """The embedding needs a row for it."""
+
+
+def tokenizer_info(tokenizer: object) -> TokenizerInfo:
+    """It stays with the tokenizer and its copies, and changes to it last."""
+    return vars(tokenizer).setdefault(_ATTRIBUTE, TokenizerInfo())
