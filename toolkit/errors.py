@@ -39,3 +39,10 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     if len(spellings) > 24:
         return "Nothing has a similar name."
     return f"Choose from: {', '.join(prefix + option for option in spellings.values()) or '(none)'}."
+
+
+def some(names: Iterable[object], most: int = 4) -> str:
+    """The first few of a list of names, and how many follow."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown

@@ -1,7 +1,6 @@
 """The chat templates that ship with trl, each on a byte tokenizer that has its tags as tokens."""
 
 import re
-from collections import Counter
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from tests.recipes.support import tokenizer
 from toolkit.data import Chat, ChatConfig
 from toolkit.data.config import SourceConfig
+from toolkit.data.examples.forms import Notes
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -50,9 +50,9 @@ class Reader:
 
     def record(self, record):
         values = {wanted: record[own] for wanted, own in self.chat.schema(self.config).match(record).items()}
-        notices, decode = Counter(), self.tokenizer.decode
-        (example,) = self.chat.examples(values, self.config, notices, scored=False)
-        self.chat.content(values, self.config)
+        notes, decode = Notes(), self.tokenizer.decode
+        (example,) = self.chat.encode(values, self.config, notes, scored=False).examples
+        notices = [*notes.notices, *(f"does not read {column}" for column in notes.unread)]
         example = example._replace(ids=example.ids.astype(np.int64))
         targets = self.chat.row(example)["targets"].tolist()
         stretches = [decode(list(run)) for trained, run in groupby(targets, lambda target: target >= 0) if trained]

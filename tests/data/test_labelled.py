@@ -14,7 +14,8 @@ from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from toolkit import UsageError
 from toolkit.data import Examples, Labelled, LabelledConfig, Pairs, PairsConfig
 from toolkit.data.config import SourceConfig
-from toolkit.data.examples.forms import Broken, Dropped, Example
+from toolkit.data.examples.forms import Broken, Dropped, Notes
+from toolkit.data.examples.store import Example
 
 
 def prepared(rows=None, head=(), made=None, **settings):
@@ -150,12 +151,12 @@ def test_any_record_gives_a_row_or_our_own_error():
             ]
             record = {name: rng.choice(values) for name in columns}
             try:
-                example = form.encode(record, config, Counter())
+                (example,), content = form.encode(record, config, Notes(), scored=False)
             except (Broken, Dropped) as outcome:
                 outcomes[type(outcome)] += 1
             else:
                 assert len(example.ids) == len(example.marks) > 0 and set(example.ids) <= set(range(len(made))), record
-                outcomes[Example] += bool(form.content(record, config))
+                outcomes[Example] += bool(content)
     assert min(outcomes[kind] for kind in (Broken, Dropped, Example)) > 50
 
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from toolkit import Engine, UsageError
 from toolkit.data import Examples, Pairs, PairsConfig
 from toolkit.data.config import SourceConfig
 from toolkit.data.examples import fitting
-from toolkit.data.examples.forms import Broken, Limit
+from toolkit.data.examples.forms import Broken, Limit, Notes
 from toolkit.tasks import Seq2Seq
 
 BART = {
@@ -141,7 +140,7 @@ def test_a_long_text_gives_the_ids_of_the_whole(monkeypatch, kind, side, trials)
         ]
         limit = Limit(rng.randint(8, 40), "the limit")
         expected = made(*texts, truncation=True, max_length=limit.tokens)
-        assert fitter.inputs(texts, limit, config, Counter()) == expected, (seed, sizes)
+        assert fitter.inputs(texts, limit, config, Notes()) == expected, (seed, sizes)
         target = fitter.target(texts[0], limit, config)["input_ids"]
         assert target[: limit.tokens] == made(texts[0])["input_ids"][: limit.tokens]
 
@@ -162,7 +161,7 @@ def test_a_huge_row_is_not_tokenized_far_past_what_is_kept(recipe, monkeypatch):
     assert sum(seen) < 30_000
     monkeypatch.setattr(fitting, "_WIDEST", 5000)
     with pytest.raises(Broken, match="too long to tokenize whole"):
-        fitting.Fitter(learnt("wordpiece")).inputs([" " * 10**6], Limit(9, ""), SourceConfig(path=""), Counter())
+        fitting.Fitter(learnt("wordpiece")).inputs([" " * 10**6], Limit(9, ""), SourceConfig(path=""), Notes())
 
 
 def bart(**generation):

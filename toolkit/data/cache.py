@@ -7,7 +7,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from filelock import FileLock, Timeout
+from numpy.typing import DTypeLike
 
 from toolkit.console import log
 from toolkit.data.config import ReadConfig
@@ -50,6 +53,25 @@ def cached(folder: Path, build: Callable[[Path], dict[str, Any]], access: Access
     except OSError as error:
         raise UsageError(f"The cache {folder} cannot be written: {error}. Choose another --data.cache_dir.") from None
     return folder
+
+
+class Entry:
+    """What a folder of the cache holds. A loader worker receives only its path, and maps the arrays itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.meta: dict[str, Any] = json.loads((folder / META).read_bytes())
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def __reduce__(self) -> tuple[type["Entry"], tuple[Path]]:
+        return Entry, (self.folder,)
+
+    def array(self, name: str, dtype: DTypeLike) -> np.ndarray:
+        """A read-only mapping. Unlike `numpy.memmap` it holds no descriptor, of which a process has few."""
+        if name not in self._arrays:
+            with pa.memory_map(str(self.folder / f"{name}.bin")) as file:
+                self._arrays[name] = np.frombuffer(file.read_buffer(), dtype)
+        return self._arrays[name]
 
 
 def _is_whole(folder: Path) -> bool:

@@ -24,6 +24,16 @@ def key_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
 
 
+def fill_room(sizes: Mapping[int, int], room: int) -> list[int]:
+    """The keys to hold out: each in turn, if it still fits. Its size counts all its copies."""
+    chosen = []
+    for key, size in sizes.items():
+        if size <= room:
+            chosen.append(key)
+            room -= size
+    return chosen
+
+
 def _packed(keys: np.ndarray) -> str:
     return base64.b64encode(keys.astype("<u8").tobytes()).decode()
 
@@ -93,6 +103,10 @@ class Holdouts:
     def size(self, total: int, least: int, most: int) -> int:
         """How much of a source to hold out. `most` bounds only the default."""
         return max(least, round(total * self.fraction) if self.fraction else min(round(total * FRACTION), most))
+
+    def known_as(self, digest: str) -> str:
+        """A source's digest in the run's identity."""
+        return self.aliases.get(digest, digest)
 
     def is_placed(self, digest: str) -> bool:
         return digest in self.places or migration.ANY_SOURCE in self.places

@@ -1,4 +1,4 @@
-"""The marks on tokens that are not trained on.
+"""Token ids as arrays, and the marks on those that are not trained on.
 
 A mark is a high bit of the id itself, so it stays with its token through every cut, cache and shuffle buffer.
 """
@@ -34,3 +34,17 @@ def has_marks(ids: np.ndarray) -> bool:
 
 def kept(ids: np.ndarray) -> np.ndarray:
     return ids[ids & LEFT_OUT == 0] if has_marks(ids) else ids
+
+
+def whole_numbers(items: object, is_mask: bool = False) -> np.ndarray | None:
+    """A record's list of ids or labels; None for anything else. A mask may also hold true and false."""
+    if not isinstance(items, list):
+        return None
+    kinds = set(map(type, items))
+    if not all(issubclass(kind, int | float) for kind in kinds) or (bool in kinds and not is_mask):
+        return None
+    try:
+        numbers = np.array(items, np.int64)
+    except (OverflowError, ValueError):
+        return None
+    return numbers if kinds <= {int, bool} or numbers.tolist() == items else None  # pandas writes 1 as 1.0.

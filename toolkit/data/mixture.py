@@ -1,6 +1,6 @@
 """Named sources as one data set: simply joined, or blended by weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,12 +8,18 @@ import numpy as np
 
 from toolkit.data.config import weight_at
 from toolkit.data.origin import Origin
+from toolkit.data.readers.sources import Source
 from toolkit.loader.order import Cursor, permute
 from toolkit.loader.plan import Plan
 from toolkit.seeds import derive
 
 Weights = Sequence[Mapping[int, float]]
 """For each source, its weight from each step on."""
+
+
+def weights_of(sources: Iterable[Source]) -> Weights:
+    """Empty where the sources are simply joined."""
+    return [source.config.weights for source in sources if source.config.weights]
 
 
 def deal(positions: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
@@ -60,13 +66,11 @@ def take_turns(cursor: Cursor, count: int, weights: Weights, step: int) -> tuple
 class Mixture:
     """Indexed sources end to end. With `weights`, each source cycles and reshuffles by itself, without end."""
 
-    origin: Origin
-
-    def __init__(
-        self, parts: Mapping[str, Any], weights: Weights, identity: dict[str, Any], labels: Sequence[str]
-    ) -> None:
-        self.names, self.parts, self.labels = list(parts), list(parts.values()), labels
-        self.weights, self.endless = weights, bool(weights)
+    def __init__(self, parts: Mapping[Source, Any], identity: dict[str, Any], origin: Origin) -> None:
+        self.parts, self.origin = list(parts.values()), origin
+        self.names, self.labels = [source.name for source in parts], [source.label for source in parts]
+        self.weights = weights_of(parts)
+        self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless}
         self.offsets = np.cumsum([0, *map(len, self.parts)])
         self.longest = max(getattr(part, "longest", 0) for part in self.parts)

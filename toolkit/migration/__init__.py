@@ -1,7 +1,7 @@
 """Read what format 1 stored, into today's form. No other package knows which release made a run."""
 
 from toolkit.migration.corpora import STREAM_START, read_every_file, stream_head, training_tokens
-from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, former_orders, held_size, misread
+from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, former_orders, held_size
 from toolkit.migration.runs import export_decisions, record_of_config, run_state
 from toolkit.migration.teachers import rows_read_right, sampled_files, training_rows_digest
 from toolkit.migration.weights import export_note, sampled_weights
@@ -14,7 +14,6 @@ __all__ = [
     "export_note",
     "former_orders",
     "held_size",
-    "misread",
     "read_every_file",
     "record_of_config",
     "rows_read_right",

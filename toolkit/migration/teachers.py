@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.files import fingerprint
-from toolkit.migration.examples import misread
+from toolkit.migration.examples import MISREAD, Trait
 
 
 def sampled_files(folder: Path) -> str:
@@ -38,7 +38,7 @@ def rows_read_right(train: Any, ends: np.ndarray) -> np.ndarray | None:
     right, counts = [], []
     for part in train.parts:
         is_right = np.ones(len(part.stored) + 1, bool)
-        is_right[part.stored.rows_with(lambda event: misread(event) and "stays text" not in event)] = False
+        is_right[part.stored.rows_with(MISREAD & ~Trait.SPELT_SPECIAL_TOKEN)] = False
         right.append(part.own(is_right[:-1]))
         counts += [int((part[index]["targets"] >= 0).sum()) for index in range(len(part))]
     mask = np.concatenate(right)

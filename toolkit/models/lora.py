@@ -13,11 +13,10 @@ from toolkit import seeds
 from toolkit.checkpoint.contents import weights
 from toolkit.console import log, plural
 from toolkit.distributed.world import join
-from toolkit.errors import UsageError, import_extra
+from toolkit.errors import UsageError, import_extra, some
 from toolkit.loaded_info import loaded_info
 from toolkit.models import lora_targets, ties, trained_rows
 from toolkit.models.loading import ModelConfig
-from toolkit.models.pretrained import some
 from toolkit.models.trained_rows import lookalikes
 from toolkit.runtime.stored import decision
 from toolkit.settings import Settings, setting

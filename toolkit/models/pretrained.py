@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from toolkit.console import log
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, some
 from toolkit.files import fingerprint
 
 _WRAPPERS = re.compile(r"(^|\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.")
@@ -62,10 +62,6 @@ def refuse_new_weights(model: Any, name: str, new: list[str], needs_head: bool) 
         )
     if new:
         log.info("In %s, these weights start new: %s.", name, some(new))
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def stored_labels(known: Any) -> list[str]:

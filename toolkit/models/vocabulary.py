@@ -9,9 +9,8 @@ import transformers
 from torch import Tensor, nn
 
 from toolkit.console import log, plural
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, some
 from toolkit.loaded_info import tokenizer_info
-from toolkit.models.pretrained import some
 
 _ROWS_AT_ONCE = 4096
 

@@ -1,15 +1,11 @@
 """Decode what an encoder-decoder wrote, and what it should have, in one way."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+
+from toolkit.data.vocabulary import Tokenizer, special_ids
 
 
-def special_ids(tokenizer: Any) -> set[int]:
-    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return added | set(tokenizer.all_special_ids)
-
-
-def decoded(tokenizer: Any, ids: Sequence[int], kept: Collection[int]) -> str:
+def decoded(tokenizer: Tokenizer, ids: Sequence[int], kept: Collection[int]) -> str:
     """Without special tokens, but for those `kept`."""
     if set(kept).isdisjoint(ids):
         return tokenizer.decode(ids, skip_special_tokens=True)
@@ -20,7 +16,7 @@ def decoded(tokenizer: Any, ids: Sequence[int], kept: Collection[int]) -> str:
 class Written:
     """Knows the special tokens that are part of the targets' text, as T5's sentinels may be."""
 
-    def __init__(self, tokenizer: Any, end: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, end: int) -> None:
         self._tokenizer, self._unknown = tokenizer, tokenizer.unk_token_id
         framing = {*tokenizer(text_target="")["input_ids"], end, tokenizer.pad_token_id, self._unknown}
         self._possible = special_ids(tokenizer) - framing

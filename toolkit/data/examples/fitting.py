@@ -1,13 +1,20 @@
 """Encode texts to a length, without tokenizing far past what is kept."""
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
+
+from transformers import BatchEncoding
 
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples.forms import Broken, Limit, length_limit
+from toolkit.data.examples.forms import (
+    Broken,
+    Limit,
+    Notes,
+    length_limit,
+)
+from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import tokenizer_info
 
@@ -17,10 +24,13 @@ _SHORT = 2**15  # Characters. Up to here, tokenizing a text whole costs less tha
 _MARGIN = 1024
 _WIDEST = 2**20
 
+Sliced = TypeVar("Sliced", str, list[int])
 
-def checked_limit(tokenizer: Any, config: DataConfig, name: str) -> Limit:
+
+def checked_limit(tokenizer: Tokenizer, config: DataConfig, name: str) -> Limit:
     """The length that the setting `name` gives, once the model is known to take it."""
-    limit, most = length_limit(tokenizer, config, name), tokenizer_info(tokenizer).position_limits.get(name)
+    limit = length_limit(tokenizer, config, name)
+    most = tokenizer_info(tokenizer).position_limits.get(name)
     if most and limit.tokens > most:
         raise UsageError(f"--data.{name} {limit.tokens} is beyond the model's {most} positions. Lower it, or drop it.")
     return limit
@@ -41,18 +51,18 @@ class _Part(NamedTuple):
 
 
 class Fitter:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._loaded = tokenizer
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         """A copy, since a tokenizer remembers how it was last asked to cut and pad, and would be exported so."""
         return copy.deepcopy(self._loaded)
 
-    def encode(self, config: SourceConfig, **options: Any) -> Any:
+    def encode(self, config: SourceConfig, **options: object) -> BatchEncoding:
         return self.tokenizer(split_special_tokens=not config.special_tokens, verbose=False, **options)
 
-    def inputs(self, texts: Sequence[str], limit: Limit, config: SourceConfig, notices: Counter[str]) -> Any:
+    def inputs(self, texts: Sequence[str], limit: Limit, config: SourceConfig, notes: Notes) -> BatchEncoding:
         """The tokenizer's own encoding of a text or a pair, cut to `limit` in its own way where it is longer."""
         if max(map(len, texts)) > _SHORT:
             texts = self._kept_ends(texts, min(limit.tokens, MOST_TOKENS) + 1, config)
@@ -63,10 +73,10 @@ class Fitter:
             return encoding
         if limit.tokens <= self.tokenizer.num_special_tokens_to_add(pair=len(texts) > 1):
             raise UsageError(f"{limit.cause} leaves no room beside the tokenizer's special tokens. Raise it.")
-        notices[f"are cut at {limit.cause}"] += 1
+        notes.notices.append(f"are cut at {limit.cause}")
         return self.encode(config, **given, truncation=True, max_length=limit.tokens)
 
-    def target(self, text: str, limit: Limit, config: SourceConfig) -> Any:
+    def target(self, text: str, limit: Limit, config: SourceConfig) -> BatchEncoding:
         """The encoding of a target, or of a start of it that is longer than `limit`."""
         if len(text) > _SHORT:
             text = self._part(text, min(limit.tokens, MOST_TOKENS) + 1, config, "right", "text_target").text
@@ -87,7 +97,7 @@ class Fitter:
     def _part(self, text: str, tokens: int, config: SourceConfig, cut_side: str, role: str = "text") -> _Part:
         """Widens a window until its `tokens` ids at the kept end stay the same in one twice as wide."""
 
-        def kept(values: Any, size: int) -> Any:
+        def kept(values: Sliced, size: int) -> Sliced:
             return values[:size] if cut_side == "right" else values[-size:]
 
         def ids_of(part: str) -> list[int]:

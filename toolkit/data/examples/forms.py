@@ -1,20 +1,24 @@
 """How a record becomes an example."""
 
 import json
-from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.readers.records import Schema
-from toolkit.data.text.documents import as_text, is_unicode
+from toolkit.data.examples.store import Example, Stored
+from toolkit.data.readers.json_values import parse_json
+from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, is_unicode
+from toolkit.data.readers.sources import Source
+from toolkit.data.rows import Row
+from toolkit.data.vocabulary import Tokenizer
 from toolkit.files import fingerprint
 from toolkit.loaded_info import tokenizer_info
+from toolkit.migration.examples import Trait
 from toolkit.settings import asked
 
-if TYPE_CHECKING:
-    from toolkit.data.examples.store import Stored
-    from toolkit.data.readers.sources import Source
+Sets = Mapping[Source, Stored]
 
 
 class Limit(NamedTuple):
@@ -24,20 +28,13 @@ class Limit(NamedTuple):
     cause: str
 
 
-def length_limit(tokenizer: Any, config: DataConfig, name: str) -> Limit:
+def length_limit(tokenizer: Tokenizer, config: DataConfig, name: str) -> Limit:
     """The length that the setting `name` gives, or else the model's. `load_tokenizer` knows the latter."""
     if given := asked(config, name):
         return Limit(given, f"--data.{name} {given}")
-    known = tokenizer_info(tokenizer).position_limits
-    tokens = min((known[name] if known else tokenizer.model_max_length) or 2**31, 2**31)
+    positions = tokenizer_info(tokenizer).position_limits.get(name, tokenizer.model_max_length)
+    tokens = min(positions or 2**31, 2**31)
     return Limit(tokens, f"the model's {tokens:,} positions")
-
-
-class Example(NamedTuple):
-    ids: Any
-    marks: Any
-    """A small number for each token, which means what the form says."""
-    note: str = ""
 
 
 class Broken(Exception):
@@ -47,70 +44,81 @@ class Broken(Exception):
 class Dropped(Exception):
     """A record with nothing to learn from. The message is the heading that it is counted under."""
 
-
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-FEATURE, UNREAD = "uses ", "does not read "
-
-
-def used(notices: Counter[str], feature: str) -> None:
-    """Note that a record relies on a feature of its format. That is stored with the examples, and never printed."""
-    notices[FEATURE + feature] = 1
+    def __init__(self, heading: str, trait: Trait = Trait.NONE) -> None:
+        super().__init__(heading)
+        self.trait = trait
 
 
-def unread(notices: Counter[str], *columns: str) -> None:
-    """Note columns that the schema asked for, and that this record had no use for."""
-    notices.update(UNREAD + column for column in columns)
+@dataclass
+class Notes:
+    """What is noted of one record while it is encoded."""
+
+    notices: list[str] = field(default_factory=list)
+    """What the user should hear of. Each ends a sentence such as "3 of 10 examples ..."."""
+    unread: list[str] = field(default_factory=list)
+    """Columns that the schema asked for, and that this record had no use for."""
+    traits: Trait = Trait.NONE
 
 
-class Form:
+class Encoded(NamedTuple):
+    examples: list[Example]
+    """One, unless a long record is scored in windows."""
+    content: list[str]
+    """The texts that the copies of a record have in common."""
+
+
+class Form(ABC):
     """How one recipe turns records into examples, and examples into batches."""
 
-    def __init__(self, tokenizer: Any, *settings: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer, *settings: object) -> None:
+        """`settings` has whatever else decides the tokens. With the tokenizer, it makes the cache's `key`."""
         self.tokenizer = tokenizer
-        backend = getattr(tokenizer, "backend_tokenizer", None)
+        backend = getattr(tokenizer, "backend_tokenizer", None)  # Only fast tokenizers have one.
         rules = json.loads(backend.to_str()) if backend else dict(tokenizer.get_vocab())
         rules |= {"truncation": tokenizer.truncation_side, "padding": None}
         specials = repr(tokenizer.special_tokens_map), tokenizer.model_input_names
         self.key = fingerprint(type(self).__name__, rules, specials, settings)
 
-    def look_at(self, sources: Sequence["Source"]) -> None:
+    def begin(self, sources: Sequence[Source]) -> None:  # noqa: B027
         """Called before any record is encoded. It may change `key`."""
 
-    def schema(self, config: SourceConfig) -> Schema:
-        raise NotImplementedError
+    @abstractmethod
+    def schema(self, config: SourceConfig) -> Schema: ...
 
-    def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
-        """Counts in `notices` whatever about a kept example the user should hear of."""
-        raise NotImplementedError
+    @abstractmethod
+    def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
+        """Raises Broken or Dropped for a record that gives no example. One that is `scored` should keep its targets."""
 
-    def examples(
-        self, values: dict[str, Any], config: SourceConfig, notices: Counter[str], scored: bool
-    ) -> list[Example]:
-        """The rows for a record. One that is `scored` must keep all its targets."""
-        return [self.encode(values, config, notices)]
-
-    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
-        """The texts that copies of a record have in common."""
-        raise NotImplementedError
-
-    def settle(self, train: Sequence["Stored"], evals: Sequence["Stored"]) -> None:
+    @abstractmethod
+    def finish(self, train: Sets, evals: Sets) -> None:
         """Called once all the data is encoded."""
 
-    def row(self, example: Example) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def row(self, example: Example) -> Row: ...
 
-    def blank_row(self) -> dict[str, Any]:
+    @abstractmethod
+    def blank_row(self) -> Row:
         """A row with no target. It keeps the place of a record that a stored run counts on, and that is left out."""
-        raise NotImplementedError
 
-    def collate(self, rows: list[dict[str, Any]]) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def collate(self, rows: list[Row]) -> Mapping[str, object]: ...
 
-    def show(self, row: dict[str, Any]) -> tuple[str, str]:
-        raise NotImplementedError
+    @abstractmethod
+    def show(self, row: Row) -> tuple[str, str]:
+        """A heading and a text, for a preview."""
 
 
-def text_of(values: dict[str, Any], column: str) -> str:
+def parsed(value: object) -> Any:
+    """Tables and some APIs hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except ValueError as error:
+        raise Broken(f"{value[:40]!r} is not the JSON that should stand there: {error}.") from None
+
+
+def text_of(values: Values, column: str) -> str:
     """A column as text. A dot in its name reaches inside it, unless a column has that very name."""
     value = values.get(column)
     if column not in values and "." in column:
@@ -121,7 +129,7 @@ def text_of(values: dict[str, Any], column: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise Broken(f'"{column}" is a {type(value).__name__} where text should be.')
     if not is_unicode(text := as_text(value)):
-        raise Broken("half of a surrogate pair, which is no character.")
+        raise Broken(NOT_UNICODE)
     return text
 
 
@@ -132,6 +140,6 @@ def column_pairs(config: SourceConfig, usual: Sequence[tuple[str, str]]) -> list
     return list(dict.fromkeys([*pairs, *outer]))
 
 
-def chosen_pair(values: dict[str, Any], config: SourceConfig) -> tuple[str, str]:
+def chosen_pair(values: Values, config: SourceConfig) -> tuple[str, str]:
     names = list(values)
     return config.prompt_column or names[0], config.completion_column or names[1]

@@ -7,7 +7,7 @@ import numpy as np
 from toolkit import migration
 from toolkit.console import plural
 from toolkit.data.examples.store import Reordered, Stored
-from toolkit.data.holdout import Choice, Holdouts
+from toolkit.data.holdout import Choice, Holdouts, fill_room
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
 from toolkit.loader.order import permute
@@ -23,11 +23,12 @@ def as_the_run_has_it(index: int, source: Source, stored: Stored, holdouts: Hold
     views = [stored if order is None else Reordered(stored, order) for order in migration.former_orders(stored)]
     if migration.ANY_SOURCE in holdouts.places:
         return views[0] if views else stored
-    for view in views if stored.meta["digest"] not in holdouts.places else ():
-        holdouts.confirm(index, source.label, view.meta["digest"], _trained(len(view), holdouts))
-        if view.meta["digest"] in holdouts.aliases:
+    for view in views:
+        if stored.digest not in holdouts.places:
+            holdouts.confirm(index, source.label, view.digest, _trained(len(view), holdouts))
+        if view.digest in holdouts.aliases:
             return view
-    return next((view for view in views if view.meta["digest"] in holdouts.aliases), stored)
+    return stored
 
 
 def _trained(total: int, holdouts: Holdouts) -> int:
@@ -39,7 +40,7 @@ def held_examples(sources: Mapping[Source, Stored], holdouts: Holdouts) -> dict[
     """Each source's, in order. A record and all its copies, in any source, are on one side."""
     held = {}
     for source, stored in sources.items():
-        digest, total = stored.meta["digest"], len(stored)
+        digest, total = stored.digest, len(stored)
         if not holdouts.wanted:
             held[source] = NO_ROWS
         elif holdouts.is_placed(digest) and (size := holdouts.places.get(digest) or _trained(total, holdouts)) < total:
@@ -68,14 +69,11 @@ def _fill_up(source: Source, keys: np.ndarray, holdouts: Holdouts) -> None:
     order = permute(np.arange(len(keys)), len(keys), seed=0)
     candidates = keys[order[is_free[order]] if is_free.any() else order]  # With none free, the choice will be refused.
     distinct, firsts, copies = np.unique(candidates, return_index=True, return_counts=True)
-    chosen = []
-    for index in firsts.argsort():
-        if copies[index] <= room:
-            chosen.append(index)
-            room -= copies[index]
-        if not room:
-            break
+    in_order = firsts.argsort()
+    sizes = dict(zip(distinct[in_order].tolist(), copies[in_order].tolist(), strict=True))
+    chosen = fill_room(sizes, room)
     if not (chosen or is_held.any()):
-        chosen = [np.lexsort((firsts, copies))[0]]
-    holdouts.keys = np.union1d(holdouts.keys, distinct[chosen])
-    holdouts.choices.append(Choice(source.label, distinct[chosen]))
+        chosen = [min(sizes, key=sizes.__getitem__)]
+    new = np.array(chosen, np.uint64)
+    holdouts.keys = np.union1d(holdouts.keys, new)
+    holdouts.choices.append(Choice(source.label, new))

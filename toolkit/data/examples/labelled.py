@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,26 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples import classes, extras
 from toolkit.data.examples.classes import WHOLE, is_placeholder, key_of_label
 from toolkit.data.examples.fitting import Fitter, checked_limit
-from toolkit.data.examples.forms import Broken, Dropped, Example, Form, text_of, unread, used
-from toolkit.data.examples.pairs import encoder_inputs, padded
-from toolkit.data.examples.store import Stored
+from toolkit.data.examples.forms import (
+    Broken,
+    Dropped,
+    Encoded,
+    Form,
+    Notes,
+    Sets,
+    text_of,
+)
+from toolkit.data.examples.rows import encoder_inputs, padded
+from toolkit.data.examples.store import Example
 from toolkit.data.examples.token_rows import BESIDE_IDS, TokenRows, note_highest_id
 from toolkit.data.examples.unknown import Unknown
-from toolkit.data.readers.records import Schema
+from toolkit.data.readers.records import Schema, Values
 from toolkit.data.readers.sources import Source
-from toolkit.data.rows import IGNORE
-from toolkit.errors import UsageError
+from toolkit.data.rows import IGNORE, Row
+from toolkit.data.vocabulary import Tokenizer
+from toolkit.errors import UsageError, some
 from toolkit.files import fingerprint
+from toolkit.migration.examples import Trait
 from toolkit.settings import SettingError, asked, derive, setting
 
 _TEXTS = [
@@ -35,6 +45,8 @@ _TEXTS = [
     ("text",),
     ("sentence",),
 ]
+_LIST_AS_TEXT = re.compile(r"""\[(["'\d].*)?\]""")  # As a table holds one.
+_NO_TEXT = "example| with no text"
 _SEVERAL = "its label is a list. Multi-label classes are not supported: give each row one label."
 
 
@@ -58,7 +70,7 @@ class Labelled(Form):
     `head` has the labels of a model that already classifies. After `prepare`, `labels` has the run's, in order.
     """
 
-    def __init__(self, tokenizer: Any, config: LabelledConfig, head: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: LabelledConfig, head: Sequence[str] = ()) -> None:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         if tokenizer.pad_token is None:
@@ -70,9 +82,9 @@ class Labelled(Form):
         self._unknown = Unknown(self._fitter)
         self._key_of_tokens, self._stored_classes = self.key, classes.stored_classes()
         self._ids: dict[str, int] = {}
-        self.look_at([])
+        self.begin([])
 
-    def look_at(self, sources: Sequence[Source]) -> None:
+    def begin(self, sources: Sequence[Source]) -> None:
         self._in_files = classes.names_in_files(sources)
         self._file_names = {name for names in self._in_files for name in names}
         kept = self._stored_classes if classes.needs_its_placeholder(self._stored_classes) else []
@@ -99,127 +111,126 @@ class Labelled(Form):
         wanted = (shown, *filter(None, [config.pair_column]), labels[0])
         return Schema(choices, "--data.text_column and --data.label_column", _optional(config), shown=wanted)
 
-    def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
-        (*columns, label_column), others = _split(values, config)
+    def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
+        optional = _optional(config)
+        *columns, label_column = [name for name in values if name not in optional]
+        others = {name: values[name] for name in optional if name in values}
         if columns == ["input_ids"]:
-            ids, types = self._token_rows.inputs(values, self.limit, notices)
+            ids, types = self._token_rows.inputs(values, self.limit, notes)
             if not ids:
-                raise Dropped("example| with no text")
-            extras.check_extras({name: others[name] for name in others if name not in BESIDE_IDS}, notices)
-            unread(notices, *others.keys() & extras.TEXTS)
-            return Example(ids, types, self._label(values, label_column, notices))
-        texts = self._texts(values, config, notices)
+                raise Dropped(_NO_TEXT)
+            extras.check_extras(others, notes, also_read=BESIDE_IDS)
+            label = self._label(values, label_column, notes)
+            return Encoded([Example(np.array(ids), np.array(types), label)], [str(ids)])
+
+        texts = [text_of(values, column) for column in columns]
+        texts[0] = extras.whole_input(texts[0], others, notes)
         if not any(text.strip() for text in texts):
-            raise Dropped("example| with no text")
-        extras.check_extras(others, notices)
-        label = self._label(values, label_column, notices)
-        encoding = self._fitter.inputs(texts, self.limit, config, notices)
-        ids = encoding["input_ids"]
-        if not ids:
+            raise Dropped(_NO_TEXT)
+        extras.check_extras(others, notes, also_read=extras.TEXTS)
+        label = self._label(values, label_column, notes)
+        encoding = self._fitter.inputs(texts, self.limit, config, notes)
+        if not (ids := encoding["input_ids"]):
             raise Broken("the tokenizer lacks every character of its text.")
-        self._unknown.count_input(ids, texts, notices)
-        return Example(ids, encoding.get("token_type_ids", [0] * len(ids)), label)
+        self._unknown.count_input(ids, texts, notes)
+        types = encoding.get("token_type_ids", [0] * len(ids))
+        return Encoded([Example(np.array(ids), np.array(types), label)], texts)
 
-    def _texts(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[str]:
-        columns, others = _split(values, config)
-        first, *second = (text_of(values, column) for column in columns[:-1])
-        return [extras.whole_input(first, others, notices), *second]
-
-    def _label(self, values: dict[str, Any], column: str, notices: Counter[str]) -> str:
+    def _label(self, values: Values, column: str, notes: Notes) -> str:
         if isinstance(values[column], list):
             raise Broken(_SEVERAL)
         label = text_of(values, column).strip()
         if label in self._file_names:
-            used(notices, "class names")
+            notes.traits |= Trait.CLASS_NAME
         if not label:
-            raise Dropped("example| with no label")
+            raise Dropped("example| with no label", Trait.NO_LABEL)
         if key_of_label(label) in self._named:
             return label
         if is_placeholder(label):
-            raise Dropped(classes.PLACEHOLDER)
-        if (
-            re.fullmatch(r"""\[(["'\d].*)?\]""", label) and label not in self._stored_classes
-        ):  # As a table holds a list.
+            raise Dropped(classes.PLACEHOLDER, Trait.PLACEHOLDER_LABEL)
+        if _LIST_AS_TEXT.fullmatch(label) and label not in self._stored_classes:
             raise Broken(_SEVERAL)
         if re.fullmatch(r"[-+]?\d*[.,]\d+", label) and not WHOLE.fullmatch(label):
             raise Broken(f"its label {label} is a fraction, and this recipe does no regression.")
         return label
 
-    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
-        if "input_ids" in values:
-            return [str(self._token_rows.inputs(values, self.limit, Counter())[0])]
-        return self._texts(values, config, Counter())
-
-    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+    def finish(self, train: Sets, evals: Sets) -> None:
         self._unknown.refuse_too_many(train)
-        note_highest_id(self.tokenizer, (*train, *evals))
+        sets = {**train, **evals}
+        note_highest_id(self.tokenizer, sets.values())
         if not asked(self.config, "seq_len"):
-            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)))
-        found = {stored: Counter(stored[index].note for index in range(len(stored))) for stored in (*train, *evals)}
-        self._choose_classes(train or evals, sum((found[stored] for stored in train or evals), Counter[str]()))
-        for stored, counts in found.items():
-            if unknown := [label for label in counts if key_of_label(label) not in self._ids]:
-                raise UsageError(
-                    f"{stored.source.label if stored.source else ''} has the label {unknown[0]!r}, and the classes are "
-                    f"{', '.join(self.labels[:20])}. Mend the data, or name the classes in order with --data.labels."
-                )
-        totals = Counter[int]()
-        for stored in train or evals:
-            for label, number in found[stored].items():
-                totals[self._ids[key_of_label(label)]] += number
-        shown = [f"{name} ({totals[index]:,})" for index, name in enumerate(self.labels)]
-        log.info("%d classes: %s%s", len(shown), ", ".join(shown[:12]), ", ..." * (len(shown) > 12))
+            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in sets.values()))
 
-    def _choose_classes(self, sets: Sequence[Stored], spellings: Counter[str]) -> None:
+        found = {source: Counter(stored[n].note for n in range(len(stored))) for source, stored in sets.items()}
+        deciding = train or evals
+        spellings = sum((found[source] for source in deciding), Counter[str]())
+        self._choose_classes(deciding, spellings)
+        for source, labels in found.items():
+            if unknown := [label for label in labels if key_of_label(label) not in self._ids]:
+                raise UsageError(
+                    f"{source.label} has the label {unknown[0]!r}, and the classes are {some(self.labels, 20)}. "
+                    "Mend the data, or name the classes in order with --data.labels."
+                )
+        totals: Counter[int] = Counter()
+        for label, number in spellings.items():
+            totals[self._ids[key_of_label(label)]] += number
+        shown = [f"{name} ({totals[index]:,})" for index, name in enumerate(self.labels)]
+        log.info("%d classes: %s", len(shown), some(shown, 12))
+
+    def _choose_classes(self, sources: Iterable[Source], spellings: Counter[str]) -> None:
         """Sets `labels`, and the index that each spelling stands for."""
         given, stored = self.config.labels, self._stored_classes
-        own = classes.names_in_files(each.source for each in sets if each.source)
+        own = classes.names_in_files(sources)
         from_files = list(dict.fromkeys(name for names in own for name in names))
-        if not given and stored and self._indices(stored, True).keys() >= set(map(key_of_label, spellings)):
-            self.labels, self._ids = stored, self._indices(stored, True)
+        if not given and stored and self._indices(stored, renames=True).keys() >= set(map(key_of_label, spellings)):
+            self.labels, self._ids = stored, self._indices(stored, renames=True)
             if unused := [name for name in stored if is_placeholder(name) and key_of_label(name) not in self._named]:
                 log.warning(
                     "This run made a class of the placeholder %s. Its head keeps that output, and such rows are no "
                     "longer trained on. If it is a class, add --data.labels=%s.",
-                    *(", ".join(unused), ",".join(stored)),
+                    ", ".join(unused),
+                    ",".join(stored),
                 )
             return
         is_nameless = all(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.head)
         takes_names = all(name.startswith("LABEL_") for name in self.head) and len(from_files) == len(self.head)
         head = [] if takes_names else self.head
         self.labels = list(given or head or from_files or classes.classes_in_data(spellings))
-        self._ids = self._indices(self.labels, bool(given or (head and is_nameless)))
+        self._ids = self._indices(self.labels, renames=bool(given or (head and is_nameless)))
 
     def _indices(self, labels: Sequence[str], renames: bool) -> dict[str, int]:
         """Where `labels` may be other names for a file's classes, and none is the same, the file's numbers count."""
         by_name = {key_of_label(name): index for index, name in enumerate(labels)}
         by_number = {} if any(map(WHOLE.fullmatch, by_name)) else {str(index): index for index in range(len(labels))}
         indices = by_number | by_name
-        for names in self._in_files if renames else ():
+        if not renames:
+            return indices
+        for names in self._in_files:
             keys = list(map(key_of_label, names))
             if by_name.keys().isdisjoint(keys):
                 indices = {key: indices[str(n)] for n, key in enumerate(keys) if str(n) in indices} | indices
         return indices
 
-    def row(self, example: Example) -> dict[str, Any]:
+    def row(self, example: Example) -> Row:
         return {
             "input_ids": example.ids,
             "token_type_ids": example.marks.astype(int),
             "label": self._ids[key_of_label(example.note)],
         }
 
-    def blank_row(self) -> dict[str, Any]:
+    def blank_row(self) -> Row:
         ids = np.array(self._fitter.tokenizer("a")["input_ids"] or [0])
         return {"input_ids": ids, "token_type_ids": np.zeros_like(ids), "label": IGNORE}
 
-    def collate(self, rows: list[dict[str, Any]]) -> Any:
-        rows, side = [row for row in rows if row["label"] != IGNORE] or rows, self.tokenizer.padding_side
+    def collate(self, rows: list[Row]) -> dict[str, torch.Tensor]:
+        rows = [row for row in rows if row["label"] != IGNORE] or rows
+        side = self.tokenizer.padding_side
         batch = encoder_inputs(rows, self.tokenizer.pad_token_id, side)
         if "token_type_ids" in self.tokenizer.model_input_names:
             batch["token_type_ids"] = padded(rows, "token_type_ids", self.tokenizer.pad_token_type_id, side)
         return {**batch, "labels": torch.tensor([row["label"] for row in rows])}
 
-    def show(self, row: dict[str, Any]) -> tuple[str, str]:
+    def show(self, row: Row) -> tuple[str, str]:
         if row["label"] == IGNORE:
             return "left out", ""
         text = self.tokenizer.decode(row["input_ids"])
@@ -228,13 +239,5 @@ class Labelled(Form):
 
 def _optional(config: SourceConfig) -> list[str]:
     """Whoever names the text's column has chosen to classify by text, so media are then merely unread."""
-    columns = (*extras.TEXTS, *extras.MARKS, *(() if config.text_column else extras.MEDIA), *BESIDE_IDS)
+    columns = (*extras.TEXTS, *extras.MARKS, *(() if config.text_column else extras.NOT_TEXT), *BESIDE_IDS)
     return extras.other_than(columns, [config.text_column, config.pair_column, config.label_column])
-
-
-def _split(values: dict[str, Any], config: SourceConfig) -> tuple[list[str], dict[str, Any]]:
-    """The columns of the texts and then of the label, and the values of the others."""
-    optional = _optional(config)
-    return [name for name in values if name not in optional], {
-        name: values[name] for name in optional if name in values
-    }

@@ -1,27 +1,35 @@
 """Inputs and the texts that an encoder-decoder should turn them into."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples import extras, generation
 from toolkit.data.examples.decoding import Written
 from toolkit.data.examples.fitting import Fitter, checked_limit
-from toolkit.data.examples.forms import Broken, Dropped, Example, Form, chosen_pair, column_pairs, text_of, unread
-from toolkit.data.examples.store import Stored
+from toolkit.data.examples.forms import (
+    Dropped,
+    Encoded,
+    Form,
+    Notes,
+    Sets,
+    chosen_pair,
+    column_pairs,
+    text_of,
+)
+from toolkit.data.examples.rows import encoder_inputs, padded
+from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows, note_highest_id
 from toolkit.data.examples.unknown import Unknown
-from toolkit.data.readers.records import Schema
-from toolkit.data.rows import IGNORE
+from toolkit.data.readers.records import Schema, Values
+from toolkit.data.rows import IGNORE, Row
+from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import tokenizer_info
+from toolkit.migration.examples import Trait
 from toolkit.settings import asked, derive, setting
 
 _USUAL = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
@@ -29,7 +37,7 @@ _USUAL += [("source", "target"), ("article", "highlights")]
 _USUAL += [(name, "summary") for name in ("document", "text", "article", "dialogue")]
 _USUAL += [("instruction", "output"), ("instruction", "response"), ("query", "response"), ("input", "output")]
 _IDS = ("input_ids", "labels")
-_EXTRAS = (*extras.TEXTS, "label", *extras.MARKS, *extras.MEDIA)
+_EXTRAS = (*extras.TEXTS, "label", *extras.MARKS, *extras.NOT_TEXT)
 _EMPTY = "example| with an empty side"
 _LEAST_GENERATED = 128
 _SAMPLE = 1000  # Examples of each set, to try the model's generation settings on.
@@ -51,19 +59,10 @@ class PairsConfig(DataConfig):
     """Its code for the language to translate into."""
 
 
-def padded(rows: list[dict[str, Any]], key: str, value: int, side: str = "right") -> Tensor:
-    return pad_sequence([torch.as_tensor(row[key], dtype=torch.long) for row in rows], True, value, side)
-
-
-def encoder_inputs(rows: list[dict[str, Any]], pad: int, side: str = "right") -> dict[str, Any]:
-    masks = [{"mask": np.ones(len(row["input_ids"]))} for row in rows]
-    return {"input_ids": padded(rows, "input_ids", pad, side), "attention_mask": padded(masks, "mask", 0, side)}
-
-
 class Pairs(Form):
     """The form of an input and its target text, for an encoder-decoder."""
 
-    def __init__(self, tokenizer: Any, config: PairsConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: PairsConfig) -> None:
         languages = [config.source_lang, config.target_lang]
         if hasattr(tokenizer, "src_lang"):
             vocabulary = tokenizer.get_vocab()
@@ -88,9 +87,10 @@ class Pairs(Form):
         generation.set_special_tokens(model, self.tokenizer, self._end)
         if hasattr(self.tokenizer, "src_lang"):
             ids = self._fitter.tokenizer(text_target="a")["input_ids"]
-            in_front = self.tokenizer.tgt_lang in self.tokenizer.convert_ids_to_tokens(ids[0])
-            place = "forced_bos_token_id" if in_front else "decoder_start_token_id"
-            setattr(model.generation_config, place, ids[0 if in_front else -1])
+            if self.tokenizer.tgt_lang in self.tokenizer.convert_ids_to_tokens(ids[0]):
+                model.generation_config.forced_bos_token_id = ids[0]
+            else:
+                model.generation_config.decoder_start_token_id = ids[-1]
         if not self._sets:
             return
         lengths = np.concatenate([stored.marked() for stored in self._sets])
@@ -109,68 +109,67 @@ class Pairs(Form):
         choices = list(dict.fromkeys([*column_pairs(config, _USUAL), *column_pairs(config, [_IDS])]))
         return Schema(choices, "--data.prompt_column and --data.completion_column", (*_EXTRAS, "attention_mask"))
 
-    def encode(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Example:
-        if chosen_pair(values, config) == _IDS:
-            extras.check_extras(others := _extras(values, config), notices)
-            unread(notices, *others.keys() & extras.TEXTS)
-            return self._from_ids(values, notices)
-        prompt, completion = self._texts(values, config, notices)
+    def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
+        columns = chosen_pair(values, config)
+        others = {name: values[name] for name in extras.other_than(_EXTRAS, columns) if name in values}
+        if columns == _IDS:
+            extras.check_extras(others, notes, also_read=())
+            example = self._from_ids(values, notes)
+            return Encoded([example], [str(example.ids.tolist())])
+
+        prompt, completion = (text_of(values, column) for column in columns)
+        prompt = extras.whole_input(prompt, others, notes)
         if not (prompt.strip() and completion.strip()):
             raise Dropped(_EMPTY)
-        extras.check_extras(_extras(values, config), notices)
-        if "completion" in values and str(values.get("label")) == "0":  # As TRL's unpaired preferences are, in a table.
-            raise Broken("its label 0 may mark a bad answer, or be a class. Write false, or rename the column.")
-        unread(notices, *values.keys() & {"attention_mask"})
-        inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notices)["input_ids"]
+        extras.check_extras(others, notes, also_read=extras.TEXTS)
+        if "completion" in values:
+            extras.refuse_label_of_zero(values)
+        if "attention_mask" in values:
+            notes.unread.append("attention_mask")
+        return Encoded([self._from_texts(prompt, completion, config, notes)], [prompt, completion])
+
+    def _from_texts(self, prompt: str, completion: str, config: SourceConfig, notes: Notes) -> Example:
+        inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notes)["input_ids"]
         encoding = self._fitter.target(completion, self.target_limit, config)
         target = encoding["input_ids"]
         text_end = len(np.trim_zeros(1 - np.array(encoding["special_tokens_mask"]), "b"))
         if self._end not in target:
             target = [*target, self._end]  # Or the model would never learn to stop.
-        self._unknown.count_input(inputs, [prompt], notices)
-        self._unknown.count_target(target[: self.target_limit.tokens], completion, notices)
-        return self._example(inputs, target, text_end, completion, notices)
+        self._unknown.count_input(inputs, [prompt], notes)
+        self._unknown.count_target(target[: self.target_limit.tokens], completion, notes)
+        return self._example(inputs, target, text_end, completion, notes)
 
-    def _from_ids(self, values: dict[str, Any], notices: Counter[str]) -> Example:
+    def _from_ids(self, values: Values, notes: Notes) -> Example:
         if self.prefix:
             raise UsageError(
                 "--data.prefix has no effect on rows that are already input_ids. Drop it: --data.prefix ''."
             )
-        inputs = self._token_rows.inputs(values, self.limit, notices)[0]
+        inputs = self._token_rows.inputs(values, self.limit, notes)[0]
         target = self._token_rows.labels(values, self.target_limit)
         if not inputs or set(target[: max(1, self.target_limit.tokens - 2)]) <= {IGNORE}:
             raise Dropped(_EMPTY)
         if self._end not in target:
-            notices["have labels with no end token, which teach nothing about stopping"] += 1
-        self._unknown.count_input(inputs, [""], notices)
-        self._unknown.count_target(target[: self.target_limit.tokens], "", notices)
+            notes.notices.append("have labels with no end token, which teach nothing about stopping")
+        self._unknown.count_input(inputs, [""], notes)
+        self._unknown.count_target(target[: self.target_limit.tokens], "", notes)
         reference = self._written.whole_text([token for token in target if token != IGNORE])
-        return self._example(inputs, target, len(target) - self._token_rows.closing(target), reference, notices)
+        return self._example(inputs, target, len(target) - self._token_rows.closing(target), reference, notes)
 
-    def _example(
-        self, inputs: list[int], target: list[int], text_end: int, reference: str, notices: Counter[str]
-    ) -> Example:
+    def _example(self, inputs: list[int], target: list[int], text_end: int, reference: str, notes: Notes) -> Example:
         marks = [_ONLY_READ if token == IGNORE else _TARGET for token in target]
-        target = [self.tokenizer.pad_token_id or 0 if token == IGNORE else token for token in target]
+        filler = self.tokenizer.pad_token_id or 0
+        target = [filler if token == IGNORE else token for token in target]
         if len(target) > self.target_limit.tokens:
-            notices[f"have a target that is cut at {self.target_limit.cause}"] += 1
+            notes.notices.append(f"have a target that is cut at {self.target_limit.cause}")
+            notes.traits |= Trait.CUT_TARGET
             closing = target[text_end:]  # Some models start decoding from the last of these.
             kept = max(1, self.target_limit.tokens - len(closing))
             target, marks = target[:kept] + closing, marks[:kept] + [_ONLY_READ] * len(closing)
-        return Example(inputs + target, [_INPUT] * len(inputs) + marks, reference)
+        return Example(np.array(inputs + target), np.array([_INPUT] * len(inputs) + marks), reference)
 
-    def _texts(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[str]:
-        prompt, completion = (text_of(values, column) for column in chosen_pair(values, config))
-        return [extras.whole_input(prompt, _extras(values, config), notices), completion]
-
-    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
-        if chosen_pair(values, config) == _IDS:
-            return [str(self._from_ids(values, Counter()).ids)]
-        return self._texts(values, config, Counter())
-
-    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
+    def finish(self, train: Sets, evals: Sets) -> None:
         self._unknown.refuse_too_many(train)
-        self._sets = sets = (*train, *evals)
+        self._sets = sets = [*train.values(), *evals.values()]
         note_highest_id(self.tokenizer, sets)
         self._written.keep(np.concatenate([stored.distinct_ids()[1] for stored in sets]).tolist())
         inputs = max(int((stored.lengths() - stored.marked()).max()) for stored in sets)
@@ -179,35 +178,31 @@ class Pairs(Form):
             if not asked(self.config, name):
                 derive(self.config, name, length)
 
-    def row(self, example: Example) -> dict[str, Any]:
+    def row(self, example: Example) -> Row:
         ids, marks = example.ids, example.marks
         labels, decoded = np.where(marks == _TARGET, ids, IGNORE)[marks != _INPUT], ids[marks != _INPUT]
         is_whole = (labels != IGNORE).all()
         reference = self._written.reference(example.note, decoded.tolist()) if is_whole else example.note
         return {"input_ids": ids[marks == _INPUT], "labels": labels, "decoded": decoded, "reference": reference}
 
-    def blank_row(self) -> dict[str, Any]:
+    def blank_row(self) -> Row:
         ids = np.array([self._end])
         return {"input_ids": ids, "labels": np.array([IGNORE]), "decoded": ids, "reference": ""}
 
-    def collate(self, rows: list[dict[str, Any]]) -> Any:
+    def collate(self, rows: list[Row]) -> dict[str, object]:
         rows = [row for row in rows if (row["labels"] != IGNORE).any()] or rows
         inputs = encoder_inputs(rows, self.tokenizer.pad_token_id or 0)
         targets = {key: padded(rows, key, IGNORE) for key in ("labels", "decoded")}
         references = [row["reference"] for row in rows]
         return {**inputs, **targets, "references": references, "written": sorted(self._written.kept)}
 
-    def show(self, row: dict[str, Any]) -> tuple[str, str]:
+    def show(self, row: Row) -> tuple[str, str]:
         labels = row["labels"][row["labels"] != IGNORE]
         inputs, target = self.tokenizer.decode(row["input_ids"]), self.tokenizer.decode(labels)
         return f"{len(row['input_ids'])} inputs, {len(labels)} targets", f"───\n{inputs}\n───\n⟦{target}⟧"
 
 
-def _extras(values: dict[str, Any], config: SourceConfig) -> dict[str, Any]:
-    return {name: values[name] for name in extras.other_than(_EXTRAS, chosen_pair(values, config)) if name in values}
-
-
-def _end_token(tokenizer: Any) -> int:
+def _end_token(tokenizer: Tokenizer) -> int:
     """The tokenizer's, or else the one that the model's config names, as BERT's [SEP] in an encoder-decoder."""
     for token in (tokenizer.eos_token_id, tokenizer_info(tokenizer).model_eos_id, tokenizer.sep_token_id):
         if token is not None:

@@ -1,93 +1,123 @@
-"""Examples in the cache, and the rows of a set."""
+"""A source's examples in the cache."""
 
 import hashlib
-import json
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.console import count, plural
-from toolkit.data.cache import META
-from toolkit.data.examples.forms import Example, Form
-from toolkit.data.mapping import mapped
-from toolkit.data.readers.records import unread_note
-from toolkit.data.readers.sources import Source
-from toolkit.files import Access, fingerprint
+from toolkit.data.cache import Entry
+from toolkit.files import fingerprint
+from toolkit.migration.examples import Trait
 
-FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "events": "<u4"}
-BROKEN = "broken record"
+_FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "traits": "<u4"}
+LAYOUT = [_FILES, list(Trait.__members__)]
+"""Part of the cache's key, so that examples are prepared again when it changes."""
 _BLOCK = 2**22
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    marks: np.ndarray
+    """A small number for each token, which means what the form says."""
+    note: str = ""
+
+
+class Writer:
+    """Fills a folder record by record, for `Stored` to read."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
+        self._digest = hashlib.sha256()
+        self._ends = np.zeros(2, "<i8")  # Of the ids and of the notes.
+        self._files["ends"].write(self._ends.data)
+        self.rows = self.records = 0
+
+    def add(self, examples: Sequence[Example], key: int, traits: Trait) -> None:
+        """A record's rows. One that is left out has none."""
+        if traits:
+            self._files["traits"].write(np.array([self.rows, traits.value], "<u4").data)
+        for ids, marks, note in examples:
+            note_bytes = np.frombuffer(note.encode(), "u1")
+            self._ends += (len(ids), len(note_bytes))
+            for name, values in (("ids", ids), ("marks", marks), ("notes", note_bytes), ("ends", self._ends)):
+                data = np.asarray(values, _FILES[name]).tobytes()
+                self._files[name].write(data)
+                self._digest.update(data)
+            self._files["keys"].write(key.to_bytes(8, "little"))
+        self.rows += len(examples)
+        self.records += bool(examples)
+
+    def meta(self) -> dict[str, object]:
+        return {"rows": self.rows, "records": self.records, "digest": self._digest.hexdigest()[:12]}
 
 
 class Stored:
     """A source's examples, memory-mapped."""
 
-    def __init__(self, folder: Path, source: Source | None = None) -> None:
-        self.folder, self.meta, self.source = folder, json.loads((folder / META).read_bytes()), source
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.digest: str = entry.meta["digest"]
+        self.rows: int = entry.meta["rows"]
+        self.records: int = entry.meta["records"]
+        """Fewer than the rows, where long ones are scored in windows."""
+        self.notices: dict[str, int] = entry.meta["notices"]
+        """How many records each was given for."""
+        self.unread: list[str] = entry.meta["unread"]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.folder,)
-
-    @cached_property
-    def _arrays(self) -> dict[str, np.ndarray]:
-        arrays = {name: mapped(self.folder / f"{name}.bin", dtype) for name, dtype in FILES.items()}
-        return arrays | {"ends": arrays["ends"].reshape(-1, 2)}
-
-    def __len__(self) -> int:
-        return self.meta["rows"]
+    def _array(self, name: str) -> np.ndarray:
+        return self.entry.array(name, _FILES[name])
 
     @property
-    def records(self) -> int:
-        """Fewer than the rows, where long ones are scored in windows."""
-        return self.meta["records"]
+    def _ends(self) -> np.ndarray:
+        return self._array("ends").reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return self.rows
 
     def __getitem__(self, index: int) -> Example:
-        arrays = self._arrays
-        (begin, note_begin), (end, note_end) = arrays["ends"][index : index + 2]
-        note = arrays["notes"][note_begin:note_end].tobytes().decode()
-        return Example(arrays["ids"][begin:end].astype(np.int64), arrays["marks"][begin:end], note)
+        (begin, note_begin), (end, note_end) = self._ends[index : index + 2]
+        note = self._array("notes")[note_begin:note_end].tobytes().decode()
+        return Example(self._array("ids")[begin:end].astype(np.int64), self._array("marks")[begin:end], note)
 
     def lengths(self) -> np.ndarray:
-        return np.diff(self._arrays["ends"][:, 0])
+        return np.diff(self._ends[:, 0])
 
     def marked(self) -> np.ndarray:
         """How many of each example's tokens have a mark."""
-        return np.add.reduceat(self._arrays["marks"] > 0, self._arrays["ends"][:-1, 0], dtype=np.int64)
+        return np.add.reduceat(self._array("marks") > 0, self._ends[:-1, 0], dtype=np.int64)
 
     def distinct_ids(self) -> tuple[np.ndarray, np.ndarray]:
         """The ids that occur, and those that occur with a mark."""
-        ids, marks = self._arrays["ids"], self._arrays["marks"]
-        seen = np.zeros((2, int(ids.max()) + 1), bool)
+        ids, marks = self._array("ids"), self._array("marks")
+        occurs, occurs_marked = np.zeros((2, int(ids.max()) + 1), bool)
         for at in range(0, len(ids), _BLOCK):
             block = ids[at : at + _BLOCK]
-            seen[0, block] = seen[1, block[marks[at : at + _BLOCK] > 0]] = True
-        return np.flatnonzero(seen[0]), np.flatnonzero(seen[1])
+            occurs[block] = True
+            occurs_marked[block[marks[at : at + _BLOCK] > 0]] = True
+        return np.flatnonzero(occurs), np.flatnonzero(occurs_marked)
 
     @property
     def keys(self) -> np.ndarray:
         """Equal for the copies of a record."""
-        return self._arrays["keys"]
+        return self._array("keys")
 
-    def rows_with(self, is_wanted: Callable[[str], bool]) -> np.ndarray:
-        """The rows with such a notice or feature. For a record that is left out for such a reason, the next row."""
-        rows, events = self._arrays["events"].reshape(-1, 2).T
-        return rows[np.isin(events, np.flatnonzero(list(map(is_wanted, self.meta["events"]))))].astype(np.int64)
+    def rows_with(self, traits: Trait) -> np.ndarray:
+        """The rows that have any of these. For a record that is left out for such a reason, the next row."""
+        rows, own = self._array("traits").reshape(-1, 2).T
+        return rows[own & traits.value != 0].astype(np.int64)
 
 
 class Reordered(Stored):
     """The examples in the places that a stored run gave their records. `order` has -1 where one is left out now."""
 
     def __init__(self, stored: Stored, order: np.ndarray) -> None:
-        super().__init__(stored.folder, stored.source)
+        super().__init__(stored.entry)
         self.stored, self.order = stored, order
-        digest = fingerprint(self.meta["digest"], hashlib.sha256(order.tobytes()).hexdigest())[:12]
-        self.meta |= {"digest": digest, "rows": len(order), "records": len(order)}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Reordered, (self.stored, self.order)
+        self.digest = fingerprint(stored.digest, hashlib.sha256(order.tobytes()).hexdigest())[:12]
+        self.rows = self.records = len(order)
 
     def __getitem__(self, index: int) -> Example:
         return self.stored[self.order[index]] if self.order[index] >= 0 else Example(np.empty(0), np.empty(0))
@@ -99,39 +129,5 @@ class Reordered(Stored):
     def keys(self) -> np.ndarray:
         return np.where(self.order >= 0, self.stored.keys[self.order], np.arange(len(self), dtype=np.uint64))
 
-    def rows_with(self, is_wanted: Callable[[str], bool]) -> np.ndarray:
-        return np.flatnonzero(np.isin(self.order, self.stored.rows_with(is_wanted)) | (self.order < 0))
-
-
-class ExampleRows:
-    """All of a source's examples but those `held` out; or with `only_held`, just those."""
-
-    def __init__(self, stored: Stored, form: Form, held: np.ndarray, only_held: bool, note: str = "") -> None:
-        held = held[stored.lengths()[held] > 0] if only_held else held
-        self.stored, self.form, self.held, self.only_held, self.note = stored, form, held, only_held, note
-        self._kept_before = held - np.arange(len(held))
-        self.access = stored.source.access if stored.source else Access()
-        self.digest = fingerprint(stored.meta["digest"], hashlib.sha256(held.tobytes()).hexdigest(), only_held)
-        self.longest = int(self.own(stored.lengths()).max())
-
-    def own(self, values: np.ndarray) -> np.ndarray:
-        """Of a value for each of the source's examples, those of these rows."""
-        return values[self.held] if self.only_held else np.delete(values, self.held)
-
-    def __len__(self) -> int:
-        return len(self.held) if self.only_held else len(self.stored) - len(self.held)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        index = range(len(self))[index]
-        place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
-        example = self.stored[int(place)]
-        return self.form.row(example) if len(example.ids) else self.form.blank_row()
-
-    def longest_row(self) -> int:
-        return int(self.own(self.stored.lengths()).argmax())
-
-    def summary(self) -> str:
-        examples = len(self) - (len(self.stored) - self.stored.records)
-        size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"
-        notes = filter(None, [self.note, "" if self.only_held else unread_note(self.stored.meta["unread"])])
-        return size + "".join(f" ({note})" for note in notes)
+    def rows_with(self, traits: Trait) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.order, self.stored.rows_with(traits)) | (self.order < 0))

@@ -8,6 +8,7 @@ from itertools import islice
 
 from toolkit.console import plural
 from toolkit.data.examples.fitting import Fitter
+from toolkit.data.examples.forms import Notes, Sets
 from toolkit.data.examples.store import Stored
 from toolkit.errors import UsageError
 from toolkit.runtime.stored import current
@@ -32,26 +33,26 @@ class Unknown:
         is_shared = tokenizer.unk_token in (tokenizer.eos_token, tokenizer.bos_token, tokenizer.pad_token)
         return None if is_shared else tokenizer.unk_token_id
 
-    def count_input(self, ids: list[int], texts: Sequence[str], notices: Counter[str]) -> None:
+    def count_input(self, ids: list[int], texts: Sequence[str], notes: Notes) -> None:
         unknown = ids.count(self._id) if self._id is not None else 0
         if unknown and 2 * unknown > len(ids) - self._fitter.tokenizer.num_special_tokens_to_add(len(texts) > 1):
-            notices[_IN_MOST_OF_INPUT] += 1
+            notes.notices.append(_IN_MOST_OF_INPUT)
         elif unknown or any(map(self._loses_some, texts)):
-            notices[_IN_INPUT] += 1
+            notes.notices.append(_IN_INPUT)
 
-    def count_target(self, ids: list[int], text: str, notices: Counter[str]) -> None:
+    def count_target(self, ids: list[int], text: str, notes: Notes) -> None:
         if self._id in ids or self._loses_some(text):
-            notices[_IN_TARGET] += 1
+            notes.notices.append(_IN_TARGET)
 
-    def refuse_too_many(self, train: Sequence[Stored]) -> None:
+    def refuse_too_many(self, train: Sets) -> None:
         """Only before a run's first step: later it would cost the work done, and the counts are shown."""
         if (launch := current()) and (launch.has_weights or launch.command["eval.only"]):
             return
-        for stored in train:
+        for source, stored in train.items():
             for notice, share in ((_IN_TARGET, _STRAY), (_IN_MOST_OF_INPUT, 0.5)):
-                if (number := stored.meta["notices"].get(notice, 0)) > share * stored.records:
+                if (number := stored.notices.get(notice, 0)) > share * stored.records:
                     raise UsageError(
-                        f"{stored.source.label if stored.source else 'The data'}: {number:,} of "
+                        f"{source.label}: {number:,} of "
                         f"{plural(stored.records, 'example')} {notice}{self._named(stored, notice)}, so the model "
                         f"would learn {self._fitter.tokenizer.unk_token or 'a gap'} in their place. Choose a model "
                         "whose tokenizer has them; or add them with tokenizer.add_tokens, save it and give that "
@@ -75,15 +76,15 @@ class Unknown:
 
     def _is_lost(self, character: str) -> bool:
         """A tokenizer with no token for the unknown leaves it out. Spaces, accents and controls may well go."""
-        return unicodedata.category(character)[0] in "LNPS" and not self._alone(character)[1].strip(" ▁")
+        if unicodedata.category(character)[0] not in "LNPS":
+            return False
+        return not self._alone(character)[1].strip(" ▁")
 
     def _alone(self, character: str) -> tuple[list[int], str]:
         """A character's ids, and their tokens joined."""
         if character not in self._pieces:
             tokenizer = self._fitter.tokenizer
             ids = tokenizer(character, add_special_tokens=False)["input_ids"]
-            self._pieces[character] = (
-                ids,
-                "".join(tokenizer.convert_ids_to_tokens(ids)) + character * (character == "▁"),
-            )
+            spelt = "".join(tokenizer.convert_ids_to_tokens(ids))
+            self._pieces[character] = ids, spelt
         return self._pieces[character]

@@ -1,11 +1,11 @@
 """What every reader shares: the columns wanted, the records found, and the count of what was not used."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
 
-from toolkit.console import plural
+from toolkit.console import log, plural
 from toolkit.errors import UsageError
 
 RECORD_LIMIT = 64 * 2**20
@@ -14,10 +14,14 @@ NESTING_LIMIT = 64
 """Lists and objects inside each other, in one field. A tool's schema has about ten."""
 MOST_UNREAD = 24
 BOM = "\ufeff"
+NOT_UNICODE = "half of a surrogate pair, which is no character."
+
+Values = dict[str, Any]
+"""A record's fields by name, as JSON would hold them."""
 
 
 class Record(NamedTuple):
-    values: dict[str, Any]
+    values: Values
     """By the schema's names."""
     where: str
 
@@ -62,6 +66,21 @@ def fold(name: Any) -> str:
     return str(name).strip().strip(BOM).casefold()
 
 
+def as_text(value: object) -> str:
+    """A single value as JSON spells it. A missing one is empty."""
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with half of a surrogate pair, which JSON can spell."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
 def _short(name: Any) -> str:
     return str(name)[:40].encode(errors="replace").decode()
 
@@ -83,6 +102,14 @@ class Omissions:
     unread: set[str] = field(default_factory=set)
     """The names of the columns that the schema has no use for: the first MOST_UNREAD of them."""
 
+    def to_dict(self) -> dict[str, object]:
+        """As the cache keeps it."""
+        return {"losses": dict(self.counts), "first_broken": self.first_broken, "unread": sorted(self.unread)}
+
+    @classmethod
+    def from_dict(cls, meta: Mapping[str, Any]) -> "Omissions":
+        return cls(counts=Counter(meta["losses"]), first_broken=meta["first_broken"], unread=set(meta["unread"]))
+
     def broken(self, where: str, problem: str) -> None:
         if not self.skip_broken:
             raise UsageError(f"{where}: {problem} To skip such records and count them, add --data.skip_broken.")
@@ -95,6 +122,14 @@ class Omissions:
                 return
             if name not in taken and fold(name):
                 self.unread.add(_short(name).strip())
+
+    def report(self, label: str) -> None:
+        if skipped := self.describe():
+            log.warning("%s: skipped %s.", label, skipped)
+
+    def only(self) -> str:
+        """To end a sentence which says that a source has nothing of use."""
+        return f", only {self.describe()}" if self.describe() else ""
 
     def describe(self) -> str:
         text = ", ".join(plural(number, kind) for kind, number in self.counts.items() if number)

@@ -15,7 +15,7 @@ from toolkit.console import log, plural
 from toolkit.data.config import SourceConfig
 from toolkit.data.readers import folders, listing
 from toolkit.data.readers.shards import FORMATS, DatasetShard, FileShard, Shard, has_independent_shards, suffixes
-from toolkit.errors import UsageError, suggest
+from toolkit.errors import UsageError, some, suggest
 from toolkit.files import Access, file_system
 
 _NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".7z", ".pt", ".pkl", ".arrow"}
@@ -57,7 +57,7 @@ class Source:
                 "%s: ignored %s, not data by name: %s",
                 self.flag,
                 plural(len(self.ignored), "file"),
-                _some(self.ignored),
+                some(self.ignored),
             )
         self.access = Access.to_all(shard.access for shard in self.shards)
 
@@ -79,7 +79,7 @@ class Source:
         self.leaves_out = True
         if not self.shards:
             raise UsageError(f"Every file of {self.flag} is one of {flag} too. Give it some of its own.")
-        log.info("%s leaves out what %s names: %s", self.flag, flag, _some([shard.name for shard in lost]))
+        log.info("%s leaves out what %s names: %s", self.flag, flag, some([shard.name for shard in lost]))
 
     @property
     def label(self) -> str:
@@ -160,7 +160,7 @@ class Source:
             usable, unreadable = folders.data_files(usable)
             if unreadable:
                 raise UsageError(
-                    f"{self.flag} {text} holds what looks like data and cannot be read: {_some(unreadable)}. Save it "
+                    f"{self.flag} {text} holds what looks like data and cannot be read: {some(unreadable)}. Save it "
                     f"as one of {_READ}; or name the files to read with a glob, such as '{text.rstrip('/')}/*.jsonl'."
                 )
         self.ignored += map(str, sorted(set(names) - set(usable)))
@@ -188,7 +188,7 @@ class Source:
         splits, unclear = folders.split_names(names, self.config.split)
         if unclear:
             raise UsageError(
-                f"{self.flag} {text}: {_some(unclear)} may be a split that is held back, or only be named so. "
+                f"{self.flag} {text}: {some(unclear)} may be a split that is held back, or only be named so. "
                 "Rename it, or list the files to read."
             )
         found = set(splits.values())
@@ -200,7 +200,7 @@ class Source:
                 return names
             unnamed = [name for name in names if not splits[name]]
             raise UsageError(
-                f"{self.flag} {text} has files that are named for a split, and {_some(unnamed)}, which may or may not "
+                f"{self.flag} {text} has files that are named for a split, and {some(unnamed)}, which may or may not "
                 f"be meant too. Name the files to score, or all of them as '{text.rstrip('/')}/*'."
             )
         chosen = [name for name in names if (splits[name] or "train") == wanted]
@@ -211,7 +211,7 @@ class Source:
             )
         if others := [name for name in names if (splits[name] or "train") != wanted]:
             self.leaves_out = True
-            log.info("%s takes the %s split of %s, and not %s.", self.flag, wanted, text, _some(others))
+            log.info("%s takes the %s split of %s, and not %s.", self.flag, wanted, text, some(others))
         return chosen
 
     def _configured(self, folder: str) -> list[Shard]:
@@ -263,10 +263,6 @@ class Source:
 def _declares_splits(fs: Any, folder: str) -> bool:
     """As a data set's card does, in its front matter."""
     return fs.exists(card := f"{folder}/README.md") and b"\nconfigs:" in fs.cat_file(card)
-
-
-def _some(names: list[Any]) -> str:
-    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 @contextmanager

@@ -34,10 +34,10 @@ from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
 from toolkit.data.text import stream_head
 from toolkit.data.text.demo import python_text
 from toolkit.data.text.documents import Document, Encoder, blocks_of
-from toolkit.data.text.id_documents import Vocabulary
 from toolkit.data.text.stream import Stop, Stream
 from toolkit.data.text.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.text.tokens import Tokens, tokenized
+from toolkit.data.vocabulary import Vocabulary
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint
 from toolkit.migration import corpora
@@ -184,14 +184,12 @@ class Corpus:
             span = spans[source]
             for sample in (span.tokens.sample("records"), span.tokens.sample("passages")):
                 holdouts.trained.add(sample.keys, sample.bound)
-            parts[source.name] = PackedRows(span, self.config.seq_len, unread_note(span.tokens.meta["unread"]))
+            parts[source] = PackedRows(span, self.config.seq_len, unread_note(span.tokens.meta["unread"]))
             sources.append({"size": span.end, "digest": self._known_as(source, span)})
         for source in rest_of_them:
             span, note = held[source]
             held[source] = span, "; ".join(filter(None, [note, self._repeats(span, refuse=source in self._chosen)]))
-        weights = [source.config.weights for source in self.train if source.config.weights]
-        labels = [source.label for source in self.train]
-        return Mixture(parts, weights, {"seq_len": self.config.seq_len, "sources": sources}, labels)
+        return Mixture(parts, {"seq_len": self.config.seq_len, "sources": sources}, Origin(holdouts, self.access))
 
     def _as_it_was_cut(self, source: Source, whole: Span) -> Span:
         """Where a stored run misread a source, the tokens that are now left out keep their places, so no row moves."""

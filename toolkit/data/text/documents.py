@@ -7,14 +7,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from toolkit.data.config import SourceConfig
 from toolkit.data.ids import LEFT_OUT, Chunk
-from toolkit.data.readers.records import RECORD_LIMIT, Omissions, Schema, too_large
+from toolkit.data.readers.records import NOT_UNICODE, RECORD_LIMIT, Omissions, Schema, as_text, is_unicode, too_large
 from toolkit.data.readers.shards import FileShard, Shard
 from toolkit.data.readers.token_files import Flat, Indexed, Matrix
-from toolkit.data.text.id_documents import Vocabulary, file_documents, row_document
+from toolkit.data.text.id_documents import file_documents, row_document
+from toolkit.data.vocabulary import Tokenizer, Vocabulary, plain_backend
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
@@ -56,7 +56,7 @@ def documents(
 ) -> Iterator[Document]:
     """Without a `vocabulary`, only text will do. Ids come with their marks, and with those that are left out."""
     if vocabulary and not config.token_dtype and isinstance(shard, FileShard) and shard.format == ".bin":
-        config = replace(config, token_dtype="uint16" if vocabulary.size <= 2**16 else "uint32")
+        config = replace(config, token_dtype=vocabulary.dtype)
     fillers: set[int] = set()
     for values, where in shard.records(text_schema(config), config, omitted):
         column, value = next(iter(values.items()))
@@ -90,35 +90,21 @@ def _text(value: Any, where: str, omitted: Omissions) -> str | Iterator[str] | N
     elif is_unicode(text):
         return text
     else:
-        omitted.broken(where, "half of a surrogate pair, which is no character.")
+        omitted.broken(where, NOT_UNICODE)
     return None
-
-
-def as_text(value: Any) -> str:
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
 
 
 class Encoder:
     """A document is the tokenizer's own encoding of its text, ending in exactly one EOS. Ids stay as they are."""
 
-    def __init__(self, tokenizer: Any, special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False) -> None:
         if tokenizer.eos_token_id is None:
             raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
         self.eos = tokenizer.eos_token_id
         self.vocabulary = Vocabulary.of(tokenizer)
-        self.backend = None
-        if hasattr(tokenizer, "backend_tokenizer"):
-            self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-            self.backend.no_truncation()
-            self.backend.no_padding()
+        self.backend = plain_backend(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
+        if self.backend:
             self.backend.encode_special_tokens = not special_tokens
         self._is_bytes = False
         probe = "a é\n"

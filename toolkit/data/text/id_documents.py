@@ -1,34 +1,19 @@
 """Documents that come as token ids: where they end, what is padding, and which tokens are targets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from toolkit.data.ids import LEFT_OUT, NO_TARGET
+from toolkit.data.ids import LEFT_OUT, NO_TARGET, whole_numbers
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.token_files import Flat, Indexed, Matrix
 from toolkit.data.rows import IGNORE
+from toolkit.data.vocabulary import Vocabulary
 from toolkit.errors import UsageError
 
 _RUN_OF_ZEROS = 4
-
-
-class Vocabulary(NamedTuple):
-    """What it takes to read token ids."""
-
-    size: int
-    eos: int
-    bos: int | None = None
-    pad: int | None = None
-    special: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, tokenizer: Any) -> "Vocabulary":
-        added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        size, special = max(tokenizer.get_vocab().values()) + 1, tuple(sorted(added | set(tokenizer.all_special_ids)))
-        return cls(size, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, special)
 
 
 def file_documents(
@@ -83,12 +68,12 @@ def row_document(
 ) -> np.ndarray | None:
     """A record's ids, marked by its `attention_mask` and `labels`. `fillers` has the ids that earlier ones pad with."""
     mask, labels = values.get("attention_mask"), values.get("labels")
-    ids, is_target = _array(listed), None
+    ids, is_target = whole_numbers(listed), None
     if ids is None:
         omitted.broken(where, "an id that is too large for any tokenizer.")
         return None
     if isinstance(labels, list):
-        if (is_target := _targets(ids, _array(labels), omitted)) is None:
+        if (is_target := _targets(ids, whole_numbers(labels), omitted)) is None:
             omitted.broken(where, f"its labels are not its ids, one for one, with {IGNORE} where there is no target.")
             return None
     elif labels is not None:
@@ -96,7 +81,7 @@ def row_document(
     if mask is None:
         _learn_filler(ids, vocabulary, fillers)
         is_padding = _padding(ids, vocabulary, fillers)
-    elif (attended := _array(mask)) is not None and len(attended) == len(ids):
+    elif (attended := whole_numbers(mask, is_mask=True)) is not None and len(attended) == len(ids):
         is_attended = attended != 0
         ids, is_target = ids[is_attended], None if is_target is None else is_target[is_attended]
         is_padding = np.zeros(len(ids), bool)
@@ -104,20 +89,6 @@ def row_document(
         omitted.broken(where, "its attention_mask is not a number for each of its ids.")
         return None
     return _marked(ids, is_padding, is_target, vocabulary, where, omitted)
-
-
-def _array(items: Any) -> np.ndarray | None:
-    """None unless it is a list of numbers of a usual size."""
-    if not isinstance(items, list) or not _types(items) <= {int, bool, float}:
-        return None
-    try:
-        return np.array(items, np.int64)
-    except (OverflowError, ValueError):
-        return None
-
-
-def _types(items: Iterable[Any]) -> set[type]:
-    return {float if issubclass(kind, float) else kind for kind in set(map(type, items))}
 
 
 def _targets(ids: np.ndarray, labels: np.ndarray | None, omitted: Omissions) -> np.ndarray | None:

@@ -14,7 +14,6 @@ from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.data.rows import Span
 from toolkit.data.text.documents import Document, blocks_of
-from toolkit.data.text.id_documents import Vocabulary
 from toolkit.data.text.stream import Stop, marked, read_chunks, unmarked, without_left_out
 from toolkit.data.text.survey import (
     MOST_CHARACTERS,
@@ -26,6 +25,7 @@ from toolkit.data.text.survey import (
     too_little,
 )
 from toolkit.data.text.tokens import text_keys
+from toolkit.data.vocabulary import Vocabulary
 from toolkit.migration import corpora
 
 

@@ -1,7 +1,6 @@
 """Divide a corpus into training text and held-out text, before any tokenizer has seen it."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from toolkit.console import progress_bar
-from toolkit.data.cache import META, cached, content_key
-from toolkit.data.holdout import Holdouts
+from toolkit.data.cache import Entry, cached, content_key
+from toolkit.data.holdout import Holdouts, fill_room
 from toolkit.data.ids import kept
-from toolkit.data.mapping import mapped
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.shards import Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.data.text.documents import Document, blocks_of, documents
-from toolkit.data.text.id_documents import Vocabulary
+from toolkit.data.vocabulary import Vocabulary
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
@@ -132,11 +130,11 @@ class Survey:
         for known in (None, vocabulary):  # Text is the same for every tokenizer, and ids are not.
             self.key = fingerprint(content_key(source, cache), known)
             folder = cached(cache / "surveys" / self.key, lambda draft: self._build(vocabulary, draft), source.access)
-            meta = json.loads((folder / META).read_bytes())
-            if meta.get("read with") in ("any", fingerprint(vocabulary)):
+            entry = Entry(folder)
+            if entry.meta.get("read with") in ("any", fingerprint(vocabulary)):
                 break
-        self.holds_ids = meta["ids"]
-        table = mapped(folder / "documents.bin", [("key", "<u8"), ("end", "<i8")])
+        self.holds_ids = entry.meta["ids"]
+        table = entry.array("documents", [("key", "<u8"), ("end", "<i8")])
         self.keys, self.ends = table["key"], table["end"]
 
     def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, Any]:
@@ -206,11 +204,7 @@ class Survey:
         sizes: Counter[int] = Counter()
         for number in numbers.tolist():
             sizes[int(self.keys[number])] += int(self.ends[number] - (self.ends[number - 1] if number else 0))
-        chosen = []
-        for key in dict.fromkeys(keys.tolist()):
-            if sizes[key] <= room:
-                chosen.append(key)
-                room -= sizes[key]
+        chosen = fill_room({key: sizes[key] for key in keys.tolist()}, room)
         return np.array(chosen or [min(sizes, key=sizes.__getitem__)], np.uint64)
 
     def describe(self, split: Split) -> str:

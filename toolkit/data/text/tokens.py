@@ -1,23 +1,20 @@
 """A corpus's tokens in the cache."""
 
 import hashlib
-import json
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from toolkit.data.cache import META, cached, content_key
+from toolkit.data.cache import Entry, cached, content_key
 from toolkit.data.holdout import Sample
 from toolkit.data.ids import Chunk, has_marks, kept
-from toolkit.data.mapping import mapped
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.data.text.documents import Encoder, Part, batched
@@ -31,26 +28,19 @@ _PASSAGE = range(32, 10_000)  # Bytes. A shorter one recurs by nature, and a lon
 
 
 class Tokens:
-    """One side of a source, `train` or `held`, with its documents end to end.
-
-    Loader workers receive only the path, and map the files themselves.
-    """
+    """One side of a source, `train` or `held`, with its documents end to end."""
 
     def __init__(self, folder: Path, side: str = "train") -> None:
-        self.folder, self.side = folder, side
-        meta = json.loads((folder / META).read_bytes())
-        self.meta = meta | meta[side]
+        self.folder, self.side, self._entry = folder, side, Entry(folder)
+        self.meta = self._entry.meta | self._entry.meta[side]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.folder, self.side)
-
-    @cached_property
+    @property
     def ids(self) -> np.ndarray:
-        return mapped(self.folder / f"{self.side}-tokens.bin", self.meta["dtype"])
+        return self._entry.array(f"{self.side}-tokens", self.meta["dtype"])
 
-    @cached_property
+    @property
     def starts(self) -> np.ndarray:
-        return mapped(self.folder / f"{self.side}-starts.bin", "<i8")
+        return self._entry.array(f"{self.side}-starts", "<i8")
 
     def sample(self, kind: str) -> Sample:
         """Of the keys of its `records` or its `passages`."""
@@ -58,7 +48,7 @@ class Tokens:
 
     @property
     def omitted(self) -> Omissions:
-        return Omissions(counts=Counter(self.meta["losses"]), first_broken=self.meta["first_broken"])
+        return Omissions.from_dict(self.meta)
 
 
 def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Path:
@@ -147,8 +137,11 @@ def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft
     for writer in writers.values() if split.scored else [writers[False]]:
         if writer.tokens == writer.documents:
             raise too_little(source) if split.scored else refuse_empty(source, omitted)
-    lost = {"losses": dict(omitted.counts), "first_broken": omitted.first_broken, "unread": sorted(omitted.unread)}
-    return {"marked": bool(marked), **{writer.side: writer.finish() for writer in writers.values()}, **lost}
+    return {
+        "marked": bool(marked),
+        **{writer.side: writer.finish() for writer in writers.values()},
+        **omitted.to_dict(),
+    }
 
 
 def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
 
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.template import any_of
 from toolkit.data.examples.forms import Broken
+from toolkit.data.vocabulary import Tokenizer, plain_backend
 
 PART = 2**15  # Characters that are tokenized at once.
 _MARGIN = 2**10  # How far a cut in the text may change tokens.
@@ -22,7 +23,7 @@ _REASONING_TAGS = ("<think>", "</think>")
 class SpecialTokens:
     """Tells the special tokens that a template writes from those that a record spells."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._specials = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._pattern = re.compile(any_of(token.content for token in self._specials.values()))
@@ -69,24 +70,18 @@ class SpecialTokens:
             yield block
 
     @cached_property
-    def _backend(self) -> Any:
-        return self._copy()
-
-    def _copy(self) -> Any:
-        backend: Any = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+    def _backend(self) -> tokenizers.Tokenizer:
+        return plain_backend(self.tokenizer)
 
     @cached_property
-    def _literal(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
         """A tokenizer that reads special tokens as text, and has for each a stand-in as long, of private characters."""
-        backend, specials = self._copy(), self._specials
+        backend, specials = plain_backend(self.tokenizer), self._specials
         backend.encode_special_tokens = True
         stand_ins = {token.content: chr(0xF0000 + n) * len(token.content) for n, token in enumerate(specials.values())}
         backend.add_tokens(
             [
-                AddedToken(
+                tokenizers.AddedToken(
                     stand_ins[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
                 )
                 for token in specials.values()
@@ -98,7 +93,7 @@ class SpecialTokens:
         return {name: value for name, value in vars(self).items() if name not in ("_backend", "_literal")}
 
 
-def _in_parts(backend: Any, text: str) -> Iterator[np.ndarray]:
+def _in_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[np.ndarray]:
     """Parts overlap, and one takes over from the other only where both have the same tokens."""
 
     def encoded(begin: int, end: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The form of conversations and instructions."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,26 +9,35 @@ from typing import Any, Literal
 
 import numpy as np
 import transformers
+from torch import Tensor
 
 from toolkit.console import plural
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.chat.encoding import SpecialTokens
-from toolkit.data.examples.chat.messages import OLDER, Conversation, json_text
+from toolkit.data.examples.chat.messages import Conversation
 from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
 from toolkit.data.examples.chat.targets import fitted, marked_tokens, targets_of
 from toolkit.data.examples.chat.template import Template, reserved_arguments
-from toolkit.data.examples.chat.tokenized import read_tokens
 from toolkit.data.examples.chat.tools_as_text import uses_tools, with_tools
 from toolkit.data.examples.chat.turns import Rendering, Turns
-from toolkit.data.examples.forms import FEATURE, Broken, Dropped, Example, Form, length_limit, used
-from toolkit.data.examples.store import Stored
+from toolkit.data.examples.forms import (
+    Broken,
+    Dropped,
+    Encoded,
+    Form,
+    Notes,
+    Sets,
+    length_limit,
+)
+from toolkit.data.examples.store import Example, Stored
+from toolkit.data.examples.token_rows import TokenRows
 from toolkit.data.previews import show_row
-from toolkit.data.readers.records import Schema
-from toolkit.data.rows import IGNORE, collate_rows
-from toolkit.data.text.documents import is_unicode
-from toolkit.data.text.id_documents import Vocabulary
+from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, is_unicode
+from toolkit.data.rows import IGNORE, Row, collate_rows
+from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
+from toolkit.migration.examples import Trait
 from toolkit.settings import SettingError, asked, derive, setting
 
 _FILES = (".jinja", ".jinja2", ".j2", ".txt")
@@ -64,22 +72,24 @@ class ChatConfig(DataConfig):
 class Chat(Form):
     """The form of conversations and instructions. It sets the tokenizer's template, where the config names one."""
 
-    def __init__(self, tokenizer: Any, config: ChatConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: ChatConfig) -> None:
         if not getattr(tokenizer, "is_fast", False) or tokenizer.eos_token is None:
             raise UsageError("Fine-tuning needs a fast tokenizer with an end-of-text token. Set --model.tokenizer.")
-        self._bos = "{{ bos_token }}" * (tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
+        adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        bos = "{{ bos_token }}" if adds_bos else ""
         if config.chat_template:
             plain = config.chat_template.lower() == "plain"
-            tokenizer.chat_template = self._bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
-        self.config, self.limit, self.train_on = config, length_limit(tokenizer, config, "seq_len"), config.train_on
-        self._special, self._vocabulary = SpecialTokens(tokenizer), Vocabulary.of(tokenizer).size
-        sources, self._has_template = tokenizer.chat_template or self._bos + _JOINED, bool(tokenizer.chat_template)
+            tokenizer.chat_template = bos + _TOOLS + _PLAIN if plain else _find_template(config.chat_template)
+        self.config, self.train_on = config, config.train_on
+        self.limit = length_limit(tokenizer, config, "seq_len")
+        self._special, self._token_rows = SpecialTokens(tokenizer), TokenRows(tokenizer)
+        self._has_template = bool(tokenizer.chat_template)
+        sources = tokenizer.chat_template or bos + _JOINED
         self._sources = dict(sources) if isinstance(sources, dict) else {"default": sources}
         self._train: Sequence[Stored] = ()
+        words = {word for source in self._sources.values() for word in re.findall(r"\w+", source)}
         for name in config.template_args:
-            if name in reserved_arguments(tokenizer) or not any(
-                name in re.findall(r"\w+", source) for source in self._sources.values()
-            ):
+            if name in reserved_arguments(tokenizer) or name not in words:
                 raise SettingError(f"data.template_args.{name}", "is no argument of this chat template. Drop it.")
         super().__init__(tokenizer, tokenizer.chat_template, self.limit, self.train_on, config.template_args)
 
@@ -116,42 +126,42 @@ class Chat(Form):
     def schema(self, config: SourceConfig) -> Schema:
         return chat_schema(config)
 
-    def examples(
-        self, values: dict[str, Any], config: SourceConfig, notices: Counter[str], scored: bool
-    ) -> list[Example]:
+    def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
         if is_tokenized(values, config):
             if self.train_on != "assistant":
                 raise UsageError(f"--data.train_on {self.train_on} has no effect on rows of input_ids. Drop it.")
-            whole = read_tokens(values, self._vocabulary, notices)
+            whole, content = self._token_rows.causal(values, notes), [str(values["input_ids"])]
         else:
-            found = self._rendering(values, config, notices)
+            conversation = self._conversation(values, config, notes)
+            found = self._rendering(conversation, config, notes)
             enough = None if scored else self.limit.tokens + 1
             whole = marked_tokens(self._special, found, self.train_on == "all", enough)
-        return fitted(whole, self.limit, notices, scored)
+            content = [message.words for message in conversation.messages]
+        return Encoded(fitted(whole, self.limit, notes, scored), content)
 
-    def _rendering(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Rendering:
-        conversation = self._conversation(values, config, notices)
+    def _rendering(self, conversation: Conversation, config: SourceConfig, notes: Notes) -> Rendering:
         has_own = "tool_use" in self._sources
         needs_tools = bool(conversation.tools) if has_own else uses_tools(conversation)
         turns = self._turns_with_tools if needs_tools else self._turns
         found = turns.find(conversation)
         if turns is not self._turns and not has_own:
-            notices[_TOOLS_AS_TEXT] += 1
+            notes.notices.append(_TOOLS_AS_TEXT)
         if not is_unicode(found.text):
-            raise Broken("half of a surrogate pair, which is no character.")
+            raise Broken(NOT_UNICODE)
         if not found.targets and self.train_on != "all":
             raise Dropped("example| with no answer")
         if config.special_tokens:
             found = replace(found, blank=found.text)
         elif found.blank != found.text:
-            notices["spell a special token, which stays text"] += 1
+            notes.notices.append("spell a special token, which stays text")
+            notes.traits |= Trait.SPELT_SPECIAL_TOKEN
         if not found.is_plain:
-            used(notices, "a template that rewrites turns")
-        notices.update(found.notices)
+            notes.traits |= Trait.REWRITTEN_TURNS
+        notes.notices += sorted(found.notices)
         return found
 
-    def _conversation(self, values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Conversation:
-        conversation = read_conversation(values, config, notices)
+    def _conversation(self, values: Values, config: SourceConfig, notes: Notes) -> Conversation:
+        conversation = read_conversation(values, config, notes)
         messages = conversation.messages
         if not self._has_template and (not is_pair(values, config) or len(messages) > 2):
             raise UsageError(
@@ -159,45 +169,40 @@ class Chat(Form):
             )
         answers = [message for message in messages if message.role == "assistant"]
         if self.train_on != "all" and not any(answer.is_target for answer in answers):
-            is_weighted = any(answer.is_answer and not answer.in_prompt for answer in answers)
-            raise Dropped("example| whose answers all have a weight of 0" if is_weighted else "example| with no answer")
+            if any(answer.is_answer and not answer.in_prompt for answer in answers):
+                raise Dropped("example| whose answers all have a weight of 0", Trait.MARKED_UNWANTED)
+            raise Dropped("example| with no answer")
         if any(answer.trained and not (answer.is_answer or answer.in_prompt) for answer in answers):
-            notices["have an empty answer, which is no target"] += 1
+            notes.notices.append("have an empty answer, which is no target")
+            notes.traits |= Trait.EMPTY_ANSWER
         if any(message.role == "user" and not message.content.strip() for message in messages):
-            notices["have an empty prompt"] += 1
+            notes.notices.append("have an empty prompt")
         if any(answer.calls or answer.reasoning or "</think>" in answer.content for answer in answers):
-            used(notices, "calls or reasoning")
-        if FEATURE + OLDER in notices and not any(answer.content.strip() for answer in answers):
-            used(notices, f"only {OLDER}")
+            notes.traits |= Trait.CALLS_OR_REASONING
+        if Trait.ANSWER_IN_OLDER_FIELD in notes.traits and not any(answer.content.strip() for answer in answers):
+            notes.traits |= Trait.NO_PLAIN_TEXT
         return conversation
 
-    def content(self, values: dict[str, Any], config: SourceConfig) -> list[str]:
-        if is_tokenized(values, config):
-            return [str(values["input_ids"])]
-        messages = read_conversation(values, config, Counter()).messages
-        return [
-            message.content + "".join(json_text(call["function"]) for call in message.calls) for message in messages
-        ]
-
-    def settle(self, train: Sequence[Stored], evals: Sequence[Stored]) -> None:
-        if any(_TOOLS_AS_TEXT in stored.meta["notices"] for stored in train):
+    def finish(self, train: Sets, evals: Sets) -> None:
+        self._train = list(train.values())
+        if any(_TOOLS_AS_TEXT in stored.notices for stored in self._train):
             source = self._turns_with_tools.template.source
             self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
-        self._train = train
         if not asked(self.config, "seq_len"):
-            derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in (*train, *evals)) - 1)
+            longest = max(int(stored.lengths().max()) for stored in (*train.values(), *evals.values()))
+            derive(self.config, "seq_len", longest - 1)
 
-    def row(self, example: Example) -> dict[str, Any]:
+    def row(self, example: Example) -> Row:
         targets = targets_of(example)
         return {"input_ids": example.ids[:-1], "targets": targets, "position_ids": np.arange(len(targets))}
 
-    def blank_row(self) -> dict[str, Any]:
+    def blank_row(self) -> Row:
         return self.row(Example(np.full(2, self.tokenizer.eos_token_id), np.zeros(2, np.uint8)))
 
-    def collate(self, rows: list[dict[str, Any]]) -> Any:
+    def collate(self, rows: list[Row]) -> dict[str, Tensor]:
         return collate_rows(rows)
 
-    def show(self, row: dict[str, Any]) -> tuple[str, str]:
+    def show(self, row: Row) -> tuple[str, str]:
         ids, targets = row["input_ids"], row["targets"]
         differs = np.append((targets[:-1] != IGNORE) & (targets[:-1] != ids[1:]), False)
         heading, text = show_row(self.tokenizer, {**row, "targets": np.where(differs, np.roll(ids, -1), targets)})
@@ -207,7 +212,7 @@ class Chat(Form):
         return heading, text
 
 
-def _find_template(name: str) -> Any:
+def _find_template(name: str) -> str | dict[str, str]:
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
     try:

@@ -2,16 +2,20 @@
 
 import json
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from toolkit.data.examples.forms import MEDIA, Broken, used
-from toolkit.data.readers.json_values import parse_json
-from toolkit.data.text.documents import as_text
+from toolkit.data.examples.extras import MEDIA, refuse_media, truth
+from toolkit.data.examples.forms import (
+    Broken,
+    Notes,
+    parsed,
+)
+from toolkit.data.readers.records import Values, as_text
+from toolkit.migration.examples import Trait
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
-OLDER = "answers in older fields"
+_SAYING = {"content", "value", "tool_calls", "function_call", "function_calls", "tool_responses", "refusal"}
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     "human": "user",
@@ -24,7 +28,6 @@ _PARTIAL_WEIGHTS = ("train_detail", "train_details", "training_detail", "trainin
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _PART_FIELDS = {"type", "text", "value", "content", "cache_control", "annotations", "signature", "logprobs", "closed"}
 _OTHER_PARTS = re.compile(r"(input_|output_)?(image|video|audio)(_url)?|input_file|tool_(use|call|result)|redacted_\w+")
-_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _THOUGHT = re.compile(r"(?:\s*<think>)?+(.*?)</think>", re.DOTALL)  # A prompt may have opened it.
 
 
@@ -41,6 +44,11 @@ class Message:
     """Whether it is an answer that only leads up to those that are learnt."""
     other: dict[str, Any] = field(default_factory=dict)
     """Fields that go to the template as they are, such as a tool result's `name`."""
+
+    @property
+    def words(self) -> str:
+        """Its content and its calls, by which copies are known."""
+        return self.content + "".join(json_text(call["function"]) for call in self.calls)
 
     @property
     def is_answer(self) -> bool:
@@ -63,32 +71,11 @@ class Conversation:
     """The template's."""
 
 
-def parsed(value: Any) -> Any:
-    """Tables and some APIs hold lists and objects as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value) if value.strip() else None
-    except ValueError as error:
-        raise Broken(f"{value[:40]!r} is not the JSON that should stand there: {error}.") from None
-
-
 def json_text(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:
         raise Broken(f"a message holds something other than text ({error}).") from None
-
-
-def truth(value: Any) -> bool | None:
-    """None for a value that is neither true nor false."""
-    return _TRUTH.get(as_text(value).strip().lower())
-
-
-def refuse_media(fields: dict[str, Any]) -> None:
-    for name in MEDIA:
-        if fields.get(name) not in (None, "", "[]", [], {}):
-            raise Broken(f'it has "{name}", and only text is trained on. If the text will do alone, remove that field.')
 
 
 def reasoning_apart(message: Message) -> Message:
@@ -99,7 +86,7 @@ def reasoning_apart(message: Message) -> Message:
     return replace(message, content=message.content[thought.end() :].lstrip(), reasoning=reasoning)
 
 
-def read_messages(value: Any, notices: Counter[str]) -> list[Message]:
+def read_messages(value: Any, notes: Notes) -> list[Message]:
     turns = parsed(value) or []
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise Broken("the conversation is not a list of messages.")
@@ -108,13 +95,14 @@ def read_messages(value: Any, notices: Counter[str]) -> list[Message]:
         fields = {str(key).strip().lower(): item for key, item in turn.items()}
         if not fields.keys() & {"role", "from"} and fields.keys() >= {"human", "assistant"}:
             refuse_media(fields)
-            messages += [Message("system", as_text(fields["system"]))] if fields.get("system") else []
-            messages += [read_message("user", fields["human"], notices)]
-            messages += [read_message("assistant", fields["assistant"], notices)]
+            if fields.get("system"):
+                messages.append(Message("system", as_text(fields["system"])))
+            messages.append(read_message("user", fields["human"], notes))
+            messages.append(read_message("assistant", fields["assistant"], notes))
             continue
-        message = _message(fields, notices)
+        message = _message(fields, notes)
         if message.other.get("tool_responses"):
-            used(notices, "results inside an answer")
+            notes.traits |= Trait.RESULTS_INSIDE_ANSWER
             messages += _results_apart(message)
         elif message.role != "call":
             messages.append(message)
@@ -135,11 +123,13 @@ def _results_apart(message: Message) -> list[Message]:
     for result in results:
         content = result["response"] if isinstance(result["response"], str) else json_text(result["response"])
         messages.append(Message("tool", content, other={"name": as_text(result["name"])} if "name" in result else {}))
-    return [*messages, Message(message.role, message.content, trained=message.trained)] if message.content else messages
+    if message.content:
+        messages.append(Message(message.role, message.content, trained=message.trained))
+    return messages
 
 
-def read_message(role: str, content: Any, notices: Counter[str]) -> Message:
-    return _message({"role": role, "content": content}, notices)
+def read_message(role: str, content: Any, notes: Notes) -> Message:
+    return _message({"role": role, "content": content}, notes)
 
 
 def joined(first: Message, second: Message) -> Message:
@@ -149,16 +139,8 @@ def joined(first: Message, second: Message) -> Message:
     return replace(first, content=content, reasoning=reasoning, calls=first.calls + second.calls)
 
 
-def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
-    if not given.keys() & {
-        "content",
-        "value",
-        "tool_calls",
-        "function_call",
-        "function_calls",
-        "tool_responses",
-        "refusal",
-    }:
+def _message(given: Values, notes: Notes) -> Message:
+    if not given.keys() & _SAYING:
         raise Broken(f'a message has no "content" (found: {", ".join(given)}).')
     refuse_media(given)
     fields = {key: item for key, item in given.items() if item is not None and key not in MEDIA}
@@ -166,7 +148,7 @@ def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
     if (role := _ROLES.get(name)) is None:
         raise Broken(f"a message has the role {name[:40]!r}; known are system, user, assistant and tool.")
     content = fields.pop("content", fields.pop("value", ""))
-    trained, calls = _is_trained(fields, role, notices), fields.pop("tool_calls", [])
+    trained, calls = _is_trained(fields, role, notes), fields.pop("tool_calls", [])
     if older := fields.pop("function_call", None):
         calls = calls or older
     if role == "call":
@@ -176,39 +158,40 @@ def _message(given: dict[str, Any], notices: Counter[str]) -> Message:
     if refusal := fields.pop("refusal", None):
         content = content or refusal
     if older or refusal:
-        used(notices, OLDER)
-    text, reasoning = _content(content, role, notices)
-    thoughts = [fields.pop(key) for key in REASONING if key in fields]
-    reasoning = "\n\n".join(
-        dict.fromkeys(filter(None, [*(_content(each, role, notices)[0] for each in thoughts), reasoning]))
-    )
+        notes.traits |= Trait.ANSWER_IN_OLDER_FIELD
+    text, reasoning = _content(content, role, notes)
+    thoughts = [_content(fields.pop(key), role, notes)[0] for key in REASONING if key in fields]
+    reasoning = "\n\n".join(dict.fromkeys(filter(None, [*thoughts, reasoning])))
     message = Message(role, text, reasoning, _calls(calls), trained, other=fields)
     if role not in ("assistant", "call") and (message.calls or reasoning):
         raise Broken(f"a {role} message has {'tool calls' if message.calls else 'reasoning'}, as only an answer can.")
     return message
 
 
-def _is_trained(fields: dict[str, Any], role: str, notices: Counter[str]) -> bool:
+def _is_trained(fields: Values, role: str, notes: Notes) -> bool:
     """Takes the fields that say so out of `fields`."""
     if any(fields.get(key) for key in _PARTIAL_WEIGHTS):
         raise Broken("a message has weights for parts of its text. Give the row as input_ids and labels.")
     is_answer, trained = role in ("assistant", "call"), True
     if isinstance(fields.get("mask"), bool) and is_answer:
         raise Broken('an answer has a "mask" of true or false, which may mean either. Give it a "weight" of 0 or 1.')
-    for key in (key for key in (*_WEIGHTS, "masked") if key in fields):
+    for key in (*_WEIGHTS, "masked"):
+        if key not in fields:
+            continue
         value = fields.pop(key)
         if (said := truth(value)) is None and is_answer:
             raise Broken(f"an answer has a {key} of {str(value)[:40]}, and only 0 and 1 can be honoured.")
         if said and not is_answer and key in ("train", "training"):
             raise Broken(f'a {role} message has "{key}": true. Remove that, and give --data.train_on all.')
-        if said is (key == "masked"):
+        means_context = key == "masked"  # Each of the others says that by false.
+        if said is means_context:
             trained = False
     if not trained:
-        used(notices, "a weight on an answer" if is_answer else "a weight on a prompt")
+        notes.traits |= Trait.MESSAGE_WEIGHT
     return trained
 
 
-def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
+def _content(content: Any, role: str, notes: Notes) -> tuple[str, str]:
     """The text and the reasoning."""
     if isinstance(content, bytes):
         raise Broken("a message holds bytes where text should be.")
@@ -217,7 +200,7 @@ def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
     parts = content if isinstance(content, list) else [content]
     kinds = [_kind_of_part(part, may_lack_type=role != "tool" and isinstance(content, list)) for part in parts]
     if not any(kinds) and parts:
-        used(notices, "an object as content")
+        notes.traits |= Trait.OBJECT_AS_CONTENT
         return json_text(content), ""
     texts, thoughts = list[str](), list[str]()
     for part, kind in zip(parts, kinds, strict=True):
@@ -228,7 +211,7 @@ def _content(content: Any, role: str, notices: Counter[str]) -> tuple[str, str]:
             raise Broken(f"a part of a message has no text (found: {', '.join(map(str, part))}).")
         (thoughts if kind in REASONING else texts).append(text)
     if isinstance(content, dict):
-        used(notices, "an object as content")
+        notes.traits |= Trait.OBJECT_AS_CONTENT
     return "".join(texts), "\n\n".join(thoughts)
 
 
@@ -247,9 +230,10 @@ def _kind_of_part(part: Any, may_lack_type: bool) -> str | None:
 
 
 def _calls(value: Any) -> tuple[dict[str, Any], ...]:
-    given = parsed(value)
+    if (given := parsed(value)) is None:
+        return ()
     calls = []
-    for call in given if isinstance(given, list) else [] if given is None else [given]:
+    for call in given if isinstance(given, list) else [given]:
         function = parsed(call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise Broken("a tool call is not an object with a name.")

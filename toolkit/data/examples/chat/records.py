@@ -1,6 +1,5 @@
 """A conversation from a record. Each field that has a meaning in the usual formats is honoured or refused."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,18 +10,17 @@ from toolkit.data.examples.chat.messages import (
     Message,
     joined,
     json_text,
-    parsed,
     read_message,
     read_messages,
-    refuse_media,
-    truth,
 )
-from toolkit.data.examples.chat.tokenized import TOKEN_COLUMNS
-from toolkit.data.examples.forms import MEDIA, Broken, Dropped, chosen_pair, column_pairs, text_of, unread, used
+from toolkit.data.examples.extras import MEDIA, drop_unwanted, refuse_label_of_zero, refuse_media, truth
+from toolkit.data.examples.forms import Broken, Dropped, Notes, chosen_pair, column_pairs, parsed, text_of
+from toolkit.data.examples.token_rows import BESIDE_CAUSAL_IDS
 from toolkit.data.prepared import find_sources
-from toolkit.data.readers.records import Omissions, Schema
+from toolkit.data.readers.records import Omissions, Schema, Values
 from toolkit.data.readers.sources import reading
-from toolkit.data.text.documents import as_text, text_schema
+from toolkit.data.text.documents import text_schema
+from toolkit.migration.examples import Trait
 
 PAIRS = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
 PAIRS += [("instruction", "output"), ("instruction", "response")]
@@ -30,9 +28,10 @@ _LISTS = [("messages",), ("conversations",)]
 _RARER = [("conversation",), ("query", "response"), ("question", "response"), ("input", "output"), ("input_ids",)]
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
-_MARKS = ("label", "kto_tag")
+_OTHERS = ("label", "kto_tag", "history", "chosen", "loss_scale")
 _FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
-_OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_MARKS, *_FOR_TEMPLATE, *MEDIA, *TOKEN_COLUMNS, "history", "chosen", "loss_scale")
+_OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_OTHERS, *_FOR_TEMPLATE, *MEDIA, *BESIDE_CAUSAL_IDS)
+_BAD_ANSWER = "example| marked as a bad answer"
 
 
 def chat_schema(config: SourceConfig) -> Schema:
@@ -61,26 +60,26 @@ def holds_conversations(config: DataConfig) -> bool:
     return first is not None and not documents.match(first.values)
 
 
-def is_tokenized(values: dict[str, Any], config: SourceConfig) -> bool:
+def is_tokenized(values: Values, config: SourceConfig) -> bool:
     return next(iter(values)) == "input_ids" and not (config.prompt_column or config.messages_column)
 
 
-def is_pair(values: dict[str, Any], config: SourceConfig) -> bool:
+def is_pair(values: Values, config: SourceConfig) -> bool:
     if config.prompt_column or config.completion_column:
         return True
     return not config.messages_column and (next(iter(values)),) not in (*_LISTS, *_RARER)
 
 
-def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> Conversation:
+def read_conversation(values: Values, config: SourceConfig, notes: Notes) -> Conversation:
     columns = chosen_pair(values, config) if is_pair(values, config) else (next(iter(values)),)
     main = {column if column in values else column.partition(".")[0] for column in columns}
     fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
     refuse_media(fields)
-    # Beside a question and its answer, a label is more often that answer's class.
-    _drop_bad_answer(fields, _MARKS[1:] if columns == ("question", "answer") else _MARKS)
-    messages = (
-        _pair(values, fields, config, notices) if len(columns) == 2 else read_messages(values[columns[0]], notices)
-    )
+    if columns != ("question", "answer"):  # Beside those, a label is more often that answer's class.
+        drop_unwanted(fields, ["label"], _BAD_ANSWER)
+        refuse_label_of_zero(fields)
+    drop_unwanted(fields, ["kto_tag"], _BAD_ANSWER)
+    messages = _pair(values, fields, config, notes) if len(columns) == 2 else read_messages(values[columns[0]], notes)
     if not messages:
         raise Dropped("example| with no answer")
     if "chosen" in fields and messages[-1].role != "assistant":
@@ -89,52 +88,43 @@ def read_conversation(values: dict[str, Any], config: SourceConfig, notices: Cou
         raise Broken(f"it has a loss_scale of {str(scale)[:40]}. Use --data.train_on, or a weight of 0 on an answer.")
 
     systems = [message for message in messages[:1] if message.role == "system"]
-    messages = [*_system(fields, systems, notices), *_history(fields, notices), *messages[len(systems) :]]
-    conversation = Conversation(messages, _tools(fields, notices), _arguments(fields, notices))
-    unread(notices, *fields)
+    messages = [*_system(fields, systems, notes), *_history(fields, notes), *messages[len(systems) :]]
+    conversation = Conversation(messages, _tools(fields, notes), _arguments(fields, notes))
+    notes.unread += fields
     return conversation
 
 
 # Each of these takes what it reads out of `fields`.
 
 
-def _drop_bad_answer(fields: dict[str, Any], marks: tuple[str, ...]) -> None:
-    for name in (name for name in marks if name in fields):
-        is_good, is_word = truth(fields[name]), as_text(fields[name]).strip().isalpha()
-        if is_good is False and (is_word or name == "kto_tag"):
-            raise Dropped("example| marked as a bad answer")
-        if is_good is False:
-            raise Broken("its label 0 may mark a bad answer, or be a class. Write false, or rename the column.")
-        if is_good and is_word:
-            del fields[name]
-
-
-def _pair(values: dict[str, Any], fields: dict[str, Any], config: SourceConfig, notices: Counter[str]) -> list[Message]:
+def _pair(values: Values, fields: Values, config: SourceConfig, notes: Notes) -> list[Message]:
     columns = chosen_pair(values, config)
-    prompt, answer = (_side(values, *each, notices) for each in zip(columns, ("user", "assistant"), strict=True))
-    prompt = [replace(message, in_prompt=True) for message in prompt]
+    prompt = [replace(message, in_prompt=True) for message in _side(values, columns[0], "user", notes)]
+    answer = _side(values, columns[1], "assistant", notes)
     users = [index for index, message in enumerate(prompt) if message.role == "user"]
-    for name in (name for name in _CONTEXTS if name in fields and users):
+    for name in _CONTEXTS:
+        if name not in fields or not users:
+            continue
         if config.prompt_column or not isinstance(values.get(columns[0]), str) or not isinstance(fields[name], str):
-            used(notices, "context column")
-        prompt[users[-1]] = joined(prompt[users[-1]], read_message("user", fields.pop(name), notices))
+            notes.traits |= Trait.CONTEXT_COLUMN
+        prompt[users[-1]] = joined(prompt[users[-1]], read_message("user", fields.pop(name), notes))
     return prompt + answer
 
 
-def _side(values: dict[str, Any], column: str, role: str, notices: Counter[str]) -> list[Message]:
+def _side(values: Values, column: str, role: str, notes: Notes) -> list[Message]:
     value = values[column] if column in values else text_of(values, column)
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         with suppress(Broken):
             if _are_messages(listed := parsed(value)):
-                used(notices, "messages as JSON text")
+                notes.traits |= Trait.MESSAGES_AS_JSON_TEXT
                 value = listed
     if _are_messages(listed := value if isinstance(value, list) else [value]):
-        return read_messages(listed, notices)
+        return read_messages(listed, notes)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         raise Broken(f'"{column}" is a list of texts. Keep one of them, or write the list as JSON text.')
     if isinstance(value, list) and value and not any(isinstance(item, dict) and "type" in item for item in value):
         value = json_text(value)
-    return [read_message(role, value, notices)]
+    return [read_message(role, value, notes)]
 
 
 def _are_messages(items: list[Any]) -> bool:
@@ -142,43 +132,45 @@ def _are_messages(items: list[Any]) -> bool:
     return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
-def _system(fields: dict[str, Any], own: list[Message], notices: Counter[str]) -> list[Message]:
-    for name in (name for name in reversed(_SYSTEMS) if name in fields):
-        message = read_message("system", fields.pop(name), notices)
+def _system(fields: Values, own: list[Message], notes: Notes) -> list[Message]:
+    for name in reversed(_SYSTEMS):
+        if name not in fields:
+            continue
+        message = read_message("system", fields.pop(name), notes)
         if own and message.content.strip() in own[0].content:
             continue
         if own or name != "system":
-            used(notices, "a further system prompt")
+            notes.traits |= Trait.FURTHER_SYSTEM_PROMPT
         own = [joined(message, own[0]) if own else message]
     return own
 
 
-def _history(fields: dict[str, Any], notices: Counter[str]) -> list[Message]:
+def _history(fields: Values, notes: Notes) -> list[Message]:
     if isinstance(text := fields.get("history"), str) and not text.lstrip().startswith("["):
         return []  # Prose, such as a patient's history, is some other column.
     if not (history := parsed(fields.pop("history", None))):
         return []
-    used(notices, "history")
+    notes.traits |= Trait.HISTORY
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         history = [{"human": question, "assistant": answer} for question, answer in history]
     if not isinstance(history, list) or not all(isinstance(turn, dict) for turn in history):
         raise Broken('its "history" is neither a list of [prompt, answer] pairs nor of messages.')
-    return read_messages(history, notices)
+    return read_messages(history, notes)
 
 
-def _tools(fields: dict[str, Any], notices: Counter[str]) -> list[dict[str, Any]]:
+def _tools(fields: Values, notes: Notes) -> list[dict[str, Any]]:
     tools = []
     for name in ("tools", "functions"):
         given = parsed(fields.pop(name, None)) or []
         for tool in map(parsed, given if isinstance(given, list) else [given]):
             if not isinstance(tool, dict):
                 raise Broken(f'its "{name}" are not a list of objects.')
-            used(notices, "tools")
+            notes.traits |= Trait.TOOLS
             tools.append(tool if name == "tools" or "function" in tool else {"type": "function", "function": tool})
     return tools
 
 
-def _arguments(fields: dict[str, Any], notices: Counter[str]) -> dict[str, Any]:
+def _arguments(fields: Values, notes: Notes) -> dict[str, Any]:
     arguments = parsed(fields.pop("chat_template_kwargs", None)) or {}
     if not isinstance(arguments, dict):
         raise Broken('its "chat_template_kwargs" are not an object.')
@@ -187,5 +179,5 @@ def _arguments(fields: dict[str, Any], notices: Counter[str]) -> dict[str, Any]:
         arguments = {"documents": fields.pop("documents"), **arguments}
     arguments = {name: value for name, value in arguments.items() if value is not None}
     if arguments:
-        used(notices, "template arguments")
+        notes.traits |= Trait.TEMPLATE_ARGUMENTS
     return arguments

@@ -1,12 +1,11 @@
 """Mark a conversation's targets among its tokens, and fit them into rows."""
 
-from collections import Counter
-
 import numpy as np
 
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.turns import Rendering
-from toolkit.data.examples.forms import Dropped, Example, Limit
+from toolkit.data.examples.forms import Dropped, Limit, Notes
+from toolkit.data.examples.store import Example
 from toolkit.data.rows import IGNORE
 
 # A mark is 0 for context and 1 for a target. A higher one stands where an earlier turn ends without its stop token. The
@@ -43,7 +42,7 @@ def targets_of(example: Example) -> np.ndarray:
     return targets
 
 
-def fitted(example: Example, limit: Limit, notices: Counter[str], scored: bool) -> list[Example]:
+def fitted(example: Example, limit: Limit, notes: Notes, scored: bool) -> list[Example]:
     """A row that is cut at the limit; or, for an example that is `scored`, as many as keep all its targets."""
     (ids, marks, note), size = example, limit.tokens + 1
     if not marks[: None if scored else size].any():
@@ -51,9 +50,9 @@ def fitted(example: Example, limit: Limit, notices: Counter[str], scored: bool) 
     if not marks[size:].any():
         return [Example(ids[:size], marks[:size], note)]
     if not scored:
-        notices[f"are cut at {limit.cause}"] += 1
+        notes.notices.append(f"are cut at {limit.cause}")
         return [Example(ids[:size], marks[:size], note)]
-    notices[f"are scored in windows of {limit.cause}"] += 1
+    notes.notices.append(f"are scored in windows of {limit.cause}")
     windows, left = [], np.flatnonzero(marks)
     while len(left):  # Each target once, after at least half a window of context.
         end = min(left[-1] + 1, max(size, left[0] + size // 2))

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any
 
 from toolkit.data.examples.chat.messages import REASONING, Conversation, Message, json_text, reasoning_apart
 from toolkit.data.examples.forms import Broken
+from toolkit.data.vocabulary import Tokenizer
 
 # Words that stand in for the parts of a conversation, to see where a template puts them.
 ASKED, THOUGHT, SAID, NAME, VALUE, RESULT = (
@@ -35,7 +36,7 @@ _CLOCK = (
 class Template:
     """One Jinja source with the arguments for all rows. Nothing here knows a family of models."""
 
-    def __init__(self, tokenizer: Any, source: str, arguments: dict[str, Any], needs_tools: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str, arguments: dict[str, Any], needs_tools: bool = False) -> None:
         self.tokenizer, self.source, self.arguments = tokenizer, source, arguments
         self.words = set(re.findall(r"\w+", source))
         self._reserved = reserved_arguments(tokenizer)
@@ -150,17 +151,15 @@ class Template:
         return [unit for unit in self.unit.findall(text) if unit in self.tokens]
 
 
-def any_of(tokens: Any) -> str:
+def any_of(tokens: Iterable[str]) -> str:
     """A pattern that takes the longest."""
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def reserved_arguments(tokenizer: Any) -> set[str]:
+def reserved_arguments(tokenizer: Tokenizer) -> set[str]:
     """The names that transformers keeps for itself."""
-    return {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters} - {
-        "tools",
-        "documents",
-    }
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+    return {"messages", "conversations", *parameters} - {"tools", "documents"}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""The rows of a set of examples, and their padding into batches."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from toolkit.console import count, plural
+from toolkit.data.examples.forms import Form
+from toolkit.data.examples.store import Stored
+from toolkit.data.readers.records import unread_note
+from toolkit.data.rows import Row
+from toolkit.files import Access, fingerprint
+
+
+class ExampleRows:
+    """All of a source's examples but those `held` out; or with `only_held`, just those."""
+
+    def __init__(
+        self, stored: Stored, form: Form, access: Access, held: np.ndarray, only_held: bool = False, note: str = ""
+    ) -> None:
+        if only_held:
+            held = held[stored.lengths()[held] > 0]
+        self.stored, self.form, self.access = stored, form, access
+        self.held, self.only_held, self.note = held, only_held, note
+        self._kept_before = held - np.arange(len(held))
+        self.digest = fingerprint(stored.digest, hashlib.sha256(held.tobytes()).hexdigest(), only_held)
+        self.longest = int(self.own(stored.lengths()).max())
+
+    def own(self, values: np.ndarray) -> np.ndarray:
+        """Of a value for each of the source's examples, those of these rows."""
+        return values[self.held] if self.only_held else np.delete(values, self.held)
+
+    def __len__(self) -> int:
+        return len(self.held) if self.only_held else len(self.stored) - len(self.held)
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
+        example = self.stored[int(place)]
+        return self.form.row(example) if len(example.ids) else self.form.blank_row()
+
+    def longest_row(self) -> int:
+        return int(self.own(self.stored.lengths()).argmax())
+
+    def summary(self) -> str:
+        examples = len(self) - (len(self.stored) - self.stored.records)
+        size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"
+        notes = [self.note] if self.only_held else [self.note, unread_note(self.stored.unread)]
+        return size + "".join(f" ({note})" for note in notes if note)
+
+
+def padded(rows: list[Row], key: str, value: int, side: str = "right") -> Tensor:
+    return pad_sequence([torch.as_tensor(row[key], dtype=torch.long) for row in rows], True, value, side)
+
+
+def encoder_inputs(rows: list[Row], pad: int, side: str = "right") -> dict[str, Tensor]:
+    masks = [{"mask": np.ones(len(row["input_ids"]))} for row in rows]
+    return {"input_ids": padded(rows, "input_ids", pad, side), "attention_mask": padded(masks, "mask", 0, side)}
