@@ -7,7 +7,7 @@ from toolkit.data.examples.labelled import Labelled, LabelledConfig
 from toolkit.data.examples.pairs import Pairs, PairsConfig
 from toolkit.data.prepared import Prepared
 from toolkit.data.previews import preview
-from toolkit.data.rows import collate_rows
+from toolkit.data.rows import answer_row, collate_rows
 from toolkit.data.text.corpus import Corpus
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Pairs",
     "PairsConfig",
     "Prepared",
+    "answer_row",
     "collate_rows",
     "holds_conversations",
     "preview",
