@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import runpy
@@ -26,6 +27,10 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
     forks = sys.platform == "linux" and not config.getoption("--gpu") and not config.getoption("--fresh")
     os.environ["TESTS_FORK"] = str(int(forks))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk the million objects that the libraries made on import.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -91,7 +91,8 @@ def _server(variables):
     command = [sys.executable, "-m", "tests.forks"]
     server = subprocess.Popen(command, env=env, stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     theirs.close()
-    atexit.register(server.stdout.close)
+    atexit.register(server.wait)
+    atexit.register(server.terminate)
     try:
         ours.recv()
     except EOFError:
@@ -105,7 +106,8 @@ def _serve():
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Leaves no zombies.
+    sys.dont_write_bytecode = False  # Or each fork would compile `toolkit` again.
+    signal.signal(signal.SIGCHLD, _reap)
     client = Connection(0)
     client.send("ready")
     while True:
@@ -118,6 +120,13 @@ def _serve():
             _start_and_wait(arguments, cwd, env, output, status)
         os.close(output)
         status.close()
+
+
+def _reap(*_):
+    """Leave no zombies. Ignoring SIGCHLD would too, but `time` would then miss what the forks used."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _start_and_wait(arguments, cwd, env, output, status):
