@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-gpu lint wheel docs soak bench
+.PHONY: install demo quick test test-matrix test-gpu lint wheel docs soak bench
 
 install: $(INSTALLED)
 
@@ -14,8 +14,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/accelerate launch recipes/pretrain.py
 
+quick: install
+	$(BIN)/pytest -n 2 --dist worksteal --quick
+
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not soak and not matrix"
+
+test-matrix: install
+	$(BIN)/pytest -m matrix
 
 test-gpu: install
 	$(BIN)/pytest --gpu tests/test_gpu.py tests/tasks

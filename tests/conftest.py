@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,13 @@ import torch
 from tests.support import ROOT, prose
 
 torch.set_num_threads(1)
+QUICK_TESTS_PER_FILE = 2
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Let the tests see the GPU, as `make test-gpu` does.")
     parser.addoption("--fresh", action="store_true", help="Start a new interpreter for every process, not a fork.")
+    parser.addoption("--quick", action="store_true", help="Run a few tests of each file, as `make quick` does.")
 
 
 def pytest_configure(config):
@@ -29,8 +32,29 @@ def pytest_configure(config):
     os.environ["TESTS_FORK"] = str(int(forks))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """`--quick` takes the first case of each file's first few tests, without the `slow`, and all that are `quick`."""
+    if not config.getoption("--quick"):
+        return
+    chosen, others, taken = [], [], defaultdict(set)
+    for item in items:
+        names = taken[item.path]
+        is_next = len(names) < QUICK_TESTS_PER_FILE and item.originalname not in names
+        if item.get_closest_marker("quick"):
+            chosen.append(item)
+        elif is_next and not item.get_closest_marker("slow"):
+            names.add(item.originalname)
+            chosen.append(item)
+        else:
+            others.append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk the million objects that the libraries made on import.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

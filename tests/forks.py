@@ -105,6 +105,7 @@ def _serve():
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
     sys.dont_write_bytecode = False  # Or each fork would compile `toolkit` again.
     signal.signal(signal.SIGCHLD, _reap)

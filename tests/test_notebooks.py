@@ -6,6 +6,7 @@ from nbclient import NotebookClient
 
 from tests.support import ROOT, free_port
 
+pytestmark = pytest.mark.slow
 INTERRUPT = """
 import os, signal
 class Interrupt(Hook):

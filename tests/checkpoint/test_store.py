@@ -47,6 +47,7 @@ def killed_at(folder, number):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_stage_of_a_save(tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo"])

@@ -179,6 +179,7 @@ def check_random_records(names, each, seed):
     return outcomes
 
 
+@pytest.mark.slow
 def test_each_piece_of_a_random_conversation_is_a_target_or_context_or_counted():
     outcomes = check_random_records(OWN, 3, seed=0)
     assert outcomes["taken"] > 0.98 * outcomes.total(), outcomes

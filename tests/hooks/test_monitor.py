@@ -37,6 +37,7 @@ EVERYTHING = (
 RUN = f"{TINY} --data.train prose.txt --max_steps 4 --log.every 1 --eval.every 2 --micro_batch_size 1"
 
 
+@pytest.mark.slow
 def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -54,6 +55,7 @@ def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
     ]
 
 
+@pytest.mark.slow
 def test_the_figures_hold_under_sharding_and_a_slow_rank_is_named(recipe, tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(

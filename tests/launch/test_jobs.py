@@ -72,6 +72,7 @@ def test_what_is_unsupported_is_refused(variables, message, monkeypatch):
         launcher.refuse_unsupported()
 
 
+@pytest.mark.slow
 def test_one_process_where_two_were_asked_for_is_refused(tmp_path):
     job = start("accelerate", "launch", "--cpu", "--num_processes", 2, SMALL, cwd=tmp_path, fresh=True)
     output = finish(job, succeeds=False)
@@ -135,6 +136,7 @@ def test_ranks_that_were_given_different_things_are_refused_by_name(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["resumed"] and records(tmp_path / "resumed")[-1]["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(
@@ -150,6 +152,7 @@ def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
 
 
 @pytest.mark.parametrize("config", ["cpu_ddp", "cpu_fsdp"])
+@pytest.mark.quick
 def test_a_restart_after_a_killed_rank_is_bit_identical(config, tmp_path):
     flags = (SMALL, "--poison", "22,23,24")
     finish(start_launcher(config, *flags, "--output_dir", tmp_path / "whole"))
@@ -204,6 +207,7 @@ def test_commands_steer_a_live_run_and_a_second_run_is_kept_out(tmp_path, monkey
         toolkit(["stop", str(tmp_path)])
 
 
+@pytest.mark.slow
 def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
     tools, run = tmp_path / "bin", tmp_path / "run"
     tools.mkdir()

@@ -40,7 +40,14 @@ def sample(run):
     return (run / "logs/rank-0.log").read_text().partition("Sample:\n")[2].partition("\n20")[0]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+def case(name):
+    marks = [pytest.mark.quick if name == "ddp-2" else pytest.mark.slow]
+    if LAYOUTS[name][1] > 2:
+        marks.append(pytest.mark.matrix)
+    return pytest.param(name, marks=marks)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in LAYOUTS])
 def test_a_layout_gives_the_same_run(name, reference):
     config, processes, tensor, nodes, share = LAYOUTS[name]
     out, options = reference.parent / name, ["--num_processes", processes, "--mixed_precision", "no"]

@@ -51,6 +51,7 @@ def test_a_stream_that_rolls_back_equals_one_that_skips_those_batches(recipe, mo
 
 
 @pytest.mark.parametrize("teacher", ["", "--teacher.top_k 16 --teacher.cache cache"])
+@pytest.mark.slow
 def test_compiled_distillation_exports_what_eager_does(recipe, teacher):
     torch.compiler.reset()
     save_model("teacher", noise=0.2)

@@ -18,6 +18,7 @@ from toolkit.models import ModelConfig, load_model, load_tokenizer
 TEXT = f"{TINY} --data.train prose.txt"
 
 
+@pytest.mark.slow
 def test_the_main_job_through_the_launcher(tmp_path):
     command = ("accelerate", "launch", ROOT / "recipes/pretrain.py", "--max_steps", 20)
     output = finish(start(*command, cwd=tmp_path, fresh=True))
@@ -144,6 +145,7 @@ def test_a_loaded_model_fetches_no_kernels(tmp_path):
     assert not load_model(config, load_tokenizer(config)).use_kernels
 
 
+@pytest.mark.slow
 def test_compiled_equals_eager(recipe):
     Path("short.jsonl").write_text("\n".join(json.dumps({"text": prose(4, seed)}) for seed in range(60)))
     for name, flag in (("eager", ""), ("compiled", "--compile")):

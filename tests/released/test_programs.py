@@ -49,6 +49,7 @@ def test_the_released_examples_run(page, tmp_path, monkeypatch):
     ("name", "cell", "low", "high"),
     [("own_parts", 2, 0, 0.05), ("own_loop", -1, 0.85, 1), ("two_processes", -1, 0, 0.02)],
 )
+@pytest.mark.slow
 def test_the_released_notebooks_run(tmp_path, monkeypatch, name, cell, low, high):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
