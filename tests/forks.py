@@ -46,6 +46,8 @@ READ_AT_IMPORT = ("HF_", "HOME", "PYTHON", "TORCH_", "TRANSFORMERS_", "XDG_")
 class Fork:
     """The part of `subprocess.Popen` that tests use. `arguments` are those that would follow `python`."""
 
+    stdin = stdout = stderr = None
+
     def __init__(self, arguments, cwd, env):
         self.args, self.returncode, self._output = arguments, None, b""
         self._status, status = multiprocessing.Pipe(duplex=False)
@@ -62,6 +64,9 @@ class Fork:
         if self.returncode is None and self._status.poll(timeout):
             self.returncode = self._status.recv()
         return self.returncode
+
+    def wait(self):
+        return self.poll(None)
 
     def send_signal(self, number):
         if self.poll() is None:

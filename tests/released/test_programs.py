@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.recipes.support import QUICK, save_model, write_lines
-from tests.support import TINY, flat, records
+from tests.support import TINY, flat, records, start
 from tests.test_notebooks import execute, result
 
 HERE = Path(__file__).parent
@@ -51,6 +51,7 @@ def test_the_released_examples_run(page, tmp_path, monkeypatch):
 )
 @pytest.mark.slow
 def test_the_released_notebooks_run(tmp_path, monkeypatch, name, cell, low, high):
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Today's notebooks get new interpreters, which also show what the imports print.
+    launch_kernel = "jupyter_client.provisioning.local_provisioner.launch_kernel"
+    monkeypatch.setattr(launch_kernel, lambda command, **_: start(*command, cwd=tmp_path))
     assert low <= float(result(execute(name, tmp_path, home=HERE / "manual")[cell])) <= high
