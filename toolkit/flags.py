@@ -33,7 +33,14 @@ class Flag(NamedTuple):
     name: str
     kind: Any
     default: Any
-    help: str
+    section: type[Settings]
+
+    @property
+    def help(self) -> str:
+        """The field's docstring. Reading it means parsing source code, so it is done only when asked for."""
+        field = self.name.rpartition(".")[2]
+        texts = (_docstrings(base).get(field) for base in self.section.__mro__[:-1])
+        return next(filter(None, texts), "")
 
     def takes(self, container: type) -> bool:
         return any(option is Any or get_origin(option) is container for option in alternatives(self.kind))
@@ -41,14 +48,13 @@ class Flag(NamedTuple):
 
 def flags_of(settings: Settings, prefix: str = "") -> Iterator[Flag]:
     """Every flag of a config, with that config's values as the defaults."""
-    cls: type = type(settings)
-    helps, kinds = _docstrings(cls), field_types(cls)
+    kinds = field_types(type(settings))
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if isinstance(value, Settings):
             yield from flags_of(value, f"{prefix}{field.name}.")
         else:
-            yield Flag(prefix + field.name, kinds[field.name], value, helps.get(field.name, ""))
+            yield Flag(prefix + field.name, kinds[field.name], value, type(settings))
 
 
 class CommandLine(Generic[S]):
@@ -121,11 +127,12 @@ def _parse(
     for name in named:
         if name not in {*flags, *keys, "config", "help"}:
             raise UsageError(f"--{name} is not a flag. {flag_hint(name, flags)} --help lists them all.")
-    found = _parser(flags, keys, description).parse_args(argv, argparse.Namespace(config=[], typed=[]))
+    parser = _parser(flags, keys, description, with_help=any(word.startswith(("-h", "--help")) for word in argv))
+    found = parser.parse_args(argv, argparse.Namespace(config=[], typed=[]))
     return found.config, found.typed
 
 
-def _parser(flags: Mapping[str, Flag], keys: set[str], description: str) -> _Parser:
+def _parser(flags: Mapping[str, Flag], keys: set[str], description: str, with_help: bool) -> _Parser:
     parser = _Parser(
         description=description,
         usage="accelerate launch %(prog)s [--config FILE] [--FLAG VALUE ...]",
@@ -148,7 +155,7 @@ def _parser(flags: Mapping[str, Flag], keys: set[str], description: str) -> _Par
         elif flag.takes(list):
             options["nargs"] = "+"
         default = "" if flag.default in (None, {}, [], "") else f" (default: {flag.default})"
-        text = (flag.help + default).replace("%", "%%")
+        text = (flag.help + default).replace("%", "%%") if with_help else None
         groups[section].add_argument(f"--{flag.name}", action=_InOrder, help=text, **options)
     for key in keys:
         parser.add_argument(f"--{key}", dest=key, action=_InOrder, help=argparse.SUPPRESS)
@@ -196,14 +203,14 @@ def _value(text: str | list[str], flag: Flag | None) -> Any:
 
 @cache
 def _docstrings(cls: type) -> dict[str, str]:
+    """Of the fields that this very class declares."""
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    except (OSError, TypeError):  # A class typed into a prompt has no source, and so no help.
+        return {}
     found = {}
-    for base in reversed(cls.__mro__[:-1]):
-        try:
-            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
-        except (OSError, TypeError):  # A class typed into a prompt has no source, and so no help.
-            continue
-        for node, following in pairwise(definition.body):
-            match node, following:
-                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    found[name] = " ".join(text.split())
+    for node, following in pairwise(ast.iter_child_nodes(definition)):
+        match node, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = " ".join(text.split())
     return found

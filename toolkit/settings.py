@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
@@ -175,12 +175,12 @@ def copied(settings: S, values: Mapping[str, Any] | None = None) -> S:
 
 
 @cache
-def _type_hints(cls: type) -> dict[str, Any]:
-    return get_type_hints(cls)
+def _field_types(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-def field_types(cls: type[Settings]) -> dict[str, Any]:
-    return {field.name: _type_hints(cls)[field.name] for field in dataclasses.fields(cls)}
+field_types: Callable[[type], dict[str, Any]] = _field_types
 
 
 def _is_section(kind: object) -> bool:

@@ -17,8 +17,9 @@ from toolkit import UsageError
 from toolkit.data import Corpus, DataConfig
 from toolkit.data.mixture import deal, dealt
 from toolkit.data.readers.shards import FileShard
-from toolkit.data.rows import IGNORE, PackedRows, Span, WindowRows
+from toolkit.data.rows import IGNORE
 from toolkit.data.text import documents, stream, tokens
+from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.loader.batches import Splitter
 from toolkit.loader.order import Epochs
 from toolkit.models import ModelConfig, load_tokenizer

@@ -4,7 +4,7 @@ import base64
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -78,12 +78,23 @@ class Choice(NamedTuple):
     """Those of the rest of its source."""
 
 
+class Head(TypedDict):
+    """A stream's held-out start."""
+
+    cut: int
+    """The token at which it ends."""
+    size: int
+    """Part of the stream's identity."""
+    digest: str
+
+
 class Holdouts:
     """The state is plain data, which each checkpoint keeps."""
 
     def __init__(self, config: DataConfig, stored: Mapping[str, Any] | None) -> None:
         stored = stored or {}
-        self.fraction, self.wanted = config.holdout, config.validation is None and config.holdout != 0
+        self.fraction = config.holdout
+        self.wanted = config.validation is None and config.holdout != 0
         self.before = _trained(stored)
         self.trained, self.choices = Sample(), list[Choice]()
         kept = stored if stored.get("fraction", self.fraction) == self.fraction or not self.wanted else {}
@@ -92,7 +103,7 @@ class Holdouts:
         self.cuts: dict[str, int] = dict(kept.get("cuts", {}))
         """By a document's key, the character or id that its held-out end starts at."""
         self.has_cut_before = bool(self.cuts)
-        self.heads: list[dict[str, Any]] = list(kept.get("heads", []))
+        self.heads: list[Head] = list(kept.get("heads", []))
         """The held-out starts of streams."""
         self.places: dict[str, int | None] = dict(kept.get("places", {}))
         """By the digest of a source that is divided by place and not by content, how much of it is trained on."""
@@ -102,7 +113,8 @@ class Holdouts:
 
     def size(self, total: int, least: int, most: int) -> int:
         """How much of a source to hold out. `most` bounds only the default."""
-        return max(least, round(total * self.fraction) if self.fraction else min(round(total * FRACTION), most))
+        size = round(total * self.fraction) if self.fraction else min(round(total * FRACTION), most)
+        return max(least, size)
 
     def known_as(self, digest: str) -> str:
         """A source's digest in the run's identity."""
@@ -127,8 +139,9 @@ class Holdouts:
     def decide(self, before: Mapping[str, Any], other_data: bool) -> dict[str, Any]:
         """The state to store, once the choices are known to be free of what was trained on `before`."""
         trained = _trained(before)
-        for choice in self.choices if other_data else ():
-            _refuse_trained(choice, trained)
+        if other_data:
+            for choice in self.choices:
+                _refuse_trained(choice, trained)
         trained.add(self.trained.keys, self.trained.bound)
         state = {
             "fraction": self.fraction,

@@ -15,17 +15,30 @@ ID = LEFT_OUT - 1
 
 
 class Chunk(NamedTuple):
-    tokens: np.ndarray
+    """Documents end to end."""
+
+    ids: np.ndarray
     starts: np.ndarray
-    """Where documents begin in `tokens`."""
+    """Where each begins in `ids`."""
 
     def kept(self) -> "Chunk":
         """Without the tokens that are left out."""
-        if not has_marks(self.tokens):
+        if not has_marks(self.ids):
             return self
-        places = np.flatnonzero(self.tokens & LEFT_OUT == 0)
+        places = np.flatnonzero(self.ids & LEFT_OUT == 0)
         starts = np.unique(places.searchsorted(self.starts))
-        return Chunk(self.tokens[places], starts[starts < len(places)])
+        return Chunk(self.ids[places], starts[starts < len(places)])
+
+    def signed(self) -> np.ndarray:
+        """As a single array, in which each document's first id is inverted, and so negative."""
+        ids = self.ids.copy()
+        starts = self.starts[self.starts < len(ids)]
+        ids[starts] = ~ids[starts]
+        return ids
+
+    @classmethod
+    def from_signed(cls, ids: np.ndarray) -> "Chunk":
+        return cls(np.where(ids < 0, ~ids, ids), np.flatnonzero(ids < 0))
 
 
 def has_marks(ids: np.ndarray) -> bool:
@@ -34,6 +47,11 @@ def has_marks(ids: np.ndarray) -> bool:
 
 def kept(ids: np.ndarray) -> np.ndarray:
     return ids[ids & LEFT_OUT == 0] if has_marks(ids) else ids
+
+
+def kept_signed(ids: np.ndarray) -> np.ndarray:
+    chunk = Chunk.from_signed(ids)
+    return chunk.kept().signed() if has_marks(chunk.ids) else ids
 
 
 def whole_numbers(items: object, is_mask: bool = False) -> np.ndarray | None:

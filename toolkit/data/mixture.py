@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from toolkit.data.config import weight_at
 from toolkit.data.origin import Origin
 from toolkit.data.readers.sources import Source
+from toolkit.data.rows import Row
+from toolkit.loader.data import DataInfo
 from toolkit.loader.order import Cursor, permute
 from toolkit.loader.plan import Plan
 from toolkit.seeds import derive
@@ -63,36 +65,54 @@ def take_turns(cursor: Cursor, count: int, weights: Weights, step: int) -> tuple
     return sources, turns + np.array(before)[sources], after
 
 
-class Mixture:
-    """Indexed sources end to end. With `weights`, each source cycles and reshuffles by itself, without end."""
+class Part(Protocol):
+    """One source's training rows."""
 
-    def __init__(self, parts: Mapping[Source, Any], identity: dict[str, Any], origin: Origin) -> None:
+    longest: int
+
+    @property
+    def seq_len(self) -> int | None: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row: ...
+
+    def longest_rows(self) -> list[int]: ...
+
+    def summary(self) -> str: ...
+
+
+class Mixture(DataInfo):
+    """Indexed sources end to end. With weights, each source cycles and reshuffles by itself, without end."""
+
+    origin: Origin
+
+    def __init__(self, parts: Mapping[Source, Part], identity: Mapping[str, object], origin: Origin) -> None:
         self.parts, self.origin = list(parts.values()), origin
         self.names, self.labels = [source.name for source in parts], [source.label for source in parts]
         self.weights = weights_of(parts)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless}
         self.offsets = np.cumsum([0, *map(len, self.parts)])
-        self.longest = max(getattr(part, "longest", 0) for part in self.parts)
-        if hasattr(self.parts[0], "seq_len"):
-            self.seq_len = self.parts[0].seq_len
+        self.longest = max(part.longest for part in self.parts)
+        self.seq_len = self.parts[0].seq_len
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]
         source = int(np.searchsorted(self.offsets, index, side="right")) - 1
         row = self.parts[source][index - int(self.offsets[source])]
         return {**row, "source": source} if len(self.parts) > 1 else row
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         return [self[index] for index in indices]
 
     def longest_rows(self) -> list[int]:
         """Each source's, where its rows differ."""
         pairs = zip(self.offsets.tolist(), self.parts, strict=False)
-        return [offset + part.longest_row() for offset, part in pairs if hasattr(part, "longest_row")]
+        return [offset + index for offset, part in pairs for index in part.longest_rows()]
 
     def row_order(self, seed: int, shuffle: bool) -> "Blend | None":
         return Blend(self, seed, shuffle) if self.weights else None
@@ -102,7 +122,10 @@ class Mixture:
         if self.weights:
             rows = planned_rows(self.weights, plan, last_step or 0)
         else:
-            rows = lengths * min(total / len(self), plan.epochs if plan.epochs and not plan.steps_per_epoch else np.inf)
+            epochs = total / len(self)
+            if plan.epochs and not plan.steps_per_epoch:
+                epochs = min(epochs, plan.epochs)
+            rows = lengths * epochs
         lines = []
         for name, part, label, taken, length in zip(self.names, self.parts, self.labels, rows, lengths, strict=True):
             named = f"{name}: {taken / rows.sum():.1%} of the rows, from " if len(self.parts) > 1 else ""
@@ -130,7 +153,9 @@ class Blend:
         sources, turns, cursor = take_turns(cursor, count, self.mixture.weights, step)
         lengths = np.diff(offsets)
         cycles, rows = np.divmod(turns, lengths[sources])
-        for source, cycle in set(zip(sources.tolist(), cycles.tolist(), strict=True)) if self.shuffle else ():
+        if not self.shuffle:
+            return offsets[sources] + rows, cursor
+        for source, cycle in set(zip(sources.tolist(), cycles.tolist(), strict=True)):
             here = (sources == source) & (cycles == cycle)
             rows[here] = permute(rows[here], int(lengths[source]), derive(self.seed, "blend", source, cycle))
         return offsets[sources] + rows, cursor

@@ -65,7 +65,7 @@ def _kinds(source: Source) -> set[str]:
     """The kinds of input that a source has, as the rules for its reading settings name them."""
     kinds = {"splits"} if source.has_splits else set()
     for shard in source.shards:
-        suffix = getattr(shard, "format", None)
+        suffix = shard.format
         if suffix in (None, ".parquet"):
             kinds.add("columns")
         elif suffix in (".csv", ".tsv"):

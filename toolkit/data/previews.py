@@ -6,8 +6,11 @@ from typing import Any
 
 from toolkit.console import log, plural
 from toolkit.core.config import TrainConfig
+from toolkit.data.mixture import Mixture
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, Row
+from toolkit.data.vocabulary import Tokenizer
+from toolkit.loader.data import data_info, indexed_length
 from toolkit.loader.order import Epochs
 
 LEGEND = "Each ─── starts a document. Tokens inside ⟦ ⟧ are trained on: the model learns to predict them."
@@ -15,7 +18,7 @@ LEGEND = "Each ─── starts a document. Tokens inside ⟦ ⟧ are trained on
 
 def preview(data: Prepared, config: Any) -> None:
     """Say what was prepared, and print the first `config.preview` rows that training would take."""
-    parts = dict(zip(data.sources, getattr(data.train, "parts", ()), strict=False))
+    parts = dict(zip(data.sources, data.train.parts, strict=True)) if isinstance(data.train, Mixture) else {}
     for name, rows in (*parts.items(), *data.evals.items()):
         log.info("%s: %s, in %s", name, rows.summary(), plural(len(rows), "row"))
     if config.preview:
@@ -27,11 +30,11 @@ def preview(data: Prepared, config: Any) -> None:
 
 
 def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
-    if not hasattr(data, "__len__"):
+    if (length := indexed_length(data)) is None:
         yield from data
         return
-    own = data.row_order(config.seed, config.shuffle) if hasattr(data, "row_order") else None
-    order, cursor = own or Epochs(len(data), config.seed, config.shuffle), {"epoch": 0, "offset": 0}
+    order = data_info(data).row_order(config.seed, config.shuffle) or Epochs(length, config.seed, config.shuffle)
+    cursor = {"epoch": 0, "offset": 0}
     for step in count(1):
         indices, cursor = order.take(cursor, config.plan().batch_size(step), step)
         yield from (data[index] for index in indices.tolist())
@@ -39,7 +42,7 @@ def _first_rows(data: Any, config: TrainConfig) -> Iterator[Row]:
             return
 
 
-def show_row(tokenizer: Any, row: Row) -> tuple[str, str]:
+def show_row(tokenizer: Tokenizer, row: Row) -> tuple[str, str]:
     ids, targets, positions = (row[key].tolist() for key in ("input_ids", "targets", "position_ids"))
     documents: list[list[tuple[int, bool]]] = []
     for index, token in enumerate(ids):
@@ -48,14 +51,20 @@ def show_row(tokenizer: Any, row: Row) -> tuple[str, str]:
         documents[-1].append((token, positions[index] > 0 and targets[index - 1] != IGNORE))
         if targets[index] != IGNORE and (index + 1 == len(ids) or positions[index + 1] == 0):
             documents[-1].append((targets[index], True))
-    texts = []
-    for document in documents:
-        tokens, end, shown, text = [token for token, _ in document], 0, 0, ""
-        for trained, run in groupby(document, key=lambda pair: pair[1]):
-            end += len(list(run))
-            # Decoded from the start each time, since a token's spelling can depend on what precedes it.
-            whole = tokenizer.decode(tokens[:end])
-            whole = whole if end == len(tokens) else whole.rstrip("\ufffd")
-            text, shown = text + (f"⟦{whole[shown:]}⟧" if trained else whole[shown:]), len(whole)
-        texts.append(f"───\n{text}")
+    texts = [f"───\n{_with_brackets(tokenizer, document)}" for document in documents]
     return f"{len(ids)} inputs, {sum(target != IGNORE for target in targets)} targets", "\n".join(texts)
+
+
+def _with_brackets(tokenizer: Tokenizer, document: list[tuple[int, bool]]) -> str:
+    """A document's text, from its tokens and whether each is a target."""
+    tokens = [token for token, _ in document]
+    text, end, shown = "", 0, 0
+    for is_target, run in groupby(document, key=lambda pair: pair[1]):
+        end += len(list(run))
+        # Decoded from the start each time, since a token's spelling can depend on what precedes it.
+        whole = tokenizer.decode(tokens[:end])
+        if end < len(tokens):
+            whole = whole.rstrip("\ufffd")
+        text += f"⟦{whole[shown:]}⟧" if is_target else whole[shown:]
+        shown = len(whole)
+    return text

@@ -1,11 +1,7 @@
-"""Cut tokens into rows. No target crosses a document's border, and none is lost at a row's."""
+"""The row of a causal language model. No target crosses a document's border."""
 
-import hashlib
-from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import chain, pairwise
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from toolkit.console import count, plural
 from toolkit.data.ids import ID, NO_TARGET, Chunk
 from toolkit.errors import UsageError
-from toolkit.files import PRIVATE, Access
 
 IGNORE = -100
 TOKEN_FIELDS = ("input_ids", "targets", "position_ids")
@@ -102,87 +96,3 @@ def _collate_field(name: str, values: list[Any], lengths: list[int]) -> Tensor |
         f'"{name}" has another shape in each row, so the rows cannot form a batch. Give it one shape, or one value '
         "for each of a row's input_ids."
     )
-
-
-@dataclass
-class Span:
-    """The tokens from `begin` to `end` of anything that has `ids` and `starts`."""
-
-    tokens: Any
-    begin: int
-    end: int
-
-    def starts(self, begin: int, end: int) -> np.ndarray:
-        low, high = np.searchsorted(self.tokens.starts, (begin, end))
-        return self.tokens.starts[low:high]
-
-    def row(self, begin: int, end: int) -> Row:
-        return make_row(self.tokens.ids[begin:end], self.starts(begin, end) - begin)
-
-    def summary(self) -> str:
-        documents = 1 + len(self.starts(self.begin + 1, self.end))
-        return f"{plural(documents, 'document')}, {count(self.end - self.begin)} tokens"
-
-    def split(self, cut: int) -> tuple["Span", "Span"]:
-        """The tokens before `cut`, and the rest. Inside a document they overlap by one, so that no target is lost."""
-        at_border = len(self.starts(cut, cut + 1))
-        return Span(self.tokens, self.begin, cut), Span(self.tokens, cut if at_border else cut - 1, self.end)
-
-
-class PackedRows:
-    """Training rows of `seq_len` inputs. A document that goes on in the next row restarts its positions there."""
-
-    def __init__(self, span: Span, seq_len: int, note: str = "") -> None:
-        self.span, self.seq_len, self.note = span, seq_len, note
-
-    def summary(self) -> str:
-        return self.span.summary() + (f" ({self.note})" if self.note else "")
-
-    @property
-    def digest(self) -> str:
-        return f"{self.span.tokens.meta['digest']} {self.span.end} {self.seq_len}"
-
-    def __len__(self) -> int:
-        return -(-(self.span.end - self.span.begin - 1) // self.seq_len)
-
-    def __getitem__(self, index: int) -> Row:
-        begin = self.span.begin + range(len(self))[index] * self.seq_len
-        return self.span.row(begin, min(begin + self.seq_len + 1, self.span.end))
-
-
-class WindowRows:
-    """Evaluation rows. A document that fits a row stays whole; a longer one is cut every `seq_len` targets."""
-
-    def __init__(self, span: Span, seq_len: int, note: str = "", access: Access = PRIVATE) -> None:
-        self.span, self.note, self.access = span, note, access
-        self.borders, room = array("q"), 0
-        for begin, end in pairwise(chain([span.begin], map(int, span.starts(span.begin + 1, span.end)), [span.end])):
-            for start in range(begin, end - 1, seq_len):
-                targets = min(seq_len, end - 1 - start)
-                if targets > room:
-                    self.borders.append(start)
-                    room = seq_len
-                room -= targets
-        self.borders.append(span.end - 1)
-
-    def __len__(self) -> int:
-        return len(self.borders) - 1
-
-    def summary(self) -> str:
-        return self.span.summary() + (f" ({self.note})" if self.note else "")
-
-    @cached_property
-    def digest(self) -> str:
-        span = self.span
-        digest = hashlib.sha256(np.asarray(span.tokens.ids[span.begin : span.end], "<u4").tobytes())
-        digest.update((span.starts(span.begin, span.end) - span.begin).tobytes())
-        digest.update((np.asarray(self.borders) - span.begin).tobytes())
-        return digest.hexdigest()[:24]
-
-    def __getitem__(self, index: int) -> Row:
-        index = range(len(self))[index]
-        row = self.span.row(self.borders[index], self.borders[index + 1] + 1)
-        # A document's last token predicts nothing. Any other without a target is context for a later one.
-        is_used = (row["targets"] != IGNORE) | (np.append(row["position_ids"][1:], 0) > 0)
-        is_used[0] |= not is_used.any()
-        return {key: values[is_used] for key, values in row.items()}

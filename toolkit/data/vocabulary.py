@@ -1,6 +1,6 @@
 """What preparing data needs to know of a tokenizer."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase
@@ -23,7 +23,7 @@ class Vocabulary(NamedTuple):
         return cls(size, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, special)
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Literal["uint16", "uint32"]:
         """The smaller type that holds every id."""
         return "uint16" if self.size <= 2**16 else "uint32"
 

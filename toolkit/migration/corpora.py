@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +19,22 @@ def read_every_file(holdout: Mapping[str, Any] | None) -> bool:
     return "unconfirmed" in (holdout or {})
 
 
+class _Tokens(Protocol):
+    @property
+    def ids(self) -> np.ndarray: ...
+
+    @property
+    def starts(self) -> np.ndarray: ...
+
+
+class _Vocabulary(Protocol):
+    @property
+    def eos(self) -> int: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
 class Unmarked:
     """A corpus as format 1 had it, from today's tokens with those that are left out still in their places.
 
@@ -26,9 +42,9 @@ class Unmarked:
     .bin file only at an EOS or at the file's end. `files` has where each begins, for a source of such files alone.
     """
 
-    def __init__(self, tokens: Any, id_bits: int, vocabulary: Any, files: Sequence[int] | None) -> None:
+    def __init__(self, tokens: _Tokens, id_bits: int, vocabulary: _Vocabulary, files: Sequence[int] | None) -> None:
         self._tokens, self._id_bits, self._files = tokens, id_bits, files
-        self._eos, self._dtype = vocabulary.eos, "<u2" if vocabulary.size <= 2**16 else "<u4"
+        self._eos, self._dtype = vocabulary.eos, vocabulary.dtype
         self._size, self.ids = len(tokens.ids), self
 
     def __getitem__(self, places: slice) -> np.ndarray:
@@ -43,35 +59,27 @@ class Unmarked:
         return starts[starts < self._size]
 
     @cached_property
-    def meta(self) -> dict[str, Any]:
+    def digest(self) -> str:
         ids = hashlib.sha256()
         for at in range(0, self._size, _BLOCK):
             ids.update(self[at : at + _BLOCK].astype(self._dtype).data)
         starts = hashlib.sha256(self.starts.astype("<i8").data)
-        return {"digest": fingerprint([ids.hexdigest(), starts.hexdigest()])[:12]}
+        return fingerprint([ids.hexdigest(), starts.hexdigest()])[:12]
 
 
-def bin_files(shards: Sequence[Any], dtype: str | None, vocabulary: Any) -> list[int] | None:
-    """The token at which each file begins, where a source has only plain .bin files."""
-    if not all(getattr(shard, "format", None) == ".bin" and not shard.compression for shard in shards):
-        return None
-    width = np.dtype(dtype or ("uint16" if vocabulary.size <= 2**16 else "uint32")).itemsize
-    return np.cumsum([0, *(shard.size // width for shard in shards[:-1])]).tolist()
-
-
-def training_tokens(starts: Any, total: int, fraction: float | None) -> int:
+def training_tokens(starts: np.ndarray, total: int, fraction: float | None) -> int:
     """Where the held-out end of a corpus began: at the nearest document's start, if one was near."""
     held = held_size(total, fraction, of_tokens=True)
     cut = total - held
     return _nearest(starts, cut, max(2, cut - held // 2), cut + held // 2)
 
 
-def stream_head(starts: Any, total: int, fraction: float | None) -> tuple[int, int]:
+def stream_head(starts: np.ndarray, total: int, fraction: float | None) -> tuple[int, int]:
     """The size that was asked of a stream's held-out start, and where it ended."""
     size = held_size(total, fraction, of_tokens=True)
     return size, _nearest(starts, size, max(2, size // 2), size * 3 // 2)
 
 
-def _nearest(starts: Any, wanted: int, low: int, high: int) -> int:
+def _nearest(starts: np.ndarray, wanted: int, low: int, high: int) -> int:
     near = starts[starts.searchsorted(low) : starts.searchsorted(high, "right")]
     return int(near[abs(near - wanted).argmin()]) if len(near) else wanted

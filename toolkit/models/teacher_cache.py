@@ -148,7 +148,7 @@ class TeacherCache:
         if not (self.folder / "train/rows.json").exists():
             return data, []
         store, origin = AnswerStore(self.folder / "train"), getattr(data.train, "origin", None)
-        then, is_text = data, hasattr(data.train, "seq_len")
+        then, is_text = data, getattr(data.train, "seq_len", None) is not None
         if origin and not (is_text and origin.holdouts.places):
             with quietly():
                 then = origin.again(migration.BY_PLACE, **({} if is_text else {"special_tokens": True}))

@@ -38,7 +38,7 @@ def _training(training: Training) -> dict[str, str]:
     last = training.last_step
     data = plural(feed.length, "row") if feed.length else "an iterable"
     rows = plural(config.batch_size, "row")
-    if hasattr(feed.data, "seq_len"):
+    if getattr(feed.data, "seq_len", None):
         rows += f" x {feed.data.seq_len} = {count(config.batch_size * feed.data.seq_len)} tokens"
     share = training.engine.layout.share(config.batch_size)
     passes = -(-share // (config.rows_per_pass or share))

@@ -13,9 +13,10 @@ from toolkit.data.examples.store import Stored
 from toolkit.data.readers.records import unread_note
 from toolkit.data.rows import Row
 from toolkit.files import Access, fingerprint
+from toolkit.loader.data import DataInfo
 
 
-class ExampleRows:
+class ExampleRows(DataInfo):
     """All of a source's examples but those `held` out; or with `only_held`, just those."""
 
     def __init__(
@@ -26,8 +27,11 @@ class ExampleRows:
         self.stored, self.form, self.access = stored, form, access
         self.held, self.only_held, self.note = held, only_held, note
         self._kept_before = held - np.arange(len(held))
-        self.digest = fingerprint(stored.digest, hashlib.sha256(held.tobytes()).hexdigest(), only_held)
         self.longest = int(self.own(stored.lengths()).max())
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.stored.digest, hashlib.sha256(self.held.tobytes()).hexdigest(), self.only_held)
 
     def own(self, values: np.ndarray) -> np.ndarray:
         """Of a value for each of the source's examples, those of these rows."""
@@ -42,8 +46,11 @@ class ExampleRows:
         example = self.stored[int(place)]
         return self.form.row(example) if len(example.ids) else self.form.blank_row()
 
+    def longest_rows(self) -> list[int]:
+        return [int(self.own(self.stored.lengths()).argmax())]
+
     def longest_row(self) -> int:
-        return int(self.own(self.stored.lengths()).argmax())
+        return self.longest_rows()[0]
 
     def summary(self) -> str:
         examples = len(self) - (len(self.stored) - self.stored.records)

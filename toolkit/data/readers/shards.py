@@ -65,6 +65,9 @@ class Shard:
     name: str
     size: int
     """Bytes, or a guess at them."""
+    format: str | None = None
+    """A file's suffix."""
+    compression: str | None = None
     access = PRIVATE
     """Who else may read it. For anything but a local file, that cannot be known."""
 
@@ -89,6 +92,8 @@ class Shard:
 
 
 class FileShard(Shard):
+    format: str
+
     def __init__(self, fs: Any, path: str, name: str, size: int | None) -> None:
         self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size or 0
         self.format, self.compression = suffixes(path)

@@ -85,6 +85,11 @@ class Source:
     def label(self) -> str:
         return self.shards[0].name if len(self.shards) == 1 else plural(len(self.shards), "file")
 
+    @property
+    def has_index(self) -> bool:
+        """Whether an index says where the documents of one of its token files are."""
+        return any(isinstance(shard, FileShard) and shard.index for shard in self.shards)
+
     def _resolve(self, given: Any) -> list[Shard]:
         if isinstance(given, Shard):
             return [given]

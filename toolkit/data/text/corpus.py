@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from toolkit import migration
 from toolkit.console import log
 from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.holdout import NATURAL, Choice, Holdouts, say_misread
-from toolkit.data.ids import ID
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import (
@@ -28,19 +26,19 @@ from toolkit.data.prepared import (
 )
 from toolkit.data.previews import show_row
 from toolkit.data.readers.records import Omissions, unread_note
-from toolkit.data.readers.shards import FileShard
 from toolkit.data.readers.sources import Source, reading
-from toolkit.data.rows import PackedRows, Span, WindowRows, collate_rows
+from toolkit.data.rows import collate_rows
 from toolkit.data.text import stream_head
+from toolkit.data.text.by_place import Placed, as_misread, placed
 from toolkit.data.text.demo import python_text
 from toolkit.data.text.documents import Document, Encoder, blocks_of
-from toolkit.data.text.stream import Stop, Stream
+from toolkit.data.text.packing import PackedRows, Span, WindowRows
+from toolkit.data.text.stream import ShardReader, Stream
 from toolkit.data.text.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.text.tokens import Tokens, tokenized
-from toolkit.data.vocabulary import Vocabulary
+from toolkit.data.vocabulary import Tokenizer, Vocabulary
 from toolkit.errors import UsageError
 from toolkit.files import Access, fingerprint
-from toolkit.migration import corpora
 from toolkit.runtime.stored import decision
 from toolkit.settings import derive
 
@@ -65,6 +63,7 @@ class Corpus:
         self.tokenizer: dict[str, Any] | None = None
         """The one that was learnt from this corpus, as the run stores it."""
         self._chosen: set[Source] = set()
+        """The sources whose held-out part no earlier launch chose."""
 
     # What a tokenizer learns from
 
@@ -102,55 +101,47 @@ class Corpus:
 
     # Rows
 
-    def prepare(self, tokenizer: Any, seed: int = 0, shuffle: bool = True) -> Prepared:
+    def prepare(self, tokenizer: Tokenizer, seed: int = 0, shuffle: bool = True) -> Prepared:
         """Rows for `Trainer`. A stream takes its order from `seed` and `shuffle`."""
-        sources = self.evals + ([] if self._only_evals else self.train)
-        encoders = {literal: Encoder(tokenizer, literal) for literal in {s.config.special_tokens for s in sources}}
-        self._encoders = {source: encoders[source.config.special_tokens] for source in sources}
-        self._misread: dict[Source, corpora.Unmarked] = {}
-        train: Any = None
-        held: dict[Source, tuple[Span, str]] = {}
-        if not self._only_evals:
-            train = self._stream(held, seed if shuffle else None) if self.config.streaming else self._mixture(held)
-            train.origin = Origin(self.holdouts, self.access, self.tokenizer, partial(self._again, tokenizer))
-        if self._eval_only and held:
+        training = [] if self._only_evals else self.train
+        kinds = {source.config.special_tokens for source in (*training, *self.evals)}
+        by_kind = {special_tokens: Encoder(tokenizer, special_tokens) for special_tokens in kinds}
+        encoders = {source: by_kind[source.config.special_tokens] for source in (*training, *self.evals)}
+        origin = Origin(self.holdouts, self.access, self.tokenizer, partial(self._again, tokenizer))
+
+        train: Stream | Mixture | None = None
+        evals: dict[str, WindowRows] = {}
+        by_place: dict[Source, Placed] = {}
+        if training and self.config.streaming:
+            train, evals = self._stream(encoders, origin, seed if shuffle else None)
+        elif training:
+            by_place = self._not_divided_by_content(encoders)
+            train, evals = self._mixture(encoders, origin, by_place)
+        if self._eval_only and evals:
             say_only_held_is_scored()
-        evals = {held_name(source, self.train): self._rows(source, *found) for source, found in held.items()}
         for source in self.evals:
-            span = self._span(source, Split())
-            notes = self._overlap(source) or self._repeats(span), unread_note(span.tokens.meta["unread"])
-            evals[set_name(source)] = self._rows(source, span, "; ".join(filter(None, notes)))
+            tokens = self._tokens(source, encoders[source], Split())
+            overlap = self._overlap(source, encoders[source].vocabulary) or self._repeats(tokens)
+            evals[set_name(source)] = self._rows(source, tokens.span(), overlap, unread_note(tokens.omitted.unread))
+
         names = [source.name for source in self.train]
         prepared = Prepared(train, evals, names, collate_rows, partial(show_row, tokenizer))
-        if self._misread:
-            train.origin.misread = partial(self._as_misread, prepared)
+        if any(each.misread for each in by_place.values()):
+            origin.misread = partial(as_misread, prepared, self.train, by_place, self.config.seq_len)
         return prepared
 
-    def _as_misread(self, prepared: Prepared) -> Prepared:
-        """The same rows and sets with the tokens that format 1 gave them, by which its teacher caches know them."""
-        train, evals, seq_len = copy.copy(prepared.train), dict(prepared.evals), self.config.seq_len
-        train.parts = list(train.parts)
-        for source, then in self._misread.items():
-            index = self.train.index(source)
-            span = train.parts[index].span
-            train.parts[index] = PackedRows(Span(then, 0, span.end), seq_len)
-            if span.end < (total := span.tokens.meta["tokens"]):
-                evals[held_name(source, self.train)] = self._rows(source, Span(then, 0, total).split(span.end)[1], "")
-        return prepared._replace(train=train, evals=evals)
-
-    def _again(self, tokenizer: Any, holdouts: dict[str, Any]) -> Prepared:
+    def _again(self, tokenizer: Tokenizer, holdouts: dict[str, Any]) -> Prepared:
         other = copy.copy(self)
         other.holdouts, other._chosen = Holdouts(self.config, holdouts), set()
         return other.prepare(tokenizer)
 
-    def _rows(self, source: Source, span: Span, note: str) -> WindowRows:
-        return WindowRows(span, self.config.seq_len, note, source.access)
+    def _rows(self, source: Source, span: Span, *notes: str) -> WindowRows:
+        return WindowRows(span, self.config.seq_len, "; ".join(filter(None, notes)), source.access)
 
-    def _span(self, source: Source, split: Split) -> Span:
-        tokens = Tokens(tokenized(source, self._encoders[source], self.config.cache, split))
-        if lost := tokens.omitted.describe():
-            log.warning("%s: skipped %s.", source.label, lost)
-        return Span(tokens, 0, tokens.meta["tokens"])
+    def _tokens(self, source: Source, encoder: Encoder, split: Split) -> Tokens:
+        tokens = tokenized(source, encoder, self.config.cache, split)
+        tokens.omitted.report(source.label)
+        return tokens
 
     def _splits(self, sources: list[Source], vocabulary: Vocabulary | None) -> dict[Survey, Split]:
         """A source that still has some of what was held out keeps that. Any other gives its end."""
@@ -160,73 +151,55 @@ class Corpus:
             self._chosen.add(survey.source)
         return {survey: survey.split(self.holdouts) for survey in surveys}
 
-    def _mixture(self, held: dict[Source, tuple[Span, str]]) -> Mixture:
-        holdouts, spans = self.holdouts, {}
-        for source in self.train if holdouts.places or not holdouts.wanted else ():
-            whole = self._as_it_was_cut(source, self._span(source, Split()))
-            if not holdouts.wanted:
-                spans[source] = whole
-            elif (cut := self._place(source, whole)) < whole.end:
-                spans[source], rest = whole.split(cut)
-                held[source] = rest, "held out"
-        rest_of_them = [source for source in self.train if source not in spans]
-        for survey, split in self._splits(rest_of_them, self._encoders[self.train[0]].vocabulary).items():
-            source = survey.source
-            spans[source] = self._span(source, split)
-            ours, theirs = spans[source].tokens, Tokens(spans[source].tokens.folder, "held")
-            held[source] = Span(theirs, 0, theirs.meta["tokens"]), f"held out: {survey.describe(split)}".rstrip(": ")
-            if source in self._chosen:
-                keys = (theirs.sample("records").keys, theirs.sample("passages").keys, ours.sample("passages").keys)
-                holdouts.choices.append(Choice(source.label, *keys))
+    def _not_divided_by_content(self, encoders: dict[Source, Encoder]) -> dict[Source, Placed]:
+        """The sources that are trained on whole, or that a stored run divides at a token."""
+        holdouts, found = self.holdouts, {}
+        if holdouts.places or not holdouts.wanted:
+            for source in self.train:
+                tokens = self._tokens(source, encoders[source], Split())
+                whole = placed(source, tokens, encoders[source], holdouts, self.config)
+                if not holdouts.wanted or whole.cut < whole.tokens.size:
+                    found[source] = whole
+        return found
 
-        parts, sources = {}, []
+    def _mixture(
+        self, encoders: dict[Source, Encoder], origin: Origin, by_place: dict[Source, Placed]
+    ) -> tuple[Mixture, dict[str, WindowRows]]:
+        """The training rows, and the held-out sets."""
+        holdouts, seq_len = self.holdouts, self.config.seq_len
+        others = [source for source in self.train if source not in by_place]
+        trained, notes = dict(by_place), {}
+        for survey, split in self._splits(others, encoders[self.train[0]].vocabulary).items():
+            tokens = self._tokens(survey.source, encoders[survey.source], split)
+            trained[survey.source] = Placed(tokens, tokens.size)
+            notes[survey.source] = f"held out: {survey.describe(split)}".rstrip(": ")
+            if survey.source in self._chosen:
+                samples = tokens.held().sample("records"), tokens.held().sample("passages"), tokens.sample("passages")
+                holdouts.choices.append(Choice(survey.source.label, *(sample.keys for sample in samples)))
+
+        parts, identities = {}, []
         for source in self.train:
-            span = spans[source]
-            for sample in (span.tokens.sample("records"), span.tokens.sample("passages")):
+            tokens, cut, misread = trained[source]
+            for sample in (tokens.sample("records"), tokens.sample("passages")):
                 holdouts.trained.add(sample.keys, sample.bound)
-            parts[source] = PackedRows(span, self.config.seq_len, unread_note(span.tokens.meta["unread"]))
-            sources.append({"size": span.end, "digest": self._known_as(source, span)})
-        for source in rest_of_them:
-            span, note = held[source]
-            held[source] = span, "; ".join(filter(None, [note, self._repeats(span, refuse=source in self._chosen)]))
-        return Mixture(parts, {"seq_len": self.config.seq_len, "sources": sources}, Origin(holdouts, self.access))
+            parts[source] = PackedRows(Span(tokens, 0, cut), seq_len, tokens.digest, unread_note(tokens.omitted.unread))
+            identities.append({"size": cut, "digest": holdouts.known_as(tokens.digest) if misread else tokens.digest})
 
-    def _as_it_was_cut(self, source: Source, whole: Span) -> Span:
-        """Where a stored run misread a source, the tokens that are now left out keep their places, so no row moves."""
-        holdouts, encoder = self.holdouts, self._encoders[source]
-        may_differ = whole.tokens.meta["marked"] or _has_index(source)
-        if not (may_differ and (holdouts.places or holdouts.aliases)):
-            return whole
-        tokens = whole.tokens
-        if tokens.meta["marked"]:
-            tokens = Tokens(tokenized(source, encoder, self.config.cache, Split(), in_place=True))
-        files = corpora.bin_files(source.shards, source.config.token_dtype, encoder.vocabulary)
-        then, digest = corpora.Unmarked(tokens, ID, encoder.vocabulary, files), tokens.meta["digest"]
-        if digest not in holdouts.aliases:
-            if then.meta["digest"] == digest or not holdouts.is_placed(then.meta["digest"]):
-                return whole
-            holdouts.alias(source.label, digest, then.meta["digest"])
-        self._misread[source] = then
-        return Span(tokens, 0, tokens.meta["tokens"])
+        evals = {}
+        for source, (tokens, cut, _) in trained.items():
+            name = held_name(source, self.train)
+            if source in notes:
+                repeats = self._repeats(tokens.held(), refuse=source in self._chosen)
+                evals[name] = self._rows(source, tokens.held().span(), notes[source], repeats)
+            elif cut < tokens.size:
+                evals[name] = self._rows(source, tokens.span().split(cut)[1], "held out")
+        return Mixture(parts, {"seq_len": seq_len, "sources": identities}, origin), evals
 
-    def _known_as(self, source: Source, span: Span) -> str:
-        digest = span.tokens.meta["digest"]
-        return self.holdouts.aliases[digest] if source in self._misread else digest
-
-    def _place(self, source: Source, whole: Span) -> int:
-        """The token at which a source that is divided by place is cut; for any other, its end."""
-        holdouts, digest = self.holdouts, self._known_as(source, whole)
-        if not holdouts.is_placed(digest):
-            return whole.end
-        tokens = self._misread.get(source, whole.tokens)
-        cut = holdouts.places.get(digest) or migration.training_tokens(tokens.starts, whole.end, holdouts.fraction)
-        holdouts.places[digest] = cut
-        return cut
-
-    def _repeats(self, scored: Span, refuse: bool = False) -> str:
+    def _repeats(self, scored: Tokens, refuse: bool = False) -> str:
         """For the summary, how much of a set's text is trained on, where that is more than usual."""
-        samples = [scored.tokens.sample(kind).keys for kind in ("passages", "records")]
-        keys = samples[0] if len(samples[0]) else samples[1]
+        keys = scored.sample("passages").keys
+        if not len(keys):
+            keys = scored.sample("records").keys
         share = max(known.share_of(keys) for known in (self.holdouts.trained, self.holdouts.before))
         if refuse and share > MOSTLY:
             raise UsageError(
@@ -236,45 +209,45 @@ class Corpus:
             )
         return f"{share:.0%} of its sentences are trained on" if share > NATURAL else ""
 
-    def _overlap(self, source: Source) -> str:
+    def _overlap(self, source: Source, vocabulary: Vocabulary) -> str:
         if self._only_evals:
             return ""
         if self.config.streaming:
             return overlap_note(source, 1, 1, "document") if source.is_trained_on else ""
-        vocabulary, cache = self._encoders[source].vocabulary, self.config.cache
-        keys = Survey(source, vocabulary, cache).keys
+        keys = Survey(source, vocabulary, self.config.cache).keys
         shared = np.zeros(len(keys), bool)
-        for survey in (Survey(each, vocabulary, cache) for each in self.train):
+        for trained in self.train:
+            survey = Survey(trained, vocabulary, self.config.cache)
             shared |= np.isin(keys, survey.keys[survey.find(keys)])
         shared &= ~np.isin(keys, self.holdouts.keys)
         return overlap_note(source, int(shared.sum()), len(keys), "document")
 
-    def _stream(self, held: dict[Source, tuple[Span, str]], seed: int | None) -> Stream:
-        routes, keys = [], []
+    def _stream(
+        self, encoders: dict[Source, Encoder], origin: Origin, seed: int | None
+    ) -> tuple[Stream, dict[str, WindowRows]]:
+        """The training rows, and the held-out sets."""
+        config, by_source, keys, evals = self.config, {}, [], {}
         self.holdouts.trained.bound = 0  # What a stream has trained on is not remembered.
         for index, source in enumerate(self.train):
-            encoder = self._encoders[source]
-            route = [Stop(index, source, encoder, shard) for shard in source.shards]
-            key = partial(fingerprint, self._key(source), encoder.fingerprint)
-            if not sum(map(len, stream_head.first_tokens(route, 2))):
+            readers = [ShardReader(index, source, encoders[source], shard) for shard in source.shards]
+            key = partial(fingerprint, self._key(source), encoders[source].fingerprint)
+            if not sum(map(len, stream_head.first_tokens(readers, 2))):
                 raise refuse_empty(source, Omissions())
             size = 0
             if self.holdouts.wanted:
-                head = stream_head.find(route, self.holdouts, key)
-                (route, span), size = stream_head.hold_out(route, head["cut"]), head["size"]
-                held[source] = span, "held out: its start"
-            if key(size) in self.holdouts.places and (_has_index(source) or stream_head.is_marked(route)):
+                head = stream_head.find(readers, self.holdouts, key)
+                readers, span = stream_head.hold_out(readers, head["cut"])
+                size = head["size"]
+                evals[held_name(source, self.train)] = self._rows(source, span, "held out: its start")
+            if key(size) in self.holdouts.places and (source.has_index or stream_head.is_marked(readers)):
                 say_misread(source.label, " Those in its checkpoint's shuffle buffer stay as they were read.")
-            routes.append(route)
+            by_source[source] = readers
             keys.append(key(size))
-        copies = frozenset[bytes]().union(*(route[0].copies for route in routes))
-        routes = [[stop._replace(copies=copies) for stop in route] for route in routes]
-        identity = {"seq_len": self.config.seq_len, "sources": keys}
-        return Stream(routes, self.config.seq_len, self.config.shuffle_buffer, seed, identity)
-
-
-def _has_index(source: Source) -> bool:
-    return any(isinstance(shard, FileShard) and shard.index for shard in source.shards)
+        copies = frozenset(document for readers in by_source.values() for document in readers[0].copies)
+        for source, readers in by_source.items():
+            by_source[source] = [reader._replace(copies=copies) for reader in readers]
+        identity = {"seq_len": config.seq_len, "sources": keys}
+        return Stream(by_source, config.seq_len, config.shuffle_buffer, seed, identity, origin), evals
 
 
 def _divided(source: Source, split: Split) -> Iterator[tuple[Document, bool]]:

@@ -11,7 +11,7 @@ import numpy as np
 from toolkit.data.config import SourceConfig
 from toolkit.data.ids import LEFT_OUT, Chunk
 from toolkit.data.readers.records import NOT_UNICODE, RECORD_LIMIT, Omissions, Schema, as_text, is_unicode, too_large
-from toolkit.data.readers.shards import FileShard, Shard
+from toolkit.data.readers.shards import Shard
 from toolkit.data.readers.token_files import Flat, Indexed, Matrix
 from toolkit.data.text.id_documents import file_documents, row_document
 from toolkit.data.vocabulary import Tokenizer, Vocabulary, plain_backend
@@ -55,7 +55,7 @@ def documents(
     shard: Shard, config: SourceConfig, vocabulary: Vocabulary | None, omitted: Omissions
 ) -> Iterator[Document]:
     """Without a `vocabulary`, only text will do. Ids come with their marks, and with those that are left out."""
-    if vocabulary and not config.token_dtype and isinstance(shard, FileShard) and shard.format == ".bin":
+    if vocabulary and not config.token_dtype and shard.format == ".bin":
         config = replace(config, token_dtype=vocabulary.dtype)
     fillers: set[int] = set()
     for values, where in shard.records(text_schema(config), config, omitted):

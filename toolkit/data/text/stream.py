@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import count, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from toolkit.console import log, plural
-from toolkit.data.ids import Chunk, has_marks
-from toolkit.data.mixture import planned_rows, take_turns
+from toolkit.data.ids import Chunk, kept_signed
+from toolkit.data.mixture import planned_rows, take_turns, weights_of
 from toolkit.data.origin import Origin
 from toolkit.data.readers.records import MOST_UNREAD, Omissions, unread_note
-from toolkit.data.readers.shards import TOKENS, FileShard, Shard
+from toolkit.data.readers.shards import TOKENS, Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row, make_row
 from toolkit.data.text.documents import Encoder, batched, documents
 from toolkit.errors import UsageError
+from toolkit.loader.data import DataInfo
 from toolkit.loader.order import permute
 from toolkit.loader.plan import Plan
 from toolkit.retries import retried
@@ -26,8 +27,11 @@ _THREADS = 4  # That read ahead, for all of a stream's sources together.
 PAUSES = (0.5, 2.0, 8.0, 30.0, 120.0)  # Seconds before each retry of a failed read.
 
 
-class Stop(NamedTuple):
-    """One shard on a lane's route."""
+T = TypeVar("T")
+
+
+class ShardReader(NamedTuple):
+    """One shard of a stream, with what it takes to read it."""
 
     number: int
     """The source's, in the mixture."""
@@ -37,86 +41,70 @@ class Stop(NamedTuple):
     held_out: int = 0
     """Tokens at its start that belong to the validation set."""
     copies: frozenset[bytes] = frozenset()
-    """That set's documents, marked, which are not trained on wherever they come again."""
+    """That set's documents, as signed ids. They are not trained on wherever they come again."""
+
+    def chunks(self, skip: int = 0, quiet: bool = False) -> Iterator[Chunk]:
+        """Its tokens, after the first `skip` chunks. A read that fails begins again, and skips what it gave."""
+        working: Iterator[Chunk] | None = None
+
+        def next_chunk() -> Chunk | None:
+            nonlocal working
+            attempt = working or self._read(skip, quiet)
+            working = None
+            chunk = next(attempt, None)
+            working = attempt
+            return chunk
+
+        while chunk := retried(next_chunk, f"Reading {self.shard.name}", PAUSES, final=UsageError):
+            skip += 1
+            yield chunk
+
+    def _read(self, skip: int, quiet: bool) -> Iterator[Chunk]:
+        """The chunks that are skipped are read again, but not tokenized."""
+        config = self.source.config
+        omitted = Omissions(config.skip_broken)
+        with reading(self.shard, config, passing=True):
+            found = documents(self.shard, config, self.encoder.vocabulary, omitted)
+            for batch in islice(batched(self.encoder.parts(found)), skip, None):
+                _note_unread(self.source, omitted, quiet)
+                yield self.encoder.encode(batch)
+        if not quiet:
+            omitted.report(self.shard.name)
 
 
 class _Rows(list[bytes]):
     """A snapshot that nothing changes, so that the loop's copy of each step's state need not go row by row."""
 
-    def __deepcopy__(self, memo: Any) -> "_Rows":
+    def __deepcopy__(self, memo: object) -> "_Rows":
         return self
-
-
-def read_chunks(stop: Stop, skip: int = 0, quiet: bool = False) -> Iterator[Chunk]:
-    """A shard's tokens, after the first `skip` chunks. A read that fails begins again, and skips what it gave."""
-    reader: Iterator[Chunk] | None = None
-
-    def next_chunk() -> Chunk | None:
-        nonlocal reader
-        current, reader = reader or _chunks(stop, skip, quiet), None
-        chunk = next(current, None)
-        reader = current  # Only one that has not failed is kept.
-        return chunk
-
-    while chunk := retried(next_chunk, f"Reading {stop.shard.name}", PAUSES, final=UsageError):
-        skip += 1
-        yield chunk
-
-
-def _chunks(stop: Stop, skip: int, quiet: bool) -> Iterator[Chunk]:
-    """The chunks that are skipped are read again, but not tokenized."""
-    config = stop.source.config
-    omitted = Omissions(config.skip_broken)
-    with reading(stop.shard, config, passing=True):
-        found = documents(stop.shard, config, stop.encoder.vocabulary, omitted)
-        for batch in islice(batched(stop.encoder.parts(found)), skip, None):
-            _note_unread(stop.source, omitted, quiet)
-            yield stop.encoder.encode(batch)
-    if omitted.describe() and not quiet:
-        log.warning("%s: skipped %s.", stop.shard.name, omitted.describe())
 
 
 def _note_unread(source: Source, omitted: Omissions, quiet: bool) -> None:
     """The summary has those of a stream's start. Any that come later get a line."""
-    if new := omitted.unread - source.unread if len(source.unread) < MOST_UNREAD else set():
+    new = omitted.unread - source.unread
+    if new and len(source.unread) < MOST_UNREAD:
         source.unread = source.unread | new
         if not quiet:
             log.info("%s: %s.", source.label, unread_note(new))
 
 
-def marked(chunk: Chunk) -> np.ndarray:
-    """The tokens with each document's first one inverted, which keeps the borders in a single array."""
-    tokens = chunk.tokens.copy()
-    starts = chunk.starts[chunk.starts < len(tokens)]
-    tokens[starts] = ~tokens[starts]
-    return tokens
-
-
-def unmarked(tokens: np.ndarray) -> Chunk:
-    return Chunk(np.where(tokens < 0, ~tokens, tokens), np.flatnonzero(tokens < 0))
-
-
-def without_left_out(tokens: np.ndarray) -> np.ndarray:
-    """Marked tokens without those that only hold a place."""
-    chunk = unmarked(tokens)
-    return marked(chunk.kept()) if has_marks(chunk.tokens) else tokens
-
-
-def without_copies(tokens: np.ndarray, copies: frozenset[bytes]) -> tuple[np.ndarray, int]:
-    """Marked tokens without the documents that are among `copies`, and how many those were."""
-    pieces = np.split(tokens, np.flatnonzero(tokens < 0)) if copies else [tokens]
-    kept = [piece for piece in pieces if not copies or piece.tobytes() not in copies]
-    return tokens if len(kept) == len(pieces) else np.concatenate([tokens[:0], *kept]), len(pieces) - len(kept)
+def _without_copies(ids: np.ndarray, copies: frozenset[bytes]) -> tuple[np.ndarray, int]:
+    """Signed ids without the documents that are among `copies`, and how many those were."""
+    if not copies:
+        return ids, 0
+    pieces = np.split(ids, np.flatnonzero(ids < 0))
+    kept = [piece for piece in pieces if piece.tobytes() not in copies]
+    return np.concatenate([ids[:0], *kept]), len(pieces) - len(kept)
 
 
 class Lane:
     """Shards in a seeded order, packed into rows, through a shuffle buffer. A row is kept as bytes: source, tokens."""
 
     def __init__(
-        self, route: Sequence[Stop], seq_len: int, size: int, seed: int | None, pool: ThreadPoolExecutor
+        self, readers: Sequence[ShardReader], seq_len: int, size: int, seed: int | None, pool: ThreadPoolExecutor
     ) -> None:
-        self._pool = pool
-        self.route, self.seq_len, self.size, self.seed = route, seq_len, 1 if seed is None else size, seed
+        self.readers, self.seq_len, self.seed, self._pool = readers, seq_len, seed, pool
+        self.size = 1 if seed is None else size
         self.begin(0)
 
     def begin(self, epoch: int) -> None:
@@ -138,7 +126,8 @@ class Lane:
             if self.waiting:
                 self.buffer.append(self.waiting.pop())
             elif read := next(self._reader, None):
-                self.waiting, self.place = read[0][::-1], read[1]
+                rows, self.place = read
+                self.waiting = rows[::-1]
             else:
                 break
         if not self.buffer:
@@ -151,38 +140,43 @@ class Lane:
     def _read(
         self, epoch: int, shard: int, chunks: int, tokens: int, remainders: dict[int, bytes]
     ) -> Iterator[tuple[list[bytes], dict[str, Any]]]:
-        """Each chunk's rows, with the place after it."""
-        order = np.arange(len(self.route))
+        """Each chunk's rows, with the place after it. `remainders` has each source's tokens that fill no row yet."""
+        order = np.arange(len(self.readers))
         if self.seed is not None:
             order = permute(order, len(order), derive(self.seed, "shards", epoch))
         for number in range(shard, len(order)):
-            stop, left_out = self.route[order[number]], 0
-            trained = 0
-            if isinstance(stop.shard, FileShard) and stop.shard.format in TOKENS:  # Reading ids again costs nothing.
-                trained, chunks, tokens = tokens, 0, 0
-            for chunk in read_chunks(stop, chunks):
-                if tokens + len(chunk.tokens) <= trained:
-                    chunks, tokens = chunks + 1, tokens + len(chunk.tokens)
+            reader = self.readers[order[number]]
+            taken, left_out = 0, 0
+            if reader.shard.format in TOKENS:  # Reading ids again costs nothing, so their place is a count of tokens.
+                taken, chunks, tokens = tokens, 0, 0
+            for chunk in reader.chunks(skip=chunks):
+                before = tokens
+                chunks, tokens = chunks + 1, tokens + len(chunk.ids)
+                if tokens <= taken:
                     continue
-                fresh = marked(chunk)
-                kept = fresh[max(0, stop.held_out - tokens, trained - tokens) :]
-                if len(kept) and max(tokens, trained) <= stop.held_out and kept[0] >= 0:
-                    kept[0] = ~kept[0]  # What follows the held-out part starts a document of its own.
-                kept, copies = without_copies(without_left_out(kept), stop.copies)
-                chunks, tokens, left_out = chunks + 1, tokens + len(fresh), left_out + copies
-                ids = np.concatenate([np.frombuffer(remainders.get(stop.number, b""), np.int32), kept])
-                begins = range(0, len(ids) - self.seq_len, self.seq_len)
-                remainders = {**remainders, stop.number: ids[len(begins) * self.seq_len :].tobytes()}
-                rows = [np.int32(stop.number).tobytes() + ids[at : at + self.seq_len + 1].tobytes() for at in begins]
+                new = chunk.signed()[max(0, reader.held_out - before, taken - before) :]
+                if len(new) and max(before, taken) <= reader.held_out and new[0] >= 0:
+                    new[0] = ~new[0]  # What follows the held-out part starts a document of its own.
+                new, copies = _without_copies(kept_signed(new), reader.copies)
+                left_out += copies
+                rows, remainder = self._pack(reader.number, remainders.get(reader.number, b""), new)
+                remainders = {**remainders, reader.number: remainder}
                 yield rows, {"shard": number, "chunks": chunks, "tokens": tokens, "remainders": remainders}
             if left_out:
-                log.warning("%s: skipped %s.", stop.shard.name, plural(left_out, "document| equal to a held-out one"))
+                log.warning("%s: skipped %s.", reader.shard.name, plural(left_out, "document| equal to a held-out one"))
             chunks = tokens = 0
         last = [np.int32(index).tobytes() + rest for index, rest in sorted(remainders.items()) if len(rest) > 4]
         yield last, {"shard": len(order), "chunks": 0, "tokens": 0, "remainders": {}}
 
+    def _pack(self, source: int, remainder: bytes, new: np.ndarray) -> tuple[list[bytes], bytes]:
+        """The whole rows, and the next remainder."""
+        ids = np.concatenate([np.frombuffer(remainder, np.int32), new])
+        begins = range(0, len(ids) - self.seq_len, self.seq_len)
+        rows = [np.int32(source).tobytes() + ids[at : at + self.seq_len + 1].tobytes() for at in begins]
+        return rows, ids[len(begins) * self.seq_len :].tobytes()
 
-def _ahead(items: Iterator[Any], pool: ThreadPoolExecutor) -> Iterator[Any]:
+
+def _ahead(items: Iterator[T], pool: ThreadPoolExecutor) -> Iterator[T]:
     """The same items, each made in another thread while the one before it is in use."""
     coming = pool.submit(next, items, None)
     try:
@@ -193,19 +187,27 @@ def _ahead(items: Iterator[Any], pool: ThreadPoolExecutor) -> Iterator[Any]:
         wait([coming])
 
 
-class Stream:
+class Stream(DataInfo):
     """Sources without weights share one lane, which has passes. Weighted ones each cycle in a lane of their own."""
 
     origin: Origin
 
     def __init__(
-        self, routes: Sequence[Sequence[Stop]], seq_len: int, buffer: int, seed: int | None, identity: dict[str, Any]
+        self,
+        readers: Mapping[Source, Sequence[ShardReader]],
+        seq_len: int,
+        buffer: int,
+        seed: int | None,
+        identity: Mapping[str, object],
+        origin: Origin,
     ) -> None:
-        self.sources, self.seq_len = [route[0].source for route in routes], seq_len
-        self.weights = [source.config.weights for source in self.sources if source.config.weights]
+        self.sources, self.seq_len, self.origin = list(readers), seq_len, origin
+        self.weights = weights_of(self.sources)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless, "shuffle_buffer": buffer}
-        lanes = routes if self.endless else [[stop for route in routes for stop in route]]
+        lanes = list(readers.values())
+        if not self.endless:
+            lanes = [[reader for lane in lanes for reader in lane]]
         seeds = [None if seed is None else derive(seed, "lane", index) for index in range(len(lanes))]
         pool = ThreadPoolExecutor(min(len(lanes), _THREADS), "stream")
         self.lanes = [Lane(lane, seq_len, buffer, own, pool) for lane, own in zip(lanes, seeds, strict=True)]
@@ -232,7 +234,7 @@ class Stream:
             self.turns = {"offset": 0}
             for lane in self.lanes:
                 lane.begin(self._epoch)
-        return map(self._row, (self._blended() for _ in count()) if self.endless else iter(self.lanes[0].draw, None))
+        return map(self._row, iter(self._blended if self.endless else self.lanes[0].draw, None))
 
     def _blended(self) -> bytes:
         sources, _, self.turns = take_turns(self.turns, 1, self.weights, self._step)
@@ -243,16 +245,20 @@ class Stream:
                 raise UsageError(f"{source.flag}: {source.label} is empty: it holds no text. Check the file.")
         return row
 
-    def _row(self, stored: Any) -> Row:
+    def _row(self, stored: bytes) -> Row:
         values = np.frombuffer(stored, np.int32)
-        row = make_row(*unmarked(values[1:]))
+        row = make_row(*Chunk.from_signed(values[1:]))
         return {**row, "source": int(values[0])} if len(self.sources) > 1 else row
 
     def describe_run(self, plan: Plan, last_step: int | None) -> str:
         rows = planned_rows(self.weights, plan, last_step or 1) if self.weights else None
         lines = []
         for index, source in enumerate(self.sources):
-            share = "" if rows is None else f"{rows[index] / rows.sum():.1%} of the rows, from "
-            unread = f" ({unread_note(source.unread)})" if source.unread else ""
-            lines.append(f"{source.name}: {share}" * (len(self.sources) > 1) + f"{source.label}, streamed{unread}")
+            line = f"{source.label}, streamed"
+            if source.unread:
+                line += f" ({unread_note(source.unread)})"
+            if len(self.sources) > 1:
+                share = "" if rows is None else f"{rows[index] / rows.sum():.1%} of the rows, from "
+                line = f"{source.name}: {share}{line}"
+            lines.append(line)
         return "\n".join(lines)

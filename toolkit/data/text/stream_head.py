@@ -2,19 +2,18 @@
 
 import hashlib
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from toolkit import migration
-from toolkit.data.holdout import Choice, Holdouts
-from toolkit.data.ids import ID, LEFT_OUT, has_marks
+from toolkit.data.holdout import Choice, Head, Holdouts
+from toolkit.data.ids import LEFT_OUT, Chunk, has_marks, kept_signed
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
-from toolkit.data.rows import Span
+from toolkit.data.text.by_place import as_it_was_read
 from toolkit.data.text.documents import Document, blocks_of
-from toolkit.data.text.stream import Stop, marked, read_chunks, unmarked, without_left_out
+from toolkit.data.text.packing import Span
+from toolkit.data.text.stream import ShardReader
 from toolkit.data.text.survey import (
     MOST_CHARACTERS,
     MOST_IDS,
@@ -26,12 +25,13 @@ from toolkit.data.text.survey import (
 )
 from toolkit.data.text.tokens import text_keys
 from toolkit.data.vocabulary import Vocabulary
-from toolkit.migration import corpora
 
 
 def held_documents(source: Source, vocabulary: Vocabulary | None, holdouts: Holdouts) -> tuple[list[Document], bool]:
     """The first documents, and whether the last of them is whole. They are a share of the stream's start."""
-    omitted, found, total, most = Omissions(source.config.skip_broken), [], 0, MOST_CHARACTERS
+    omitted = Omissions(source.config.skip_broken)
+    found: list[Document] = []
+    total, most = 0, MOST_CHARACTERS
     for value, where in kept_documents(source_documents(source, vocabulary, omitted)):
         blocks = []
         for block in blocks_of(value):
@@ -62,13 +62,13 @@ def text_split(source: Source, holdouts: Holdouts) -> Split:
     return Split(dict.fromkeys(range(whole), 0), starts={} if is_whole else {whole: len(held[-1].value)})
 
 
-def first_tokens(route: list[Stop], limit: int) -> list[np.ndarray]:
-    """The marked tokens of each of the first shards, up to `limit` in all."""
+def first_tokens(readers: list[ShardReader], limit: int) -> list[np.ndarray]:
+    """The signed ids of each of the first shards, up to `limit` in all."""
     heads = []
-    for stop in route:
+    for reader in readers:
         chunks = [np.empty(0, np.int32)]
-        for chunk in read_chunks(stop, quiet=True):
-            chunks.append(marked(chunk)[:limit])
+        for chunk in reader.chunks(quiet=True):
+            chunks.append(chunk.signed()[:limit])
             if not (limit := limit - len(chunks[-1])):
                 break
         heads.append(np.concatenate(chunks))
@@ -77,43 +77,40 @@ def first_tokens(route: list[Stop], limit: int) -> list[np.ndarray]:
     return heads
 
 
-def is_marked(route: list[Stop]) -> bool:
+def is_marked(readers: list[ShardReader]) -> bool:
     """Whether a stream's start has tokens that are not trained on."""
-    return has_marks(unmarked(np.concatenate(first_tokens(route, migration.STREAM_START))).tokens)
+    return has_marks(Chunk.from_signed(np.concatenate(first_tokens(readers, migration.STREAM_START))).ids)
 
 
-def head_of(tokens: np.ndarray, size: int, cut: int) -> dict[str, Any]:
-    """What a run stores of a held-out start that ends at token `cut`. `size` is part of the stream's identity."""
+def head_of(tokens: np.ndarray, size: int, cut: int) -> Head:
     return {"size": size, "cut": cut, "digest": hashlib.sha256(tokens[: cut + 1].tobytes()).hexdigest()[:24]}
 
 
-def find(route: list[Stop], holdouts: Holdouts, key: Callable[[int], str]) -> dict[str, Any]:
+def find(readers: list[ShardReader], holdouts: Holdouts, key: Callable[[int], str]) -> Head:
     """The stored held-out start that this stream has, or else a new one. `key` gives its identity with a size."""
     if holdouts.heads:
-        tokens = np.concatenate(first_tokens(route, 1 + max(head["cut"] for head in holdouts.heads)))
+        tokens = np.concatenate(first_tokens(readers, 1 + max(head["cut"] for head in holdouts.heads)))
         for head in holdouts.heads:
             if head == head_of(tokens, head["size"], head["cut"]):
                 return head
     found = None
     if holdouts.places:
-        tokens = np.concatenate(first_tokens(route, migration.STREAM_START))
-        source, vocabulary, (ids, starts) = route[0].source, route[0].encoder.vocabulary, unmarked(tokens)
-        files = corpora.bin_files(source.shards, source.config.token_dtype, vocabulary)
-        then = corpora.Unmarked(SimpleNamespace(ids=ids, starts=starts), ID, vocabulary, files)
+        tokens = np.concatenate(first_tokens(readers, migration.STREAM_START))
+        then = as_it_was_read(Chunk.from_signed(tokens), readers[0].source, readers[0].encoder.vocabulary)
         size, cut = migration.stream_head(then.starts, len(tokens), holdouts.fraction)
         found = head_of(tokens, size, cut) if holdouts.is_placed(key(size)) else None
-    holdouts.heads.append(found or choose_head(route, holdouts))
+    holdouts.heads.append(found or choose_head(readers, holdouts))
     return holdouts.heads[-1]
 
 
-def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
+def choose_head(readers: list[ShardReader], holdouts: Holdouts) -> Head:
     """The tokens that lie wholly within the held-out text."""
-    source, encoder = route[0].source, route[0].encoder
+    source, encoder = readers[0].source, readers[0].encoder
     held, is_whole = held_documents(source, encoder.vocabulary, holdouts)
     parts = list(encoder.parts(held))
-    own = marked(encoder.encode(parts).kept())
-    read, places = _first_kept(route, len(own) + 1)
-    tokens = without_left_out(read)
+    own = encoder.encode(parts).kept().signed()
+    read, places = _first_kept(readers, len(own) + 1)
+    tokens = kept_signed(read)
     common = min(len(own), len(tokens))
     cut = len(own) if is_whole else int(np.append(own[:common] != tokens[:common], True).argmax()) - 1
     if cut < 1 or cut >= len(tokens):
@@ -124,28 +121,28 @@ def choose_head(route: list[Stop], holdouts: Holdouts) -> dict[str, Any]:
     return head_of(read, cut, cut)
 
 
-def _first_kept(route: list[Stop], wanted: int) -> tuple[np.ndarray, np.ndarray]:
+def _first_kept(readers: list[ShardReader], wanted: int) -> tuple[np.ndarray, np.ndarray]:
     """A start of the stream in which `wanted` tokens are not left out, if it has as many, and the places of those."""
     limit = wanted
     while True:
-        read = np.concatenate(first_tokens(route, limit))
-        places = np.flatnonzero(unmarked(read).tokens & LEFT_OUT == 0)
+        read = np.concatenate(first_tokens(readers, limit))
+        places = np.flatnonzero(Chunk.from_signed(read).ids & LEFT_OUT == 0)
         if len(places) >= wanted or len(read) < limit:
             return read, places
         limit *= 4
 
 
-def hold_out(route: list[Stop], cut: int) -> tuple[list[Stop], Span]:
-    """The route without its first `cut` tokens and without later copies of those documents, and the held-out span."""
-    heads = first_tokens(route, cut + 1)
+def hold_out(readers: list[ShardReader], cut: int) -> tuple[list[ShardReader], Span]:
+    """The readers without the first `cut` tokens and without later copies of those documents, and the held-out span."""
+    heads = first_tokens(readers, cut + 1)
     own, after = np.split(np.concatenate(heads), [cut])
-    tokens = without_left_out(np.concatenate([own, after[after >= 0]]))  # Inside a document, one more is a target.
-    ids, starts = unmarked(tokens)
+    tokens = kept_signed(np.concatenate([own, after[after >= 0]]))  # Inside a document, one more is a target.
+    ids, starts = Chunk.from_signed(tokens)
     if len(ids) == len(starts):
-        raise too_little(route[0].source)
+        raise too_little(readers[0].source)
     held = np.split(tokens, starts[1:])
     copies = frozenset(document.tobytes() for document in (held if (after < 0).any() else held[:-1]))
-    span = Span(SimpleNamespace(ids=ids, starts=starts), 0, len(ids))
+    span = Span(Chunk(ids, starts), 0, len(ids))
     skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
-    counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(route) - len(heads))]
-    return [stop._replace(held_out=count, copies=copies) for stop, count in zip(route, counts, strict=True)], span
+    counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(readers) - len(heads))]
+    return [reader._replace(held_out=count, copies=copies) for reader, count in zip(readers, counts, strict=True)], span

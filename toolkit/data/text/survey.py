@@ -62,13 +62,13 @@ def _shard_documents(
             yield Document(read(value) if isinstance(value, Iterator) else value, where)
 
 
-def kept_documents(found: Iterable[Document], seen: set[bool] | None = None) -> Iterator[Document]:
-    """The documents as they are trained on. `seen` gets True if that differs."""
+def kept_documents(found: Iterable[Document], on_change: Callable[[], None] = lambda: None) -> Iterator[Document]:
+    """The documents as they are trained on. `on_change` is called where that differs."""
 
     def own(block: Any) -> Any:
         ids = block if isinstance(block, str) else kept(block)
-        if seen is not None and len(ids) < len(block):
-            seen.add(True)
+        if len(ids) < len(block):
+            on_change()
         return ids
 
     for value, where in found:
@@ -79,8 +79,7 @@ def kept_documents(found: Iterable[Document], seen: set[bool] | None = None) -> 
 
 
 def refuse_empty(source: Source, omitted: Omissions) -> UsageError:
-    found = f", only {omitted.describe()}" if omitted.describe() else ""
-    return UsageError(f"{source.flag}: {source.label} is empty: it holds no text{found}. Check the file.")
+    return UsageError(f"{source.flag}: {source.label} is empty: it holds no text{omitted.only()}. Check the file.")
 
 
 @dataclass
@@ -174,7 +173,8 @@ class Survey:
         whole = set(holdouts.keys.tolist())
         for number in self.find(keys).tolist():
             key = int(self.keys[number])
-            (split.copies if key in seen else split.scored)[number] = 0 if key in whole else holdouts.cuts[str(key)]
+            side = split.copies if key in seen else split.scored
+            side[number] = 0 if key in whole else holdouts.cuts[str(key)]
             seen.add(key)
         return split
 
@@ -209,13 +209,18 @@ class Survey:
 
     def describe(self, split: Split) -> str:
         """Where the held-out part is, for someone who wants to make the same split."""
-        (number, start), unit = min(split.scored.items()), "ids" if self.holds_ids else "characters"
+        number, start = min(split.scored.items())
+        unit = "ids" if self.holds_ids else "characters"
         if len(self.ends) == 1:
             return f"all after the first {start:,} {unit}"
-        is_end = sorted(split.scored) == list(range(number, len(self.ends)))
-        where = f"from document {number + 1:,}" + (f", after {start:,} {unit}" if start else "") if is_end else ""
-        copies = f"with {len(split.copies):,} more that repeat them and are left out" if split.copies else ""
-        return ", ".join(filter(None, [where, copies]))
+        parts = []
+        if sorted(split.scored) == list(range(number, len(self.ends))):
+            parts.append(f"from document {number + 1:,}")
+            if start:
+                parts.append(f"after {start:,} {unit}")
+        if split.copies:
+            parts.append(f"with {len(split.copies):,} more that repeat them and are left out")
+        return ", ".join(parts)
 
 
 def too_little(source: Source) -> UsageError:

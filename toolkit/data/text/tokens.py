@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from toolkit.data.ids import Chunk, has_marks, kept
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.data.text.documents import Encoder, Part, batched
+from toolkit.data.text.packing import Span
 from toolkit.data.text.survey import Split, kept_documents, refuse_empty, shown_documents, too_little
 from toolkit.files import fingerprint
 
@@ -30,32 +32,39 @@ _PASSAGE = range(32, 10_000)  # Bytes. A shorter one recurs by nature, and a lon
 class Tokens:
     """One side of a source, `train` or `held`, with its documents end to end."""
 
-    def __init__(self, folder: Path, side: str = "train") -> None:
-        self.folder, self.side, self._entry = folder, side, Entry(folder)
-        self.meta = self._entry.meta | self._entry.meta[side]
+    def __init__(self, entry: Entry, side: str = "train") -> None:
+        self._entry, self._side, self._own = entry, side, entry.meta[side]
+        self.size: int = self._own["tokens"]
+        self.digest: str = self._own["digest"]
+        self.has_marks: bool = entry.meta["marked"]
+        """Whether the source has tokens that are not trained on."""
+        self.omitted = Omissions.from_dict(entry.meta)
+
+    def held(self) -> "Tokens":
+        return Tokens(self._entry, "held")
+
+    def span(self) -> Span:
+        return Span(self, 0, self.size)
 
     @property
     def ids(self) -> np.ndarray:
-        return self._entry.array(f"{self.side}-tokens", self.meta["dtype"])
+        return self._entry.array(f"{self._side}-tokens", self._own["dtype"])
 
     @property
     def starts(self) -> np.ndarray:
-        return self._entry.array(f"{self.side}-starts", "<i8")
+        return self._entry.array(f"{self._side}-starts", "<i8")
 
     def sample(self, kind: str) -> Sample:
         """Of the keys of its `records` or its `passages`."""
-        return Sample(np.load(self.folder / f"{self.side}-{kind}.npy"), self.meta["bounds"][kind])
-
-    @property
-    def omitted(self) -> Omissions:
-        return Omissions.from_dict(self.meta)
+        return Sample(np.load(self._entry.folder / f"{self._side}-{kind}.npy"), self._own["bounds"][kind])
 
 
-def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Path:
+def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Tokens:
     """With `in_place`, the tokens that are left out keep their places, and rows drop them as they are cut."""
     reading = encoder.fingerprint, encoder.vocabulary, in_place
     key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
-    return cached(cache / "tokens" / key, lambda draft: _build(source, encoder, split, in_place, draft), source.access)
+    build = partial(_build, source, encoder, split, in_place)
+    return Tokens(Entry(cached(cache / "tokens" / key, build, source.access)))
 
 
 def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:
@@ -63,7 +72,8 @@ def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray
     records, passages = [], []
     for body, first, last, _ in parts:
         data = body.encode() if isinstance(body, str) else kept(body).astype("<u4").tobytes()
-        records += [data] if first and last else []
+        if first and last:
+            records.append(data)
         if isinstance(body, str):
             pieces = data.replace(b". ", b"\n").replace("。".encode(), b"\n").split(b"\n")
             passages += [piece for piece in pieces if len(piece) in _PASSAGE]
@@ -83,13 +93,13 @@ class _Writer:
         self.samples = {"records": Sample(), "passages": Sample()}
 
     def write(self, parts: list[Part], chunk: Chunk) -> None:
-        if self.dtype == "<u2" and has_marks(chunk.tokens):
+        if self.dtype == "<u2" and has_marks(chunk.ids):
             self._widen()
-        arrays = chunk.tokens.astype(self.dtype), (chunk.starts + self.tokens).astype("<i8")
+        arrays = chunk.ids.astype(self.dtype), (chunk.starts + self.tokens).astype("<i8")
         for file, digest, values in zip(self.files, self.digests, arrays, strict=True):
             file.write(values.data)
             digest.update(values.data)
-        self.tokens, self.documents = self.tokens + len(chunk.tokens), self.documents + len(chunk.starts)
+        self.tokens, self.documents = self.tokens + len(chunk.ids), self.documents + len(chunk.starts)
         for kind, keys in text_keys(parts, max(sample.bound for sample in self.samples.values())).items():
             self.samples[kind].add(keys)
 
@@ -118,30 +128,39 @@ class _Writer:
 
 
 def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft: Path) -> dict[str, Any]:
-    omitted, dtype = Omissions(source.config.skip_broken), "<u2" if encoder.vocabulary.size <= 2**16 else "<u4"
-    marked: set[bool] = set()
+    omitted, is_marked = Omissions(source.config.skip_broken), False
 
-    def encode(batch: tuple[bool, list[Part]]) -> tuple[bool, list[Part], Chunk]:
-        chunk = encoder.encode(batch[1])
-        if has_marks(chunk.tokens):
-            marked.add(True)
-        return *batch, chunk if in_place else chunk.kept()
+    def note_marks() -> None:
+        nonlocal is_marked
+        is_marked = True
 
-    found = shown_documents(source, encoder.vocabulary, omitted, "tokenizing")
-    sides = groupby(split.apply(found if in_place else kept_documents(found, marked)), key=lambda each: each[1])
-    batches = ((held, parts) for held, run in sides for parts in batched(encoder.parts(each for each, _ in run)))
+    def batches() -> Iterator[tuple[str, list[Part]]]:
+        found = shown_documents(source, encoder.vocabulary, omitted, "tokenizing")
+        if not in_place:
+            found = kept_documents(found, note_marks)
+        for is_held, run in groupby(split.apply(found), key=lambda each: each[1]):
+            for parts in batched(encoder.parts(document for document, _ in run)):
+                yield "held" if is_held else "train", parts
+
+    def encode(batch: tuple[str, list[Part]]) -> tuple[str, list[Part], Chunk]:
+        side, parts = batch
+        chunk = encoder.encode(parts)
+        if has_marks(chunk.ids):
+            note_marks()
+        return side, parts, chunk if in_place else chunk.kept()
+
+    dtype = np.dtype(encoder.vocabulary.dtype).str
     with ExitStack() as stack:
-        writers = {held: _Writer(draft, side, dtype, stack) for held, side in ((False, "train"), (True, "held"))}
-        for held, parts, chunk in overlapped(encode, batches):
-            writers[held].write(parts, chunk)
-    for writer in writers.values() if split.scored else [writers[False]]:
-        if writer.tokens == writer.documents:
-            raise too_little(source) if split.scored else refuse_empty(source, omitted)
-    return {
-        "marked": bool(marked),
-        **{writer.side: writer.finish() for writer in writers.values()},
-        **omitted.to_dict(),
-    }
+        writers = {side: _Writer(draft, side, dtype, stack) for side in ("train", "held")}
+        for side, parts, chunk in overlapped(encode, batches()):
+            writers[side].write(parts, chunk)
+    empty = [side for side, writer in writers.items() if writer.tokens == writer.documents]
+    if split.scored and empty:
+        raise too_little(source)
+    if "train" in empty:
+        raise refuse_empty(source, omitted)
+    sides = {side: writer.finish() for side, writer in writers.items()}
+    return {"marked": is_marked, **sides, **omitted.to_dict()}
 
 
 def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers import AddedToken
 
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.template import any_of
@@ -76,18 +77,16 @@ class SpecialTokens:
     @cached_property
     def _literal(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
         """A tokenizer that reads special tokens as text, and has for each a stand-in as long, of private characters."""
-        backend, specials = plain_backend(self.tokenizer), self._specials
+        backend = plain_backend(self.tokenizer)
         backend.encode_special_tokens = True
-        stand_ins = {token.content: chr(0xF0000 + n) * len(token.content) for n, token in enumerate(specials.values())}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    stand_ins[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
-                )
-                for token in specials.values()
-            ]
-        )
-        return backend, stand_ins, {backend.token_to_id(stand_ins[token.content]): i for i, token in specials.items()}
+        stand_ins, added = {}, []
+        for number, token in enumerate(self._specials.values()):
+            stand_ins[token.content] = stand_in = chr(0xF0000 + number) * len(token.content)
+            added.append(AddedToken(stand_in, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized))
+        backend.add_tokens(added)
+        own_ids = backend.get_vocab()
+        real_ids = {own_ids[stand_ins[token.content]]: index for index, token in self._specials.items()}
+        return backend, stand_ins, real_ids
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_backend", "_literal")}
