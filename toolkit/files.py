@@ -124,7 +124,7 @@ def whole_folder(path: Path, earlier: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def file_system(url: str, **options: Any) -> tuple[Any, str]:
+def file_system(url: str, **options: object) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path in it."""
     import fsspec
 
@@ -158,6 +158,6 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "toolkit"
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: object) -> str:
     """A short digest of JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

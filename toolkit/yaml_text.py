@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml import events as yaml_events
+from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.representer import SafeRepresenter
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
+_NOT_TEXT = "it is not UTF-8 text, or has a control character"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SWITCHES = ("yes", "no", "on", "off")
 _STANDARD = "tag:yaml.org,2002:"
@@ -84,10 +86,11 @@ class _Reader:
     def _next(self) -> Any:
         try:
             return next(self._events)
-        except YAMLError as error:  # Its own text quotes the line.
-            mark = getattr(error, "problem_mark", None)
-            problem = getattr(error, "problem", None) or "it is not UTF-8 text, or has a control character"
-            raise BadYaml(f"not valid YAML ({problem}).", mark.line + 1 if mark else None) from None
+        except MarkedYAMLError as error:  # Its own text quotes the line.
+            line = error.problem_mark.line + 1 if error.problem_mark else None
+            raise BadYaml(f"not valid YAML ({error.problem or _NOT_TEXT}).", line) from None
+        except YAMLError:
+            raise BadYaml(f"not valid YAML ({_NOT_TEXT}).") from None
         except (AssertionError, ValueError, OverflowError):  # As the library meets an unknown version or escape.
             raise BadYaml("not valid YAML (an unknown %YAML version, or an escape that is no character).") from None
 
@@ -98,7 +101,7 @@ class _Reader:
             raise BadYaml("a tag, which settings do not take. Put text that begins with ! in quotes.", _line(event))
         values, characters, deepest = self._values, self._characters, self._deepest
         self._deepest = 0
-        self._count(event, 1, len(getattr(event, "value", "")), len(path))
+        self._count(event, 1, len(event.value) if isinstance(event, yaml_events.ScalarEvent) else 0, len(path))
         if event.anchor:
             self._anchors[event.anchor] = None
         value: Any

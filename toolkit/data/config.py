@@ -41,7 +41,8 @@ class ReadConfig(Settings):
     special_tokens: bool = False
     """Read a special token's spelling, such as <|endoftext|>, as that token and not as text."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """The type of the ids in a .bin file. Unset: uint16 if the vocabulary fits, or else uint32."""
+    """The type of the ids in a .bin file. Unset: uint16 if the vocabulary fits, or else uint32. It must not contradict
+    a header or an index."""
     config: str | None = None
     """The config of a Hub data set."""
     split: str | None = None
@@ -79,7 +80,9 @@ class SourceConfig(ReadConfig):
 
     @property
     def weights(self) -> dict[int, float]:
-        return self.weight if isinstance(self.weight, dict) else {} if self.weight is None else {1: self.weight}
+        if self.weight is None:
+            return {}
+        return self.weight if isinstance(self.weight, dict) else {1: self.weight}
 
 
 @dataclass
@@ -124,22 +127,25 @@ class DataConfig(ReadConfig):
             return {}
         if isinstance(given, Mapping) and not given:
             raise SettingError(role, "is an empty map. Name a source in it, or drop it.")
-        named = isinstance(given, Mapping) and "path" not in given and not hasattr(given, "save_to_disk")
+        named = _is_map(given) and "path" not in given
+        entries = given if named else {role: given}
         shared = {field.name: getattr(self, field.name) for field in fields(ReadConfig)}
+        if role != "train":
+            shared["split"] = None
         found = {}
-        for name, entry in given.items() if named else [(role, given)]:
+        for name, entry in entries.items():
             if not re.fullmatch(r"[\w.-]+", str(name)):
                 raise SettingError(role, f"has a source named {name!r}. Use letters, digits, _ . and - only.")
             if named and ((role != "test" and is_test(str(name))) or (role == "train" and name in METRIC_GROUPS)):
                 raise SettingError(
                     role, f"has a source named {name}, which means something else in metrics. Rename it."
                 )
-            own = entry if isinstance(entry, Mapping) and not hasattr(entry, "save_to_disk") else {"path": entry}
+            own = entry if _is_map(entry) else {"path": entry}
             try:
-                source = convert({**shared, "split": self.split if role == "train" else None, **own}, SourceConfig)
+                found[str(name)] = convert({**shared, **own}, SourceConfig)
             except SettingError as error:
-                raise SettingError(".".join([role, *[str(name)] * named, error.name]), error.problem) from None
-            found[str(name)] = source
+                section = f"{role}.{name}" if named else role
+                raise SettingError(f"{section}.{error.name}", error.problem) from None
         return found
 
     @property
@@ -155,6 +161,11 @@ class DataConfig(ReadConfig):
     @property
     def cache(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else user_cache()
+
+
+def _is_map(value: object) -> bool:
+    """Of settings or of sources. A DatasetDict is a mapping too, and a single source."""
+    return isinstance(value, Mapping) and not hasattr(value, "save_to_disk")
 
 
 def weight_at(weights: Mapping[int, float], step: int) -> float:

@@ -38,7 +38,7 @@ def deal(positions: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, n
     sources, turns = np.empty_like(positions), np.empty_like(positions)
     sources[left], turns[left] = deal(before[left], weights[:middle])
     sources[~left], turns[~left] = deal((positions - before)[~left], weights[middle:])
-    return sources + middle * ~left, turns
+    return np.where(left, sources, sources + middle), turns
 
 
 def dealt(position: int, weights: Sequence[float]) -> list[int]:

@@ -37,16 +37,9 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
         for name, own in config.sources(role).items()
     ]
     for source in (*train, *evals):
-        is_shared = source.role == "train" and source.config.split == config.split
-        is_all_of_it = source.role == source.config.split == "train"  # As a preset may say. A flag is refused below.
-        if (
-            source.config.split
-            and not is_all_of_it
-            and not any(each.has_splits for each in (train if is_shared else [source]))
-        ):
-            raise UsageError(
-                f"{source.flag}: {source.label} has no splits to take {source.config.split} from. Drop the split."
-            )
+        _refuse_absent_split(source, config, train)
+        if not _is_stored(source):
+            source.refuse_other_dtype()
     if (checks := effects()) and train:  # Without them, as when only scoring, a flag may be meant for what is absent.
         checks.check_sources(config, {each.flag[2:]: (each.config, _kinds(each)) for each in (*train, *evals)})
     for scored, source in product(evals, train):
@@ -59,6 +52,23 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
             "--checkpoint.restart_data with --data.validation or --data.holdout 0."
         )
     return train, evals
+
+
+def _refuse_absent_split(source: Source, config: DataConfig, train: list[Source]) -> None:
+    split = source.config.split
+    if not split or source.role == split == "train":  # As a preset may say. `check_sources` refuses a flag.
+        return
+    is_shared = source.role == "train" and split == config.split
+    candidates = train if is_shared else [source]
+    if not any(each.has_splits for each in candidates):
+        raise UsageError(f"{source.flag}: {source.label} has no splits to take {split} from. Drop the split.")
+
+
+def _is_stored(source: Source) -> bool:
+    """Whether a stored run had the same settings for it. A stream could not drop one and still find its place."""
+    stored = current()
+    names = (f"data.{source.role}", "data.token_dtype")
+    return bool(stored and stored.has_weights and all(stored.previous.get(n) == stored.asked.get(n) for n in names))
 
 
 def _kinds(source: Source) -> set[str]:

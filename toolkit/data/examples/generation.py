@@ -4,7 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from transformers import GenerationConfig, PreTrainedModel
+
 from toolkit.console import log, plural
+from toolkit.data.vocabulary import Tokenizer
 from toolkit.loaded_info import loaded_info
 
 
@@ -18,12 +21,14 @@ class Targets(NamedTuple):
     """Inputs with their targets."""
 
 
-def stop_ids(generation: Any) -> list[int]:
+def stop_ids(generation: GenerationConfig) -> list[int]:
     stops = generation.eos_token_id
-    return list(stops) if isinstance(stops, list) else [] if stops is None else [stops]
+    if stops is None:
+        return []
+    return list(stops) if isinstance(stops, list) else [stops]
 
 
-def set_special_tokens(model: Any, tokenizer: Any, end: int) -> None:
+def set_special_tokens(model: PreTrainedModel, tokenizer: Tokenizer, end: int) -> None:
     """Make an encoder-decoder stop at `end`. One that was put together from two models may name no tokens at all."""
     config, generation = model.config, model.generation_config
     if end not in (stops := stop_ids(generation)):
@@ -39,12 +44,12 @@ def set_special_tokens(model: Any, tokenizer: Any, end: int) -> None:
             setattr(generation, name, token)
 
 
-def most_new_tokens(generation: Any) -> int | None:
+def most_new_tokens(generation: GenerationConfig) -> int | None:
     """Of an encoder-decoder, whose lengths also count the token that decoding starts from."""
     return generation.max_new_tokens or (generation.max_length - 1 if generation.max_length else None)
 
 
-def fit_to_targets(model: Any, targets: Targets, enough: int) -> None:
+def fit_to_targets(model: PreTrainedModel, targets: Targets, enough: int) -> None:
     """Drop the inherited settings under which the model could not write its targets.
 
     It gets room for `enough` tokens, unless it has a limit of its own that the targets keep to.
@@ -56,7 +61,10 @@ def fit_to_targets(model: Any, targets: Targets, enough: int) -> None:
         setattr(generation, name, None)
         log.warning(
             "The model's %s of %s is dropped, since %s. To keep it, give it as --model.overrides.%s.",
-            *(name, getattr(before, name), reason, name),
+            name,
+            getattr(before, name),
+            reason,
+            name,
         )
 
     for name, at_the_end in (("min_length", 0), ("min_new_tokens", 1)):

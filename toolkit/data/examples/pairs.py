@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples import extras, generation
@@ -82,7 +82,7 @@ class Pairs(Form):
         self._written = Written(self._fitter.tokenizer, self._end)
         self._sets: Sequence[Stored] = ()
 
-    def teach_language(self, model: Any) -> None:
+    def teach_language(self, model: PreTrainedModel) -> None:
         """Make `generate` able to write the targets: from their language's code to their end token, at their length."""
         generation.set_special_tokens(model, self.tokenizer, self._end)
         if hasattr(self.tokenizer, "src_lang"):

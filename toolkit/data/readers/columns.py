@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -134,13 +134,14 @@ def _struct(kind: pa.StructType, converters: dict[str, Convert]) -> Convert:
     return convert
 
 
-def as_lists(batches: Iterable[Any], name: str) -> Iterator[dict[str, list[Any]]]:
+def as_lists(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[dict[str, list[Any]]]:
     """Arrow's batches or tables as Python's values, once their rows are known to be within the limit."""
     done = 0
     for batch in batches:
-        for index in range(len(batch)) if _size(batch) > records.RECORD_LIMIT else ():
-            if _size(batch.slice(index, 1)) > records.RECORD_LIMIT:
-                raise too_large(f"{name}, row {done + index + 1}")
+        if _size(batch) > records.RECORD_LIMIT:
+            for index in range(len(batch)):
+                if _size(batch.slice(index, 1)) > records.RECORD_LIMIT:
+                    raise too_large(f"{name}, row {done + index + 1}")
         try:
             yield batch.to_pydict()
         except (ValueError, OverflowError) as error:
@@ -148,7 +149,7 @@ def as_lists(batches: Iterable[Any], name: str) -> Iterator[dict[str, list[Any]]
         done += len(batch)
 
 
-def _size(batch: Any) -> int:
+def _size(batch: pa.RecordBatch | pa.Table) -> int:
     """In bytes, with a categorical column's values spelt out."""
     return sum(
         (column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column).nbytes
@@ -157,7 +158,7 @@ def _size(batch: Any) -> int:
 
 
 class Parquet:
-    def __init__(self, file: Any, name: str, size: int) -> None:
+    def __init__(self, file: IO[bytes], name: str, size: int) -> None:
         self.name, self.size = name, size
         try:
             self.file = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)

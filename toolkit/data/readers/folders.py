@@ -70,9 +70,12 @@ def split_names(names: Sequence[Name], also: str | None = None) -> tuple[dict[Na
 
     splits: dict[Name, str | None] = dict.fromkeys(names)
     unclear = []
-    for name in (name for name in names if said[name] and _format(name) in FORMATS):
+    for name in names:
+        if not said[name] or _format(name) not in FORMATS:
+            continue
         is_record = _format(name) not in TEXT
-        stands_alone = set(_words(Name(name.parts[0]), also)) <= known.keys() and _words(Name(name.parts[0]), also)
+        top = set(_words(Name(name.parts[0]), also))
+        stands_alone = bool(top) and top <= known.keys()
         beside_training = "train" in alike[rest[name]] or (is_record and "train" in said.values())
         if beside_training or (_format(name) not in _NOTES and (stands_alone or len(alike[rest[name]]) > 1)):
             splits[name] = said[name]

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from toolkit.data.config import ReadConfig
 from toolkit.data.readers import plain_text
-from toolkit.data.readers.json_values import DECODER, Repeating, flaw, invalid, stands_twice
+from toolkit.data.readers.json_values import DECODER, Repeating, error_place, flaw, invalid, may_be_cut, stands_twice
 from toolkit.data.readers.plain_text import plain_column
 from toolkit.data.readers.records import BOM, RECORD_LIMIT, Omissions, Record, Schema, fold, lines, too_large
 from toolkit.errors import UsageError
@@ -61,7 +61,8 @@ def read_json(file: TextIO, name: str, schema: Schema, config: ReadConfig, omitt
         if mark == ",":
             scanner.expect(",")
             continue
-        for value, where in scanner.entries() if mark == "[" else [scanner.value()]:
+        values = scanner.entries() if mark == "[" else [scanner.value()]
+        for value, where in values:
             yield from picker.pick(value, where)
 
 
@@ -108,10 +109,9 @@ class _Scanner:
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
             except (ValueError, RecursionError) as error:
-                place = getattr(error, "pos", self.at)
-                line = self.line + self.text.count("\n", self.at, place)
+                line = self.line + self.text.count("\n", self.at, error_place(error, self.at))
                 where, problem = f"{self.name}, line {line}", invalid(error)
-                may_go_on = str(error).startswith("Unterminated string") or place > len(self.text) - 16
+                may_go_on = may_be_cut(error, self.text, self.at)
                 if may_go_on and len(self.text) - self.at > RECORD_LIMIT:
                     raise _TooLarge(str(too_large(self.where))) from None
                 if not (may_go_on and self._read_more()):
@@ -206,7 +206,7 @@ class _Picker:
 
     def __init__(self, schema: Schema, omitted: Omissions) -> None:
         self.schema, self.omitted = schema, omitted
-        self.keys: Any = None
+        self.keys: set[str] | None = None
         self.match: dict[str, Any] | None = None
 
     def pick(self, value: Any, where: str) -> Iterator[Record]:

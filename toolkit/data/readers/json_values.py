@@ -56,7 +56,16 @@ def invalid(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"
 
 
-def flaw(value: Any) -> str:
+def error_place(error: Exception, otherwise: int) -> int:
+    return error.pos if isinstance(error, json.JSONDecodeError) else otherwise
+
+
+def may_be_cut(error: Exception, text: str, start: int = 0) -> bool:
+    """Whether decoding may have failed only because the text ends too soon."""
+    return str(error).startswith("Unterminated string") or error_place(error, start) > len(text) - 16
+
+
+def flaw(value: object) -> str:
     """Why a field's value cannot be used, if so. It goes level by level, so that nothing recurses."""
     level = [value] if isinstance(value, list | dict) else []
     for _ in range(NESTING_LIMIT):

@@ -3,8 +3,8 @@
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
@@ -14,7 +14,7 @@ Listing = dict[str, int | None]
 """Each file's size by its path. None where it must be asked for, as a link's."""
 
 
-def in_folder(fs: Any, folder: str) -> Listing:
+def in_folder(fs: AbstractFileSystem, folder: str) -> Listing:
     if isinstance(fs, LocalFileSystem):
         return dict.fromkeys(_walk(folder, None))
     return {path: info["size"] for path, info in fs.find(folder, detail=True).items()}
@@ -24,7 +24,7 @@ def glob_root(pattern: str) -> str:
     return str(PurePosixPath(re.split(r"[*?\[]", pattern)[0] + "x").parent)
 
 
-def matching(fs: Any, pattern: str) -> Listing:
+def matching(fs: AbstractFileSystem, pattern: str) -> Listing:
     if not isinstance(fs, LocalFileSystem):
         return {
             path: info["size"] for path, info in fs.glob(pattern, detail=True).items() if info["type"] != "directory"

@@ -21,13 +21,14 @@ def read_text(file: TextIO, name: str, schema: Schema, config: ReadConfig, omitt
             yield Record({column: line.removesuffix("\n")}, f"{name}, line {number}")
     else:
         for blank, group in groupby(lines(file, name), lambda numbered: numbered[1].isspace()):
+            if blank:
+                continue
             parts, size = [], 0
-            for number, line in () if blank else group:
+            for number, line in group:
                 parts.append(line)
                 if (size := size + len(line)) > RECORD_LIMIT:
                     raise too_large(f"{name}, line {number}")
-            if parts:
-                yield Record({column: "".join(parts).removesuffix("\n")}, f"{name}, line {number - len(parts) + 1}")
+            yield Record({column: "".join(parts).removesuffix("\n")}, f"{name}, line {number - len(parts) + 1}")
 
 
 def plain_column(schema: Schema, where: str) -> str:

@@ -5,14 +5,15 @@ import hashlib
 import io
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.data.config import ReadConfig
@@ -38,9 +39,6 @@ INDEXES = {".bin": ".idx", ".npy": ".csv.gz"}
 """By the suffix of a file of token ids, that of the index which Megatron or Dolma writes beside it."""
 TOKENS = set(INDEXES)
 FORMATS = {*_READERS, *TOKENS, ".parquet"}
-_ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
-_ROW_BY_ROW += ["SelectColumnsIterable"]
-_ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
 
 
 def _without_query(path: str) -> tuple[str, str]:
@@ -61,7 +59,7 @@ def _index_path(path: str) -> str:
     return base[: base.lower().rindex(suffix)] + INDEXES[suffix] + query
 
 
-class Shard:
+class Shard(ABC):
     name: str
     size: int
     """Bytes, or a guess at them."""
@@ -71,16 +69,16 @@ class Shard:
     access = PRIVATE
     """Who else may read it. For anything but a local file, that cannot be known."""
 
-    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
-        raise NotImplementedError
+    @abstractmethod
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]: ...
 
+    @abstractmethod
     def digest(self, cache: Path) -> str:
         """Changes with the content, and not with the place."""
-        raise NotImplementedError
 
-    def glance(self) -> Any:
+    @abstractmethod
+    def glance(self) -> object:
         """A cheap stand-in for the digest, for streams."""
-        raise NotImplementedError
 
     def class_names(self, column: str) -> list[str]:
         """The classes of a column in order, where the shard holds their names. Its records then give those names."""
@@ -94,10 +92,10 @@ class Shard:
 class FileShard(Shard):
     format: str
 
-    def __init__(self, fs: Any, path: str, name: str, size: int | None) -> None:
+    def __init__(self, fs: AbstractFileSystem, path: str, name: str, size: int | None) -> None:
         self.fs, self.path, self.name, self.size = fs, path, without_secrets(name), size or 0
         self.format, self.compression = suffixes(path)
-        self._raw: Any = None
+        self._raw: BinaryIO | None = None
         self._is_packed = False
         self.is_local = isinstance(fs, LocalFileSystem)
         self.place = str(Path(path).resolve()) if self.is_local else without_secrets(fs.unstrip_protocol(path))
@@ -122,10 +120,14 @@ class FileShard(Shard):
                 yield from parquet.records(schema, omitted)
             return
         with self._opened() as binary:
-            if self.format in TOKENS:
-                yield self._ids(binary, schema, config)
-            else:
+            if self.format not in TOKENS:
                 yield from self._text(binary, schema, config, omitted)
+            elif schema.plain_text:
+                yield Record({schema.plain_text: self._ids(binary, config)}, self.name)
+            else:
+                raise UsageError(
+                    f"{self.name} holds bare token ids, and this recipe needs named fields. Use JSON or a table."
+                )
 
     @contextmanager
     def _opened(self) -> Iterator[io.BufferedReader]:
@@ -136,8 +138,9 @@ class FileShard(Shard):
             signatures.refuse_stand_in(start, self.name, may_be_page=False)
             compression = None if self.format == ".parquet" and start.startswith(b"PAR1") else compression
         self._is_packed = bool(compression)
-        with reopen() as self._raw:
-            binary = unpacked(self._raw, compression, self.name, reopen)
+        with reopen() as raw:
+            self._raw = raw
+            binary = unpacked(raw, compression, self.name, reopen)
             signatures.refuse_stand_in(binary.peek(), self.name, may_be_page=self.format not in {*FORMATS, ""})
             signatures.refuse_other_format(binary.peek(), self.name, self.format)
             yield binary
@@ -147,23 +150,22 @@ class FileShard(Shard):
         with self._opened() as binary:
             if not binary.peek().startswith(b"PAR"):
                 raise UsageError(f"{self.name} is not a Parquet file. Give it the suffix of what it holds.")
-            if not self._is_packed and self.size:
+            if self._raw and not self._is_packed and self.size:
                 yield columns.Parquet(self._raw, self.name, self.size)
                 return
             with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
                 shutil.copyfileobj(binary, copy)
                 yield columns.Parquet(copy, self.name, self.size or copy.tell())
 
-    def _ids(self, binary: io.BufferedReader, schema: Schema, config: ReadConfig) -> Record:
-        if not schema.plain_text:
-            raise UsageError(
-                f"{self.name} holds bare token ids, and this recipe needs named fields. Use JSON or a table."
-            )
+    def _ids(self, binary: io.BufferedReader, config: ReadConfig) -> token_files.TokenFile:
         if self.format == ".npy":
-            ids = token_files.read_npy(binary, self.name, self.size, config.token_dtype, self.index)
-        else:
-            ids = token_files.read_bin(binary, self.name, config.token_dtype or "uint16", self.index)
-        return Record({schema.plain_text: ids}, self.name)
+            return token_files.read_npy(binary, self.name, self.size, config.token_dtype, self.index)
+        return token_files.read_bin(binary, self.name, config.token_dtype or "uint16", self.index)
+
+    def stated_dtype(self, config: ReadConfig) -> np.dtype | None:
+        """Of a file of token ids, the type that its header or its index gives."""
+        with self._opened() as binary:
+            return self._ids(binary, config).stated
 
     def _text(
         self, binary: io.BufferedReader, schema: Schema, config: ReadConfig, omitted: Omissions
@@ -195,7 +197,7 @@ class FileShard(Shard):
         paths = [self.path, self.index.path] if self.index else [self.path]
         return fingerprint(self.format, *(self._digest(path, cache) for path in paths))
 
-    def _digest(self, path: str, cache: Path) -> Any:
+    def _digest(self, path: str, cache: Path) -> object:
         if self.is_local:
             return file_digest(Path(path), cache / "digests")
         info = self.fs.info(path)
@@ -207,92 +209,13 @@ class FileShard(Shard):
                 content.update(block)
         return content.hexdigest()
 
-    def glance(self) -> Any:
+    def glance(self) -> object:
         return self.format, hashlib.sha256(self.fs.cat_file(self.path, 0, min(self.size, 2**16))).hexdigest()
 
     def position(self) -> int:
-        return 0 if self._raw is None else self.size if self._raw.closed else self._raw.tell()
-
-
-class DatasetShard(Shard):
-    """One of `parts` of a `datasets` Dataset or IterableDataset."""
-
-    def __init__(self, dataset: Any, name: str, part: int = 0, parts: int = 1) -> None:
-        self.dataset, self.part, self.parts = dataset, part, parts
-        self.name = name if parts == 1 else f"{name}, part {part + 1}"
-        self.size = dataset.data.nbytes // parts if hasattr(dataset, "data") else 0
-
-    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
-        dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
-        dataset, names = _as_iterated(dataset)
-        features = dataset.features or {}
-        # Without types, a null cannot be told from Arrow's filler for a missing key. The Json feature has no fillers.
-        untyped = partial(columns.plain, keep_nulls="Json(" in repr(features))
-        converter: Callable[[str], columns.Convert] = lambda column: untyped  # noqa: E731
-        if names is None:  # Only its rows can tell, and a transform may need the other columns.
-            rows = iter(dataset)
-            first: dict[str, Any] = next(rows, {})
-            match = columns.matched(schema, first, self.name, omitted)
-            batches: Any = ({own: [row.get(own)] for own in match.values()} for row in chain([first], rows))
-        else:
-            match = columns.matched(schema, names, self.name, omitted)
-            dataset = dataset.select_columns(list(dict.fromkeys(match.values())))
-            if hasattr(dataset, "data"):  # As Arrow, so that no image is decoded.
-                tables = dataset.with_format("arrow").iter(256)
-                slices = (each.slice(at, columns.BATCH) for each in tables for at in range(0, len(each), columns.BATCH))
-                batches = columns.as_lists(slices, self.name)
-                converter = columns.by_type(dataset.features.arrow_schema, self.name)
-            else:
-                batches = dataset.iter(256)
-        yield from columns.column_records(batches, match, converter, self._classes(), self.name, omitted)
-
-    def _classes(self) -> columns.Classes:
-        features = self.dataset.features or {}
-        return {column: list(feature.names) for column, feature in features.items() if hasattr(feature, "names")}
-
-    def digest(self, cache: Path) -> str:
-        if not hasattr(self.dataset, "data"):
-            raise UsageError(f"{self.name} is an IterableDataset, which cannot be prepared. Add --data.streaming.")
-        # The library's own fingerprint changes with the folder, and with how the same rows were made.
-        content, (dataset, names) = hashlib.sha256(), _as_iterated(self.dataset)
-        if names is None:
-            for row in dataset:
-                content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
-        for table in dataset.select_columns(names).with_format("arrow").iter(1024) if names else ():
-            for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
-                content.update(batch.serialize())
-        return fingerprint(repr(self.dataset.features), content.hexdigest())
-
-    def class_names(self, column: str) -> list[str]:
-        return columns.names_of(self._classes(), column)
-
-    def glance(self) -> Any:
-        return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
-
-
-def _as_iterated(dataset: Any) -> tuple[Any, list[str] | None]:
-    """A data set that gives plain values, and the columns that iterating it shows, if those are known."""
-    form = getattr(dataset, "format", None) or {}
-    if form.get("type") == "custom":
-        return dataset, None
-    shown = dataset.column_names if form.get("output_all_columns", True) else form["columns"]
-    return dataset.with_format(None), shown
-
-
-def _comparable(value: Any) -> Any:
-    """An array's `repr` leaves out its middle."""
-    try:
-        return columns.plain(value)
-    except ValueError as problem:  # Reading reports it, if the column is wanted.
-        return str(problem)
-
-
-def has_independent_shards(iterable: Any) -> bool:
-    """Whether an IterableDataset's shards, read one by one, give its rows. They do not after `skip` or `take`."""
-    step = iterable._ex_iterable
-    while type(step).__name__ in _ROW_BY_ROW and not any(getattr(step, name, None) for name in _ACROSS_ROWS):
-        step = step.ex_iterable
-    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
+        if self._raw is None:
+            return 0
+        return self.size if self._raw.closed else self._raw.tell()
 
 
 class MemoryShard(Shard):
@@ -307,5 +230,5 @@ class MemoryShard(Shard):
     def digest(self, cache: Path) -> str:
         return self.glance()
 
-    def glance(self) -> Any:
+    def glance(self) -> str:
         return fingerprint(self.texts)

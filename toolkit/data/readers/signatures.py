@@ -4,7 +4,7 @@ import csv
 import re
 from itertools import islice, product
 
-from toolkit.data.readers.json_values import DECODER
+from toolkit.data.readers.json_values import DECODER, may_be_cut
 from toolkit.data.readers.records import BOM, Schema
 from toolkit.errors import UsageError
 
@@ -90,7 +90,7 @@ def _is_json(head: str, is_whole: bool) -> bool:
     except RecursionError:
         return True
     except ValueError as error:  # The start may end inside the first value, or a first line may be broken.
-        is_cut = "Unterminated string" in str(error) or getattr(error, "pos", 0) > len(head) - 16
+        is_cut = may_be_cut(error, head)
         lines = head.split("\n", 3)[:3]
         return (is_cut and not is_whole) or (len(lines) == 3 and all(line.startswith('{"') for line in lines))
     return bool(_JSON_GOES_ON.match(head, end))

@@ -2,29 +2,31 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from glob import has_magic
 from pathlib import Path, PurePosixPath
-from typing import Any
+from types import ModuleType
 
+import numpy as np
 import pyarrow as pa
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.console import log, plural
 from toolkit.data.config import SourceConfig
 from toolkit.data.readers import folders, listing
-from toolkit.data.readers.shards import FORMATS, DatasetShard, FileShard, Shard, has_independent_shards, suffixes
+from toolkit.data.readers.dataset_shards import Dataset, dataset_shards
+from toolkit.data.readers.shards import FORMATS, TOKENS, FileShard, Shard, suffixes
 from toolkit.errors import UsageError, some, suggest
 from toolkit.files import Access, file_system
 
 _NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".7z", ".pt", ".pkl", ".arrow"}
-_ROWS_PER_PART = 100_000
 _READ = f"{' '.join(sorted(FORMATS))}, also as .gz, .zst or .xz"
 
 
 class Source:
-    """A named list of shards. `role` is train, validation or test."""
+    """A named list of shards. `role` is train, validation or test, and `trained` has the training sources' paths."""
 
     def __init__(
         self,
@@ -40,13 +42,16 @@ class Source:
         self.ignored: list[str] = []
         self.unread: set[str] = set()
         """Of a stream, the columns met so far that are not read."""
-        self.paths, self._trained = set[str](), trained
-        """What it was given; and what the training sources were."""
+        self.paths: set[str] = set()
+        """What it was given."""
         self.leaves_out = False
         """Whether some of the files that those hold belong to another source or split."""
         self.breadth: dict[str, int] = {}
         """For each file, how many were named along with it by a folder or a glob."""
-        self.has_splits, self.is_trained_on, self._cache = False, False, cache
+        self.has_splits = False
+        self.is_trained_on = False
+        """Of an evaluation set, whether a training source names one of its files too."""
+        self._split, self._cache, self._trained = config.split or role, cache, trained
         paths = config.path if isinstance(config.path, list | tuple) else [config.path]
         self.shards = [shard for path in paths for shard in self._resolve(path)]
         self._drop_indexes()
@@ -71,6 +76,20 @@ class Source:
             if shard.format == ".idx" and shard.path not in indexes:
                 raise UsageError(f"{self.flag} {shard.name} is an index. Give the .bin file that it belongs to.")
 
+    def refuse_other_dtype(self) -> None:
+        """Where a file says the type of its ids, --data.token_dtype must agree. Signed or not makes no difference."""
+        if not (given := self.config.token_dtype):
+            return
+        files = [shard for shard in self.shards if isinstance(shard, FileShard) and shard.format in TOKENS]
+        for shard in files[:1] if self.streaming else files:
+            with reading(shard, self.config):
+                stated = shard.stated_dtype(self.config)
+            if stated is not None and stated.itemsize != np.dtype(given).itemsize:
+                raise UsageError(
+                    f"{shard.name} holds {stated.name} ids, as its header or index says, and --data.token_dtype is "
+                    f"{given}. Drop that. If other files need it, give it in a named source of their own."
+                )
+
     def leave_out(self, files: set[str], flag: str) -> None:
         """Give up files that belong to the source of another flag."""
         lost = [shard for shard in self.shards if isinstance(shard, FileShard) and shard.place in files]
@@ -90,7 +109,7 @@ class Source:
         """Whether an index says where the documents of one of its token files are."""
         return any(isinstance(shard, FileShard) and shard.index for shard in self.shards)
 
-    def _resolve(self, given: Any) -> list[Shard]:
+    def _resolve(self, given: object) -> list[Shard]:
         if isinstance(given, Shard):
             return [given]
         if hasattr(given, "column_names"):
@@ -128,7 +147,7 @@ class Source:
         shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and suffixes(text)[0] not in FORMATS | _NOT_TEXT
         return bool(shaped and not Path(owner).exists() and (slash or self.config.config or self.config.split))
 
-    def _file(self, fs: Any, path: str, name: str, size: int | None, breadth: int) -> Shard:
+    def _file(self, fs: AbstractFileSystem, path: str, name: str, size: int | None, breadth: int) -> Shard:
         if (suffix := suffixes(path)[0]) in _NOT_TEXT:
             raise UsageError(
                 f"{self.flag} {name}: {suffix} files cannot be read. Save it as text, CSV, JSON or Parquet."
@@ -137,10 +156,9 @@ class Source:
         self.breadth[shard.place] = breadth
         return shard
 
-    def _folder(self, fs: Any, path: str, text: str) -> list[Shard]:
-        if fs.exists(f"{path}/dataset_dict.json") or (
-            fs.exists(f"{path}/state.json") and fs.exists(f"{path}/dataset_info.json")
-        ):
+    def _folder(self, fs: AbstractFileSystem, path: str, text: str) -> list[Shard]:
+        is_saved = fs.exists(f"{path}/state.json") and fs.exists(f"{path}/dataset_info.json")
+        if is_saved or fs.exists(f"{path}/dataset_dict.json"):
             import datasets
 
             return self._dataset(datasets.load_from_disk(text), text)
@@ -148,14 +166,16 @@ class Source:
             return self._configured(text)
         return self._files(fs, listing.in_folder(fs, path), path, text, any_format=False)
 
-    def _files(self, fs: Any, found: listing.Listing, root: str, text: str, any_format: bool) -> list[Shard]:
+    def _files(
+        self, fs: AbstractFileSystem, found: listing.Listing, root: str, text: str, any_format: bool
+    ) -> list[Shard]:
         paths = {PurePosixPath(path).relative_to(root): path for path in sorted(found)}
         cache = self._cache.resolve() if self._cache else None
         own = folders.of_our_own(paths, PurePosixPath(os.path.relpath(cache, Path(root).resolve())) if cache else None)
         names = [name for name in paths if name not in own]
         usable = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-        if isinstance(fs, LocalFileSystem):
-            for name in (name for name in usable if name.suffix == ".dvc"):
+        for name in usable:
+            if name.suffix == ".dvc" and isinstance(fs, LocalFileSystem):
                 listing.refuse_unfetched(
                     paths[name].removesuffix(".dvc"), f"{self.flag} {text}: {name.with_suffix('')}"
                 )
@@ -174,10 +194,8 @@ class Source:
                 f"{self.flag} {text} has no data files among its {plural(len(found), 'file')}. These are read: "
                 f"{_READ}. For other text, use a glob such as 'src/**/*.py'."
             )
-        shown, chosen = (
-            (root if has_magic(text) else text).rstrip("/"),
-            self._of_split(usable, text, is_trained_on=fs._strip_protocol(text) in self._trained),
-        )
+        shown = (root if has_magic(text) else text).rstrip("/")
+        chosen = self._of_split(usable, text, is_trained_on=fs._strip_protocol(text) in self._trained)
         shards = []
         for name in chosen:
             path = paths[name]
@@ -189,7 +207,7 @@ class Source:
 
     def _of_split(self, names: list[PurePosixPath], text: str, is_trained_on: bool) -> list[PurePosixPath]:
         """Where the files' names tell splits apart, those of this source's. Training also takes those of none."""
-        wanted = folders.usual_split(self.config.split or self.role)
+        wanted = folders.usual_split(self._split)
         splits, unclear = folders.split_names(names, self.config.split)
         if unclear:
             raise UsageError(
@@ -210,10 +228,7 @@ class Source:
             )
         chosen = [name for name in names if (splits[name] or "train") == wanted]
         if not chosen:
-            known = sorted(filter(None, found))
-            raise UsageError(
-                f"{self.flag} {text} has no split {wanted!r}; name one with `split`. {suggest(wanted, known)}"
-            )
+            raise _no_split(f"{self.flag} {text}", wanted, sorted(filter(None, found)))
         if others := [name for name in names if (splits[name] or "train") != wanted]:
             self.leaves_out = True
             log.info("%s takes the %s split of %s, and not %s.", self.flag, wanted, text, some(others))
@@ -223,22 +238,21 @@ class Source:
         """The files that `datasets` finds for a config and a split. Its own readers would turn 007 into 7."""
         with self._loading(folder) as datasets:
             files = datasets.load_dataset_builder(folder, self.config.config).config.data_files
-        split, self.has_splits = self.config.split or self.role, True
-        if split not in files:
-            raise UsageError(f"{folder} has no split {split!r}; name one with `split`. {suggest(split, files)}")
-        if any(suffixes(path)[0] not in FORMATS for path in files[split]):
+        self.has_splits = True
+        if self._split not in files:
+            raise _no_split(folder, self._split, files)
+        if any(suffixes(path)[0] not in FORMATS for path in files[self._split]):
             return self._from_library(folder)
-        return [shard for path in files[split] for shard in self._resolve(path)]
+        return [shard for path in files[self._split] for shard in self._resolve(path)]
 
     def _from_library(self, name: str) -> list[Shard]:
         with self._loading(name) as datasets:
-            split = self.config.split or self.role
-            dataset = datasets.load_dataset(name, self.config.config, split=split, streaming=self.streaming)
+            dataset = datasets.load_dataset(name, self.config.config, split=self._split, streaming=self.streaming)
         self.has_splits = True
         return self._dataset(dataset, name)
 
     @contextmanager
-    def _loading(self, name: str) -> Iterator[Any]:
+    def _loading(self, name: str) -> Iterator[ModuleType]:
         import datasets
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -250,22 +264,20 @@ class Source:
                 "Check the path, or the name with --data.config and --data.split."
             ) from None
 
-    def _dataset(self, dataset: Any, name: str) -> list[Shard]:
+    def _dataset(self, dataset: Dataset, name: str) -> list[Shard]:
         if isinstance(dataset, dict):
-            split = self.config.split or self.role
-            if split not in dataset:
-                raise UsageError(f"{name} has no split {split!r}; name one with `split`. {suggest(split, dataset)}")
-            dataset, self.has_splits = dataset[split], True
+            if self._split not in dataset:
+                raise _no_split(name, self._split, dataset)
+            dataset, self.has_splits = dataset[self._split], True
         self.has_splits |= str(dataset.split) == self.config.split
-        parts = 1
-        if self.streaming and hasattr(dataset, "__len__"):
-            parts = max(1, len(dataset) // _ROWS_PER_PART)
-        elif self.streaming and has_independent_shards(dataset):
-            parts = dataset.num_shards
-        return [DatasetShard(dataset, name, part, parts) for part in range(parts)]
+        return dataset_shards(dataset, name, self.streaming)
 
 
-def _declares_splits(fs: Any, folder: str) -> bool:
+def _no_split(name: str, split: str, known: Iterable[str]) -> UsageError:
+    return UsageError(f"{name} has no split {split!r}; name one with `split`. {suggest(split, known)}")
+
+
+def _declares_splits(fs: AbstractFileSystem, folder: str) -> bool:
     """As a data set's card does, in its front matter."""
     return fs.exists(card := f"{folder}/README.md") and b"\nconfigs:" in fs.cat_file(card)
 
@@ -276,8 +288,9 @@ def reading(shard: Shard, config: SourceConfig, passing: bool = False) -> Iterat
     try:
         yield
     except UnicodeError as error:
+        reason = error.reason if isinstance(error, UnicodeDecodeError | UnicodeEncodeError) else error
         raise UsageError(
-            f"{shard.name} is not {config.encoding} text ({getattr(error, 'reason', error)}). "
+            f"{shard.name} is not {config.encoding} text ({reason}). "
             "Save it as UTF-8, or give the encoding that it was saved in as --data.encoding."
         ) from None
     except (OSError, pa.ArrowException) as error:

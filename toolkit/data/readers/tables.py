@@ -39,7 +39,10 @@ def read_table(
     if not any(line.strip() for _, line in sample):
         return
     separators = [usual, *(other for other in ",;\t|" if other != usual)]
-    header = (_named_header if config.columns else _find_header)(sample, separators, schema, config, name)
+    if config.columns:
+        header = _named_header(sample, separators, schema, config, name)
+    else:
+        header = _find_header(sample, separators, schema, name)
     places = {wanted: header.names.index(own) for wanted, own in (schema.match(header.names) or {}).items()}
     omitted.leave_unread(header.names, [header.names[place] for place in places.values()])
     width, needed = len(header.names), 1 + max(places[wanted] for wanted in schema.choice(header.names))
@@ -84,7 +87,7 @@ def _rows(
     source, taken = iter(numbered), list[tuple[int, str]]()
     again: deque[tuple[int, str]] = deque()
 
-    def feed() -> Iterator[str]:
+    def next_lines() -> Iterator[str]:
         size = 0
         while line := again.popleft() if again else next(source, None):
             if (size := len(line[1]) + (size if taken else 0)) > RECORD_LIMIT:
@@ -96,7 +99,7 @@ def _rows(
     dialect["quoting"] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     while True:
         try:
-            for row in csv.reader(feed(), **dialect):
+            for row in csv.reader(next_lines(), **dialect):
                 yield taken[0][0], row
                 taken.clear()
             return
@@ -110,9 +113,7 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _find_header(
-    sample: list[tuple[int, str]], separators: list[str], schema: Schema, config: ReadConfig, name: str
-) -> Header:
+def _find_header(sample: list[tuple[int, str]], separators: list[str], schema: Schema, name: str) -> Header:
     """The first line that has the wanted columns, unless it may be a row of data."""
     no_header = "If the table has no header, name its columns with --data.columns, as in --data.columns text,label."
     for number, line in sample[:HEADER_LINES]:
@@ -196,7 +197,9 @@ def _named_header(sample: Lines, separators: list[str], schema: Schema, config: 
         raise UsageError(f"--data.columns has {schema.lacking(config.columns)}")
     top = [(number, line) for number, line in islice(sample, HEADER_LINES) if line.strip()]
     width = len(config.columns)
-    separator = max(separators, key=lambda each: sum(len(_split(line, each)) == width for _, line in top) * (width > 1))
+    separator = separators[0]
+    if width > 1:
+        separator = max(separators, key=lambda each: sum(len(_split(line, each)) == width for _, line in top))
     # The flag may be meant for another file, and this one may have that very header.
     wanted = list(map(fold, config.columns))
     headers = (number for number, line in top if list(map(fold, _split(line, separator))) == wanted)

@@ -8,10 +8,11 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from fsspec import AbstractFileSystem
 
 from toolkit.data.ids import LEFT_OUT
 from toolkit.data.readers.records import RECORD_LIMIT, too_large
@@ -31,29 +32,36 @@ class Flat(NamedTuple):
     blocks: Iterator[np.ndarray]
     header: np.ndarray | None = None
     """That of llm.c, which puts a token before each document and none after it."""
+    stated: np.dtype | None = None
+    """The type of the ids, where the file says it."""
 
 
 class Indexed(NamedTuple):
     """Documents whose lengths an index gave, each as its blocks."""
 
     documents: Iterator[Iterator[np.ndarray]]
+    stated: np.dtype | None = None
 
 
 class Matrix(NamedTuple):
     """One document to a row, in blocks of rows."""
 
     blocks: Iterator[np.ndarray]
+    stated: np.dtype
+
+
+TokenFile = Flat | Indexed | Matrix
 
 
 class Index(NamedTuple):
     """The file beside the ids that says where their documents are."""
 
-    fs: Any
+    fs: AbstractFileSystem
     path: str
     name: str
 
 
-def read_npy(file: io.BufferedReader, name: str, size: int, given: str | None, index: Index | None) -> Any:
+def read_npy(file: io.BufferedReader, name: str, size: int, given: str | None, index: Index | None) -> TokenFile:
     if not file.peek().startswith(NUMPY):  # Dolma writes bare ids under this name.
         if index:
             return _dolma(file, name, size, index)
@@ -74,14 +82,14 @@ def read_npy(file: io.BufferedReader, name: str, size: int, given: str | None, i
     if by_column:
         raise UsageError(f"{name} is stored column by column. Save numpy.ascontiguousarray of it.")
     if len(shape) == 1 or not shape[1]:
-        return Flat(_all(file, name, dtype, math.prod(shape)))
+        return Flat(_all(file, name, dtype, math.prod(shape)), stated=dtype)
     if shape[1] > RECORD_LIMIT:
         raise too_large(f"{name}, row 1")
     blocks = _all(file, name, dtype, math.prod(shape), max(1, BLOCK // shape[1]) * shape[1])
-    return Matrix(block.reshape(-1, shape[1]) for block in blocks)
+    return Matrix((block.reshape(-1, shape[1]) for block in blocks), dtype)
 
 
-def read_bin(file: io.BufferedReader, name: str, dtype: str, index: Index | None) -> Any:
+def read_bin(file: io.BufferedReader, name: str, dtype: str, index: Index | None) -> TokenFile:
     if index:
         return _megatron(file, name, index)
     head = file.peek()[:_LLM_C_HEADER]
@@ -94,7 +102,7 @@ def read_bin(file: io.BufferedReader, name: str, dtype: str, index: Index | None
             "it may hold weights, a tokenizer or a benchmark. Name only the token shards."
         )
     header = np.frombuffer(file.read(_LLM_C_HEADER), own).astype(np.int32) % LEFT_OUT
-    return Flat(_all(file, name, np.dtype(own), numbers[2]), header)
+    return Flat(_all(file, name, np.dtype(own), numbers[2]), header, np.dtype(own))
 
 
 def _bare(file: io.BufferedReader, name: str, dtype: np.dtype) -> Iterator[np.ndarray]:
@@ -128,7 +136,9 @@ def _refuse_more(file: io.BufferedReader, name: str) -> None:
         )
 
 
-def _documents(file: io.BufferedReader, name: str, dtype: np.dtype, lengths: Iterable[int]) -> Iterator[Any]:
+def _documents(
+    file: io.BufferedReader, name: str, dtype: np.dtype, lengths: Iterable[int]
+) -> Iterator[Iterator[np.ndarray]]:
     for length in lengths:
         blocks = _next(file, name, dtype, length)
         yield blocks
@@ -173,7 +183,7 @@ def _megatron(file: io.BufferedReader, name: str, index: Index) -> Indexed:
                 yield sum(islice(lengths, stop - first))
         yield from lengths  # A writer that ends no documents means each sequence as one.
 
-    return Indexed(_documents(file, name, dtype, document_lengths()))
+    return Indexed(_documents(file, name, dtype, document_lengths()), dtype)
 
 
 def _dolma(file: io.BufferedReader, name: str, size: int, index: Index) -> Indexed:
@@ -196,4 +206,5 @@ def _dolma(file: io.BufferedReader, name: str, size: int, index: Index) -> Index
     if not ends[-1] or size / ends[-1] not in (1, 2, 4, 8):
         raise unfit
     lengths = (end - start for start, end in pairwise(ends))
-    return Indexed(_documents(file, name, np.dtype(f"<u{size // ends[-1]}"), lengths))
+    dtype = np.dtype(f"<u{size // ends[-1]}")
+    return Indexed(_documents(file, name, dtype, lengths), dtype)

@@ -12,7 +12,7 @@ from toolkit.data.config import SourceConfig
 from toolkit.data.ids import LEFT_OUT, Chunk
 from toolkit.data.readers.records import NOT_UNICODE, RECORD_LIMIT, Omissions, Schema, as_text, is_unicode, too_large
 from toolkit.data.readers.shards import Shard
-from toolkit.data.readers.token_files import Flat, Indexed, Matrix
+from toolkit.data.readers.token_files import TokenFile
 from toolkit.data.text.id_documents import file_documents, row_document
 from toolkit.data.vocabulary import Tokenizer, Vocabulary, plain_backend
 from toolkit.errors import UsageError
@@ -23,6 +23,8 @@ BATCH = 2**20
 _CONTEXT = 64
 _MASKS = ("attention_mask", "labels")
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
+
+Ids = list[int] | np.ndarray
 
 
 class Document(NamedTuple):
@@ -61,7 +63,7 @@ def documents(
     for values, where in shard.records(text_schema(config), config, omitted):
         column, value = next(iter(values.items()))
         is_row = isinstance(value, list) and set(map(type, value)) <= {int}
-        if not (is_row or isinstance(value, Flat | Indexed | Matrix)):
+        if not (is_row or isinstance(value, TokenFile)):
             if len(values) > 1:
                 omitted.leave_unread(values, [column])
             if (text := _text(value, where, omitted)) is not None:
@@ -115,7 +117,7 @@ class Encoder:
         rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
         self.fingerprint = fingerprint(rules, self.prefix, self.suffix)
 
-    def ids(self, texts: list[str]) -> list[Any]:
+    def ids(self, texts: list[str]) -> list[Ids]:
         if self._is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if self.backend:
@@ -169,12 +171,12 @@ class Encoder:
                     return cut
         return None
 
-    def _without_prefix(self, ids: Any) -> Any:
+    def _without_prefix(self, ids: Ids) -> Ids:
         """Text that spells the BOS which the tokenizer adds would have it twice."""
         size, end = len(self.prefix), 0
         while size and list(ids[end : end + size]) == self.prefix:
             end += size
-        return [each | LEFT_OUT for each in ids[:end]] + ids[end:] if end else ids
+        return [*(each | LEFT_OUT for each in ids[:end]), *ids[end:]] if end else ids
 
     def encode(self, parts: list[Part]) -> Chunk:
         texts = [part for part in parts if isinstance(part.body, str)]
@@ -183,19 +185,25 @@ class Encoder:
         bodies, dropped = iter(encoded[: len(texts)]), iter(encoded[len(texts) :])
         pieces, starts, size = [], [], 0
         for part in parts:
-            own = [part.body]
-            if isinstance(part.body, str):
-                ids = next(bodies)[len(next(dropped)) :] if part.context else next(bodies)
-                while part.last and self.special_tokens and len(ids) and ids[-1] == self.eos:
-                    ids = ids[:-1]
-                if part.first and self.special_tokens:
-                    ids = self._without_prefix(ids)
-                own = [self.prefix * part.first, ids, self.suffix * part.last]  # type: ignore[list-item]
             if part.first:
                 starts.append(size)
+            if isinstance(part.body, str):
+                ids = next(bodies)
+                own = self._framed(ids[len(next(dropped)) :] if part.context else ids, part)
+            else:
+                own = [part.body]
             pieces += [np.asarray(piece, np.int32) for piece in own if len(piece)]
             size += sum(map(len, own))
         return Chunk(np.concatenate(pieces or [np.empty(0, np.int32)]), np.array(starts, np.int64))
+
+    def _framed(self, ids: Ids, part: Part) -> list[Ids]:
+        """A part's ids, with the tokens that open and end a document where it is at such an end."""
+        if self.special_tokens:
+            while part.last and len(ids) and ids[-1] == self.eos:
+                ids = ids[:-1]
+            if part.first:
+                ids = self._without_prefix(ids)
+        return [self.prefix if part.first else [], ids, self.suffix if part.last else []]
 
 
 def batched(parts: Iterable[Part], size: int = BATCH) -> Iterator[list[Part]]:

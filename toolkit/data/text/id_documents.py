@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import chain, groupby
-from typing import Any
 
 import numpy as np
 
 from toolkit.data.ids import LEFT_OUT, NO_TARGET, whole_numbers
-from toolkit.data.readers.records import Omissions
-from toolkit.data.readers.token_files import Flat, Indexed, Matrix
+from toolkit.data.readers.records import Omissions, Values
+from toolkit.data.readers.token_files import Flat, Indexed, TokenFile
 from toolkit.data.rows import IGNORE
 from toolkit.data.vocabulary import Vocabulary
 from toolkit.errors import UsageError
@@ -17,7 +16,7 @@ _RUN_OF_ZEROS = 4
 
 
 def file_documents(
-    found: Flat | Indexed | Matrix, vocabulary: Vocabulary, where: str, omitted: Omissions
+    found: TokenFile, vocabulary: Vocabulary, where: str, omitted: Omissions
 ) -> Iterator[np.ndarray | Iterator[np.ndarray]]:
     """Each document, whole or in blocks."""
     if isinstance(found, Indexed):
@@ -60,7 +59,7 @@ def _numbered(flat: Flat, vocabulary: Vocabulary, where: str) -> Iterator[tuple[
 
 def row_document(
     listed: list[int],
-    values: dict[str, Any],
+    values: Values,
     vocabulary: Vocabulary,
     fillers: set[int],
     where: str,
@@ -104,6 +103,12 @@ def _targets(ids: np.ndarray, labels: np.ndarray | None, omitted: Omissions) -> 
     return None
 
 
+def _first_run(ids: np.ndarray) -> int:
+    """How many equal ids it begins with."""
+    differs = ids != ids[0]
+    return int(differs.argmax()) if differs.any() else len(ids)
+
+
 def _learn_filler(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) -> None:
     """Rows are also padded with 0, or with a special token that the tokenizer does not name as its padding."""
     if len(ids) <= 2:
@@ -111,7 +116,7 @@ def _learn_filler(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) ->
     opener = vocabulary.bos if vocabulary.bos != vocabulary.eos else None
     for side, border in ((ids, opener), (ids[::-1], vocabulary.eos)):
         edge = int(side[0])
-        run = len(side) if (side == edge).all() else int((side != edge).argmax())
+        run = _first_run(side)
         if edge in vocabulary.special and run > 1:
             fillers.add(edge)
         elif edge == 0:  # It is also a word, so a short run proves nothing.
@@ -127,8 +132,8 @@ def _padding(ids: np.ndarray, vocabulary: Vocabulary, fillers: set[int]) -> np.n
     for side, marks, own in ((ids, is_padding, opener), (ids[::-1], is_padding[::-1], vocabulary.eos)):
         edge = int(side[0])
         if edge < 0 or edge == vocabulary.pad or edge in fillers:
-            run = len(side) if (side == edge).all() else int((side != edge).argmax())
-            marks[: run - (edge == own)] = True
+            run = _first_run(side)
+            marks[: run - 1 if edge == own else run] = True
     return is_padding
 
 
@@ -146,12 +151,13 @@ def _marked(
         return None
     if is_target is not None and is_target.all():  # A copy of the ids, which says nothing about padding.
         is_target = None
-    omitted.counts["padding token"] += int((is_padding if is_target is None else is_padding & ~is_target).sum())
-    if is_target is None and not is_padding.any():
-        return _checked(ids, vocabulary, where)
     if is_target is not None:  # Labels know better than any rule what is padding.
         is_padding = is_padding & ~is_target
-        is_padding[len(ids) - int(is_target[::-1].argmax()) if is_target.any() else 0 :] = True
+    omitted.counts["padding token"] += int(is_padding.sum())
+    if is_target is None and not is_padding.any():
+        return _checked(ids, vocabulary, where)
+    if is_target is not None:
+        is_padding[len(np.trim_zeros(is_target, "b")) :] = True
     own = np.flatnonzero(~is_padding)
     marked = np.where(is_padding, ids.astype(np.int64) % LEFT_OUT | LEFT_OUT, 0).astype(np.int32)
     if len(own):

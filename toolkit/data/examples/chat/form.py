@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from toolkit.console import plural
 from toolkit.data.config import DataConfig, SourceConfig
@@ -29,6 +30,7 @@ from toolkit.data.examples.forms import (
     Sets,
     length_limit,
 )
+from toolkit.data.examples.generation import stop_ids
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows
 from toolkit.data.previews import show_row
@@ -73,7 +75,7 @@ class Chat(Form):
     """The form of conversations and instructions. It sets the tokenizer's template, where the config names one."""
 
     def __init__(self, tokenizer: Tokenizer, config: ChatConfig) -> None:
-        if not getattr(tokenizer, "is_fast", False) or tokenizer.eos_token is None:
+        if not tokenizer.is_fast or tokenizer.eos_token is None:
             raise UsageError("Fine-tuning needs a fast tokenizer with an end-of-text token. Set --model.tokenizer.")
         adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         bos = "{{ bos_token }}" if adds_bos else ""
@@ -108,10 +110,10 @@ class Chat(Form):
         template = Template(self.tokenizer, source, self.config.template_args, needs_tools=bool(own))
         return Turns(template, self._special, self.train_on)
 
-    def teach_stops(self, model: Any) -> None:
+    def teach_stops(self, model: PreTrainedModel) -> None:
         """Make `generate` stop at the tokens that end a turn, and at none within one."""
         generation, to_ids = model.generation_config, self.tokenizer.convert_tokens_to_ids
-        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        known = stop_ids(generation)
         every = [self._turns.stops, *([self._turns_with_tools.stops] if "tool_use" in self._sources else [])]
         inner = {None, *to_ids([token for stops in every for token in stops.inner])}
         ends = to_ids([token for stops in every for token in stops.tokens])

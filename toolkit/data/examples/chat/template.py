@@ -124,7 +124,9 @@ class Template:
     def prompts(self, history: Conversation) -> Iterator[str]:
         """What the model is given after `history`; then, unless the user has chosen, the same in its other modes."""
         yield self.render(history, prompt=True)
-        for switch in self.switches if self.chosen_mode(history) is None else ():
+        if self.chosen_mode(history) is not None:
+            return
+        for switch in self.switches:
             yield self.render(replace(history, arguments=history.arguments | switch), prompt=True)
 
     @cached_property

@@ -1,0 +1,126 @@
+"""Shards of a `datasets` Dataset or IterableDataset."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from toolkit.data.config import ReadConfig
+from toolkit.data.readers import columns
+from toolkit.data.readers.records import Omissions, Record, Schema
+from toolkit.data.readers.shards import Shard
+from toolkit.errors import UsageError
+from toolkit.files import fingerprint
+
+if TYPE_CHECKING:  # It is slow to import, and local files do without it.
+    import datasets
+
+Dataset: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
+
+_ROWS_PER_PART = 100_000
+_ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
+_ROW_BY_ROW += ["SelectColumnsIterable"]
+_ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
+
+
+def dataset_shards(dataset: Dataset, name: str, streaming: bool) -> list[Shard]:
+    parts = 1
+    if streaming and _is_table(dataset):
+        parts = max(1, len(dataset) // _ROWS_PER_PART)
+    elif streaming and _has_independent_shards(dataset):
+        parts = dataset.num_shards
+    return [DatasetShard(dataset, name, part, parts) for part in range(parts)]
+
+
+class DatasetShard(Shard):
+    """One of the `parts` of a data set."""
+
+    def __init__(self, dataset: Dataset, name: str, part: int, parts: int) -> None:
+        self.dataset, self.part, self.parts = dataset, part, parts
+        self.name = name if parts == 1 else f"{name}, part {part + 1}"
+        self.size = dataset.data.nbytes // parts if _is_table(dataset) else 0
+
+    def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
+        dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
+        dataset, names = _as_iterated(dataset)
+        # Without types, a null cannot be told from Arrow's filler for a missing key. The Json feature has no fillers.
+        untyped = partial(columns.plain, keep_nulls="Json(" in repr(dataset.features))
+        types = None
+        batches: Iterable[Mapping[str, list[object]]]
+        if names is None:  # Only its rows can tell, and a transform may need the other columns.
+            rows = iter(dataset)
+            first: dict[str, object] = next(rows, {})
+            match = columns.matched(schema, first, self.name, omitted)
+            batches = ({own: [row.get(own)] for own in match.values()} for row in chain([first], rows))
+        else:
+            match = columns.matched(schema, names, self.name, omitted)
+            dataset = dataset.select_columns(list(dict.fromkeys(match.values())))
+            if _is_table(dataset):  # As Arrow, so that no image is decoded.
+                tables = dataset.with_format("arrow").iter(256)
+                slices = (each.slice(at, columns.BATCH) for each in tables for at in range(0, len(each), columns.BATCH))
+                batches, types = columns.as_lists(slices, self.name), dataset.features.arrow_schema
+            else:
+                batches = dataset.iter(256)
+        converter = columns.by_type(types, self.name) if types else lambda column: untyped
+        yield from columns.column_records(batches, match, converter, self._classes(), self.name, omitted)
+
+    def _classes(self) -> columns.Classes:
+        from datasets import ClassLabel
+
+        features = self.dataset.features or {}
+        return {column: list(feature.names) for column, feature in features.items() if isinstance(feature, ClassLabel)}
+
+    def digest(self, cache: Path) -> str:
+        """The library's own fingerprint changes with the folder, and with how the same rows were made."""
+        if not _is_table(self.dataset):
+            raise UsageError(f"{self.name} is an IterableDataset, which cannot be prepared. Add --data.streaming.")
+        content = hashlib.sha256()
+        dataset, names = _as_iterated(self.dataset)
+        if names is None:
+            for row in dataset:
+                content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
+        elif names:
+            for table in dataset.select_columns(names).with_format("arrow").iter(1024):
+                for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
+                    content.update(batch.serialize())
+        return fingerprint(repr(self.dataset.features), content.hexdigest())
+
+    def class_names(self, column: str) -> list[str]:
+        return columns.names_of(self._classes(), column)
+
+    def glance(self) -> object:
+        return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
+
+
+def _is_table(dataset: Dataset) -> bool:
+    """A Dataset is one, and an IterableDataset is not."""
+    return isinstance(dataset, Sized)
+
+
+def _as_iterated(dataset: Dataset) -> tuple[Dataset, list[str] | None]:
+    """A data set that gives plain values, and the columns that iterating it shows, if those are known."""
+    form = dataset.format if _is_table(dataset) else {}
+    if form.get("type") == "custom":
+        return dataset, None
+    shown = dataset.column_names if form.get("output_all_columns", True) else form["columns"]
+    return dataset.with_format(None), shown
+
+
+def _comparable(value: object) -> object:
+    """An array's `repr` leaves out its middle."""
+    try:
+        return columns.plain(value)
+    except ValueError as problem:  # Reading reports it, if the column is wanted.
+        return str(problem)
+
+
+def _has_independent_shards(iterable: Dataset) -> bool:
+    """Whether an IterableDataset's shards, read one by one, give its rows. They do not after `skip` or `take`."""
+    step = iterable._ex_iterable
+    while type(step).__name__ in _ROW_BY_ROW and not any(getattr(step, name, None) for name in _ACROSS_ROWS):
+        step = step.ex_iterable
+    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
