@@ -20,7 +20,7 @@ LAYOUTS = {  # config, processes, tensor size, nodes, share of the parameters on
     "two-nodes": ("multi_node", 2, 1, 2, 1),
     "two-nodes-fsdp": ("multi_node_fsdp", 4, 1, 2, 0.5),
 }
-FRESH = ("fsdp", "tensor")  # Ranks in new interpreters, which order sets differently. The Slurm test does DDP.
+FRESH = "tensor-and-fsdp"  # Ranks in new interpreters, which order sets differently. The Slurm test does DDP.
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_layout_gives_the_same_run(name, reference):
     out, options = reference.parent / name, ["--num_processes", processes, "--mixed_precision", "no"]
     if nodes > 1:
         options += ["--main_process_port", free_port()]
-    how = {"fresh": name in FRESH, "CUDA_VISIBLE_DEVICES": ""}
+    how = {"fresh": name == FRESH, "CUDA_VISIBLE_DEVICES": ""}
     launchers = [
         start_launcher(config, *options, "--machine_rank", node, SCRIPT, out, tensor, reference, **how)
         for node in range(nodes)
