@@ -78,7 +78,7 @@ def saved_steps(folder):
 
 
 def final_weights(folder):
-    from toolkit.checkpoint.contents import Saved
+    from toolkit.checkpoint.saved import Saved
 
     weights = Saved(Path(folder, "checkpoints", f"step-{saved_steps(folder)[-1]:08d}")).weights
     return torch.cat([weights.read(name).flatten() for name in sorted(weights.names())])

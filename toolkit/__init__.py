@@ -5,36 +5,42 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from toolkit.checkpoint.retention import CheckpointConfig
-    from toolkit.core.config import TrainConfig
-    from toolkit.core.engine import Engine
+    from toolkit.core.config import EvalConfig, LogConfig, TrainConfig
+    from toolkit.core.context import StepContext
+    from toolkit.core.engine import Engine, ExtraModule
     from toolkit.core.guard import GuardConfig
-    from toolkit.core.hook import Hook, Step
+    from toolkit.core.hook import Hook
+    from toolkit.core.runner import Runner
+    from toolkit.core.step import Step
     from toolkit.core.task import Task
     from toolkit.core.trainer import Trainer
     from toolkit.distributed.layout import ParallelConfig
     from toolkit.errors import TrainingError, UsageError
-    from toolkit.evaluation.evaluator import EvalConfig
     from toolkit.loader.plan import RampConfig
+    from toolkit.loader.rows import Row
     from toolkit.metrics.recorder import record
     from toolkit.recipe import RecipeConfig, ScoredEvalConfig, launch
     from toolkit.run import Run
-    from toolkit.runtime.logs import LogConfig
     from toolkit.settings import Settings, setting
 
 __all__ = [
     "CheckpointConfig",
     "Engine",
     "EvalConfig",
+    "ExtraModule",
     "GuardConfig",
     "Hook",
     "LogConfig",
     "ParallelConfig",
     "RampConfig",
     "RecipeConfig",
+    "Row",
     "Run",
+    "Runner",
     "ScoredEvalConfig",
     "Settings",
     "Step",
+    "StepContext",
     "Task",
     "TrainConfig",
     "Trainer",
@@ -49,17 +55,21 @@ __all__ = [
 _HOMES = {
     "CheckpointConfig": "checkpoint.retention",
     "Engine": "core.engine",
-    "EvalConfig": "evaluation.evaluator",
+    "EvalConfig": "core.config",
+    "ExtraModule": "core.engine",
     "GuardConfig": "core.guard",
     "Hook": "core.hook",
-    "LogConfig": "runtime.logs",
+    "LogConfig": "core.config",
     "ParallelConfig": "distributed.layout",
     "RampConfig": "loader.plan",
     "RecipeConfig": "recipe",
+    "Row": "loader.rows",
     "Run": "run",
+    "Runner": "core.runner",
     "ScoredEvalConfig": "recipe",
     "Settings": "settings",
-    "Step": "core.hook",
+    "Step": "core.step",
+    "StepContext": "core.context",
     "Task": "core.task",
     "TrainConfig": "core.config",
     "Trainer": "core.trainer",

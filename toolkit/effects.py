@@ -142,12 +142,13 @@ class Effects:
                 if not wanted & kinds:
                     self._refuse(f"{name}.{setting}", f"on that source, none of which is {what}", name)
 
-    def check_evaluation(self, has_validation: bool, has_test: bool) -> None:
+    def check_evaluation(self, has_validation: bool, has_test: bool, hooks_evaluate: bool) -> None:
         """Once the Trainer has its sets, which a recipe may take from anywhere."""
         if has_validation or self._config.eval.only:
             return
-        asked = [name for name in ("eval.every", "eval.each_epoch", "sample.each_eval") if self._value(name)]
-        self._refuse(" ".join(asked), "without a validation set, named or held out")
+        if not (hooks_evaluate and self._config.eval.is_regular):
+            asked = [name for name in ("eval.every", "eval.each_epoch", "sample.each_eval") if self._value(name)]
+            self._refuse(" ".join(asked), "without a validation set, named or held out")
         if not has_test:
             self._refuse("eval.max_rows eval.metrics", "without a validation or test set")
 

@@ -1,11 +1,14 @@
 """The two errors that a recipe reports as a message, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import TypeVar
 
 from toolkit.urls import scrubbed
+
+T = TypeVar("T")
 
 
 class _Message(Exception):
@@ -46,3 +49,19 @@ def some(names: Iterable[object], most: int = 4) -> str:
     texts = [str(name) for name in names]
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown
+
+
+def checked_objects(argument: str, given: Iterable[T], kind: type[T], how: str) -> list[T]:
+    """An argument that lists objects of a `kind`. `how` completes "a subclass of it"."""
+    name = kind.__name__
+    if isinstance(given, kind) or not isinstance(given, Iterable) or isinstance(given, str | Mapping):
+        raise UsageError(f"{argument}= takes a list of {name} objects, and got a {type(given).__name__}.")
+    objects = list(given)
+    for each in objects:
+        if isinstance(each, type) and issubclass(each, kind):
+            raise UsageError(f"{argument}= got the class {each.__name__}. Pass an object of it: {each.__name__}().")
+        if not isinstance(each, kind):
+            raise UsageError(
+                f"{argument}= takes {name} objects, and got a {type(each).__name__}. Write a subclass of {name} {how}."
+            )
+    return objects

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from toolkit.errors import UsageError, import_extra
-from toolkit.runtime.records import is_test
+from toolkit.metric_keys import is_test
 
 if TYPE_CHECKING:
     from toolkit.run import Run

@@ -13,14 +13,13 @@ import torch.distributed as dist
 
 from toolkit import seeds
 from toolkit.console import is_main, printable
-from toolkit.core.config import TrainConfig
+from toolkit.core.config import EvalConfig, TrainConfig
 from toolkit.core.hook import Hook
 from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import World, join, joined
 from toolkit.effects import Effects
 from toolkit.errors import TrainingError, UsageError
-from toolkit.evaluation.evaluator import EvalConfig
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer

@@ -5,7 +5,7 @@ from peers.common import DEVICE, adamw, autocast, flags, update, windows
 from transformers import AutoModelForCausalLM
 
 from toolkit.data.rows import collate_rows, make_row
-from toolkit.distributed.allocator import keep_freed_memory
+from toolkit.distributed.process import keep_freed_memory
 from toolkit.models.lm.decoder import Decoder, Head
 from toolkit.tasks import CausalLM
 

@@ -71,7 +71,7 @@ def test_each_damaged_file_sets_its_checkpoint_aside(tmp_path, harm, said):
     whole = run(tmp_path / "whole")
     run(tmp_path / "base", stop_after=4)
     names = [path.name for path in (tmp_path / "base/checkpoints/step-00000004").iterdir()]
-    assert len(names) == 5
+    assert len(names) == 7
     for name in names:
         folder = shutil.copytree(tmp_path / "base", tmp_path / name)
         path = folder / "checkpoints/step-00000004" / name
@@ -123,10 +123,10 @@ def test_a_full_disk_is_loud_and_harms_nothing(tmp_path, said):
 def test_one_failed_save_does_not_end_the_run(tmp_path, monkeypatch, said):
     write = tensors.save_file
 
-    def failing(values, path, metadata):
+    def failing(values, path):
         if "00000004" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(values, path, metadata)
+        write(values, path)
 
     monkeypatch.setattr(tensors, "save_file", failing)
     run(tmp_path)
@@ -136,9 +136,9 @@ def test_one_failed_save_does_not_end_the_run(tmp_path, monkeypatch, said):
 def test_training_goes_on_during_a_save_and_does_not_alter_it(tmp_path, monkeypatch):
     write, later = tensors.save_file, threading.Event()
 
-    def held(values, path, metadata):
+    def held(values, path):
         assert "00000003" not in str(path) or later.wait(60)
-        write(values, path, metadata)
+        write(values, path)
 
     monkeypatch.setattr(tensors, "save_file", held)
     for step in trainer({"max_steps": 9, "output_dir": tmp_path / "a", "checkpoint.every": 3}).steps():
@@ -192,10 +192,10 @@ def test_two_loops_in_one_process_cannot_share_a_folder(tmp_path):
 def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch):
     write = tensors.save_file
 
-    def failing(values, path, metadata):
+    def failing(values, path):
         if "00000004" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(values, path, metadata)
+        write(values, path)
 
     class Scores(Hook):
         def on_eval_end(self, trainer, metrics):

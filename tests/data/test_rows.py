@@ -20,8 +20,10 @@ from toolkit.data.readers.shards import FileShard
 from toolkit.data.rows import IGNORE
 from toolkit.data.text import documents, stream, tokens
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
-from toolkit.loader.batches import Splitter
 from toolkit.loader.order import Epochs
+from toolkit.loader.planner import Planner
+from toolkit.loader.rows import Dealt
+from toolkit.loader.splitter import Splitter
 from toolkit.models import ModelConfig, load_tokenizer
 
 BYTES = load_tokenizer(ModelConfig(tokenizer="bytes"))
@@ -59,11 +61,11 @@ def test_every_target_appears_once_per_epoch():
             seen = []
             while cursor["epoch"] == epoch:
                 indices, cursor = order.take(cursor, size, 0)
-                shares = [
-                    Splitter(data, list, rank, ranks, micro, 0)[1, indices.tolist(), cursor] for rank in range(ranks)
-                ]
-                assert {share.passes for share in shares} == {max(len(share.batches) for share in shares)}
-                seen += [row for share in shares for _, batch in share.batches for row in batch]
+                splitters = [Splitter(data, list, Planner(ranks, micro), rank, 0) for rank in range(ranks)]
+                dealt = [indices[places].tolist() for places in splitters[0].places(len(indices))]
+                shares = [each[Dealt(1, len(indices), dealt[each.rank], [], cursor)] for each in splitters]
+                assert {share.passes for share in shares} == {max(len(share.micro_batches) for share in shares)}
+                seen += [row for share in shares for micro in share.micro_batches for row in micro.batch]
             assert sorted(pairs_of(seen) + pairs_of(WindowRows(held, seq_len))) == expected
         for row in seen:
             restarts = np.isin(row["input_ids"], span.tokens.starts) | (np.arange(len(row["input_ids"])) == 0)

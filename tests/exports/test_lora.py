@@ -10,7 +10,7 @@ import transformers
 from tests.exports.support import ANSWERS, CHATS, END, FAMILIES, LORA, answer_loss, load, prepare, prompt_ids
 from tests.recipes.support import save_model, write_lines
 from tests.support import ROOT, final_weights, finish, records, start_launcher
-from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.saved import Saved
 from toolkit.cli import main as toolkit
 from toolkit.errors import UsageError
 from toolkit.models import LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer, lora

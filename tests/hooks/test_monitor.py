@@ -28,7 +28,7 @@ from tests.tasks.test_causal_lm import build
 from toolkit import Hook
 from toolkit.hooks import MonitorConfig, monitors
 from toolkit.hooks.speed import flops_per_token
-from toolkit.runtime import dry_run as rehearsal
+from toolkit.runtime import dry_run
 
 EVERYTHING = (
     "--monitor.speed --monitor.health --monitor.memory --monitor.profile 2-3 --monitor.dump_batches 1 "
@@ -59,9 +59,9 @@ def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
 def test_the_figures_hold_under_sharding_and_a_slow_rank_is_named(recipe, tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(
-        "import os, runpy, time\nfrom toolkit.loader.batches import Feed\npeek = Feed.peek\n"
-        "Feed.peek = lambda feed: (time.sleep(0.3 * int(os.environ['RANK']) * (feed._pending is None)), "
-        "peek(feed))[1]\n"
+        "import os, runpy, time\nfrom toolkit.loader.loader import Loader\npeek = Loader.peek\n"
+        "Loader.peek = lambda loader: (time.sleep(0.3 * int(os.environ['RANK']) * (loader._next is None)), "
+        "peek(loader))[1]\n"
         f"runpy.run_path('{ROOT}/recipes/pretrain.py', run_name='__main__')"
     )
     flags = f"{RUN} {EVERYTHING} --optim.name sgd --eval.max_rows 1 --micro_batch_size auto"
@@ -181,10 +181,10 @@ def test_auto_finds_what_fits_and_keeps_its_choice(tmp_path, monkeypatch):
         def on_batch_start(self, trainer, batch):
             sizes.append(len(batch["x"]))
 
-    monkeypatch.setattr(rehearsal, "peak_memory", lambda device: 200 + 100 * largest[0])
+    monkeypatch.setattr(dry_run, "peak_memory", lambda device: 200 + 100 * largest[0])
     settings = {"micro_batch_size": "auto", "batch_size": 20, "max_steps": 2, "stop_after": 1, "output_dir": tmp_path}
     for limit in (1000, 10**6):  # 85% of 1000 has room for 6 rows, which makes 4 passes of 5.
-        monkeypatch.setattr(rehearsal, "memory_limit", lambda device, limit=limit: limit)
+        monkeypatch.setattr(dry_run, "memory_limit", lambda device, limit=limit: limit)
         (ours := trainer(settings, task=Growing(), data=rows(40), hooks=[Sizes()])).fit()
     plain = trainer({"micro_batch_size": 5, "batch_size": 20, "max_steps": 2}, data=rows(40))
     plain.fit()

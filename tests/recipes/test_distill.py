@@ -8,7 +8,7 @@ import transformers
 
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import ROOT, contents, finish, prose, records, start_launcher
-from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.saved import Saved
 from toolkit.models import teacher_cache
 
 BASE = (

@@ -11,7 +11,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tests.recipes.support import QUICK, read_lines, save_model, write_lines
 from tests.support import ROOT, final_weights, finish, flat, records, start_launcher
-from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.saved import Saved
 
 ANSWERS = {"red?": "rose", "blue?": "the sea", "green?": "grass", "a very long question?": "no"}
 WORDS = ["a cat", "dogs ran", "the sun", "it is up", "we go on it", "an owl", "red fox"]

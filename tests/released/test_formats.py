@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.recipes.support import read_lines
 from tests.support import contents, records
-from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.saved import Saved
 from toolkit.cli import main as toolkit
 from toolkit.models.teacher_cache import TeacherCache
 

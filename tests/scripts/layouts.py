@@ -117,10 +117,10 @@ def plain_module(out):
         "output_dir": out / "plain",
     }
     ours, syncs = trainer(settings, Branches(), Tagging(), rows(), hooks=[Poison()]), []
-    if isinstance(ours.engine._root, nn.parallel.DistributedDataParallel):
+    if isinstance(ours.engine._wrapped, nn.parallel.DistributedDataParallel):
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-        ours.engine._root.register_comm_hook(
+        ours.engine._wrapped.register_comm_hook(
             None, lambda state, bucket: (syncs.append(1), allreduce_hook(None, bucket))[1]
         )
     return {"updated": [step.updated for step in ours.steps()], "syncs": len(syncs)}

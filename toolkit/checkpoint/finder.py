@@ -1,7 +1,7 @@
 """Find a checkpoint that can be trusted, on this disk or in the remote store."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.retention import Surplus
@@ -9,27 +9,29 @@ from toolkit.checkpoint.store import MANIFEST, Manifest, Store, damage, read_man
 from toolkit.console import log
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
-from toolkit.runtime.folder import RunFolder
 
 
 class Finder:
     """Every rank makes the same calls, and gets the same answers. Only the main process has the `remote`."""
 
-    def __init__(self, world: World, folder: RunFolder, remote: Remote | None) -> None:
-        self.world, self.folder, self.store, self.remote = world, folder, folder.store, remote
+    def __init__(self, world: World, store: Store, remote: Remote | None) -> None:
+        self.world, self.store, self.remote = world, store, remote
+        self._damaged: dict[Path, str] = {}
 
     def manifests(self) -> list[Manifest]:
-        """Of every checkpoint, near or far."""
-        return self.world.on_main(lambda: list({m.step: m for m in self._far() + self.store.manifests()}.values()))
+        """Of every checkpoint, on this disk or in the remote store."""
+        found = self.world.on_main(lambda: self._uploaded() + self.store.manifests())
+        return list({manifest.step: manifest for manifest in found}.values())
 
-    def _far(self) -> list[Manifest]:
+    def _uploaded(self) -> list[Manifest]:
         return self.remote.manifests() if self.remote else []
 
     def newest(self) -> Path | None:
         """The newest checkpoint that a run can go on from. None only if the run has never had one."""
-        near, far = self.world.on_main(lambda: (self.store.folders(), self._far()))
+        folders, uploaded = self.world.on_main(lambda: (self.store.folders(), self._uploaded()))
         problems = self._damaged = dict[Path, str]()
-        for step in sorted({int(path.name[5:]) for path in near} | {m.step for m in far}, reverse=True):
+        steps = {int(path.name.removeprefix("step-")) for path in folders} | {manifest.step for manifest in uploaded}
+        for step in sorted(steps, reverse=True):
             path, problem = self.store.path(step), self.problem(step)
             if problem is None and not read_manifest(path).weights_only:
                 for name, reason in problems.items():
@@ -37,7 +39,7 @@ class Finder:
                 return path
             if problem:
                 problems[path] = problem
-        if near or far or any(self.store.root.glob("step-*.damaged*")):
+        if steps or any(self.store.root.glob("step-*.damaged*")):
             found = "; ".join(f"{path.name}: {problem}" for path, problem in problems.items()) or "none is whole"
             raise UsageError(
                 f"No checkpoint in {self.store.root} can be resumed ({found}). Nothing was changed. Restore one from a "
@@ -54,31 +56,37 @@ class Finder:
         return problem
 
     def _fetch(self, step: int) -> bool:
-        found = [manifest for manifest in self._far() if manifest.step == step]
+        found = [manifest for manifest in self._uploaded() if manifest.step == step]
         if found and self.remote:
             self.remote.download(found[0])
         return bool(found)
+
+    def clear_leftovers(self) -> None:
+        """Before a resume: see that the remote store answers, and finish what a killed run left half done."""
+        self.world.on_main(lambda: self.remote.check() if self.remote else None)
+        self.world.on_main(self.store.clear_drafts)
 
     def set_damaged_aside(self) -> None:
         """Those that `newest` passed over."""
         self.world.on_main(lambda: [self.store.set_aside(path, "damaged") for path in self._damaged])
 
-    def drop_abandoned(self, rollbacks: list[dict[str, Any]]) -> None:
-        """Remove the checkpoints of the stretches that rollbacks have undone."""
+    def drop_abandoned(self, returns: Sequence[int]) -> None:
+        """Remove the checkpoints of the stretches that rollbacks have undone, given the step that each returned to."""
 
-        def abandoned(manifests: list[Manifest]) -> list[Manifest]:
-            return [m for m in manifests if any(m.step > rollback["to"] for rollback in rollbacks[m.rollbacks :])]
+        def is_abandoned(manifest: Manifest) -> bool:
+            return any(manifest.step > step for step in returns[manifest.rollbacks :])
 
         def drop() -> None:
-            if self.remote and rollbacks:
-                self.remote.prune(Surplus(abandoned(self._far()), []))
-            for manifest in abandoned(self.store.manifests()):
+            if self.remote and returns:
+                self.remote.prune(Surplus(list(filter(is_abandoned, self._uploaded())), []))
+            for manifest in filter(is_abandoned, self.store.manifests()):
                 self.store.remove(manifest)
 
         self.world.on_main(drop)
 
 
 def verify(world: World, path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. The ranks share the reading."""
     return next(filter(None, world.gather(damage(path, world.rank, world.size))), None)
 
 

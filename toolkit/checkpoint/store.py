@@ -26,7 +26,7 @@ class Damaged(Exception):
 class Manifest:
     step: int
     anchor: bool = False
-    """Whether a rollback may return here."""
+    """Whether a rollback may return here. Only saves that every launch of the run makes alike are such."""
     milestone: bool = False
     weights_only: bool = False
     best_step: int | None = None
@@ -148,7 +148,7 @@ class Store:
         with suppress(Damaged):
             for name in (*read_manifest(folder).files, MANIFEST):
                 (folder / name).unlink(missing_ok=True)
-        for leftover in folder.glob("optimizer-*.safetensors"):
+        for leftover in (*folder.glob("optimizer-*.safetensors"), *folder.glob("optimizer-index.json")):
             leftover.unlink()
         if any(folder.iterdir()):
             log.warning("A pruned checkpoint held other files too. They are in %s.", self.set_aside(folder, "kept"))

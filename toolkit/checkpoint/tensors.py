@@ -1,6 +1,5 @@
 """Named tensors in safetensors files, one file per rank, readable on any other layout."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from toolkit.checkpoint.index import Held, Index
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import TrainingError
 
@@ -45,7 +45,8 @@ class Shard:
     def __init__(
         self, tensors: Mapping[str, Tensor], owns: Callable[[Tensor], bool], place: Callable[[Tensor], Tensor] | None
     ) -> None:
-        self.tensors, self.pieces = {}, {}
+        self.tensors: dict[str, Tensor] = {}
+        self.contents: dict[str, Held] = {}
         storages = set()
         for name, tensor in tensors.items():
             if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
@@ -55,39 +56,50 @@ class Shard:
                 shared = held.untyped_storage().data_ptr() in storages  # safetensors refuses two views of one storage.
                 storages.add(held.untyped_storage().data_ptr())
                 self.tensors[name] = place(held).copy_(held) if place else held.to("cpu", copy=shared).contiguous()
-                self.pieces[name] = piece_of(tensor)
+                self.contents[name] = Held(str(held.dtype).removeprefix("torch."), piece_of(tensor))
 
     def write(self, path: Path) -> None:
-        if self.tensors:
-            save_file(self.tensors, path, metadata={"pieces": json.dumps(self.pieces)})
+        save_file(self.tensors, path)
         self.tensors.clear()
 
 
 class Reader:
-    """All ranks' files of one kind. Only the values asked for are read."""
+    """All ranks' files of one kind. Only those that hold the values asked for are opened."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder = folder
-        self._pieces: dict[str, list[tuple[Piece, Any]]] = defaultdict(list)
-        for path in sorted(folder.glob(f"{kind}-*.safetensors")):
-            file = safe_open(path, "pt")
-            for name, piece in json.loads(file.metadata()["pieces"]).items():
-                self._pieces[name].append((Piece(*piece), file))
+    def __init__(self, folder: Path, index: Index) -> None:
+        self.folder, self.index = folder, index
+        self._files: dict[str, Any] = {}
+        self._sources: dict[tuple[int, str], list[tuple[str, Piece]]] = {}
 
     def names(self) -> list[str]:
-        return list(self._pieces)
+        return list(self.index.tensors)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._pieces[name][0][0].shape)
+        return tuple(self.index.tensors[name].shape)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self.index.tensors[name].dtype)
 
     def fill(self, name: str, target: Tensor) -> Tensor:
         """Load this rank's piece of `target`, in place."""
-        wanted, held = piece_of(target), local(target)
-        copied = sum(wanted.fill(held, piece, file.get_tensor(name)) for piece, file in self._pieces[name])
+        wanted, held, copied = piece_of(target), local(target), 0
+        for file, piece in self._overlapping(name, wanted):
+            if file not in self._files:
+                self._files[file] = safe_open(self.folder / file, "pt")
+            copied += wanted.fill(held, piece, self._files[file].get_tensor(name))
         if copied != held.numel():
             raise TrainingError(f"{self.folder} holds {copied} of the {held.numel()} values needed of {name}.")
         return target
 
     def read(self, name: str) -> Tensor:
         """The whole tensor, on the CPU."""
-        return self.fill(name, torch.empty(self.shape(name), dtype=self._pieces[name][0][1].get_tensor(name).dtype))
+        return self.fill(name, torch.empty(self.shape(name), dtype=self.dtype(name)))
+
+    def _overlapping(self, name: str, wanted: Piece) -> list[tuple[str, Piece]]:
+        """Found once for all the tensors that are divided alike."""
+        entry = self.index.tensors[name]
+        key = entry.layout, repr(wanted)
+        if key not in self._sources:
+            pieces = ((file, Piece(entry.shape, runs)) for file, runs in self.index.layouts[entry.layout])
+            self._sources[key] = [(file, piece) for file, piece in pieces if next(wanted.overlaps(piece), None)]
+        return self._sources[key]

@@ -1,17 +1,67 @@
-"""The config that a Trainer takes."""
+"""The config that a Trainer takes. Most sections are defined beside the code that reads them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
 from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.core.guard import GuardConfig, parse_ranges
 from toolkit.distributed.layout import ParallelConfig
-from toolkit.errors import UsageError
-from toolkit.evaluation.evaluator import EvalConfig
+from toolkit.errors import UsageError, suggest
 from toolkit.loader.plan import Plan, RampConfig
 from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
-from toolkit.runtime.logs import LogConfig
 from toolkit.settings import SettingError, Settings, flat, setting
+
+
+def is_multiple(step: int, every: int) -> bool:
+    """Whether an interval falls on this step. One of 0 never does."""
+    return every > 0 and step % every == 0
+
+
+@dataclass
+class EvalConfig(Settings):
+    every: int = setting(0, minimum=0, neutral=True)
+    """Steps between evaluations; 0 means only at the end."""
+    each_epoch: bool = setting(False, neutral=True)
+    """Evaluate at the end of every epoch too."""
+    micro_batch_size: int | None = setting(None, minimum=1, per_launch=True)
+    """Rows per forward pass in evaluation. Unset: as in training."""
+    max_rows: int | None = setting(None, minimum=1, neutral=True)
+    """Score only this many rows from the start of each set."""
+    patience: int = setting(0, minimum=0)
+    """Finish early after this many evaluations in a row without a new best (by checkpoint.best, or else the loss);
+    0 means never."""
+    only: bool = setting(False, per_launch=True)
+    """Evaluate the model as it is, and train nothing."""
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether there are evaluations before the end."""
+        return self.every > 0 or self.each_epoch
+
+    def is_due(self, step: int, ends_epoch: bool) -> bool:
+        return is_multiple(step, self.every) or (ends_epoch and self.each_epoch)
+
+
+@dataclass
+class LogConfig(Settings):
+    every: int = setting(10, minimum=0)
+    """Steps between logs; 0 means only at the end."""
+    tensorboard: bool = True
+    """Write to the run's tensorboard/ folder."""
+    trackers: list[str] = setting(list)
+    """More of Accelerate's trackers, such as wandb or mlflow."""
+    project: str | None = None
+    """The project's name for those trackers. Unset: the name of the run's folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.trackers:
+            if name not in LOGGER_TYPE_TO_CLASS:
+                raise SettingError("trackers", f"does not know {name}. {suggest(name, LOGGER_TYPE_TO_CLASS)}")
+            if name not in map(str, get_available_trackers()):
+                raise SettingError("trackers", f"needs {name}, which is not installed. Run `pip install {name}`.")
 
 
 @dataclass
@@ -88,9 +138,9 @@ class TrainConfig(Settings):
         if scheduler is not None and (optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer):
             raise UsageError("A passed scheduler needs its own optimizer passed too, as optimizer=.")
         untouched = flat(TrainConfig())
-        passed = {"optim.": ("optimizer", optimizer), "schedule.": ("scheduler", scheduler)}
         for name, value in flat(self).items():
-            for section, (kind, given) in passed.items():
-                overridden = given is not None and name.startswith(section) and name != "optim.max_grad_norm"
-                if overridden and value != untouched.get(name, value):
+            if value == untouched.get(name, value) or name == "optim.max_grad_norm":
+                continue
+            for section, kind, passed in (("optim.", "optimizer", optimizer), ("schedule.", "scheduler", scheduler)):
+                if passed is not None and name.startswith(section):
                     raise UsageError(f"--{name} is set, but the {kind} that was passed would override it. Drop one.")

@@ -3,18 +3,20 @@
 import re
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.console import log
+from toolkit.console import log, plural
 from toolkit.core.engine import Reading
+from toolkit.errors import TrainingError
 from toolkit.settings import SettingError, Settings, setting
 
 WINDOW, WARM = 128, 64  # A spike is judged against the last WINDOW accepted steps, once there are WARM.
 # Rare data looks like a spike. So the first RARE in a row are applied, unless their loss or gradient norm is this many
 # times the largest that the run has ever accepted.
 RARE, BEYOND_DATA = 2, (4, 20)
+MOST_FIRST_SKIPS = 100  # Before the first update.
 
 
 @dataclass
@@ -39,6 +41,13 @@ def parse_ranges(text: str, flag: str) -> list[tuple[int, int]]:
     return ranges
 
 
+class Verdict(NamedTuple):
+    kind: str
+    """As in `Step`."""
+    reason: str = ""
+    """Why the step must not be applied, if so."""
+
+
 class Guard:
     """Sees only numbers that are the same on every rank, so its decisions are too."""
 
@@ -56,12 +65,11 @@ class Guard:
 
     def __init__(self, config: GuardConfig, skip_batches: str) -> None:
         self.config, self.requested = config, parse_ranges(skip_batches, "skip_batches")
-        self.barred = sum(last - first + 1 for first, last in self.requested)
         self.rollbacks: list[dict[str, Any]] = []
         """Every rollback so far. Unlike the rest of the state, this never rewinds."""
         self.load_state_dict({})
 
-    def bars(self, step: int) -> str:
+    def excludes(self, step: int) -> str:
         """Why this step's batch is not to be run at all, if so."""
         if any(first <= step <= last for first, last in self.requested):
             return "it is in --skip_batches"
@@ -69,25 +77,24 @@ class Guard:
             return "its batch led to a rollback"
         return ""
 
-    def judge(self, step: int, reading: Reading) -> tuple[str, str]:
-        """The step's kind, and why it must not be applied, if so."""
+    def judge(self, step: int, reading: Reading) -> Verdict:
         if reading.overflow:
-            return "overflow", "its fp16 gradients overflowed, and the loss scale was lowered"
-        reason = self._spike(reading) if reading.finite else "its loss or gradient is not finite"
-        if reading.finite and reason and self._may_be_rare_data(reading):
-            log.debug("Step %d was applied, although %s.", step, reason)
-            self.unusual += 1
-            return "updated", ""
-        if reading.finite and reason and self._is_new_level(step):
-            reason = ""
-        if reason:
-            self.streak += 1
-            self.only_spikes &= reading.finite
-        else:
-            self.history.append((reading.loss, reading.grad_norm))
-            self.peaks = np.maximum(self.peaks, self.history[-1]).tolist()
-            self.last_update, self.streak, self.unusual, self.only_spikes = step, 0, 0, True
-        return "nonfinite" if not reading.finite else "spike" if reason else "updated", reason
+            return Verdict("overflow", "its fp16 gradients overflowed, and the loss scale was lowered")
+        if not reading.finite:
+            self.streak, self.only_spikes = self.streak + 1, False
+            return Verdict("nonfinite", "its loss or gradient is not finite")
+        if spike := self._spike(reading):
+            if self._may_be_rare_data(reading):
+                log.debug("Step %d was applied, although %s.", step, spike)
+                self.unusual += 1
+                return Verdict("updated")
+            if not self._is_new_level(step):
+                self.streak += 1
+                return Verdict("spike", spike)
+        self.history.append((reading.loss, reading.grad_norm))
+        self.peaks = np.maximum(self.peaks, self.history[-1]).tolist()
+        self.last_update, self.streak, self.unusual, self.only_spikes = step, 0, 0, True
+        return Verdict("updated")
 
     def _spike(self, reading: Reading) -> str:
         if not self.config.spikes or len(self.history) < WARM:
@@ -95,8 +102,10 @@ class Guard:
         history = np.array(self.history)
         limits = history.mean(0) + self.config.sigmas * history.std(0)
         values = zip(("loss", "gradient norm"), (reading.loss, reading.grad_norm), limits, strict=True)
-        reasons = [f"its {name} spiked to {value:.4g} (limit {top:.4g})" for name, value, top in values if value > top]
-        return reasons[0] if reasons else ""
+        for name, value, limit in values:
+            if value > limit:
+                return f"its {name} spiked to {value:.4g} (limit {limit:.4g})"
+        return ""
 
     def _may_be_rare_data(self, reading: Reading) -> bool:
         within = np.less_equal((reading.loss, reading.grad_norm), np.multiply(self.peaks, BEYOND_DATA)).all()
@@ -111,11 +120,27 @@ class Guard:
 
     def fails_to_the_end(self, step: int) -> bool:
         """At the last step: whether several have gone by since a good one. A single bad batch is only skipped."""
-        return self.streak > 0 and step - self.last_update > 1 and not self.bars(step)
+        return self.streak > 0 and step - self.last_update > 1 and not self.excludes(step)
+
+    def refuse_only_skipping(self, step: int, skipped: int, reason: str, is_last: bool) -> None:
+        """For a run that has made no update yet."""
+        requested = sum(last - first + 1 for first, last in self.requested)
+        if is_last or skipped > requested + MOST_FIRST_SKIPS:
+            raise TrainingError(f"All {plural(step, 'step')} were skipped, the last because {reason}.")
+
+    @property
+    def bad_steps(self) -> int:
+        """In a row, up to the last."""
+        return self.streak + self.unusual
 
     @property
     def in_trouble(self) -> bool:
-        return self.streak > 0 and self.streak + self.unusual >= self.config.patience
+        return self.streak > 0 and self.bad_steps >= self.config.patience
+
+    @property
+    def returns(self) -> list[int]:
+        """The step that each rollback went back to."""
+        return [rollback["to"] for rollback in self.rollbacks]
 
     def is_shift(self, step: int) -> bool:
         """Whether these spikes came straight back after a rollback had skipped the batches blamed for them."""
@@ -139,7 +164,7 @@ class Guard:
 
     def needs_before(self, start: int) -> int:
         """A rollback returns to before this step: the last update may itself be what did the harm."""
-        return max(self.last_update, start + 1, *(rollback["to"] + 1 for rollback in self.rollbacks))
+        return max(self.last_update, start + 1, *(step + 1 for step in self.returns))
 
     def decide_rollback(self, step: int, target: int) -> dict[str, Any]:
         first = max(self.last_update, target + 1)

@@ -2,33 +2,26 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from toolkit.core.step import Step
+from toolkit.errors import checked_objects
+
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one step did. The same on every rank."""
-
-    number: int
-    loss: float
-    grad_norm: float
-    updated: bool
-    reason: str = ""
-    """Why the step was not applied."""
-    kind: str = "updated"
-    """updated, or that reason for programs: barred (by --skip_batches or a rollback), empty (of targets), overflow (in
-    fp16), spike or nonfinite."""
-
-
 class Hook:
     """Override what you need. Hooks run on every rank, in list order, and may call `trainer.stop()`."""
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether it has work to do in an evaluation, so that one takes place even with no validation set."""
+        kind = type(self)
+        return kind.on_eval_start is not Hook.on_eval_start or kind.on_eval_end is not Hook.on_eval_end
 
     def on_run_start(self, trainer: "Trainer") -> None:
         """Before the first step of this launch, after any resume."""
@@ -55,7 +48,10 @@ class Hook:
         """After a micro-batch's backward pass."""
 
     def on_gradients(self, trainer: "Trainer") -> None:
-        """The gradient handler: the step's gradients are complete and unscaled, and not yet clipped."""
+        """The gradient handler: the step's gradients are complete and unscaled, and not yet clipped.
+
+        It is not called for a step that has none.
+        """
 
     def on_update(self, trainer: "Trainer", step: Step) -> None:
         """After a step that changed the weights."""
@@ -70,7 +66,7 @@ class Hook:
         """Before an evaluation."""
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """After an evaluation. Values added to `metrics` are logged with it."""
+        """After an evaluation. Values added to `metrics` are logged with it, and can choose the best checkpoint."""
 
     def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         """Before a step's metrics are written. Values added to `metrics` are written too."""
@@ -97,5 +93,5 @@ def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
     return named
 
 
-def overrides(hooks: Sequence[Hook], *events: str) -> bool:
-    return any(getattr(type(hook), event) is not getattr(Hook, event) for hook in hooks for event in events)
+def as_hooks(hooks: Sequence[Hook]) -> list[Hook]:
+    return checked_objects("hooks", hooks, Hook, "that overrides a method such as on_update(self, trainer, step)")

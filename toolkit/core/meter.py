@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from toolkit.console import log, plural
-from toolkit.core.hook import Step
-from toolkit.distributed.layout import Layout
+from toolkit.core.step import Measured, Step
+from toolkit.distributed.mesh import Mesh
+from toolkit.metric_keys import METRIC_GROUPS
 from toolkit.metrics import Metric
 from toolkit.metrics.metric import ratio
 from toolkit.metrics.recorder import Recorder
-from toolkit.runtime.records import METRIC_GROUPS
 
 _GROUPS = tuple(f"{group}/" for group in METRIC_GROUPS)
 
@@ -26,27 +26,29 @@ class Counters:
     loss_steps: int = 0
 
 
-class Tally:
-    def __init__(self, metrics: Sequence[Metric], layout: Layout) -> None:
-        self.metrics, self.layout = [metric for metric in metrics if metric.in_training], layout
+class Meter:
+    def __init__(self, metrics: Sequence[Metric], mesh: Mesh, scales_loss: bool) -> None:
+        self.metrics = [metric for metric in metrics if metric.in_training]
         self.counters, self.recorder = Counters(), Recorder(self.metrics)
+        self._mesh, self._scales_loss = mesh, scales_loss
         self._tokens, self._seconds = 0, 0.0
         self._last: dict[str, float] = {}
 
-    def add(self, step: Step, used: dict[str, float], measured: Recorder, tokens: int, seconds: float) -> None:
+    def add(self, step: Step, measured: Measured) -> None:
         """Count a step. What a skipped one measured is dropped, or one NaN would spoil the averages around it."""
         counters = self.counters
-        counters.tokens += tokens
-        self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
+        counters.tokens += measured.tokens
+        self._tokens += measured.tokens
+        self._seconds += measured.seconds
         if step.updated:
             counters.loss_sum += step.loss
             counters.loss_steps += 1
-            self.recorder.absorb(measured.totals)
+            self.recorder.absorb(measured.recorder.totals)
         elif step.kind == "overflow":
             counters.overflows += 1
         else:
             counters.skipped += 1
-        self._last = {"step": step.number, "train/loss": step.loss, "train/loss_avg": math.nan, **used}
+        self._last = {"step": step.number, "train/loss": step.loss, "train/loss_avg": math.nan, **measured.rates}
         self._last["train/grad_norm"] = step.grad_norm
 
     @property
@@ -55,17 +57,16 @@ class Tally:
 
     def report(self) -> dict[str, float]:
         """The metrics of the last step. Every rank must call this."""
-        counters = self.counters
-        values = self.recorder.compute(self.layout.gather_data_ranks(self.recorder.on_host()))
-        metrics = {
-            **self._last,
-            "train/loss_avg": ratio(counters.loss_sum, counters.loss_steps),
-            "train/tokens": counters.tokens,
-            "train/skipped": counters.skipped,
-            **({"train/overflows": counters.overflows} if self.layout.accelerator.scaler else {}),
-            "speed/tokens_per_second": min(self.layout.world.gather(self.speed)),
-        }
-        return metrics | {name if name.startswith(_GROUPS) else f"train/{name}": v for name, v in values.items()}
+        counters, metrics = self.counters, dict(self._last)
+        metrics["train/loss_avg"] = ratio(counters.loss_sum, counters.loss_steps)
+        metrics["train/tokens"] = counters.tokens
+        metrics["train/skipped"] = counters.skipped
+        if self._scales_loss:
+            metrics["train/overflows"] = counters.overflows
+        metrics["speed/tokens_per_second"] = min(self._mesh.gather_data_ranks(self.speed))
+        for name, value in self.recorder.compute(self._mesh.gather_data_ranks(self.recorder.on_host())).items():
+            metrics[name if name.startswith(_GROUPS) else f"train/{name}"] = value
+        return metrics
 
     def say_skips(self) -> None:
         if self.counters.skipped:
@@ -80,10 +81,10 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this. Totals are kept by rank, so that a resume adds in the same order."""
-        return {"counters": asdict(self.counters), "totals": self.layout.gather_data_ranks(self.recorder.on_host())}
+        return {"counters": asdict(self.counters), "totals": self._mesh.gather_data_ranks(self.recorder.on_host())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.restart()
         self.counters = Counters(**state["counters"])
-        for totals in state["totals"][self.layout.data_rank :: self.layout.data_ranks]:
+        for totals in state["totals"][self._mesh.data_rank :: self._mesh.data_size]:
             self.recorder.absorb(totals)

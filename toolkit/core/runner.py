@@ -1,10 +1,64 @@
 """Run a model forward, on any layout and precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
+from accelerate import Accelerator
 from torch import nn
+
+from toolkit.distributed.layout import Layout, ParallelConfig
+from toolkit.distributed.stages import Root, Stages, place
+
+T = TypeVar("T")
+
+
+class Runner:
+    """Freezes `model`, and runs it without gradients or dropout: a teacher, or a reference. It needs no Trainer.
+
+    Under FSDP2 the model is sharded, unless `shard` is false.
+    """
+
+    compiled = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        precision: str | None = None,
+        parallel: ParallelConfig | None = None,
+        shard: bool = True,
+        accelerator: Accelerator | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self.model: Any = model
+        self.layout = layout or Layout(parallel, precision, accelerator)
+        self.accelerator, self.device, self.dtype = self.layout.accelerator, self.layout.device, self.layout.dtype
+        self.data_rank, self.data_size = self.layout.mesh.data_rank, self.layout.mesh.data_size
+        self.counts_rows = self.layout.mesh.counts_rows
+        self.sharded = self.layout.fsdp and shard
+        """Whether every rank must run the model's blocks equally often."""
+        self._root, stages = self._assemble()
+        self._wrapped = place(self._root, self.layout, stages)
+
+    def _assemble(self) -> tuple[Root, Stages]:
+        self.model.eval().requires_grad_(False)
+        return Root(self.model, {}, self.accelerator), Stages(trained=False, shard=self.sharded)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's forward pass, with autocast and the layout's hooks."""
+        return self.run(lambda model: model(*args, **kwargs))
+
+    def run(self, function: Callable[[Any], T]) -> T:
+        """`function(model)` in the place of the forward pass: it may call parts of the model, or `generate`."""
+        # FSDP2 leaves the outermost unit gathered, so the head is still there when a student's loss needs it.
+        with torch.no_grad():
+            return self._wrapped(function)
+
+    def gather(self, value: T) -> list[T]:
+        """One value from each data rank, on every rank. Every rank must call it."""
+        return self.layout.mesh.gather_data_ranks(value)
 
 
 @contextmanager

@@ -1,29 +1,33 @@
 """What the loop asks of a training objective."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from toolkit.core.context import StepContext
+from toolkit.core.engine import Engine, ExtraModule
 from toolkit.errors import UsageError
+from toolkit.loader.rows import Row
 from toolkit.metrics import Metric
-
-if TYPE_CHECKING:
-    from toolkit.core.engine import Engine
 
 Loss = Tensor | tuple[Tensor, Mapping[str, Any]]
 
 
 class Task:
-    """Turns a model and a micro-batch into a loss. It is no module, so what it holds is not trained or saved."""
+    """Turns a model and a micro-batch into a loss. It is no module: only its `extra_modules` are trained or saved."""
 
     metrics: Sequence[Metric] = ()
     """Metrics that always go with this task."""
     scoring: Mapping[str, Any] = {}
     """The task's own settings that change its scores, such as those of a search."""
+    identity: Mapping[str, Any] = {}
+    """What a resume must find unchanged, such as a teacher."""
+    couples_rows: bool | None = None
+    """True where the loss is meant to depend on which rows share a micro-batch. None has that checked at start-up."""
 
     def loss(self, model: Any, batch: Any) -> Loss:
         """The mean loss of the micro-batch, alone or with a dictionary of outputs for the metrics."""
@@ -43,6 +47,22 @@ class Task:
         """The batch as `loss` receives it."""
         return send_to_device(batch, device, non_blocking=device.type == "cuda")
 
+    def prepare_step(self, context: StepContext, rows: list[Row]) -> Sequence[Row | list[Row]]:
+        """The rows to collate, given this data rank's: sample, score or augment here. There may be more, or fewer.
+
+        Every rank calls it once a step, also one that has no rows. A list among the result stays in one micro-batch.
+        """
+        return rows
+
+    @property
+    def prepares_steps(self) -> bool:
+        """Without a `prepare_step` of its own, the loader collates ahead."""
+        return type(self).prepare_step is not Task.prepare_step
+
+    def extra_modules(self) -> Mapping[str, ExtraModule]:
+        """Modules beside the model by name, such as a teacher, a reference or a projection. Called before `setup`."""
+        return {}
+
     def split(self, model: Any, mesh: DeviceMesh) -> None:
         """Divide the model's layers over `mesh`, for tensor parallel."""
         raise UsageError(
@@ -50,7 +70,7 @@ class Task:
             "Use FSDP2 (accelerate_configs/fsdp.yaml), or override Task.split."
         )
 
-    def setup(self, engine: "Engine") -> Mapping[str, str]:
+    def setup(self, engine: Engine) -> Mapping[str, str]:
         """Called once on every rank, with the model on its device. Returns lines for the start-up summary."""
         return {}
 
@@ -70,26 +90,40 @@ class FunctionTask(Task):
         return self.function(model, batch)
 
 
-def run_task(task: Task, model: nn.Module, batch: Any, outputs: dict[str, Any]) -> Tensor:
-    """The task's loss. Its other outputs go into `outputs`, past the wrappers that would copy or trace them."""
-    result = task.loss(model, batch)
-    loss, extra = result if isinstance(result, tuple) else (result, {})
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise UsageError(f"The task must return its mean loss as a tensor of one value, and returned {found}.")
-    outputs.update({name: value.detach() if isinstance(value, Tensor) else value for name, value in extra.items()})
-    outputs.update(loss=loss.detach().reshape(()), batch=batch)
-    return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))  # Not a view, which FSDP2 warns of.
+def as_task(task: Task | Callable[[Any, Any], Loss]) -> Task:
+    if isinstance(task, Task):
+        return task
+    if isinstance(task, type):
+        raise UsageError(f"The task is a class. Pass an object of it: {task.__name__}().")
+    if isinstance(task, torch.nn.modules.loss._Loss) or not callable(task):
+        raise UsageError(
+            f"The task must be a Task, or a function of the model and a batch, not a {type(task).__name__}. "
+            "For example: lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])."
+        )
+    return FunctionTask(task)
 
 
 def count_rows(batch: Any) -> int:
     """The length of the batch's first array, or of the batch itself where it is a list of other things."""
-    if getattr(batch, "shape", ()):
+    if _is_array(batch):
         return len(batch)
-    parts = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
-    for part in sorted(parts, key=lambda part: not getattr(part, "shape", ())):
-        if getattr(part, "shape", ()) or isinstance(part, Mapping | list | tuple):
-            return count_rows(part)
-    if isinstance(batch, list | tuple):
-        return len(batch)
-    raise UsageError(f"Cannot tell how many rows a {type(batch).__name__} batch has. Use a Task that defines weight().")
+    if not isinstance(batch, Mapping | list | tuple):
+        raise _uncountable(batch)
+    parts = list(batch.values() if isinstance(batch, Mapping) else batch)
+    arrays = [part for part in parts if _is_array(part)]
+    nested = [part for part in parts if isinstance(part, Mapping | list | tuple)]
+    if arrays or nested:
+        return count_rows((arrays or nested)[0])
+    if isinstance(batch, Mapping):
+        raise _uncountable(batch)
+    return len(batch)
+
+
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "shape", ()))  # Of torch, NumPy, pandas or any other library.
+
+
+def _uncountable(batch: Any) -> UsageError:
+    return UsageError(
+        f"Cannot tell how many rows a {type(batch).__name__} batch has. Use a Task that defines weight()."
+    )

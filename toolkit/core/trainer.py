@@ -1,9 +1,8 @@
-"""The loop."""
+"""The loop. Read `steps` first."""
 
-import math
-import time
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,44 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit import seeds
-from toolkit.console import plural
-from toolkit.core.blame import blame
-from toolkit.core.config import TrainConfig
-from toolkit.core.hook import Hook, Step, overrides
-from toolkit.core.passes import forward, plan_passes
-from toolkit.core.task import FunctionTask, Loss, Task
-from toolkit.core.training import Training
+from toolkit.checkpoint.save_state import Stateful
+from toolkit.console import log
+from toolkit.core.clock import Clock
+from toolkit.core.config import TrainConfig, is_multiple
+from toolkit.core.engine import Engine, ExtraModule
+from toolkit.core.executor import Executor
+from toolkit.core.guard import Guard
+from toolkit.core.hook import Hook, as_hooks, by_name
+from toolkit.core.meter import Meter
+from toolkit.core.step import Step, TrainStep
+from toolkit.core.task import Loss, Task, as_task
 from toolkit.distributed.device import explaining_memory
-from toolkit.errors import TrainingError, UsageError
-from toolkit.files import make_folder
-from toolkit.loader.batches import Collate
-from toolkit.metrics import Metric
-from toolkit.metrics.recorder import Recorder, Reduce
-from toolkit.runtime.control import STOPS
-from toolkit.runtime.dry_run import Rehearsal
+from toolkit.distributed.process import deterministic_kernels, keep_freed_memory
+from toolkit.errors import UsageError
+from toolkit.evaluation.best import Best
+from toolkit.evaluation.evaluator import Evaluator
+from toolkit.files import Access, make_folder
+from toolkit.loader.data import data_info, indexed_length
+from toolkit.loader.loader import LoaderOptions
+from toolkit.loader.opening import Batching
+from toolkit.loader.rows import MicroBatch
+from toolkit.loader.splitter import Collate
+from toolkit.metrics.metric import Metric, as_metrics
+from toolkit.metrics.recorder import Reduce
+from toolkit.optim import Schedules, build_optimizer
+from toolkit.runtime.dry_run import DryRun
+from toolkit.runtime.final_scores import FinalScores
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.history import History
+from toolkit.runtime.identity import Identity
 from toolkit.runtime.launch import Launch
-from toolkit.runtime.recovery import Recovery
-from toolkit.runtime.result import load_for_scoring
-from toolkit.runtime.rollback import refuse_failed_end, roll_back
+from toolkit.runtime.logs import Logs, say_scores
+from toolkit.runtime.preflight import Preflight
+from toolkit.runtime.progress import Progress
+from toolkit.runtime.recovery import connect_recovery
+from toolkit.runtime.state import RunState
 from toolkit.runtime.stored import open_run
+from toolkit.runtime.summary import say_summary
 
 
 class Trainer:
@@ -52,68 +69,89 @@ class Trainer:
         scheduler: Any = None,
         accelerator: Accelerator | None = None,
     ) -> None:
-        self.config, stored = open_run(config)
-        self.model, self.hooks = model, list(hooks)
-        self.task = task if isinstance(task, Task) else FunctionTask(task)
-        self._training = training = Training(
-            self,
-            model,
-            self.task,
-            data,
-            self.config,
-            collate,
-            evals,
-            metrics,
-            self.hooks,
-            optimizer,
-            scheduler,
-            accelerator,
-            stored,
-        )
-        self.engine, self.folder, self.clock = training.engine, training.folder, training.clock
-        self.accelerator, self.optimizer = self.engine.accelerator, self.engine.optimizer
-        self._recovery = Recovery(training)
-        self._launch = Launch(training, self._recovery)
-
-    @property
-    def step(self) -> int:
-        """Batches consumed so far."""
-        return self._training.step
-
-    @property
-    def updates(self) -> int:
-        """Steps that changed the weights."""
-        return self._training.schedules.updates
-
-    @property
-    def epoch(self) -> int:
-        """Epochs completed."""
-        return self._training.epoch
-
-    @property
-    def last_step(self) -> int | None:
-        """The step that the run is planned to end with, where that is known."""
-        return self._training.last_step
-
-    @property
-    def finished(self) -> bool:
-        """Whether the run has reached its end, as opposed to having been stopped on the way."""
-        return self._training.finished
-
-    @property
-    def export_step(self) -> int:
-        """The step whose weights a finished run ends with."""
-        return self._training.export_step
-
-    @property
-    def metrics(self) -> dict[str, float]:
+        config, self._stored = open_run(config)
+        config.refuse_overridden(optimizer, scheduler)
+        task, metrics = as_task(task), as_metrics(metrics)
+        self.config, self.model, self.task, self.hooks = config, model, task, as_hooks(hooks)
+        self.folder = RunFolder(config.output_dir) if config.output_dir else None
+        self.metrics: dict[str, float] = {}
         """Those of the last logged step."""
-        return self._training.metrics
+        data = [None] if data is None and config.eval.only else data
+        plan = config.plan(indexed_length(data))
+        if data_info(data).endless:
+            plan.refuse_endless_epochs()
 
-    @property
-    def listed(self) -> dict[str, dict[str, list[Any]]]:
-        """For each set in the last evaluation, the lists that metrics gathered, in row order."""
-        return self._training.evaluator.listed
+        # The model, on its devices.
+        extra = task.extra_modules()
+        trained_extra = [each.module for each in extra.values() if isinstance(each, ExtraModule) and each.trained]
+        self.engine = engine = Engine(
+            model,
+            optimizer or partial(build_optimizer, config=config.optim, extra=trained_extra),
+            max_grad_norm=config.optim.max_grad_norm,
+            handlers=[lambda model: self._call("on_gradients")],
+            precision=config.precision,
+            compile=config.compile,
+            activation_checkpointing=config.activation_checkpointing,
+            parallel=config.parallel,
+            split=task.split,
+            accelerator=accelerator,
+            extra_modules=extra,
+        )
+        self.accelerator, self.optimizer, self.clock = engine.accelerator, engine.optimizer, Clock(engine.device)
+        self._world, mesh = engine.layout.world, engine.layout.mesh
+        config.precision = engine.layout.precision  # So that the run's records have what it really was.
+        with deterministic_kernels(config.deterministic), seeds.seeded(config.seed, engine.device):
+            self._task_summary = task.setup(engine)
+
+        # The step.
+        executor = Executor(engine, task, self.clock)
+        batching = Batching(mesh, collate, task.weight, collates_ahead=not task.prepares_steps)
+        options = LoaderOptions(plan.batch_size, config.seed, config.shuffle, config.workers)
+        self._loader = loader = batching.open(data, options, config.rows_per_pass)
+        last_step = plan.last_step(0, loader.cursor)
+        schedules = engine.scheduler = Schedules(engine.optimizer, last_step, config.schedule, config.beta2, scheduler)
+        metrics = [*metrics, *as_metrics(task.metrics)]
+        self._guard = guard = Guard(config.guard, config.skip_batches)
+        self._meter = Meter(metrics, mesh, scales_loss=engine.accelerator.scaler is not None)
+        self._train_step = TrainStep(
+            executor,
+            loader,
+            guard,
+            schedules,
+            self._meter.metrics,
+            self._start_batch,
+            partial(self._call, "on_batch_end"),
+        )
+
+        # Evaluation.
+        rows_per_pass = config.rows_per_pass or mesh.largest_share(config.batch_size)
+        self._evaluator = evaluator = Evaluator(
+            evals, config.eval, executor, batching, metrics, options, rows_per_pass, self._stored.code_digest
+        )
+        if self._stored.effects:
+            self._stored.effects.check_evaluation(bool(evaluator.regular), bool(evaluator.tests), self._hooks_evaluate)
+        self._best = best = Best(config.checkpoint, config.eval, evaluator, self._hooks_evaluate)
+
+        # Checkpoints, and the run's folder.
+        self._state = state = RunState(plan, loader, schedules, best, config.checkpoint.ends_with_best)
+        identity = Identity(self._world, engine.trained, task.identity, loader)
+        self._progress = Progress(engine, loader, plan, self._stateful_parts, identity, History(self._stored), config)
+        self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
+            config.checkpoint,
+            self.folder,
+            self._progress,
+            state,
+            guard,
+            best,
+            score=self._score_for_best,
+            on_checkpoint=partial(self._call, "on_checkpoint"),
+        )
+        self._logs = logs = Logs(config.log, config, self.folder, engine.accelerator)
+        self._launch = Launch(self.folder, state, engine, loader, logs, self._checkpointer)
+        self._preflight = Preflight(executor, loader, evaluator, identity, config.batch_size)
+        self._final_scores = FinalScores(self.folder, state, best, evaluator, self._weights, logs, self._evaluate)
+
+    # The loop
 
     def fit(self) -> dict[str, float]:
         """Train until the run finishes or is stopped. Returns the last step's metrics."""
@@ -123,155 +161,279 @@ class Trainer:
 
     def steps(self) -> Iterator[Step]:
         """The same loop as `fit`, a step at a time. After a `break`, calling it again carries on."""
-        if self.config.eval.only or self.config.dry_run:
-            (self._launch.only_evaluate if self.config.eval.only else self._launch.dry_run)()
-            return
-        training, stop = self._training, None
-        with self._launch.running():
-            while not (self.finished or stop):
-                self._reseed("start")
-                self.engine.use_training_weights()
-                if training.plan.starts_epoch(self.step, training.feed.cursor):
-                    training.call("on_epoch_start")
-                training.call("on_step_start")
+        if self.config.tune_allocator and self.engine.device.type == "cpu":
+            keep_freed_memory()
+        with deterministic_kernels(self.config.deterministic):
+            if self.config.eval.only:
+                self._only_evaluate()
+            elif self.config.dry_run:
+                self._only_dry_run()
+            else:
+                yield from self._train()
+
+    def _train(self) -> Iterator[Step]:
+        if not self._launch.is_under_way:
+            self._preflight.compare_ranks(trains=True)
+            self._check_best()
+        with self._launch.holding_the_folder(on_leave=partial(self._call, "on_leave")):
+            self._begin()
+            stop = None
+            while not self.finished and not stop:
                 epoch = self.epoch
-                with explaining_memory("--micro_batch_size"):
-                    step, stop, save = self._train()
-                training.call("on_update" if step.updated else "on_skip", step)
-                ruined = self.finished and not self.engine.weights_are_finite()
-                if self.finished and self.updates and not ruined and training.guard.fails_to_the_end(self.step):
-                    refuse_failed_end(self._recovery, step.reason)
-                if not ((training.guard.in_trouble or ruined) and roll_back(self._recovery)):
-                    stop = self._after(step, self.epoch > epoch, stop, save)
+                step = self._take_step()
+                if checkpoint := self._rollback.target(step):
+                    stop = self._roll_back(checkpoint)
+                else:
+                    stop = self._evaluate_log_and_save(step, ends_epoch=self.epoch > epoch)
                 yield step
-            self._launch.conclude(stop)
+            self._end(stop)
+
+    def _begin(self) -> None:
+        launch, is_new = self._launch, not self._launch.is_under_way
+        self._resume.run()
+        if self.folder:
+            self.metrics = launch.last_record(self.folder)
+        if self.finished:
+            log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", self.step)
+        else:
+            if is_new:
+                self._size_and_try_steps(remember_in=self.folder)
+                self._preflight.try_longest_rows()
+            launch.open_log_file()
+            if is_new:
+                self._say_summary()
+            launch.open_for_training()
+        if is_new:
+            self._call("on_run_start")
+        launch.accept()
+        if self.folder:
+            self._progress.record_launch(self.folder, trains=not self.finished)
+        if self._loader.length is None:  # The state of a stream holds rows.
+            self._checkpointer.restrict_stores(self._access)
+        self._checkpointer.begin()
+
+    def _take_step(self) -> Step:
+        self._reseed("start")
+        self.engine.use_training_weights()
+        if self._state.starts_epoch:
+            self._call("on_epoch_start")
+        self._call("on_step_start")
+        with explaining_memory("--micro_batch_size"):
+            step, measured = self._train_step.take()
+        self._meter.add(step, measured)
+        self._launch.count_step()
+        self._logs.tick(step, self._meter.speed)
+        self._call("on_update" if step.updated else "on_skip", step)
+        return step
+
+    def _roll_back(self, checkpoint: Path) -> str | None:
+        """Returns the reason to stop, if there is one."""
+        origin = self.step
+        self._rollback.go_back(checkpoint)
+        self._logs.rewind(self.step)
+        self._call("on_rollback", origin)
+        return self._launch.requests(self.config.stop_after, self.config.time_limit).stop
+
+    def _evaluate_log_and_save(self, step: Step, ends_epoch: bool) -> str | None:
+        """Each as it is due. Returns the reason to stop, if there is one."""
+        config = self.config
+        if not self.updates:
+            self._guard.refuse_only_skipping(step.number, self._meter.counters.skipped, step.reason, self.finished)
+        if ends_epoch:
+            self._call("on_epoch_end")
+
+        scores, is_best = {}, False
+        has_evaluation = bool(self._evaluator.regular) or (self._hooks_evaluate and config.eval.is_regular)
+        evaluates = has_evaluation and (self.finished or config.eval.is_due(step.number, ends_epoch))
+        if evaluates:
+            scores = self._evaluate(self._evaluator.regular, step.number)
+            is_best = self._best.update(step.number, scores) and bool(config.checkpoint.best)
+
+        logs = evaluates or self.finished or is_multiple(step.number, config.log.every)
+        if logs:
+            self._log(scores)
+            self._meter.restart()
+        requests = self._launch.requests(config.stop_after, config.time_limit)
+        if requests.stop and not logs:
+            self._log({})  # Without a restart, so that later averages are those of an unbroken run.
+
+        with self.clock("saving"):
+            if not requests.is_writing:
+                self._checkpointer.collect()
+            self._checkpointer.save_if_due(wanted=is_best or requests.save, last=self.finished or bool(requests.stop))
+        return requests.stop
+
+    def _end(self, stop: str | None) -> None:
+        self._logs.hide_progress()
+        self.engine.use_evaluation_weights()
+        if self._checkpointer.saved_step != self.step:  # A rollback or an interrupt came in the way.
+            self._checkpointer.save(last=True)
+        if self.finished:
+            self.metrics = self._final_scores.complete(self.metrics, trained_now=self._launch.steps > 0)
+        else:
+            self._launch.say_stop(stop)
+        self._meter.say_skips()
+        self._launch.end()
+        self._call("on_run_end")
+        self._checkpointer.finish_uploads(must_succeed=True)
+
+    def _log(self, scores: dict[str, float]) -> None:
+        self.metrics = self._meter.report() | scores
+        self._call("on_log", self.metrics)
+        self.metrics = {key: value if isinstance(value, int) else float(value) for key, value in self.metrics.items()}
+        self._logs.write(self.metrics)
+        self._logs.say(self.metrics, last=self.finished)
+
+    # Evaluation, and the launches that train nothing
 
     def evaluate(self) -> dict[str, float]:
         """Score the validation sets now, or without those the test sets. Hooks see it; the log and training do not."""
-        training = self._training
-        if not training.evaluator.sets:
+        if not self._evaluator.sets:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
-        load_for_scoring(self._recovery)
-        return training.evaluate(training.evaluator.regular or training.evaluator.tests)
+        with deterministic_kernels(self.config.deterministic):
+            step = self._load_for_scoring()
+            return self._evaluate(self._evaluator.regular or self._evaluator.tests, step)
+
+    def _evaluate(self, names: Sequence[str], step: int) -> dict[str, float]:
+        self._call("on_eval_start")
+        with self.clock("evaluation"):
+            scores = self._evaluator.score(names, step)
+        self._call("on_eval_end", scores)
+        return scores
+
+    def _score_for_best(self, step: int, limit: int | None = None) -> dict[str, float]:
+        """Hooks take part only where the metric is not the task's, and their state is put back."""
+        scores = self._evaluator.score(self._evaluator.regular, step, limit)
+        if self._best.score_in(scores) is None:
+            for hook in (hook for hook in self.hooks if hook.evaluates):
+                state = copy.deepcopy(hook.state_dict())
+                hook.on_eval_start(self)
+                hook.on_eval_end(self, scores)
+                hook.load_state_dict(state)
+        return self._world.on_main(lambda: scores)
+
+    def _check_best(self) -> None:
+        if self._best.key:
+            self._best.check(self._score_for_best(self.step, limit=self.config.batch_size))
+
+    def _load_for_scoring(self) -> int:
+        """Returns the step of the model's weights."""
+        if self._resume.is_done:
+            return self.export_step if self.finished else self.step
+        return self._weights.load_for_scoring(self.config.eval.only, self.hooks, self._stored.decisions)
+
+    def _only_evaluate(self) -> None:
+        if not self._evaluator.sets:
+            raise UsageError("--eval.only has nothing to evaluate. Give --data.validation or --data.test.")
+        self._preflight.compare_ranks(trains=False)
+        step = self._load_for_scoring()
+        self._say_summary()
+        self.metrics = {"step": step, **self._evaluate(list(self._evaluator.sets), step)}
+        say_scores(step, self.metrics)
+        self._world.on_main(lambda: self._logs.write_alone(self.metrics))
+
+    def _only_dry_run(self) -> None:
+        self._check_best()
+        self._size_and_try_steps(remember_in=None)
+        self._say_summary()
+        self.metrics = self.dry_run().report(self.last_step)
+
+    def _size_and_try_steps(self, remember_in: RunFolder | None) -> None:
+        if self.config.micro_batch_size == "auto":
+            self.config.micro_batch_size = self._preflight.choose_micro_batch_size(remember_in)
+        self._preflight.check_split()
+
+    def _say_summary(self) -> None:
+        say_summary(self.config, self.engine, self._loader, self._evaluator.sets, self._task_summary)
+
+    # Hooks
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        with self._meter.recorder.listening():
+            for hook in self.hooks:
+                getattr(hook, event)(self, *arguments)
+
+    def _start_batch(self, micro_batch: MicroBatch) -> Any:
+        self._reseed("hooks", *micro_batch.key)
+        batch = micro_batch.batch
+        with self._meter.recorder.listening():
+            for hook in self.hooks:
+                if (replacement := hook.on_batch_start(self, batch)) is not None:
+                    batch = replacement
+        return batch
+
+    def _reseed(self, *where: int | str) -> None:
+        """So that what hooks draw depends only on the place in the run, and agrees between ranks."""
+        seeds.reseed(seeds.derive(self.config.seed, self.step + 1, *where), self.engine.device)
+
+    @property
+    def _hooks_evaluate(self) -> bool:
+        return any(hook.evaluates for hook in self.hooks)
+
+    def _stateful_parts(self) -> dict[str, Stateful]:
+        """Under the names that checkpoints have them by."""
+        hooks = {f"hooks/{name}": hook for name, hook in by_name(self.hooks).items()}
+        return {"meter": self._meter, "guard": self._guard, "best": self._best, "task": self.task, **hooks}
+
+    # For hooks and notebooks
+
+    @property
+    def step(self) -> int:
+        """Batches consumed so far."""
+        return self._state.step
+
+    @property
+    def updates(self) -> int:
+        """Steps that changed the weights."""
+        return self._state.updates
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed."""
+        return self._state.epoch
+
+    @property
+    def last_step(self) -> int | None:
+        """The step that the run is planned to end with, where that is known."""
+        return self._state.last_step
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its end, as opposed to having been stopped on the way."""
+        return self._state.finished
+
+    @property
+    def export_step(self) -> int:
+        """The step whose weights a finished run ends with."""
+        return self._state.export_step
+
+    @property
+    def listed(self) -> dict[str, dict[str, list[Any]]]:
+        """For each set in the last evaluation, the lists that metrics gathered, in row order."""
+        return self._evaluator.listed
 
     def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean") -> None:
         """Log a value, reduced by mean, sum, max or l2 over all calls and ranks since the last log."""
-        self._training.tally.recorder.record(name, value, reduce)
+        self._meter.recorder.record(name, value, reduce)
 
     def stop(self) -> None:
         """Save and leave the loop at the end of this step. A later `fit` carries on."""
-        self._training.control.raised.add("trainer.stop()")
+        self._launch.control.stop_called = True
 
     def file(self, name: str) -> Path:
         """Where a hook can write a file of its own in the run's folder."""
         if self.folder is None:
             raise UsageError(f"{name} has nowhere to go. Give the run an output_dir.")
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        make_folder((self.folder.path / name).parent, self._training.access)  # It may come to hold rows.
+        make_folder((self.folder.path / name).parent, self._access)  # It may come to hold rows.
         return self.folder.path / name
 
-    def rehearsal(self) -> Rehearsal:
+    def dry_run(self) -> DryRun:
         """For the toolkit's own diagnostics, which try steps that change nothing."""
-        return Rehearsal(self._training)
+        return self._preflight.dry_run()
 
-    def _train(self) -> tuple[Step, str | None, bool]:
-        """One step. Returns it, the reason to stop if any rank has one, and whether any wants a checkpoint."""
-        training, engine, layout, began = self._training, self.engine, self.engine.layout, time.perf_counter()
-        with self.clock("data"):
-            share = training.feed.peek()
-            barred = training.guard.bars(share.step)
-            passes = [] if barred else plan_passes(share, training.feed, self._hooked)
-            weight = sum(each.weight for each in passes) / layout.tensor
-            tokens = sum(self.task.tokens(each.batch) for each in passes if each.weight) / layout.tensor
-        with self.clock("waiting"):  # For the rank whose rows come last.
-            total_weight = layout.sum(engine.tensor(weight)).clamp(min=1e-30)
-
-        measured, losses = Recorder(training.tally.metrics), []
-        for index, each in enumerate(passes):
-            with engine.accumulating() if index + 1 < len(passes) else nullcontext():
-                with self.clock("forward"):
-                    loss = forward(engine, self.task, each, measured, seeds.derive(self.config.seed, share.step))
-                with self.clock("backward"):  # Gradients are averaged over data ranks, so multiply back to get the sum.
-                    engine.backward(loss * (each.weight * layout.data_ranks / total_weight).to(loss.dtype))
-            losses.append(loss.detach())
-            if each.weight:
-                training.call("on_batch_end", each.batch, losses[-1])
-
-        self._launch.count_step()
-        self._reseed("update")
-        with self.clock("optimizer"):
-            flags = training.control.flags(share.step, self._launch.steps)
-            reading = engine.read([weight, tokens, self._recovery.saving, *flags])
-            weight, tokens, saving, *stops, save = reading.extra
-            if reason := barred or ("" if weight else "it has no targets"):
-                kind, reading = "barred" if barred else "empty", reading._replace(loss=math.nan, grad_norm=math.nan)
-            else:
-                kind, reason = training.guard.judge(share.step, reading)
-            if kind == "nonfinite":
-                reason += f" ({blame(engine, share, passes, losses)})"
-            used = training.schedules.current()
-            engine.settle(reading, apply=not reason)
-        if training.feed.advance():
-            training.guard.forget()
-
-        step = Step(share.step, reading.loss, reading.grad_norm, not reason, reason, kind)
-        training.tally.add(step, used, measured, round(tokens), time.perf_counter() - began)
-        training.logs.tick(step, training.tally.speed)
-        if not saving:
-            self._recovery.collect()
-        return step, next((why for why, raised in zip(STOPS, stops, strict=True) if raised), None), bool(save)
-
-    def _reseed(self, *where: int | str) -> None:
-        """So that what hooks and optimizers draw depends only on the place in the run, and agrees between ranks."""
-        seeds.reseed(seeds.derive(self.config.seed, self.step + 1, *where), self.engine.device)
-
-    def _hooked(self, place: int, batch: Any) -> Any:
-        self._reseed("hooks", place)
-        for hook in self.hooks:
-            with self._training.tally.recorder.listening():
-                replacement = hook.on_batch_start(self, batch)
-            batch = batch if replacement is None else replacement
-        return batch
-
-    def _after(self, step: Step, ends_epoch: bool, stop: str | None, save: bool) -> str | None:
-        """Evaluate, log and save, as each is due. Returns the reason to stop, which a hook may have added."""
-        training, config, number = self._training, self.config, step.number
-        if not self.updates and (self.finished or training.tally.counters.skipped > 100 + training.guard.barred):
-            raise TrainingError(f"All {plural(number, 'step')} were skipped, the last because {step.reason}.")
-        if ends_epoch:
-            training.call("on_epoch_end")
-
-        scores: dict[str, float] = {}
-        if self.finished or _due(number, config.eval.every) or (ends_epoch and config.eval.each_epoch):
-            scores = training.evaluate(training.evaluator.regular)
-        improved = training.best.update(number, scores) and bool(config.checkpoint.best)
-
-        logged = self.finished or bool(scores) or _due(number, config.log.every)
-        if logged:
-            self._log(scores)
-            training.tally.restart()
-        # A signal or a hook may have raised a flag since the step's read. Asking again costs a collective.
-        if training.world.size == 1 or ends_epoch or logged or overrides(self.hooks, "on_update", "on_skip"):
-            stop = stop or min(set().union(*training.world.gather(training.control.raised.copy())), default=None)
-        if stop and not logged:
-            self._log({})  # Without a restart, so that later averages are those of an unbroken run.
-
-        anchor = _due(number, config.checkpoint.every)
-        if anchor or self.finished or stop or save or improved or _due(number, config.checkpoint.milestones):
-            with self.clock("saving"):
-                self._recovery.save(anchor, last=self.finished or bool(stop))
-        elif self._recovery.saver and -number % (config.checkpoint.every or math.inf) <= 8:
-            self._recovery.saver.expect()
-        return stop
-
-    def _log(self, scores: dict[str, float]) -> None:
-        training = self._training
-        training.metrics = metrics = training.tally.report() | scores
-        training.call("on_log", metrics)
-        training.metrics = {key: value if isinstance(value, int) else float(value) for key, value in metrics.items()}
-        training.logs.write(training.metrics)
-        training.logs.say(training.metrics, last=self.finished)
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+    @property
+    def _access(self) -> Access:
+        """Who may read all the data."""
+        origin, sets = self._loader.info.origin, self._evaluator.sets.values()
+        return Access.to_all([origin.access if origin else Access(), *(data_info(data).access for data in sets)])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.files import user_cache
-from toolkit.runtime.records import METRIC_GROUPS, is_test
+from toolkit.metric_keys import METRIC_GROUPS, is_test
 from toolkit.settings import SettingError, Settings, convert, setting
 
 

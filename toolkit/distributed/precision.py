@@ -1,21 +1,22 @@
 """Choose the run's precision, and make an Accelerator that has it."""
 
 import os
+from typing import Literal, cast
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 
 from toolkit.devices import has_bf16
-from toolkit.distributed import launcher
+from toolkit.distributed import internals, launcher
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 
+Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def resolve_precision(asked: str | None, world: World, accelerator: Accelerator | None = None) -> str:
+def resolve_precision(asked: str | None, world: World, accelerator: Accelerator | None = None) -> Precision:
     told = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     told = "fp32" if told == "no" else told
     if asked == "auto":
@@ -27,12 +28,11 @@ def resolve_precision(asked: str | None, world: World, accelerator: Accelerator 
         raise UsageError(f"Precision {precision} is not supported. Use --precision bf16.")
     if precision == "fp16" and world.device.type == "cpu":
         raise UsageError("fp16 does not work on a CPU, where Accelerate would run fp32 instead. Use --precision bf16.")
-    return precision
+    return cast(Precision, precision)
 
 
 def make_accelerator(precision: str, world: World) -> Accelerator:
-    # Accelerate keeps the first precision of a process for good, and a notebook may well want another.
-    AcceleratorState._reset_state()
+    internals.forget_precision()
     return Accelerator(
         mixed_precision="no" if precision == "fp32" else precision, cpu=world.device.type == "cpu", dynamo_backend="no"
     )

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from toolkit.console import log, printable
-from toolkit.distributed import launcher
+from toolkit.distributed import internals, launcher
 from toolkit.errors import TrainingError, UsageError
 
 T = TypeVar("T")
@@ -53,6 +53,30 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on the main process. The others get nothing."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(counts, group=self.group)
+        return [count > 0 for count in counts.tolist()]
+
+    def broadcast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The main process's tensor, on this device. The others give one of its shape, which may be on `meta`."""
+        if self.is_main:
+            tensor = tensor.to(self.device).contiguous()
+        else:
+            tensor = torch.empty(tensor.shape, dtype=dtype, device=self.device)
+        dist.broadcast(tensor, src=0)
+        return tensor
 
     def scatter(self, values: list[T] | None) -> T:
         """This rank's entry of the main process's list."""
@@ -103,7 +127,7 @@ def joined() -> World | None:
 def join(timeout_minutes: float = 30) -> World:
     """Meet the other processes of this launch. Later calls return the same world."""
     known = joined()
-    if known and (known.size == 1 or dist.is_initialized()) and PartialState._shared_state:
+    if known and (known.size == 1 or dist.is_initialized()) and internals.has_state():
         return known
     launcher.refuse_unsupported()
     expected = int(os.environ.get("WORLD_SIZE", "1"))
@@ -112,7 +136,7 @@ def join(timeout_minutes: float = 30) -> World:
     cpu = launcher.is_set("ACCELERATE_USE_CPU") or found is None or (found.type == "mps" and expected > 1)
 
     store = None
-    if "LOCAL_RANK" in os.environ and not dist.is_initialized() and not PartialState._shared_state:
+    if "LOCAL_RANK" in os.environ and not dist.is_initialized() and not internals.has_state():
         store = _meet("gloo" if cpu or not found else dist.get_default_backend_for_device(found), timeout_minutes)
     # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
     os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"

@@ -3,73 +3,103 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
+from toolkit.checkpoint.retention import CheckpointConfig
+from toolkit.core.config import EvalConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint
-
-if TYPE_CHECKING:
-    from toolkit.core.config import TrainConfig
 
 _LOWER = ("loss", "perplexity", "bits_per_byte", "divergence")
 _HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match")
 
 
 class Best:
+    """`hooks_score` says whether a hook may add scores to an evaluation."""
+
     score: float | None
     loss: float | None
     """Of the same evaluation. It decides between equal scores."""
     step: int | None
     stale: int
     """Evaluations since."""
+    _scored_on: str | None
 
-    def __init__(self, config: "TrainConfig", evaluator: Evaluator) -> None:
-        self.patience, self._evaluator = config.eval.patience, evaluator
-        self.key: str | None = None
-        self.sign, self.set = 1, ""
+    def __init__(
+        self, checkpoint: CheckpointConfig, config: EvalConfig, evaluator: Evaluator, hooks_score: bool
+    ) -> None:
+        self.patience, self._evaluator = config.patience, evaluator
+        self.name = None if config.only else checkpoint.best or ("loss" if self.patience else None)
+        self.key, self.set, self.mode = self.name, None, checkpoint.best_mode
+        if self.name:
+            if not (evaluator.regular or hooks_score):
+                raise UsageError("--checkpoint.best and --eval.patience need a validation set. Give one.")
+            if self.patience and not config.is_regular:
+                raise UsageError(
+                    "--eval.patience needs evaluations during the run. Set --eval.every or --eval.each_epoch."
+                )
+            if evaluator.regular and not self.name.startswith("eval/"):
+                self.key = f"eval/{evaluator.regular[0]}/{self.name}"
+            self.set = next((name for name in evaluator.regular if f"{self.key}".startswith(f"eval/{name}/")), None)
+            self.mode = self.mode or _usual_mode(self.name)
         self.load_state_dict({})
-        name = config.checkpoint.best or ("loss" if self.patience else None)
-        if name is None or config.eval.only:
-            return
-        if not evaluator.regular:
-            raise UsageError("--checkpoint.best and --eval.patience need a validation set. Give one.")
-        if self.patience and not (config.eval.every or config.eval.each_epoch):
-            raise UsageError("--eval.patience needs evaluations during the run. Set --eval.every or --eval.each_epoch.")
-        self.key = name if name.startswith("eval/") else f"eval/{evaluator.regular[0]}/{name}"
-        # A few rows tell which metrics there will be, so that a misspelt name does not wait for the first evaluation.
-        known = evaluator.score(evaluator.regular, limit=config.batch_size)
-        if self.key not in known:
-            raise UsageError(f"--checkpoint.best {name} is not among the metrics. {suggest(self.key, known)}")
-        metric = self.key.rpartition("/")[2].lower()
-        usual = "min" if metric.endswith(_LOWER) else "max" if any(word in metric for word in _HIGHER) else None
-        if not (mode := config.checkpoint.best_mode or usual):
+
+    def score_in(self, scores: Mapping[str, float]) -> float | None:
+        """A hook may have added it under its bare name."""
+        found = (float(scores[key]) for key in (self.key, self.name) if key and key in scores)
+        return next(found, None)
+
+    def check(self, scores: Mapping[str, float]) -> None:
+        """Against a trial evaluation, so that a misspelt name does not wait for the first real one."""
+        if self.score_in(scores) is None:
+            raise UsageError(
+                f"--checkpoint.best {self.name} is not among the metrics. {suggest(f'{self.key}', scores)}"
+            )
+        if not self.mode:
             raise UsageError(f"Which way is better for {self.key}? Say so with --checkpoint.best_mode min or max.")
-        self.sign = 1 if mode == "min" else -1
-        self.set = next(each for each in evaluator.sets if self.key.startswith(f"eval/{each}/"))
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.mode == "max" else 1
 
     @cached_property
     def basis(self) -> str:
         """All that the score depends on, besides the weights. Every rank must ask together."""
-        return fingerprint(self.key, self.sign, self._evaluator.basis(self.set)) if self.key else ""
+        if not self.key:
+            return ""
+        return fingerprint(self.key, self._sign, self._evaluator.basis(self.set) if self.set else None)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a loaded score measured something else than an evaluation would now."""
+        return self.step is not None and self._scored_on != self.basis
 
     def update(self, step: int, scores: Mapping[str, float]) -> bool:
         """Take an evaluation into account. Returns whether it is the new best."""
-        if self.key is None or self.key not in scores:
+        if not self.key:
             return False
-        score, loss = scores[self.key], scores[f"eval/{self.set}/loss"]
-        better = math.isfinite(score)
-        if better and self.score is not None:
-            better = (self.sign * score, loss) < (self.sign * self.score, self.loss)
-        self.stale = 0 if better else self.stale + 1
-        if better:
-            self.score, self.loss, self.step = score, loss, step
-        return better
+        scores = self._evaluator.world.on_main(lambda: scores)  # A hook may have scored there alone.
+        if (score := self.score_in(scores)) is None:
+            return False
+        is_better = math.isfinite(score)
+        if is_better and self.score is not None:
+            is_better = (self._sign * score, self._loss_in(scores)) < (self._sign * self.score, self.loss)
+        if is_better:
+            self.step, self.stale = step, 0
+            self.rescore(scores)
+        else:
+            self.stale += 1
+        return is_better
 
-    def rescored(self, state: Mapping[str, Any], scores: Mapping[str, float]) -> dict[str, Any]:
-        """A saved state, with the scores that its best weights get today."""
-        score = scores[self.key or ""]
-        return {**state, "score": score if math.isfinite(score) else None, "loss": scores[f"eval/{self.set}/loss"]}
+    def rescore(self, scores: Mapping[str, float]) -> None:
+        """Take the scores that the best weights get today."""
+        score = self.score_in(scores)
+        self.score = score if score is not None and math.isfinite(score) else None
+        self.loss, self._scored_on = self._loss_in(scores), self.basis
+
+    def _loss_in(self, scores: Mapping[str, float]) -> float:
+        return scores[f"eval/{self.set}/loss"] if self.set else 0.0
 
     @property
     def out_of_patience(self) -> bool:
@@ -77,9 +107,16 @@ class Best:
 
     def state_dict(self) -> dict[str, Any]:
         found = {"score": self.score, "loss": self.loss, "step": self.step, "stale": self.stale}
-        return {"key": self.key, "basis": self.basis, **found}
+        return {"key": self.key, "basis": self._scored_on, **found}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state = state if self.key else {}
         self.score, self.loss, self.step = state.get("score"), state.get("loss"), state.get("step")
-        self.stale = state.get("stale", 0)
+        self.stale, self._scored_on = state.get("stale", 0), state.get("basis")
+
+
+def _usual_mode(name: str) -> Literal["min", "max"] | None:
+    metric = name.rpartition("/")[2].lower()
+    if metric.endswith(_LOWER):
+        return "min"
+    return "max" if any(word in metric for word in _HIGHER) else None

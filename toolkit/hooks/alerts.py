@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from toolkit.console import log, printable
-from toolkit.core.hook import Hook, Step
+from toolkit.core.hook import Hook
+from toolkit.core.step import Step
 from toolkit.errors import UsageError, import_extra
 from toolkit.settings import Settings, setting
 

@@ -40,9 +40,9 @@ class Health(Hook):
 
     def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         engine, norm = trainer.engine, metrics["train/grad_norm"]
-        metrics["health/param_norm"] = math.sqrt(engine.layout.sum(engine.squares(list(trainer.model.parameters()))))
+        metrics["health/param_norm"] = math.sqrt(engine.sum(engine.squares(list(trainer.model.parameters()))))
         metrics["health/grad_norm_clipped"] = norm * engine.clipping(norm)
         if self._taken and self._taken[0] == trainer.step:
-            norms = engine.layout.sum(self._taken[1].clone()).sqrt().tolist()
+            norms = engine.sum(self._taken[1].clone()).sqrt().tolist()
             metrics |= {f"health/grad_norm/{layer}": value for layer, value in zip(self._layers, norms, strict=True)}
             metrics |= self._taken[2]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from toolkit.core.hook import Hook
 from toolkit.files import write_atomically
-from toolkit.runtime.records import is_test
+from toolkit.metric_keys import is_test
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
@@ -20,6 +20,8 @@ class Predictions(Hook):
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.labels = labels
+
+    evaluates = False
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         folder = trainer.folder

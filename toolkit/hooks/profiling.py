@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from toolkit.console import log
-from toolkit.core.hook import Hook, Step
+from toolkit.core.hook import Hook
+from toolkit.core.step import Step
 from toolkit.distributed.pieces import local
 
 if TYPE_CHECKING:
@@ -61,9 +62,9 @@ class Memory(Hook):
     def on_update(self, trainer: "Trainer", step: Step) -> None:
         if self.sizes:
             return
-        rehearsal, model = trainer.rehearsal(), trainer.model
-        with rehearsal.undone(), self._watching(model), torch.compiler.set_stance("force_eager"):
-            rehearsal.passes(rehearsal.worst(min(trainer.config.rows_per_pass or rehearsal.share, rehearsal.share)))
+        dry_run, model = trainer.dry_run(), trainer.model
+        with dry_run.undone(), self._watching(model), torch.compiler.set_stance("force_eager"):
+            dry_run.passes(dry_run.worst(dry_run.micro_batch_size))
             self.sizes = {
                 "parameters": _bytes(model.parameters()),
                 "gradients": _bytes(parameter.grad for parameter in model.parameters()),

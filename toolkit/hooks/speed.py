@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.console import log
-from toolkit.core.hook import Hook, Step
+from toolkit.core.hook import Hook
+from toolkit.core.step import Step
 from toolkit.core.task import count_rows
 from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
 from toolkit import seeds
@@ -42,6 +43,17 @@ def _add(digest: Any, value: Any, floats: bool) -> None:
         digest.update(repr(value).encode())
     elif isinstance(value, float) and floats:
         digest.update(f"{value:.3g}".encode())
+
+
+def ends_digest(batches: list[Any]) -> str:
+    """Of the first and the last row as batches, to their every value."""
+    digest = hashlib.sha256()
+    for leaf in tree_leaves(batches):
+        if isinstance(leaf, Tensor):  # Rounded, since another machine's last bits may differ.
+            digest.update(leaf.detach().to("cpu", torch.bfloat16).float().numpy().tobytes())
+        elif isinstance(leaf, str | int):
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()[:12]
 
 
 def sample_digest(data: Any, length: int) -> str:

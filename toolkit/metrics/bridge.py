@@ -31,7 +31,7 @@ class Scored(Metric):
         for name in sorted(places, key=lambda name: not _is_built_in(name)):  # These never give way to a script.
             for place in places[name]:
                 self._key(name, place)
-        self.keys = list(dict.fromkeys(self._key(name, place) for name in places for place in places[name]))
+        self.keys: list[str] = list(dict.fromkeys(self._key(name, place) for name in places for place in places[name]))
         """The names of the scores, the main one first."""
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:

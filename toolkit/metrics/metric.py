@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, checked_objects
 
 
 class Metric:
@@ -19,6 +19,8 @@ class Metric:
 
     in_training = True
     """Whether training batches are measured too."""
+    keys: Sequence[str] | None = None
+    """The names of its values, where its class does not tell them."""
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Numbers or tensors to add up, or lists to join in row order.
@@ -30,6 +32,14 @@ class Metric:
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         """Named values from the totals, which arrive as Python numbers and lists."""
         raise NotImplementedError
+
+
+def as_metrics(metrics: Sequence[Metric]) -> list[Metric]:
+    how = (
+        'whose measure(self, outputs) returns sums such as {"errors": ..., "count": ...}, and whose compute(self, '
+        'totals) returns {"name": totals["errors"] / totals["count"]}'
+    )
+    return checked_objects("metrics", metrics, Metric, how)
 
 
 class Accuracy(Metric):

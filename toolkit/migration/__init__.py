@@ -4,7 +4,7 @@ from toolkit.migration.corpora import STREAM_START, read_every_file, stream_head
 from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, former_orders, held_size
 from toolkit.migration.runs import export_decisions, record_of_config, run_state
 from toolkit.migration.teachers import rows_read_right, sampled_files, training_rows_digest
-from toolkit.migration.weights import export_note, sampled_weights
+from toolkit.migration.weights import export_note, sampled_weights, unindexed_tensors
 
 __all__ = [
     "ANY_SOURCE",
@@ -23,4 +23,5 @@ __all__ = [
     "stream_head",
     "training_rows_digest",
     "training_tokens",
+    "unindexed_tensors",
 ]

@@ -30,6 +30,7 @@ def run_state(state: dict[str, Any], version: int) -> dict[str, Any]:
 
     if settings.get("teacher.cache") and (parts["best"]["key"] or "").endswith("/divergence"):
         settings["checkpoint.best"] = settings["checkpoint.best"].replace("divergence", "top_k_divergence")
+    parts["meter"] = parts.pop("tally")
     parts["best"] |= {"basis": None, "loss": None}  # Its basis was a wording, so the best is scored again.
     return state | {"settings": settings, "record": _record(settings, state["start"]), "decisions": decisions}
 

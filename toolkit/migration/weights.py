@@ -3,8 +3,11 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 
 def export_note(note: Any, model: Path) -> dict[str, Any]:
@@ -26,3 +29,15 @@ def sampled_weights(model: Any, loaded_as: Any = None) -> str:
             sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
             digest.update(sample.to(loaded_as).bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def unindexed_tensors(
+    folder: Path, files: Iterable[str], kind: str
+) -> Iterator[tuple[str, dict[str, tuple[str, Any]]]]:
+    """Format 1 has no index. Each file of a kind, with the type and the piece of each tensor, from its own header."""
+    for name in sorted(files):
+        if name.startswith(f"{kind}-"):
+            with safe_open(folder / name, "pt") as file:
+                pieces = json.loads(file.metadata()["pieces"])
+                types = {key: str(file.get_tensor(key).dtype).removeprefix("torch.") for key in pieces}
+            yield name, {key: (types[key], piece) for key, piece in pieces.items()}

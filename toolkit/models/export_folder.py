@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from toolkit import seeds
-from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.contents import weights as saved_weights
+from toolkit.checkpoint.saved import Saved
 from toolkit.console import log
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder

@@ -1,6 +1,7 @@
 """Build an optimizer by name, with its parameter groups."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,18 +79,19 @@ def _refuse_sharded_adafactor(cls: type[Optimizer], model: nn.Module) -> None:
         )
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
-    """The configured optimizer over the model's trainable parameters, fused where torch can."""
+def build_optimizer(model: nn.Module, config: OptimConfig, extra: Sequence[nn.Module] = ()) -> Optimizer:
+    """The configured optimizer over the trainable parameters of the model and `extra`, fused where torch can."""
     factory, arguments = resolve_optimizer(config)
-    _refuse_sharded_adafactor(factory, model)
+    modules = nn.ModuleList([model, *extra])
+    _refuse_sharded_adafactor(factory, modules)
     matrices = hidden_matrices(model) if issubclass(factory, Muon) else set()
-    in_norms = {p for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
+    in_norms = {p for module in modules.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
     groups: dict[str, dict[str, Any]] = {
         "muon": {"params": [], "muon": True},
         "decay": {"params": []},
         "no_decay": {"params": [], "weight_decay": 0.0},
     }
-    for name, parameter in model.named_parameters():
+    for name, parameter in modules.named_parameters():
         if parameter.requires_grad:
             exempt = parameter.ndim < 2 or parameter in in_norms or name.endswith("bias")
             groups["no_decay" if exempt else "muon" if parameter in matrices else "decay"]["params"].append(parameter)

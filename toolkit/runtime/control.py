@@ -7,23 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import NamedTuple
 
 from toolkit.distributed.launcher import launcher
+from toolkit.distributed.world import World
 from toolkit.runtime.folder import RunFolder
 
-if TYPE_CHECKING:
-    from toolkit.core.config import TrainConfig
-
-STOPS = (
-    "a signal",
-    "--stop_after",
-    "--time_limit",
-    "`toolkit stop`",
-    "the launcher's end",
-    "trainer.stop()",
-)
 _POLL = 0.25  # Seconds between looks at the run's folder, which may be on a slow network.
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _launched: ContextVar[float] = ContextVar("launched")
 
 
@@ -37,69 +29,80 @@ def time_counts_from_here() -> Iterator[None]:
         _launched.reset(token)
 
 
-class Control:
-    """Each rank raises its own flags. The step's one sum over ranks makes them everyone's."""
+class Requests(NamedTuple):
+    """The same on every rank."""
 
-    def __init__(self, config: "TrainConfig", folder: RunFolder | None, is_main: bool) -> None:
-        self.config, self.folder = config, folder if is_main else None
-        self.raised: set[str] = set()
-        self._saved = time.monotonic()
-        self._began = _launched.get(self._saved)
+    stop: str | None
+    """What asks the run to stop, if anything."""
+    save: bool
+    is_writing: bool
+    """Whether any rank is still writing a checkpoint."""
+
+
+class Control:
+    """Each rank hears its own requests, and `agree` makes them everyone's at the end of each step."""
+
+    def __init__(self, world: World, folder: RunFolder | None) -> None:
+        self.world, self.folder = world, folder if world.is_main else None
+        self.stop_called = False
+        self._began = _launched.get(time.monotonic())
+        self._signalled = self._stopped_by_signal = False
+        self._polled = self._interrupted = 0.0
+        self._stop_at: int | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self._saved, self._polled, self._interrupted = time.monotonic(), 0.0, 0.0
-        self._stop_at: int | None = None
-        self._launcher, self._signalled = launcher(), False
+        self._polled = self._interrupted = 0.0
+        self._stop_at, self._stopped_by_signal = None, False
+        self._launcher = launcher()
         if self.folder:
             self.folder.sign()
-        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._on_signal) for number in numbers if in_main_thread}
+        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if _in_main_thread()}
         try:
             yield
         finally:
+            # The launcher may repeat its signal, which must not kill a worker that is leaving anyway.
+            is_leaving = self._launcher and self._stopped_by_signal
             for number, handler in before.items():
-                if (
-                    signal.getsignal(number) == self._on_signal
-                    and threading.current_thread() is threading.main_thread()
-                ):
-                    # The launcher may repeat its signal, which must not kill a worker that is leaving anyway.
-                    leaving = self._launcher and self._signalled
-                    signal.signal(number, signal.SIG_IGN if leaving else handler or signal.SIG_DFL)
+                if _in_main_thread() and signal.getsignal(number) == self._on_signal:
+                    signal.signal(number, signal.SIG_IGN if is_leaving else handler or signal.SIG_DFL)
 
-    def _on_signal(self, number: int, frame: Any) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # One Ctrl-C arrives as SIGINT and SIGTERM at once, so only a later SIGINT means "abort".
         if number == signal.SIGINT:
             if self._interrupted and time.monotonic() - self._interrupted > 1:
                 raise KeyboardInterrupt
             self._interrupted = self._interrupted or time.monotonic()
-        self.raised.add("a signal")
+        self._signalled = True
 
-    def flags(self, step: int, steps_in_launch: int) -> list[float]:
-        """One number for each reason to stop, and last whether to save."""
-        config, now = self.config, time.monotonic()
-        save = 0 < config.checkpoint.minutes * 60 <= now - self._saved
+    def agree(self, step: int, *, out_of_steps: bool, minutes: float | None, save: bool, is_writing: bool) -> Requests:
+        """`minutes` is the launch's time limit."""
+        now = time.monotonic()
         if self.folder and now - self._polled > _POLL:
             self._polled, self._stop_at = now, self.folder.read("stop")
             if self.folder.read("save"):
                 self.folder.erase("save")
                 save = True
-        due = {
-            "--stop_after": config.stop_after and steps_in_launch >= config.stop_after,
-            "--time_limit": config.time_limit is not None and now - self._began >= config.time_limit * 60,
+        stops = {
+            "a signal": self._signalled,
+            "--stop_after": out_of_steps,
+            "--time_limit": minutes is not None and now - self._began >= minutes * 60,
             "`toolkit stop`": self._stop_at is not None and step >= self._stop_at,
-            "the launcher's end": self._launcher and os.getppid() != self._launcher.pid,
+            "the launcher's end": self._launcher is not None and os.getppid() != self._launcher.pid,
+            "trainer.stop()": self.stop_called,
         }
-        return [float(reason in self.raised or bool(due.get(reason))) for reason in STOPS] + [float(save)]
-
-    def saved(self) -> None:
-        self._saved = time.monotonic()
+        save, is_writing, *anywhere = self.world.any([save, is_writing, *stops.values()])
+        reasons = [reason for reason, is_raised in zip(stops, anywhere, strict=True) if is_raised]
+        return Requests(reasons[0] if reasons else None, save, is_writing)
 
     def obeyed(self, step: int) -> None:
         """The run has stopped or finished: the next call to `fit` is a new launch."""
         if self.folder and self.folder.read("stop", step + 1) <= step:
             self.folder.erase("stop")
-        self._signalled = "a signal" in self.raised
-        self.raised.clear()
+        self._stopped_by_signal = self._signalled
+        self._signalled = self.stop_called = False
         self._began = time.monotonic()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

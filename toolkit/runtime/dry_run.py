@@ -3,60 +3,104 @@
 import copy
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from toolkit import seeds
 from toolkit.console import log, plural
-from toolkit.core.passes import Pass, forward
+from toolkit.core.clock import Clock
+from toolkit.core.context import StepContext
+from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
-from toolkit.core.training import Training
 from toolkit.devices import synchronize
 from toolkit.distributed.device import explaining_memory, failing_allocations, forget_peak, memory_limit, peak_memory
+from toolkit.errors import UsageError
+from toolkit.loader.data import data_info
+from toolkit.loader.loader import Loader
+from toolkit.loader.rows import MicroBatch, Row
 from toolkit.metrics.recorder import Recorder
 
-SAMPLE = 256
+SAMPLE, PREPARED_SAMPLE = 256, 8  # Rows to judge by; fewer where the task prepares them, which may mean sampling.
 HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
 _LONGEST = "The longest {} row, of {:,} tokens, does not fit. --data.seq_len would cut it."
 
+Group = list[Row]
 
-class Rehearsal:
-    """Every rank makes the same calls."""
 
-    def __init__(self, training: Training) -> None:
-        self.training, self.engine, self.layout = training, training.engine, training.engine.layout
-        feed, task = training.feed, training.task
-        self.share = self.layout.share(training.config.batch_size)
-        self.usual = feed.sample(SAMPLE)
-        batches = [feed.splitter.load(0, 0, [item]) for item in self.usual]
-        sizes = [(task.tokens(batch), task.weight(batch)) for batch in batches]
-        usable = [index for index, (_, weight) in enumerate(sizes) if weight] or [0]
-        # A batch is padded to its longest input and its longest target, which may be in different rows.
-        ends = max(usable, key=sizes.__getitem__), max(usable, key=lambda index: sizes[index][::-1])
-        self._worst = [self.usual[index] for index in ends]
-        self._longest = sizes[ends[0]][0]
-        self._fresh = not any(training.engine.optimizer.state.values())
+class _Figures(NamedTuple):
+    peak: int
+    limit: int
+    step_seconds: float
 
-    def worst(self, size: int) -> list[Any]:
-        return [self._worst[index == 1] for index in range(size)]
 
-    def passes(self, items: list[Any], count: int = 1) -> float:
-        """Forward and backward, leaving the gradients. Returns the seconds that it took."""
-        training, engine = self.training, self.engine
-        batch, began = training.feed.splitter.load(0, 0, items), time.perf_counter()
-        for index in range(count):
-            with engine.accumulating() if index + 1 < count else nullcontext():
-                engine.backward(forward(engine, training.task, Pass(0, batch, 0.0), Recorder(), seed=0) * 0)
-        synchronize(engine.device)
+class DryRun:
+    """Every rank makes the same calls, on the same rows."""
+
+    def __init__(self, executor: Executor, loader: Loader, batch_size: int, sample: int = SAMPLE) -> None:
+        self.engine, self.task, self.splitter = executor.engine, executor.task, loader.splitter
+        self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.layout.world
+        self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True)
+        self._has_state = any(self.engine.optimizer.state.values())
+
+        items = loader.sample(PREPARED_SAMPLE if self.task.prepares_steps else sample)
+        with seeds.seeded(0):
+            rows = list(map(Row, range(len(items)), self.splitter.read(items, 0, range(len(items)))))
+        self.groups = self._prepared(self.context, rows)
+        growth = sum(map(len, self.groups)) / len(rows)
+        self.share = max(1, math.ceil(growth * self.engine.layout.mesh.largest_share(batch_size)))
+        """The rows that a rank has in a step."""
+        self.micro_batch_size = min(self.splitter.planner.budget or self.share, self.share)
+
+    def _prepared(self, context: StepContext, rows: list[Row]) -> list[Group]:
+        if not self.task.prepares_steps:
+            return [[row] for row in rows]
+        with self.undone():
+            groups = self.executor.prepare(context, rows, Recorder())
+        return self.world.on_main(lambda: groups)
+
+    def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
+        return self.splitter.collate_rows(step, [row for group in groups for row in group])
+
+    @cached_property
+    def _longest(self) -> tuple[Group, Group]:
+        """By input and by target. A batch is padded to both, which may be in different rows."""
+        if not self.groups:
+            raise UsageError("prepare_step kept none of the rows that a dry run gave it. Set --micro_batch_size.")
+        batches = [self.collate([group]).batch for group in self.groups]
+        sizes = [(self.task.tokens(batch), self.task.weight(batch)) for batch in batches]
+        usable = [number for number, (_, weight) in enumerate(sizes) if weight] or [0]
+        by_input = max(usable, key=lambda number: sizes[number])
+        by_target = max(usable, key=lambda number: (sizes[number][1], sizes[number][0]))
+        return self.groups[by_input], self.groups[by_target]
+
+    def _groups_in(self, rows: int) -> int:
+        return max(1, rows // len(self._longest[0]))
+
+    def worst(self, rows: int) -> list[Group]:
+        by_input, by_target = self._longest
+        return [by_target if number == 1 else by_input for number in range(self._groups_in(rows))]
+
+    def usual(self, rows: int) -> list[Group]:
+        count = self._groups_in(rows)
+        return [self.groups[-1 - number * len(self.groups) // count] for number in range(count)]
+
+    def passes(self, groups: Sequence[Group], count: int = 1) -> float:
+        """Forward and backward, leaving gradients of 0. Returns the seconds that it took."""
+        micro_batches, began = [self.collate(groups)] * count, time.perf_counter()
+        for _ in self.executor.forward_backward(self.context, micro_batches, self.engine.tensor(1.0), Recorder()):
+            pass
+        synchronize(self.engine.device)
         return time.perf_counter() - began
 
     def update(self) -> float:
         """A step of the optimizer at rate 0 on gradients of 0, which allocates its state and moves no weight."""
         began = time.perf_counter()
-        if self._fresh:  # State that is already there must stay as it is.
+        if not self._has_state:  # State that is already there must stay as it is.
             self.engine.optimizer.zero_grad(set_to_none=False)
             self.engine.optimizer.step()
         synchronize(self.engine.device)
@@ -65,86 +109,96 @@ class Rehearsal:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        training, optimizer = self.training, self.engine.optimizer
-        self.engine.use_training_weights()
+        """Put back all that the block's steps change."""
+        engine, optimizer = self.engine, self.engine.optimizer
+        engine.use_training_weights()
         groups = [dict(group) for group in optimizer.param_groups]
-        task_state, was_training = copy.deepcopy(training.task.state_dict()), training.model.training
+        task_state = copy.deepcopy(self.task.state_dict())
         for group in optimizer.param_groups:
-            group.update(lr=0.0, **({"weight_decay": 0.0} if "weight_decay" in group else {}))
+            group.update(dict.fromkeys(group.keys() & {"lr", "weight_decay"}, 0.0))
+        for module in engine.trained.modules:
+            if not module.training:
+                module.train()
         try:
-            with seeds.seeded(0, self.engine.device), explaining_memory("--micro_batch_size"):
-                if not was_training:
-                    training.model.train()
+            with seeds.seeded(0, engine.device), explaining_memory("--micro_batch_size"):
                 yield
         finally:
-            self.engine.discard()
-            training.task.load_state_dict(task_state)
+            engine.discard()
+            self.task.load_state_dict(task_state)
             for group, before in zip(optimizer.param_groups, groups, strict=True):
                 group.clear()
                 group.update(before)
-            if self._fresh:
+            if not self._has_state:
                 optimizer.state.clear()
-            forget_peak(self.engine.device)
+            forget_peak(engine.device)
 
-    def try_longest_rows(self) -> None:
+    def try_longest_rows(self, sets: Mapping[str, Any]) -> None:
         """Run out of memory now, if a long row would make the run do so hours from now."""
-        training, engine = self.training, self.engine
-        size = min(training.config.rows_per_pass or self.share, self.share)
-        usual = [self.usual[-1 - index % len(self.usual)] for index in range(size - 1)]
-        with self.undone(), failing_allocations(engine.device):
-            with explaining_memory("--micro_batch_size", _LONGEST.format("training", self._longest)):
-                self.passes([self._worst[0], *usual])
+        if not self.groups:
+            return
+        longest = self._longest[0]
+        cause = _LONGEST.format("training", self.task.tokens(self.collate([longest]).batch))
+        with self.undone(), failing_allocations(self.engine.device):
+            with explaining_memory("--micro_batch_size", cause):
+                self.passes([longest, *self.usual(self.micro_batch_size)[:-1]])
                 self.update()
-            for name, data in training.evaluator.sets.items():
-                if hasattr(data, "longest_row"):
-                    batch = training.feed.splitter.collate([data[data.longest_row()]])
-                    cause = _LONGEST.format(name, training.task.tokens(batch))
-                    with evaluating(training.model), explaining_memory("--eval.micro_batch_size", cause):
-                        forward(engine, training.task, Pass(0, batch, 0.0), Recorder(), seed=0)
+            for name, data in sets.items():
+                for index in data_info(data).longest_rows():
+                    self._try_evaluation(name, Row(0, data[index]))
+
+    def _try_evaluation(self, name: str, row: Row) -> None:
+        context = StepContext(self.engine, self.context.step, self.context.seed, training=False)
+        with evaluating(*self.engine.trained.modules):
+            groups = self.executor.prepare(context, [row], Recorder())
+            for micro_batch in map(self.collate, [groups[:1]] if groups else []):
+                cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
+                with explaining_memory("--eval.micro_batch_size", cause):
+                    self.executor.forward(context, micro_batch, Recorder(), seed=0)
 
     def largest_micro_batch(self) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.
 
         Trying until memory runs out would not do: a rank that fails inside a collective leaves the others waiting.
         """
-        device, tried = self.engine.device, []
+        device = self.engine.device
+        size, size_before, peak_before = 1, 0, 0
         with self.undone():
             self.passes(self.worst(1))
             self.update()
-            size = 1
             while True:
                 forget_peak(device)
                 self.passes(self.worst(size), count=2)  # The second runs beside the first one's gradients.
-                tried.append((size, peak_memory(device)))
+                peak = peak_memory(device)
                 self.engine.discard()
-                (before, less), (_, peak) = tried[-2:] if len(tried) > 1 else ((0, 0), tried[0])
-                per_row = max(1, peak - less) / (size - before)
                 room = HEADROOM * memory_limit(device) - peak
-                fits = size + math.floor(room / per_row) if len(tried) > 1 else 1 + (room > 0)
-                wanted = min(self.layout.world.gather(min(2 * size, self.share, fits)))
+                if size_before:
+                    bytes_per_row = max(1, peak - peak_before) / (size - size_before)
+                    fits = size + math.floor(room / bytes_per_row)
+                else:
+                    fits = 2 if room > 0 else 1
+                wanted = min(self.world.gather(min(2 * size, self.share, fits)))
                 if wanted <= size:
                     break
-                size = wanted
-        size = max(1, wanted)
-        return -(-self.share // -(-self.share // size))  # The same number of passes, evenly filled.
+                size, size_before, peak_before = wanted, size, peak
+        passes = math.ceil(self.share / max(1, wanted))
+        return math.ceil(self.share / passes)  # The same number of passes, evenly filled.
 
-    def dry_run(self) -> dict[str, float]:
-        config, device = self.training.config, self.engine.device
-        size = min(config.rows_per_pass or self.share, self.share)
+    def report(self, last_step: int | None) -> dict[str, float]:
+        """For --dry_run."""
+        device, size = self.engine.device, self.micro_batch_size
         with self.undone():
             forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
-                self.passes(self.worst(size), count=min(2, -(-self.share // size)))
-                updating = self.update()
-            usual = [self.usual[index * len(self.usual) // size % len(self.usual)] for index in range(size)]
-            passing = min(self.passes(usual) for _ in range(2))
-            figures = self.layout.world.gather((peak_memory(device), memory_limit(device), passing, updating))
-        peak, limit = max(figures, key=lambda each: each[0] / each[1])[:2]
-        seconds = max(passing * self.share / size + updating for *_, passing, updating in figures)
-        steps = self.training.last_step
-        log.info(
-            "Peak memory: %.2f GB of %.1f GB, with %s in a pass.", peak / 1e9, limit / 1e9, plural(size, "longest row")
-        )
-        total = f", so {tqdm.format_interval(seconds * steps)} for {plural(steps, 'step')}" if steps else ""
-        log.info("A usual step takes about %.3g s%s, without evaluation and saving.", seconds, total)
-        return {"memory/peak_gb": peak / 1e9, "speed/step_seconds": seconds}
+                self.passes(self.worst(size), count=2 if self.share > size else 1)
+                update_seconds = self.update()
+            pass_seconds = min(self.passes(self.usual(size)) for _ in range(2))
+            own_seconds = pass_seconds * self.share / size + update_seconds
+            ranks = self.world.gather(_Figures(peak_memory(device), memory_limit(device), own_seconds))
+        fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
+        seconds = max(rank.step_seconds for rank in ranks)
+        rows = plural(size, "longest row")
+        log.info("Peak memory: %.2f GB of %.1f GB, with %s in a pass.", fullest.peak / 1e9, fullest.limit / 1e9, rows)
+        total = f", so {tqdm.format_interval(seconds * last_step)} for {plural(last_step, 'step')}" if last_step else ""
+        left_out = "prepare_step, evaluation and saving" if self.task.prepares_steps else "evaluation and saving"
+        log.info("A usual step takes about %.3g s%s, without %s.", seconds, total, left_out)
+        return {"memory/peak_gb": fullest.peak / 1e9, "speed/step_seconds": seconds}

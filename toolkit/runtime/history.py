@@ -29,6 +29,8 @@ class History:
 
     def __init__(self, stored: Stored) -> None:
         self.stored, self.record = stored, Record(uuid.uuid4().hex, [])
+        self.given = stored.command.given
+        """The settings that this launch's command names."""
         self._is_new = False
 
     def continue_from(self, saved: dict[str, Any], folder: RunFolder) -> None:

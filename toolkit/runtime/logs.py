@@ -1,61 +1,40 @@
 """Where metrics go: metrics.jsonl, Accelerate's trackers and the terminal."""
 
 import json
+import logging
 import math
 import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, TensorBoardTracker, get_available_trackers
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, TensorBoardTracker
 from tqdm import tqdm
 
 from toolkit.console import count, interactive, log, progress_bar
-from toolkit.core.hook import Step
-from toolkit.errors import suggest
+from toolkit.core.config import LogConfig
+from toolkit.core.step import Step
 from toolkit.files import write_atomically
+from toolkit.metric_keys import is_test
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import config_text
-from toolkit.runtime.records import find_record, is_test
-from toolkit.settings import SettingError, Settings, flat, setting
-
-if TYPE_CHECKING:
-    from toolkit.core.config import TrainConfig
-
-
-@dataclass
-class LogConfig(Settings):
-    every: int = setting(10, minimum=0)
-    """Steps between logs; 0 means only at the end."""
-    tensorboard: bool = True
-    """Write to the run's tensorboard/ folder."""
-    trackers: list[str] = setting(list)
-    """More of Accelerate's trackers, such as wandb or mlflow."""
-    project: str | None = None
-    """The project's name for those trackers. Unset: the name of the run's folder."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in self.trackers:
-            if name not in LOGGER_TYPE_TO_CLASS:
-                raise SettingError("trackers", f"does not know {name}. {suggest(name, LOGGER_TYPE_TO_CLASS)}")
-            if name not in map(str, get_available_trackers()):
-                raise SettingError("trackers", f"needs {name}, which is not installed. Run `pip install {name}`.")
+from toolkit.runtime.records import find_record
+from toolkit.settings import Settings, flat
 
 
 class Logs:
     """Only the main process writes."""
 
-    def __init__(self, config: "TrainConfig", folder: RunFolder | None, accelerator: Accelerator) -> None:
-        self.config, self.accelerator = config, accelerator
+    def __init__(
+        self, config: LogConfig, settings: Settings, folder: RunFolder | None, accelerator: Accelerator
+    ) -> None:
+        """`settings` are all those of the run, which are recorded with its metrics."""
+        self.config, self.settings, self.accelerator = config, settings, accelerator
         self.folder = folder if accelerator.is_main_process else None
-        self._trackers: list[Any] = []
-        self._board: Any = None
+        self._trackers: list[GeneralTracker] = []
+        self._board: GeneralTracker | None = None
         self._bar: tqdm | None = None
         self._began = (0, time.monotonic())
         self._last_step: int | None = None
@@ -64,19 +43,19 @@ class Logs:
         """Start writing after `step`. What an earlier launch logged beyond it is dropped."""
         self.rewind(step)
         if self._board:
-            self._board.log({"config": f"```yaml\n{config_text(self.config)}```"}, step=step + 1)
+            self._board.log({"config": f"```yaml\n{config_text(self.settings)}```"}, step=step + 1)
         if self.accelerator.is_main_process and not self._trackers:
-            project = self.config.log.project or Path(self.config.output_dir or "toolkit").name
-            for name in set(self.config.log.trackers) - {"tensorboard"}:
-                kind = LOGGER_TYPE_TO_CLASS[name]
-                tracker = (
-                    kind(project, self.config.output_dir or ".") if kind.requires_logging_directory else kind(project)
-                )
-                with _without_arguments():
-                    tracker.start()
-                tracker.store_init_configuration({name: str(value) for name, value in flat(self.config).items()})
-                self._trackers.append(tracker)
+            self._trackers = [self._start_tracker(name) for name in set(self.config.trackers) - {"tensorboard"}]
             self.accelerator.trackers += self._trackers
+
+    def _start_tracker(self, name: str) -> GeneralTracker:
+        kind, folder = LOGGER_TYPE_TO_CLASS[name], self.folder.path if self.folder else None
+        project = self.config.project or (folder.name if folder else "toolkit")
+        tracker = kind(project, str(folder or ".")) if kind.requires_logging_directory else kind(project)
+        with _without_arguments():
+            tracker.start()
+        tracker.store_init_configuration({key: str(value) for key, value in flat(self.settings).items()})
+        return tracker
 
     def rewind(self, step: int) -> None:
         self._began = (step, time.monotonic())
@@ -84,7 +63,7 @@ class Logs:
             return
         if self.folder.metrics.exists():
             os.truncate(self.folder.metrics, find_record(self.folder.metrics, step)[1])
-        if self.config.log.tensorboard:
+        if self.config.tensorboard:
             self._finish([self._board])
             self._board = TensorBoardTracker("tensorboard", self.folder.path, purge_step=step + 1)
             self._board.start()
@@ -111,7 +90,7 @@ class Logs:
             return
         with folder.claimed() if folder else nullcontext():
             if folder:
-                write_atomically(folder.config, config_text(self.config))
+                write_atomically(folder.config, config_text(self.settings))
             self.open(-1)
             self.write(metrics)
             self.close(for_good=True)
@@ -123,9 +102,8 @@ class Logs:
 
     def tick(self, step: Step, speed: float) -> None:
         if step.reason:
-            (log.debug if step.kind == "overflow" else log.warning)(
-                "Step %d was skipped: %s.", step.number, step.reason
-            )
+            level = logging.DEBUG if step.kind == "overflow" else logging.WARNING
+            log.log(level, "Step %d was skipped: %s.", step.number, step.reason)
         if self._bar is not None and not self._bar.disable:
             self._bar.set_postfix_str(f"loss {step.loss:.4f}, {count(speed)} tokens/s", refresh=False)
             self._bar.update(step.number - self._bar.n)
@@ -139,7 +117,7 @@ class Logs:
         if self._last_step and step > first:
             left = (time.monotonic() - began) / (step - first) * max(0, self._last_step - step)
             parts.append(f"{tqdm.format_interval(left)} left")
-        (log.debug if interactive() else log.info)("  ".join(parts))
+        log.log(logging.DEBUG if interactive() else logging.INFO, "  ".join(parts))
         if last:
             self.hide_progress()
         say_scores(step, metrics)
@@ -151,10 +129,13 @@ class Logs:
     def close(self, for_good: bool) -> None:
         """A paused loop keeps the trackers that would take its return for a new run."""
         self.hide_progress()
-        self._finish([self._board, *(self._trackers if for_good else ())])
-        self._board, self._trackers = None, [] if for_good else self._trackers
+        self._finish([self._board])
+        self._board = None
+        if for_good:
+            self._finish([*self._trackers])
+            self._trackers = []
 
-    def _finish(self, trackers: list[Any]) -> None:
+    def _finish(self, trackers: list[GeneralTracker | None]) -> None:
         for tracker in filter(None, trackers):
             tracker.finish()
             self.accelerator.trackers.remove(tracker)
@@ -178,4 +159,5 @@ def say_scores(step: int, scores: Mapping[str, float], export_step: int | None =
             name, _, metric = key.removeprefix("eval/").partition("/")
             sets.setdefault(name, []).append(f"{metric} {value:.4f}" if abs(value) < 100 else f"{metric} {value:.1f}")
     for name, values in sets.items():
-        log.info("%s at step %d: %s", name, (export_step if is_test(name) else None) or step, ", ".join(values))
+        scored_step = export_step if export_step and is_test(name) else step
+        log.info("%s at step %d: %s", name, scored_step, ", ".join(values))

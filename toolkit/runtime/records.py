@@ -6,8 +6,6 @@ import mmap
 from pathlib import Path
 from typing import Any
 
-METRIC_GROUPS = ("train", "speed", "eval", "health", "memory")  # Any other recorded name goes under train/.
-
 
 def find_record(path: Path, step: float = math.inf, containing: bytes = b"") -> tuple[dict[str, Any], int]:
     """The last whole record up to `step` whose line has `containing`, and the offset of its end."""
@@ -25,8 +23,3 @@ def find_record(path: Path, step: float = math.inf, containing: bytes = b"") -> 
                 return {key: math.nan if value is None else value for key, value in record.items()}, end
             end = start
     return {}, 0
-
-
-def is_test(name: str) -> bool:
-    """Whether an evaluation set is held back until the end."""
-    return name.partition(".")[0] == "test"

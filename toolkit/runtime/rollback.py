@@ -1,77 +1,108 @@
 """Answer bad steps that persist, by going back to a checkpoint or by failing."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
-from toolkit.checkpoint.contents import Saved
+from toolkit.checkpoint.finder import Finder
 from toolkit.checkpoint.retention import way_back
-from toolkit.checkpoint.store import read_manifest
+from toolkit.checkpoint.saved import Saved
 from toolkit.console import log, plural
+from toolkit.core.engine import Engine
+from toolkit.core.guard import Guard
+from toolkit.core.step import Step
 from toolkit.errors import TrainingError
-from toolkit.runtime.recovery import Recovery
+from toolkit.runtime.checkpointer import Checkpointer
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.progress import Progress
+from toolkit.runtime.state import RunState
+from toolkit.runtime.weights import Weights
 
 
-def roll_back(recovery: Recovery) -> bool:
-    """Returns whether the run has rolled back, as opposed to taking spikes for the new level."""
-    training, guard, step = recovery.training, recovery.training.guard, recovery.training.step
-    spikes = guard.only_spikes and guard.in_trouble
-    if spikes and (guard.is_shift(step) or not (recovery.folder and guard.config.rollbacks)):
-        guard.accept_shift(step)
-        return False
-    recovery.collect()
-    target = _way_back(recovery) if guard.config.rollbacks else None
-    trouble = (
-        f"{plural(guard.streak + guard.unusual, 'bad step')} in a row"
-        if guard.in_trouble
-        else "weights that are not finite"
-    )
-    if target is None and spikes:
-        guard.accept_shift(step)
-        return False
-    if target is None or guard.exhausted or not (recovery.folder and recovery.saver and recovery.finder):
-        after = f", after {plural(len(guard.rollbacks), 'rollback')}" if guard.rollbacks else ""
-        intact = f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to."
-        raise TrainingError(
-            f"Training stopped at step {step}, with {trouble}{after}. {intact} Look at the data of these steps "
-            "(--skip_batches passes over them), or lower --optim.lr."
-            + (
-                f" To carry on with changed settings, add --output_dir {recovery.folder.path}."
-                if target and recovery.folder
-                else ""
-            )
-        )
-    folder, rollback = recovery.folder, guard.decide_rollback(step, read_manifest(target).step)
-    recovery.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
-    log.warning(
-        "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
-        *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
-    )
-    recovery.saver.finish_uploads()
-    recovery.finder.drop_abandoned(guard.rollbacks)
-    recovery.load(Saved(target))
-    recovery.saved_step = training.step
-    training.logs.rewind(training.step)
-    training.call("on_rollback", step)
-    return True
+@dataclass
+class Rollback:
+    """Every rank makes the same calls. Without a run folder there is no way back."""
 
+    engine: Engine
+    folder: RunFolder | None
+    finder: Finder | None
+    guard: Guard
+    state: RunState
+    progress: Progress
+    weights: Weights
+    checkpointer: Checkpointer
 
-def refuse_failed_end(recovery: Recovery, reason: str) -> NoReturn:
-    first, step = recovery.training.guard.last_update + 1, recovery.training.step
-    recovery.collect()
-    raise TrainingError(
-        f"No step from {first} to the last, {step}, went well; in the last, {reason}. So the run has no result. "
-        f"Look at their data, and run it again with --skip_batches {first}-{step} or a lower --optim.lr"
-        + (f", and --output_dir {recovery.folder.path}." if recovery.folder else ".")
-    )
+    def target(self, step: Step) -> Path | None:
+        """After a step: the checkpoint to go back to, or None to carry on. It raises where neither will do."""
+        guard = self.guard
+        if self.state.finished and not self.engine.weights_are_finite():
+            return self._find_target()
+        if self.state.finished and self.state.updates and guard.fails_to_the_end(step.number):
+            self.checkpointer.collect()
+            raise self._failed_end(step)
+        return self._find_target() if guard.in_trouble else None
 
+    def _find_target(self) -> Path | None:
+        guard, step = self.guard, self.state.step
+        only_spikes = guard.in_trouble and guard.only_spikes
+        if only_spikes and guard.is_shift(step):
+            guard.accept_shift(step)
+            return None
+        self.checkpointer.collect()
+        target = self._way_back(self.finder) if self.finder and guard.config.rollbacks else None
+        if target is None and only_spikes:
+            guard.accept_shift(step)
+            return None
+        if target is None or guard.exhausted:
+            raise self._no_way_on(target)
+        return target
 
-def _way_back(recovery: Recovery) -> Path | None:
-    if recovery.finder is None:
+    def _way_back(self, finder: Finder) -> Path | None:
+        manifests, before = finder.manifests(), self.guard.needs_before(self.progress.start)
+        while target := way_back(manifests, before):
+            if (problem := finder.problem(target.step)) is None:
+                return finder.store.path(target.step)
+            log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
+            before = target.step
         return None
-    manifests, before = recovery.finder.manifests(), recovery.training.guard.needs_before(recovery.start)
-    while target := way_back(manifests, before):
-        if (problem := recovery.finder.problem(target.step)) is None:
-            return recovery.finder.store.path(target.step)
-        log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
-        before = target.step
-    return None
+
+    def go_back(self, target: Path) -> None:
+        """The decision is written first, so that a kill from here on still skips the same batches."""
+        assert self.folder and self.finder  # They have found the target.
+        folder, guard, step, saved = self.folder, self.guard, self.state.step, Saved(target)
+        trouble, rollback = self._trouble(), guard.decide_rollback(step, saved.manifest.step)
+        self.engine.layout.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
+        log.warning(
+            "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
+            *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
+        )
+        self.checkpointer.finish_uploads(must_succeed=False)
+        self.finder.drop_abandoned(guard.returns)
+        self.progress.load(saved)
+        self.weights.refresh_best(saved)
+        self.checkpointer.loaded(is_saved_here=True)
+
+    def _trouble(self) -> str:
+        if self.guard.in_trouble:
+            return f"{plural(self.guard.bad_steps, 'bad step')} in a row"
+        return "weights that are not finite"
+
+    def _no_way_on(self, target: Path | None) -> TrainingError:
+        rollbacks = len(self.guard.rollbacks)
+        after = f", after {plural(rollbacks, 'rollback')}" if rollbacks else ""
+        sentences = [
+            f"Training stopped at step {self.state.step}, with {self._trouble()}{after}.",
+            f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to.",
+            "Look at the data of these steps (--skip_batches passes over them), or lower --optim.lr.",
+        ]
+        if target and self.folder:
+            sentences.append(f"To carry on with changed settings, add --output_dir {self.folder.path}.")
+        return TrainingError(" ".join(sentences))
+
+    def _failed_end(self, step: Step) -> TrainingError:
+        first, last = self.guard.last_update + 1, step.number
+        where = f", and --output_dir {self.folder.path}" if self.folder else ""
+        return TrainingError(
+            f"No step from {first} to the last, {last}, went well; in the last, {step.reason}. So the run has no "
+            f"result. Look at their data, and run it again with --skip_batches {first}-{last} or a lower "
+            f"--optim.lr{where}."
+        )

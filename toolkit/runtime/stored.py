@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import migration
-from toolkit.checkpoint.contents import Saved
 from toolkit.checkpoint.remote import Remote
+from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.store import MANIFEST, damage
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
@@ -19,7 +19,9 @@ from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.world import join
 from toolkit.effects import Effects
 from toolkit.errors import UsageError
+from toolkit.files import fingerprint
 from toolkit.paths import respelt
+from toolkit.runtime.code import meaning_of
 from toolkit.runtime.experiment import Command, same
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
@@ -51,6 +53,11 @@ class Stored:
     def settled(self) -> dict[str, Any]:
         """What the run made of the settings that are given as `auto`."""
         return {name: value for name, value in self.inherited.items() if self.command[name] == "auto"}
+
+    @property
+    def code_digest(self) -> str:
+        """Of the recipe's code, comments aside."""
+        return fingerprint(meaning_of(self.command.code))
 
     def as_before(self, config: S) -> S:
         """With the run's own spelling of each path, so that another spelling changes nothing that it has recorded."""

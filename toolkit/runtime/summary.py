@@ -1,57 +1,88 @@
 """The lines that a run starts with."""
 
+import math
+from collections.abc import Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
 from toolkit.console import count, log, plural
-from toolkit.core.training import Training
+from toolkit.core.config import TrainConfig
+from toolkit.core.engine import Engine
+from toolkit.loader.data import data_info
+from toolkit.loader.loader import Loader
 from toolkit.model_info import model_info
+from toolkit.optim import Schedules
 
 
-def say_summary(training: Training) -> None:
-    """Data may add lines of its own, as `describe_run(plan, last_step)`."""
-    config, layout, model = training.config, training.engine.layout, training.model
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    origin = f" ({model_info(model).origin})" if model_info(model).origin else ""
-    lines = {"model": f"{type(model).__name__.removeprefix('FSDP')}{origin}, {count(total)} parameters"}
-    if trained < total:
-        lines["model"] += f", {count(trained)} of them trained"
+def say_summary(
+    config: TrainConfig, engine: Engine, loader: Loader, sets: Mapping[str, Any], of_task: Mapping[str, str]
+) -> None:
+    """It reads the whole config, since describing that is its job."""
+    lines = {"model": _model(engine.model)}
+    for name, module in engine.trained.extra.items():
+        lines["model"] += f"\nwith {name}: {_model(module)}, not exported"
     if not config.eval.only:
-        lines |= _training(training)
-    for name, data in training.evaluator.sets.items():
-        size = (
-            data.summary() if hasattr(data, "summary") else plural(len(data), "row") if hasattr(data, "__len__") else ""
-        )
-        capped = f", at most {plural(config.eval.max_rows, 'row')} scored" if config.eval.max_rows else ""
-        lines[name if name not in lines else f"{name} set"] = (size or "an iterable") + capped
-    extras = {"compiled": training.engine.compiled, "activation checkpointing": training.engine.recomputes}
-    lines["device"] = layout.describe()
-    lines["precision"] = ", ".join([layout.precision, *(name for name, used in extras.items() if used)])
-    lines |= training.task_summary
-    if training.folder and not config.dry_run:
-        lines["output"] = str(training.folder.path)
+        lines["data"] = _data(config, loader, engine.scheduler.total or None)
+        lines["steps"] = _steps(config, loader, engine, engine.scheduler.total)
+        lines["optimizer"] = _optimizer(engine.scheduler)
+        if config.beta2.c:
+            lines["beta2"] = engine.scheduler.describe_beta2()
+    for name, data in sets.items():
+        lines[f"{name} set" if name in lines else name] = _evaluation_set(data, config.eval.max_rows)
+    lines["device"] = engine.layout.describe()
+    lines["precision"] = engine.layout.precision
+    if engine.compiled:
+        lines["precision"] += ", compiled"
+    if engine.recomputes:
+        lines["precision"] += ", activation checkpointing"
+    lines |= of_task
+    if config.output_dir and not config.dry_run:
+        lines["output"] = str(Path(config.output_dir).expanduser())
+
     width = max(map(len, lines)) + 2
     for name, text in lines.items():
         log.info("%s", f"{name:<{width}}" + text.replace("\n", "\n" + " " * width))
 
 
-def _training(training: Training) -> dict[str, str]:
-    config, feed, plan = training.config, training.feed, training.plan
-    last = training.last_step
-    data = plural(feed.length, "row") if feed.length else "an iterable"
-    rows = plural(config.batch_size, "row")
-    if getattr(feed.data, "seq_len", None):
-        rows += f" x {feed.data.seq_len} = {count(config.batch_size * feed.data.seq_len)} tokens"
-    share = training.engine.layout.share(config.batch_size)
-    passes = -(-share // (config.rows_per_pass or share))
-    steps = f"{f'{last:,}' if last else 'until the data ends,'} of {rows}"
-    steps += f", in {passes} passes" * (passes > 1) + f", ramping up from {config.ramp.start}" * bool(config.ramp.start)
-    schedules = training.schedules
-    schedule = type(schedules.scheduler).__name__ if schedules.scheduler else (config.schedule.name or "constant")
-    optimizer = f"{type(training.engine.optimizer).__name__} at {schedules.peaks[0]:.3g}, {schedule}"
-    lines = {
-        "data": feed.data.describe_run(plan, last) if hasattr(feed.data, "describe_run") else data,
-        "steps": steps,
-        "optimizer": optimizer + f" after {plural(schedules.warmup, 'warm-up step')}" * bool(schedules.warmup),
-    }
-    if config.beta2.c:
-        lines["beta2"] = schedules.describe_beta2()
-    return lines
+def _model(model: nn.Module) -> str:
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    text = type(model).__name__.removeprefix("FSDP")
+    if origin := model_info(model).origin:
+        text += f" ({origin})"
+    text += f", {count(total)} parameters"
+    return f"{text}, {count(trained)} of them trained" if trained < total else text
+
+
+def _data(config: TrainConfig, loader: Loader, last_step: int | None) -> str:
+    own = loader.info.describe_run(config.plan(loader.length), last_step)
+    return own or (plural(loader.length, "row") if loader.length else "an iterable")
+
+
+def _steps(config: TrainConfig, loader: Loader, engine: Engine, last_step: int) -> str:
+    text = f"{last_step:,}" if last_step else "until the data ends,"
+    text += f" of {plural(config.batch_size, 'row')}"
+    if seq_len := loader.info.seq_len:
+        text += f" x {seq_len} = {count(config.batch_size * seq_len)} tokens"
+    share = engine.layout.mesh.largest_share(config.batch_size)
+    passes = math.ceil(share / (config.rows_per_pass or share))
+    if not loader.splitter.collates:
+        text += ", which the task prepares"
+    elif passes > 1:
+        text += f", in {passes} passes"
+    if config.ramp.start:
+        text += f", ramping up from {config.ramp.start}"
+    return text
+
+
+def _optimizer(schedules: Schedules) -> str:
+    schedule = type(schedules.scheduler).__name__ if schedules.scheduler else (schedules.config.name or "constant")
+    text = f"{type(schedules.optimizer).__name__} at {schedules.peaks[0]:.3g}, {schedule}"
+    return f"{text} after {plural(schedules.warmup, 'warm-up step')}" if schedules.warmup else text
+
+
+def _evaluation_set(data: Any, max_rows: int | None) -> str:
+    text = data_info(data).summary() or (plural(len(data), "row") if isinstance(data, Sized) else "an iterable")
+    return f"{text}, at most {plural(max_rows, 'row')} scored" if max_rows else text

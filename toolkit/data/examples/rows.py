@@ -49,9 +49,6 @@ class ExampleRows(DataInfo):
     def longest_rows(self) -> list[int]:
         return [int(self.own(self.stored.lengths()).argmax())]
 
-    def longest_row(self) -> int:
-        return self.longest_rows()[0]
-
     def summary(self) -> str:
         examples = len(self) - (len(self.stored) - self.stored.records)
         size = f"{plural(examples, 'example')}, {count(int(self.own(self.stored.lengths()).sum()))} tokens"

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from toolkit.distributed.layout import Layout, Root
+from toolkit.distributed.layout import Layout
+from toolkit.distributed.stages import Root
 
 
 class Runner(Protocol):

@@ -1,0 +1,61 @@
+"""Give every rank its pieces of the main process's weights."""
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.distributed.pieces import Piece, local, piece_of
+from toolkit.distributed.world import World
+
+
+class MainProcessWeights:
+    """Takes the weights out of a module, which is left on `meta` to be sharded, and fills them back in afterwards.
+
+    The other processes may have built theirs on `meta` from the start.
+    """
+
+    def __init__(self, module: nn.Module, world: World) -> None:
+        self.module, self.world = module, world
+        self._whole = {name: each.detach() for name, each in module.named_parameters(remove_duplicate=False)}
+        self._buffers = dict(module.named_buffers(remove_duplicate=False))
+        # Loading can untie weights or keep some in fp32, which a rank that only built the model has not seen.
+        self._aliases = world.on_main(lambda: _aliases(module))
+        self._dtypes = world.on_main(lambda: {name: t.dtype for name, t in (self._whole | self._buffers).items()})
+        for name in dict.fromkeys(self._aliases.values()):
+            empty = torch.empty_like(self._whole[name], device="meta", dtype=self._dtypes[name])
+            _assign(module, name, nn.Parameter(empty, module.get_parameter(name).requires_grad))
+        self.tie()
+
+    def tie(self) -> None:
+        """Make the names that shared a parameter share one again."""
+        for alias, name in self._aliases.items():
+            if self.module.get_parameter(alias) is not self.module.get_parameter(name):
+                _assign(self.module, alias, self.module.get_parameter(name))
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """One tensor at a time."""
+        self.module.to_empty(device=self.world.device)
+        self.tie()
+        for name, parameter in self.module.named_parameters():
+            whole = self.world.broadcast(self._whole.pop(name), self._dtypes[name])
+            piece_of(parameter).fill(local(parameter), Piece.whole(whole.shape), whole)
+        for name, buffer in self._buffers.items():
+            _assign(self.module, name, self.world.broadcast(buffer, self._dtypes[name]))
+
+
+@torch.no_grad()
+def copy_from_main(module: nn.Module, world: World) -> None:
+    """For a whole module on each process, as DDP does for the one that it wraps."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.copy_(world.broadcast(tensor.detach(), tensor.dtype))
+
+
+def _aliases(module: nn.Module) -> dict[str, str]:
+    """Each parameter's name, and the first name of the same parameter."""
+    first_names = {parameter: name for name, parameter in module.named_parameters()}
+    return {name: first_names[parameter] for name, parameter in module.named_parameters(remove_duplicate=False)}
+
+
+def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)

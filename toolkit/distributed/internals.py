@@ -1,0 +1,69 @@
+"""Every use of Accelerate's private names. Check this file first after an upgrade."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
+from accelerate.state import AcceleratorState
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+
+
+def has_state() -> bool:
+    """Whether Accelerate already knows this process's place."""
+    return bool(PartialState._shared_state)
+
+
+def forget_precision() -> None:
+    """Accelerate keeps the first precision of a process for good, and a notebook may well want another."""
+    AcceleratorState._reset_state()
+
+
+def prepare(accelerator: Accelerator, root: nn.Module) -> nn.Module:
+    """`accelerator.prepare`, except that `save_state` leaves this model to the Engine's hook.
+
+    Accelerate would write it in another format for each layout, not at all under tensor parallel, and a teacher too.
+    """
+    others = list(accelerator._models)
+    try:
+        return accelerator.prepare(root)
+    finally:
+        accelerator._models = others
+
+
+def prepare_fsdp2(accelerator: Accelerator, root: nn.Module, devices: DeviceMesh, dtype: torch.dtype) -> nn.Module:
+    """On a CPU, Accelerate turns an FSDP config into DDP without a word. Its FSDP2 path runs once told to."""
+    state = accelerator.state
+    plugin = getattr(state, "fsdp_plugin", None) or FullyShardedDataParallelPlugin()
+    state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+    state.fsdp_plugin, state.device_mesh = plugin, devices
+    state.parallelism_config = ParallelismConfig(
+        dp_replicate_size=devices["dp_replicate"].size(), dp_shard_size=devices["dp_shard_cp"].size(), tp_size=1
+    )
+    plugin.auto_wrap_policy = plugin.auto_wrap_policy or transformer_auto_wrap_policy
+    # Both are stages of `place`. The model's own recomputation keeps dropout's generator, and Accelerate's does not.
+    plugin.activation_checkpointing = plugin.cpu_ram_efficient_loading = False
+    gathered = dtype if dtype == torch.bfloat16 else None
+    plugin.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32)
+    policy = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
+    try:
+        return prepare(accelerator, root)
+    finally:  # It fills in this model's blocks, and a teacher has others.
+        plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap = policy
+
+
+@contextmanager
+def only_registered_objects(accelerator: Accelerator) -> Iterator[None]:
+    """Keep `save_state` and `load_state` to the generators and what the user registered.
+
+    A run's checkpoint has the scaler in its own state, so that the precision may change at a resume.
+    """
+    shown = accelerator._models, accelerator._optimizers, accelerator.scaler
+    accelerator._models, accelerator._optimizers, accelerator.scaler = [], [], None
+    try:
+        yield
+    finally:
+        accelerator._models, accelerator._optimizers, accelerator.scaler = shown

@@ -1,0 +1,99 @@
+"""Where each process stands among the others. All arithmetic on ranks is here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from toolkit.distributed.world import World
+
+T = TypeVar("T")
+
+DIMENSIONS = ("pipeline", "replicate", "shard", "context", "tensor")
+"""From the outermost to the innermost, so that neighbouring ranks, which have the fastest links, split a layer."""
+
+_WITH_OWN_ROWS = ("replicate", "shard")
+_WITH_OWN_LAYERS = ("pipeline",)
+# torch's mesh, under the names that Accelerate's FSDP2 path looks up. Weights are sharded over the context too.
+_DEVICE_DIMENSIONS = {
+    "pp": ("pipeline",),
+    "dp_replicate": ("replicate",),
+    "dp_shard_cp": ("shard", "context"),
+    "tp": ("tensor",),
+}
+
+
+class Mesh:
+    """A data rank is a set of processes that work on the same rows."""
+
+    def __init__(self, world: World, sizes: Mapping[str, int], timeout_minutes: float = 30) -> None:
+        self.world, self._timeout = world, timedelta(minutes=timeout_minutes)
+        self.is_main = world.is_main
+        self.sizes = {name: sizes.get(name, 1) for name in DIMENSIONS}
+        self.place = self._place_of(world.rank)
+        self.data_size = math.prod(self.sizes[name] for name in _WITH_OWN_ROWS)
+        self._data_ranks = [self._data_rank_of(rank) for rank in range(world.size)]
+        self.data_rank = self._data_ranks[world.rank]
+        self.counts_rows = self._data_ranks.index(self.data_rank) == world.rank
+        """Whether this is the one process of its data rank that counts the rows in a sum over all processes."""
+
+    def _place_of(self, rank: int) -> dict[str, int]:
+        place = {}
+        for name in reversed(DIMENSIONS):
+            rank, place[name] = divmod(rank, self.sizes[name])
+        return place
+
+    def _data_rank_of(self, rank: int) -> int:
+        place, data_rank = self._place_of(rank), 0
+        for name in _WITH_OWN_ROWS:
+            data_rank = data_rank * self.sizes[name] + place[name]
+        return data_rank
+
+    @cached_property
+    def devices(self) -> DeviceMesh:
+        """For sharding tensors. Every process must ask together the first time."""
+        shape = tuple(math.prod(self.sizes[name] for name in names) for names in _DEVICE_DIMENSIONS.values())
+        devices = init_device_mesh(self.world.device.type, shape, mesh_dim_names=tuple(_DEVICE_DIMENSIONS))
+        for group in devices.get_all_groups():
+            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+        return devices
+
+    def along(self, dimension: str) -> DeviceMesh:
+        """The processes that differ from this one only in a dimension."""
+        return self.devices[next(own for own, names in _DEVICE_DIMENSIONS.items() if dimension in names)]
+
+    def largest_share(self, rows: int) -> int:
+        """The most that one data rank gets of a step's rows."""
+        return math.ceil(rows / self.data_size)
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether this process is the first of those that hold its piece of `tensor`, and so counts or saves it."""
+        divided = set(_WITH_OWN_LAYERS)
+        if isinstance(tensor, DTensor):
+            for name, placement in zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True):
+                if not placement.is_replicate():
+                    divided.update(_DEVICE_DIMENSIONS[name])
+        return all(index == 0 for name, index in self.place.items() if name not in divided)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add up over all processes, on the device and in place."""
+        if self.world.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def gather_data_ranks(self, value: T) -> list[T]:
+        """One value for each data rank, on every process."""
+        firsts: dict[int, T] = {}
+        for data_rank, theirs in zip(self._data_ranks, self.world.gather(value), strict=True):
+            firsts.setdefault(data_rank, theirs)
+        return list(firsts.values())
+
+    def scatter_data_ranks(self, values: Sequence[T] | None) -> T:
+        """This data rank's entry of the main process's list."""
+        return self.world.scatter(None if values is None else [values[data_rank] for data_rank in self._data_ranks])

@@ -1,0 +1,98 @@
+"""The stages that put a model on its devices, in their one order.
+
+build, adapt    `load_model` and `add_lora`, or the user's own code
+split           each layer over the tensor dimension
+recompute       activation checkpointing
+compile
+shard           DDP or FSDP2, around the root
+fill            each rank's pieces
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import get_mixed_precision_context_manager
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from toolkit.console import log
+from toolkit.distributed import internals
+from toolkit.distributed.blocks import blocks, checkpoint_activations, compile_model
+from toolkit.distributed.filling import MainProcessWeights, copy_from_main
+from toolkit.distributed.layout import Layout
+from toolkit.errors import UsageError
+
+Split = Callable[[Any, DeviceMesh], None]
+
+
+class Root(nn.Module):
+    """What DDP and FSDP2 wrap: the model, and what is trained beside it. Any function of them runs with hooks live."""
+
+    def __init__(self, model: nn.Module, extra: Mapping[str, nn.Module], accelerator: Accelerator) -> None:
+        super().__init__()
+        self.model, self.extra = model, nn.ModuleDict(extra)
+        # Taken now: `accelerator.autocast()` would follow the precision of whichever Accelerator was made last.
+        self._autocast = get_mixed_precision_context_manager(accelerator.native_amp, accelerator.autocast_handler)
+        # A bare layer is no unit: it may return a view, and an in-place activation would then drop FSDP2's hook.
+        self._no_split_modules = sorted({type(block).__name__ for block in blocks(model) if list(block.children())})
+
+    def forward(self, function: Callable[[Any], Any]) -> Any:
+        with self._autocast:
+            return function(self.model)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Which stages a model goes through."""
+
+    trained: bool
+    split: Split | None = None
+    recompute: bool = False
+    compile: bool = False
+    shard: bool = True
+
+
+def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
+    """Works in place, and returns the module to call. Every rank ends up with the main process's weights."""
+    if stages.trained:
+        train_in_fp32(root)
+    weights = None
+    if layout.splits_weights:
+        if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
+            raise UsageError("This model is already sharded by an earlier Trainer. Build it anew for each Trainer.")
+        weights = MainProcessWeights(root, layout.world)
+        if stages.split and layout.splits_layers:
+            stages.split(root.model, layout.mesh.along("tensor"))
+            weights.tie()
+    if stages.recompute:
+        checkpoint_activations(root.model)
+    if stages.compile:
+        compile_model(root.model)
+    wrapped = _shard(root, layout, stages)
+    if weights:
+        weights.fill()
+    elif not stages.trained and layout.world.size > 1:
+        copy_from_main(root, layout.world)
+    return wrapped
+
+
+def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:
+    if layout.fsdp and stages.shard:
+        return internals.prepare_fsdp2(layout.accelerator, root, layout.mesh.devices, layout.dtype)
+    if layout.splits_weights:
+        return root
+    if stages.trained:
+        return internals.prepare(layout.accelerator, root)
+    return root.to(layout.device)
+
+
+def train_in_fp32(model: nn.Module) -> None:
+    halves = [p for p in model.parameters() if p.requires_grad and p.dtype in (torch.bfloat16, torch.float16)]
+    if halves:
+        log.info("Trainable weights were converted from %s to fp32, where small updates are not lost.", halves[0].dtype)
+    for parameter in halves:
+        parameter.data = parameter.data.float()

@@ -1,0 +1,82 @@
+"""Data with `__len__` and `__getitem__`. Each rank loads its own rows, ahead in worker processes if asked."""
+
+import atexit
+import gc
+import math
+import signal
+from collections.abc import Generator, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from toolkit.loader.digests import ends_digest, sample_digest
+from toolkit.loader.loader import Loader, LoaderOptions
+from toolkit.loader.order import Epochs
+from toolkit.loader.rows import Dealt, Share
+from toolkit.loader.splitter import Splitter
+
+
+class IndexedLoader(Loader):
+    length: int
+
+    def __init__(self, data: Any, splitter: Splitter, options: LoaderOptions) -> None:
+        super().__init__(data, splitter, options, start={"epoch": 0, "offset": 0})
+        self.length = len(data)
+        epochs = Epochs(min(self.length, options.limit or self.length), options.seed, options.shuffle)
+        self._order = self.info.row_order(options.seed, options.shuffle) or epochs
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if self.info.identity is None:
+            ends = [self.splitter.load([index]) for index in (0, self.length - 1)]
+            identity["first and last row"] = ends_digest(ends)
+            identity["a sample of rows"] = sample_digest(self.data, self.length)
+        return identity
+
+    def sample(self, limit: int) -> list[Any]:
+        return [*self.info.longest_rows(), *range(0, self.length, math.ceil(self.length / limit))]
+
+    def stop_workers(self) -> None:
+        self.seek(self.step, self.cursor)
+
+    def _deal(self, step: int, cursor: dict[str, Any]) -> Iterator[Dealt]:
+        for number in count(step + 1):
+            taken, cursor = self._order.take(cursor, self.options.batch_size(number), number)
+            indices = taken.tolist()
+            own = [indices[place] for place in self.splitter.places(len(indices))[self.splitter.rank]]
+            yield Dealt(number, len(indices), own, indices, cursor)
+
+    def _read(self) -> Generator[Share, None, None]:
+        steps = self._deal(self.step, self.cursor)
+        if not self.options.workers:
+            yield from (self.splitter[dealt] for dealt in steps)
+            return
+        dataloader: Any = DataLoader(
+            self.splitter,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=steps,
+            num_workers=self.options.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # Or starting the loader would draw from the global one.
+        )
+        shares = iter(dataloader)
+        atexit.register(shares._shutdown_workers)  # They ignore the SIGTERM that Python's own exit relies on.
+        try:
+            yield from shares
+        finally:
+            atexit.unregister(shares._shutdown_workers)
+            shares._shutdown_workers()
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _start_worker(worker: int) -> None:
+    gc.enable()  # The trainer may have turned it off for itself before the fork.
+    # A launcher signals the whole process tree, and a dead worker would crash the trainer before it has saved.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,38 @@
+"""Make the loader that a data set needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from toolkit.loader.data import indexed_length
+from toolkit.loader.indexed import IndexedLoader
+from toolkit.loader.loader import Loader, LoaderOptions
+from toolkit.loader.planner import Planner
+from toolkit.loader.splitter import Collate, Splitter
+from toolkit.loader.streamed import DataRanks, StreamedLoader
+
+
+@dataclass
+class Batching:
+    """How rows become micro-batches. Training and evaluation share it."""
+
+    ranks: DataRanks
+    collate: Collate | None
+    weigh: Callable[[Any], float]
+    collates_ahead: bool
+
+    def open(self, data: Any, options: LoaderOptions, micro_batch_size: int | None) -> Loader:
+        is_indexed = indexed_length(data) is not None
+        splitter = Splitter(
+            data if is_indexed else None,
+            self.collate or default_collate,
+            Planner(self.ranks.data_size, micro_batch_size),
+            self.ranks.data_rank,
+            options.seed,
+            self.collates_ahead,
+        )
+        if is_indexed:
+            return IndexedLoader(data, splitter, options)
+        return StreamedLoader(data, splitter, options, self.ranks, self.weigh)

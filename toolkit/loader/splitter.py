@@ -1,0 +1,84 @@
+"""Load and collate one rank's part of a step."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit import seeds
+from toolkit.loader.planner import Planner
+from toolkit.loader.rows import Dealt, MicroBatch, Row, Share
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass
+class Splitter:
+    """It is what a loader worker receives, and so holds no process group and no task."""
+
+    data: Any
+    """None for an iterable, whose items are the rows themselves."""
+    collate: Collate
+    planner: Planner
+    rank: int
+    seed: int
+    collates: bool = True
+    """False where the task prepares the rows first."""
+
+    @property
+    def has_peers(self) -> bool:
+        return self.planner.ranks > 1
+
+    def places(self, size: int) -> list[list[int]]:
+        """For each rank, its places in a step of `size` rows."""
+        return self.planner.deal([1] * size)
+
+    def __getitem__(self, dealt: Dealt) -> Share:
+        plans = self.planner.plan([1] * dealt.size)
+        own = [place for places in plans[self.rank] for place in places]
+        items = dict(zip(own, dealt.items, strict=True))
+        micro_batches: list[MicroBatch] = []
+        rows: list[Row] = []
+        for places in plans[self.rank]:
+            loaded = self.load([items[place] for place in places], dealt.step, places)
+            if self.collates:
+                micro_batches.append(MicroBatch(places, loaded))
+            else:
+                rows += map(Row, places, loaded)
+        return Share(dealt, micro_batches, rows, max(map(len, plans)), {} if self.data is None else items)
+
+    def load(self, items: Sequence[Any], step: int = 0, places: Sequence[int] = ()) -> Any:
+        """The items as a batch, or as a list of rows where the task prepares them."""
+        places = places or range(len(items))
+        with seeds.seeded(seeds.derive(self.seed, "batch", step, places[0])):
+            rows = self.read(items, step, places)
+            return self.collate(rows) if self.collates else rows
+
+    def read(self, items: Sequence[Any], step: int, places: Sequence[int]) -> list[Any]:
+        """It reseeds the global generators for each row, so that augmentation ignores the split."""
+        if self.data is None:
+            return list(items)
+        if hasattr(self.data, "__getitems__"):
+            return self.data.__getitems__(list(items))
+        rows = []
+        for place, index in zip(places, items, strict=True):
+            seeds.reseed(seeds.derive(self.seed, "row", step, place))
+            rows.append(self.data[index])
+        return rows
+
+    def collate_groups(self, step: int, groups: Sequence[Sequence[Row]]) -> list[MicroBatch]:
+        """This rank's micro-batches, from the rows that its task has prepared."""
+        micro_batches, begun = [], Counter[int]()
+        for numbers in self.planner.cut([len(group) for group in groups]):
+            rows = [row for number in numbers for row in groups[number]]
+            micro_batches.append(self.collate_rows(step, rows, repeat=begun[rows[0].place]))
+            begun[rows[0].place] += 1
+        return micro_batches
+
+    def collate_rows(self, step: int, rows: Sequence[Row], repeat: int = 0) -> MicroBatch:
+        with seeds.seeded(seeds.derive(self.seed, "batch", step, rows[0].place, repeat)):
+            return MicroBatch([row.place for row in rows], self.collate([row.data for row in rows]), repeat=repeat)
+
+    def spare(self, step: int, items: Sequence[Any], weigh: Callable[[Any], float]) -> Any:
+        """An item for a filler. It has weight if any has, so that its loss is finite."""
+        return next((item for item in items if weigh(self.load([item], step))), items[0])

@@ -1,0 +1,111 @@
+"""What a run is of: its model, optimizer and data. A checkpoint of anything else is refused."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.checkpoint.contents import Trained
+from toolkit.checkpoint.saved import Saved
+from toolkit.distributed.world import World
+from toolkit.errors import UsageError
+from toolkit.loader.loader import Loader
+from toolkit.model_info import model_info
+
+
+class Identity:
+    """Every rank makes the same calls. The main process speaks for all, since it alone may have loaded the weights."""
+
+    def __init__(self, world: World, trained: Trained, of_task: Mapping[str, Any], loader: Loader) -> None:
+        self._world, self._trained, self._of_task, self._loader = world, trained, of_task, loader
+        self.decisions: dict[str, Any] = {}
+        """What was chosen for the data and the model, as the run stores it."""
+
+    def of_model(self) -> dict[str, Any]:
+        """As this rank sees it."""
+        return {**model_info(self._trained.model).identity, **self._of_task}
+
+    @cached_property
+    def meaning(self) -> dict[str, Any]:
+        return self._world.on_main(lambda: model_info(self._trained.model).meaning)
+
+    @cached_property
+    def parts(self) -> dict[str, dict[str, Any]]:
+        optimizer = self._trained.optimizer
+        kind = type(optimizer)
+        package = kind.__module__.partition(".")[0] if kind.__name__ in vars(torch.optim) else None
+        of_optimizer = {"class": kind.__name__, "from": package, "groups": len(optimizer.param_groups)}
+        return self._world.on_main(
+            lambda: {"model": self.of_model(), "optimizer": of_optimizer, "data": self._loader.identity()}
+        )
+
+    def data_changes(self, saved: Saved) -> list[str]:
+        return differences(saved.state["identity"]["data"], self.parts["data"])
+
+    def decide(self, before: dict[str, Any], other_data: bool) -> None:
+        """Check what is decided for the data against what was for the weights that are loaded, and keep both."""
+        if origin := self._loader.info.origin:
+            before = origin.decide(before, other_data)
+        self.decisions = before | model_info(self._trained.model).decisions
+
+    def decide_after(self, saved: Saved) -> None:
+        other_data = self._loader.info.origin is not None and bool(self.data_changes(saved))
+        self.decide(saved.state["decisions"], other_data)
+
+    def refuse_other_weights(self, saved: Saved) -> None:
+        if mismatch := saved.mismatch(self._trained.model):
+            raise UsageError(
+                f"{saved.folder} is of another model: {mismatch}. Give that run's model settings (its config.yaml has "
+                "them), or start a new run in another --output_dir. --checkpoint.weights_only needs the same shapes "
+                "too."
+            )
+        self.refuse_other_meaning(saved.folder, saved.state.get("meaning", {}))
+
+    def refuse_other_meaning(self, weights: Path, before: Mapping[str, Any]) -> None:
+        """Weights of the right shapes still mean something else under other token ids or classes, or another base."""
+        if found := differences(before, self.meaning):
+            message = f"The weights in {weights} are for another model ({'; '.join(found)}). Undo that change."
+            if found[0].startswith("tokenizer"):
+                message += (
+                    " To get that tokenizer, `toolkit export` the checkpoint and give the folder as --model.tokenizer."
+                )
+            raise UsageError(message)
+
+    def refuse_other_extra_modules(self, saved: Saved) -> None:
+        if mismatch := saved.extra_mismatch(self._trained):
+            raise UsageError(
+                f"{saved.folder} was trained with other extra modules: {mismatch}. Undo that change, or start from its "
+                f"weights alone: {_weights_only(saved)}."
+            )
+
+    def refuse_other_run(self, saved: Saved, optimizer_groups: int, may_restart_data: bool) -> None:
+        """`optimizer_groups` leaves out a group that the run has gained since."""
+        self.refuse_other_weights(saved)
+        self.refuse_other_extra_modules(saved)
+        before = saved.state["identity"]
+        now = {"model": self.parts["model"], "optimizer": self.parts["optimizer"] | {"groups": optimizer_groups}}
+        for part in now:
+            if found := differences(before[part], now[part]):
+                what = "model or teacher" if "teacher" in before[part] else part
+                raise UsageError(
+                    f"{saved.folder} was trained with another {what} ({'; '.join(found)}). Undo that change, or start "
+                    f"from its weights alone: {_weights_only(saved)}."
+                )
+        if (found := self.data_changes(saved)) and not may_restart_data:
+            raise UsageError(
+                f"{saved.folder} was trained on other data ({'; '.join(found)}), so its place in the data means "
+                "nothing here. Undo that change; or keep the optimizer and start the data anew with "
+                f"--checkpoint.restart_data; or take only the weights: {_weights_only(saved)}."
+            )
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """What only one side has counts as equal."""
+    changed = (name for name in now if name in before and before[name] != now[name])
+    return [f"{name} was {before[name]}, is {now[name]}" for name in changed]
+
+
+def _weights_only(saved: Saved) -> str:
+    return f"--checkpoint.resume {saved.folder} --checkpoint.weights_only, with a new --output_dir"

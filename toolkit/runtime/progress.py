@@ -1,0 +1,108 @@
+"""All that a checkpoint keeps of a run besides its tensors, and putting a whole checkpoint back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from toolkit.checkpoint.save_state import Stateful, load_registered
+from toolkit.checkpoint.saved import Saved
+from toolkit.core.engine import Engine
+from toolkit.loader.loader import Loader
+from toolkit.loader.plan import Plan
+from toolkit.optim import Schedules
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.history import History
+from toolkit.runtime.identity import Identity, differences
+from toolkit.settings import Settings, flat
+
+
+@dataclass
+class Progress:
+    """Every rank makes the same calls."""
+
+    engine: Engine
+    loader: Loader
+    plan: Plan
+    parts: Callable[[], Mapping[str, Stateful]]
+    """The other things that have a state, under the names that they are stored by."""
+    identity: Identity
+    history: History
+    settings: Settings
+    start: int = 0
+    """The step that this folder's run began after: 0, unless it is a branch or its data was restarted."""
+    _first_groups: list[dict[str, Any]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.schedules: Schedules = self.engine.scheduler
+        self._first_groups = self.engine.trained.hyperparameters()
+
+    def record_launch(self, folder: RunFolder, trains: bool) -> None:
+        """Enter this launch in the run's record, and leave what scoring the export takes once checkpoints are gone."""
+        self.history.enter(self.loader.step, self.settings, trains)
+        meaning = self.identity.meaning
+
+        def write() -> None:
+            self.history.write(folder, self.settings, trains)
+            if trains:
+                folder.write("decisions", self.identity.decisions)
+                folder.write("meaning", meaning)
+
+        self.engine.layout.world.on_main(write)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.loader.step,
+            "start": self.start,
+            "cursor": self.loader.cursor,
+            "identity": self.identity.parts,
+            "meaning": self.identity.meaning,
+            "settings": flat(self.settings),
+            "record": asdict(self.history.record),
+            "decisions": self.identity.decisions,
+            "groups": {"first": self._first_groups, "now": self.engine.trained.hyperparameters()},
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+        }
+
+    def _parts(self) -> dict[str, Stateful]:
+        parts: dict[str, Stateful] = {"schedules": self.schedules, **self.parts()}
+        if self.engine.accelerator.scaler:
+            parts["scaler"] = self.engine.accelerator.scaler
+        return parts
+
+    def load(self, saved: Saved, restart_data: bool = False) -> None:
+        """Put everything back. The checkpoint must be known to fit."""
+        state, trained = saved.state, self.engine.trained
+        self.engine.discard()
+        saved.load_weights(trained.model)
+        saved.load_extra(trained)
+        saved.load_optimizer(trained)
+        self._load_groups(saved)
+        load_registered(self.engine.accelerator, saved.folder)
+
+        self.loader.seek(state["step"], self.loader.start if restart_data else state["cursor"])
+        self.schedules.total = self.plan.last_step(self.loader.step, self.loader.cursor) or 0
+        for name, part in self._parts().items():
+            if name in state["parts"]:
+                part.load_state_dict(state["parts"][name])
+
+    def _load_groups(self, saved: Saved) -> None:
+        """Some optimizers keep state in their groups. What the user has changed since keeps its new value."""
+        stored = saved.state["groups"]
+        for first, last, index in zip(stored["first"], stored["now"], self.groups_in(saved), strict=True):
+            group = self.engine.optimizer.param_groups[index]
+            for key in last.keys() - {"betas"}:
+                if first.get(key) == self._first_groups[index].get(key):
+                    group[key] = last[key]
+
+    def groups_in(self, saved: Saved) -> list[int]:
+        """The places of the optimizer's groups, but for one that holds only weights gained since the checkpoint."""
+        model, groups = self.engine.model, self.engine.optimizer.param_groups
+        gained = {model.get_parameter(name) for name in saved.lacking(model)}
+        return [index for index, group in enumerate(groups) if not (gained and gained.issuperset(group["params"]))]
+
+    def changed_groups(self, saved: Saved) -> list[str]:
+        """How the optimizer was made otherwise than the checkpoint's."""
+        changes = []
+        for first, index in zip(saved.state["groups"]["first"], self.groups_in(saved), strict=True):
+            changes += [f"optimizer group {index}: {each}" for each in differences(first, self._first_groups[index])]
+        return changes

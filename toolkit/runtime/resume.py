@@ -1,0 +1,178 @@
+"""Choose the checkpoint that a launch goes on from, see that it may, and say what has changed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.checkpoint.finder import Finder, chosen
+from toolkit.checkpoint.retention import CheckpointConfig
+from toolkit.checkpoint.saved import Saved
+from toolkit.console import log, plural
+from toolkit.core.guard import Guard
+from toolkit.distributed.world import World
+from toolkit.errors import UsageError
+from toolkit.runtime.checkpointer import Checkpointer
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.identity import differences
+from toolkit.runtime.progress import Progress
+from toolkit.runtime.record import as_stored
+from toolkit.runtime.records import find_record
+from toolkit.runtime.state import RunState
+from toolkit.runtime.weights import Weights
+from toolkit.settings import flat
+
+# These say how one launch goes, and are expected to differ from the last one's.
+_UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume")
+# A finished run may be given these anew: they say where something is, which is known by its content, or how long it is.
+_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "max_steps", "epochs")
+
+
+@dataclass
+class Resume:
+    """Every rank makes the same calls."""
+
+    config: CheckpointConfig
+    world: World
+    folder: RunFolder | None
+    finder: Finder | None
+    progress: Progress
+    state: RunState
+    guard: Guard
+    weights: Weights
+    checkpointer: Checkpointer
+    is_done: bool = False
+
+    def __post_init__(self) -> None:
+        self.identity = self.progress.identity
+
+    def run(self) -> None:
+        """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
+        if self.folder and self.finder:
+            newest = max((manifest.step for manifest in self.finder.manifests()), default=0)
+            if self.is_done and newest <= self.state.step:  # No other process has trained here meanwhile.
+                return
+            if path := self._find_own(self.folder, self.finder):
+                self._continue(Saved(path), self.folder)
+                self.finder.set_damaged_aside()
+                self.is_done = True
+        if not self.is_done:
+            self._start()
+            self.is_done = True
+
+    def _find_own(self, folder: RunFolder, finder: Finder) -> Path | None:
+        finder.clear_leftovers()
+        self.guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
+        finder.drop_abandoned(self.guard.returns)
+        return finder.newest()
+
+    def _continue(self, saved: Saved, folder: RunFolder) -> None:
+        history = self.progress.history
+        history.continue_from(saved.state["record"], folder)
+        asked, (origin, _) = self.config.resume, history.record.origin
+        if asked and asked != origin and Path(asked).resolve() != saved.folder.resolve():
+            raise UsageError(
+                f"{folder.path} already holds a run, which --checkpoint.resume would overwrite. "
+                "Branch into a new --output_dir, or drop that flag to go on with the run."
+            )
+        has_new_data = bool(self.identity.data_changes(saved))
+        self._restore(saved, restart_data=has_new_data, branches=False)
+        # New data is a new start: no rollback may go back across it.
+        self.progress.start = self.state.step if has_new_data else saved.state["start"]
+        self.checkpointer.loaded(is_saved_here=not has_new_data)
+
+    def _start(self) -> None:
+        """A new run, or a branch."""
+        if self.folder:
+            _refuse_to_overwrite(self.folder)
+        if not self.config.resume:
+            self.identity.decide({}, other_data=False)
+            return
+        saved = Saved(chosen(self.world, self.config.resume))
+        if self.config.weights_only:
+            self.weights.start_from(saved)
+            return
+        if saved.manifest.weights_only:
+            raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
+        self._restore(saved, restart_data=self.config.restart_data, branches=True)
+        self.progress.start = self.state.step
+        self.checkpointer.loaded(is_saved_here=False)
+
+    def _restore(self, saved: Saved, restart_data: bool, branches: bool) -> None:
+        schedules, loader = self.progress.schedules, self.progress.loader
+        planned_warmup = schedules.warmup
+        self.identity.refuse_other_run(saved, len(self.progress.groups_in(saved)), self.config.restart_data)
+        self.progress.load(saved, restart_data)
+        if restart_data:
+            self.guard.forget()
+        if branches:
+            self.weights.forget_best()  # It is in the other run's folder.
+        else:
+            self.weights.refresh_best(saved)
+        if flag := self.state.passed_length():
+            raise UsageError(
+                f"{saved.folder} is at step {self.state.step}, which is past {flag}. Ask for more, or start a new run "
+                "in another --output_dir."
+            )
+        self.identity.decide_after(saved)
+        if self.state.finished:
+            self._refuse_change_after_the_end(saved)
+            return
+
+        if planned_warmup != schedules.warmup and self._gives_other_warmup(saved):
+            raise UsageError(
+                f"The warm-up of {saved.folder} was settled at {plural(schedules.warmup, 'update')}. Drop the "
+                "--schedule.warmup flags, or start from its weights alone with --checkpoint.weights_only."
+            )
+        if loader.length is None:
+            loader.peek()  # An iterable shows only now whether it has the same rows.
+        log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" if restart_data else "")
+        self._say_changes(saved)
+        if planned_warmup > max(schedules.warmup, schedules.updates):  # As after a short trial run.
+            log.warning("The warm-up stays at %s, as first resolved.", plural(schedules.warmup, "update"))
+
+    def _gives_other_warmup(self, saved: Saved) -> bool:
+        names = self.progress.history.given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
+        return any(self.progress.history.given[name] != saved.state["settings"][name] for name in names)
+
+    def _say_changes(self, saved: Saved) -> None:
+        now = {name: value for name, value in flat(self.progress.settings).items() if name not in _UNREMARKABLE}
+        if now["micro_batch_size"] == "auto":
+            del now["micro_batch_size"]
+        changes = differences(as_stored(saved.state["settings"]), as_stored(now))
+        if self.progress.engine.optimizer_was_passed:  # Or the settings have told of it.
+            changes += self.progress.changed_groups(saved)
+        if changes:
+            log.info("Changed settings apply from step %d: %s.", self.state.step + 1, "; ".join(changes))
+            planned, rate = saved.state["groups"]["now"][0].get("lr"), self.progress.schedules.current()["train/lr"]
+            if planned != rate:
+                log.info("That step's learning rate was to be %.6g, and is %.6g.", planned, rate)
+
+    def _refuse_change_after_the_end(self, saved: Saved) -> None:
+        """The result would be that of the old settings."""
+        experiment = (leaf for leaf in self.progress.settings.leaves() if leaf.kind == "experiment")
+        now = {leaf.name: leaf.value for leaf in experiment if not leaf.name.startswith(_BESIDE_TRAINING)}
+        if (
+            "checkpoint.best" not in self.progress.history.given
+        ):  # The recipe chose it among the metrics, which may change.
+            del now["checkpoint.best"]
+        if found := differences(as_stored(saved.state["settings"]), as_stored(now)):
+            raise UsageError(
+                f"{saved.folder} is the end of a run with other settings ({'; '.join(found)}), and no step is left for "
+                "the new ones. Raise --max_steps or --epochs to train on, or start a new run in another --output_dir."
+            )
+
+
+def _refuse_to_overwrite(folder: RunFolder) -> None:
+    """For a folder that has no checkpoint."""
+    if folder.model.exists():
+        raise UsageError(
+            f"{folder.path} holds a finished model and no checkpoint, so a run there would replace it. "
+            f"Choose another --output_dir; to train that model further, add --model.name {folder.model}."
+        )
+    record, _ = find_record(folder.metrics)
+    if "train/loss" in record:
+        if folder.read("status", {}).get("state") == "finished":
+            raise UsageError(
+                f"{folder.path} holds the scores of a finished run and no checkpoint, so a run there would "
+                "replace them. Choose another --output_dir."
+            )
+        log.warning("The last launch reached step %d without a checkpoint, so this one starts over.", record["step"])

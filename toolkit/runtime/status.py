@@ -1,0 +1,40 @@
+"""The note that `toolkit status` reads."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from toolkit.console import printable
+from toolkit.distributed.world import World
+from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.state import RunState
+
+_EVERY = 5.0  # Seconds between notes while the run trains.
+
+
+class Status:
+    def __init__(self, world: World, folder: RunFolder | None, state: RunState) -> None:
+        self.world, self.folder, self.state = world, folder, state
+        self._first_step, self._began, self._written = 0, 0.0, 0.0
+
+    def start_timing(self) -> None:
+        self._first_step, self._began = self.state.step, time.monotonic()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._written > _EVERY:
+            self.write("running")
+
+    def write(self, word: str, error: Exception | None = None) -> None:
+        """The main process writes it; of an error, the first rank to meet one does."""
+        self._written = time.monotonic()
+        if not self.folder or not (self.world.is_first("error note") if error else self.world.is_main):
+            return
+        note: dict[str, Any] = {"state": word, "step": self.state.step, "last_step": self.state.last_step}
+        if error:
+            note["error"] = printable(f"{type(error).__name__} on rank {self.world.rank}: {error}")
+        steps = self.state.step - self._first_step
+        if word != "finished" and steps > 0:
+            note["step_seconds"] = (self._written - self._began) / steps
+        with suppress(OSError):  # A full disk is reported by the next save.
+            if self.folder.read("status") != note:
+                self.folder.write("status", note)
