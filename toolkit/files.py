@@ -105,7 +105,8 @@ def whole_folder(path: Path, earlier: Path | None = None) -> Iterator[Path]:
 
     What was there is moved to `earlier`, or else deleted. One writer at a time.
     """
-    draft, replaced = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.replaced")
+    draft = path.with_name(f".{path.name}.partial")
+    replaced = path.with_name(f".{path.name}.replaced")
     for leftover in (draft, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)

@@ -167,7 +167,8 @@ def _trained(stored: Mapping[str, Any]) -> Sample:
 
 def _refuse_trained(choice: Choice, trained: Sample) -> None:
     if choice.passages is None:
-        seen, unknown = trained.share_of(choice.records) > 0, not trained.surely_lacks(choice.records).all()
+        seen = trained.share_of(choice.records) > 0
+        unknown = not trained.surely_lacks(choice.records).all()
     else:
         seen = trained.share_of(choice.records) > 0 or trained.share_of(choice.passages) > NATURAL
         own = np.concatenate([choice.records, choice.passages])

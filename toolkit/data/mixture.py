@@ -89,7 +89,7 @@ class Mixture(DataInfo):
 
     def __init__(self, parts: Mapping[Source, Part], identity: Mapping[str, object], origin: Origin) -> None:
         self.parts, self.origin = list(parts.values()), origin
-        self.names, self.labels = [source.name for source in parts], [source.label for source in parts]
+        self._labels = {source.name: source.label for source in parts}
         self.weights = weights_of(parts)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless}
@@ -126,12 +126,19 @@ class Mixture(DataInfo):
             if plan.epochs and not plan.steps_per_epoch:
                 epochs = min(epochs, plan.epochs)
             rows = lengths * epochs
-        lines = []
-        for name, part, label, taken, length in zip(self.names, self.parts, self.labels, rows, lengths, strict=True):
-            named = f"{name}: {taken / rows.sum():.1%} of the rows, from " if len(self.parts) > 1 else ""
-            passes = "1 pass" if taken == length else f"{taken / length:.3g} passes"
-            lines.append(f"{named}{label}: {part.summary()}, {passes}")
-        return "\n".join(lines)
+        texts = {}
+        for (name, label), part, taken in zip(self._labels.items(), self.parts, rows, strict=True):
+            passes = "1 pass" if taken == len(part) else f"{taken / len(part):.3g} passes"
+            texts[name] = f"{label}: {part.summary()}, {passes}"
+        return describe_sources(texts, rows)
+
+
+def describe_sources(texts: Mapping[str, str], rows: np.ndarray | None) -> str:
+    """A line for each. Where there are several, it has the source's name, and its share if the `rows` are known."""
+    if len(texts) == 1:
+        return next(iter(texts.values()))
+    shares = [""] * len(texts) if rows is None else [f"{share:.1%} of the rows, from " for share in rows / rows.sum()]
+    return "\n".join(f"{name}: {share}{text}" for (name, text), share in zip(texts.items(), shares, strict=True))
 
 
 def planned_rows(weights: Weights, plan: Plan, last_step: int) -> np.ndarray:

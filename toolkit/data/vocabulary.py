@@ -19,7 +19,8 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Vocabulary":
-        size, special = max(tokenizer.get_vocab().values()) + 1, tuple(sorted(special_ids(tokenizer)))
+        size = max(tokenizer.get_vocab().values()) + 1
+        special = tuple(sorted(special_ids(tokenizer)))
         return cls(size, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, special)
 
     @property

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 from toolkit.errors import UsageError, suggest
@@ -22,12 +23,12 @@ def find(flag: str, name: str, known: Mapping[str, Any]) -> Any:
         raise UsageError(f"{flag} {name} cannot be imported: {error}. Check the path.") from None
 
 
-def subclasses(module: Any, base: type) -> dict[str, Any]:
+def subclasses(module: ModuleType, base: type) -> dict[str, Any]:
     members = inspect.getmembers(module, lambda item: isinstance(item, type) and issubclass(item, base))
     return {name: member for name, member in members if member is not base and not name.startswith("_")}
 
 
-def takes(factory: Any, name: Any) -> bool:
+def takes(factory: Callable[..., object], name: object) -> bool:
     parameters = inspect.signature(factory).parameters
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -38,25 +38,32 @@ class Beta2Config(Settings):
     """After t updates beta2 is max(init, 1 - t**-c); 0.8 is usual, and 0 turns the schedule off."""
 
 
-# The built-in shapes fall from 1 to 0. `span` is (updates since warm-up, updates after warm-up, planned steps).
-Span = tuple[int, int, int]
+class Progress(NamedTuple):
+    """Where a run stands, for the built-in shapes, which fall from 1 to 0."""
+
+    done: int
+    """Updates since the warm-up."""
+    length: int
+    """All the updates after the warm-up."""
+    total: int
+    """The planned steps."""
 
 
-def constant(span: Span) -> float:
+def constant(at: Progress) -> float:
     return 1.0
 
 
-def cosine(span: Span) -> float:
-    return (1 + math.cos(math.pi * span[0] / span[1])) / 2
+def cosine(at: Progress) -> float:
+    return (1 + math.cos(math.pi * at.done / at.length)) / 2
 
 
-def linear(span: Span) -> float:
-    return 1 - span[0] / span[1]
+def linear(at: Progress) -> float:
+    return 1 - at.done / at.length
 
 
-def wsd(span: Span, decay_fraction: float = 0.2) -> float:
-    done, length, total = span
-    return min(1.0, (length - done) / min(length, max(1, round(decay_fraction * total))))
+def wsd(at: Progress, decay_fraction: float = 0.2) -> float:
+    decay = min(at.length, max(1, round(decay_fraction * at.total)))
+    return min(1.0, (at.length - at.done) / decay)
 
 
 FALLING = (cosine, wsd, linear)
@@ -73,7 +80,7 @@ def _find(name: str) -> Any:
     return found
 
 
-def takes_argument(name: str, argument: Any) -> bool:
+def takes_argument(name: str, argument: object) -> bool:
     return lookup.takes(_find(name), argument)
 
 
@@ -88,7 +95,7 @@ def resolve_schedule(config: ScheduleConfig) -> Any:
     return found
 
 
-def _refuse_metric(cls: Any) -> None:
+def _refuse_metric(cls: object) -> None:
     if isinstance(cls, type) and issubclass(cls, ReduceLROnPlateau):
         raise UsageError(f"{cls.__name__} needs a metric at every step. Choose another --schedule.name, such as wsd.")
 
@@ -105,9 +112,11 @@ class Schedules:
         total: int | None,
         schedule: ScheduleConfig | None = None,
         beta2: Beta2Config | None = None,
-        scheduler: Any = None,
+        scheduler: LRScheduler | None = None,
     ) -> None:
-        self.optimizer, self.config, self.beta2 = optimizer, schedule or ScheduleConfig(), beta2 or Beta2Config()
+        self.optimizer = optimizer
+        self.config = schedule or ScheduleConfig()
+        self.beta2 = beta2 or Beta2Config()
         self.updates = 0
         self._shape = resolve_schedule(self.config)
         _refuse_metric(type(scheduler))
@@ -137,8 +146,9 @@ class Schedules:
             raise UsageError("--beta2.init has no effect while --beta2.c is 0. Set it, or use --optim.args.betas.")
         # An optimizer that an earlier run left at a lower rate keeps its peak in `initial_lr`, as with torch's own.
         self.peaks = [g["lr"] if scheduler else g.setdefault("initial_lr", g["lr"]) for g in groups]
-        init = self.beta2.init
-        self._beta2s = [g["betas"][1] if init is None else init for g in groups] if self.beta2.c else []
+        self._beta2s: list[float] = []
+        if self.beta2.c:
+            self._beta2s = [group["betas"][1] if self.beta2.init is None else self.beta2.init for group in groups]
         self._start = self._moving_parts()
         self._apply()
 
@@ -152,10 +162,10 @@ class Schedules:
     def current(self) -> dict[str, float]:
         """The first group's values, under their names in the log."""
         group = self.optimizer.param_groups[0]
-        return {
-            "train/lr": float(group["lr"]),
-            **({"train/beta2": float(group["betas"][1])} if "betas" in group else {}),
-        }
+        values = {"train/lr": float(group["lr"])}
+        if "betas" in group:
+            values["train/beta2"] = float(group["betas"][1])
+        return values
 
     def describe_beta2(self) -> str:
         """For the summary. From AdamW's 0.999, the schedule takes thousands of updates to catch up."""
@@ -184,7 +194,7 @@ class Schedules:
         if self.scheduler:
             return 1.0
         length = max(1, self.total - self.warmup)
-        shape = self._shape((min(t - self.warmup, length), length, self.total), **self.config.args)
+        shape = self._shape(Progress(min(t - self.warmup, length), length, self.total), **self.config.args)
         return self.config.floor + (1 - self.config.floor) * shape
 
     def _moving_parts(self) -> dict[str, Any]:

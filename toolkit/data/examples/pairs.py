@@ -180,7 +180,8 @@ class Pairs(Form):
 
     def row(self, example: Example) -> Row:
         ids, marks = example.ids, example.marks
-        labels, decoded = np.where(marks == _TARGET, ids, IGNORE)[marks != _INPUT], ids[marks != _INPUT]
+        decoded = ids[marks != _INPUT]
+        labels = np.where(marks[marks != _INPUT] == _TARGET, decoded, IGNORE)
         is_whole = (labels != IGNORE).all()
         reference = self._written.reference(example.note, decoded.tolist()) if is_whole else example.note
         return {"input_ids": ids[marks == _INPUT], "labels": labels, "decoded": decoded, "reference": reference}

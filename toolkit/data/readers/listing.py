@@ -29,10 +29,10 @@ def matching(fs: AbstractFileSystem, pattern: str) -> Listing:
         return {
             path: info["size"] for path, info in fs.glob(pattern, detail=True).items() if info["type"] != "directory"
         }
-    root, wanted = glob_root(pattern), re.compile(glob_translate(pattern))
-    parts = PurePosixPath(pattern).relative_to(root).parts
-    found = _walk(root, None if "**" in pattern else parts) if Path(root).is_dir() else []
-    return dict.fromkeys(filter(wanted.match, found))
+    if not Path(root := glob_root(pattern)).is_dir():
+        return {}
+    levels = None if "**" in pattern else PurePosixPath(pattern).relative_to(root).parts
+    return dict.fromkeys(filter(re.compile(glob_translate(pattern)).match, _walk(root, levels)))
 
 
 def _walk(root: str, parts: tuple[str, ...] | None) -> list[str]:

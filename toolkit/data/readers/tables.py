@@ -45,7 +45,8 @@ def read_table(
         header = _find_header(sample, separators, schema, name)
     places = {wanted: header.names.index(own) for wanted, own in (schema.match(header.names) or {}).items()}
     omitted.leave_unread(header.names, [header.names[place] for place in places.values()])
-    width, needed = len(header.names), 1 + max(places[wanted] for wanted in schema.choice(header.names))
+    width = len(header.names)
+    needed = 1 + max(places[wanted] for wanted in schema.choice(header.names))
     quoted = config.quoted
     if quoted is None:
         quoted = header.separator != "\t" or _shows_quoting(sample[max(0, header.line - 1) :], width, size < SAMPLE)
@@ -167,7 +168,8 @@ def _earlier_header(sample: list[tuple[int, str]], header: Header, separators: l
             if row.line < header.line and is_wide and not _is_note(sample, row, header):
                 return row
     # In a single column, nothing but a blank line sets a title apart.
-    above, below = sample[header.line - 2][1], "".join(line for _, line in sample[header.line : header.line + 1])
+    above = sample[header.line - 2][1]
+    below = "".join(line for _, line in sample[header.line : header.line + 1])
     if len(header.names) == 1 and (above.strip() or not below.strip()):
         return own[0] if own else header
     return None

@@ -113,7 +113,8 @@ class Encoder:
         bare, dressed = list(self.ids([probe])[0]), tokenizer(probe)["input_ids"]
         self._is_bytes = self.vocabulary.size == 257 and bare == list(probe.encode()) and not special_tokens
         at = next(at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
-        self.prefix, self.suffix = dressed[:at], [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
+        self.prefix = dressed[:at]
+        self.suffix = [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
         rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
         self.fingerprint = fingerprint(rules, self.prefix, self.suffix)
 

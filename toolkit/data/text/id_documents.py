@@ -82,7 +82,8 @@ def row_document(
         is_padding = _padding(ids, vocabulary, fillers)
     elif (attended := whole_numbers(mask, is_mask=True)) is not None and len(attended) == len(ids):
         is_attended = attended != 0
-        ids, is_target = ids[is_attended], None if is_target is None else is_target[is_attended]
+        ids = ids[is_attended]
+        is_target = None if is_target is None else is_target[is_attended]
         is_padding = np.zeros(len(ids), bool)
     else:
         omitted.broken(where, "its attention_mask is not a number for each of its ids.")

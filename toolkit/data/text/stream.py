@@ -9,7 +9,7 @@ import numpy as np
 
 from toolkit.console import log, plural
 from toolkit.data.ids import Chunk, kept_signed
-from toolkit.data.mixture import planned_rows, take_turns, weights_of
+from toolkit.data.mixture import describe_sources, planned_rows, take_turns, weights_of
 from toolkit.data.origin import Origin
 from toolkit.data.readers.records import MOST_UNREAD, Omissions, unread_note
 from toolkit.data.readers.shards import TOKENS, Shard
@@ -252,13 +252,8 @@ class Stream(DataInfo):
 
     def describe_run(self, plan: Plan, last_step: int | None) -> str:
         rows = planned_rows(self.weights, plan, last_step or 1) if self.weights else None
-        lines = []
-        for index, source in enumerate(self.sources):
-            line = f"{source.label}, streamed"
-            if source.unread:
-                line += f" ({unread_note(source.unread)})"
-            if len(self.sources) > 1:
-                share = "" if rows is None else f"{rows[index] / rows.sum():.1%} of the rows, from "
-                line = f"{source.name}: {share}{line}"
-            lines.append(line)
-        return "\n".join(lines)
+        texts = {}
+        for source in self.sources:
+            unread = f" ({unread_note(source.unread)})" if source.unread else ""
+            texts[source.name] = f"{source.label}, streamed{unread}"
+        return describe_sources(texts, rows)

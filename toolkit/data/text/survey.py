@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,47 +25,41 @@ from toolkit.files import fingerprint
 MOST_CHARACTERS, MOST_IDS = 4_000_000, 1_000_000  # The default holdout's bounds, which are about equal.
 _STRETCH = 2**24  # Keys that are compared at a time.
 
+T = TypeVar("T")
 
-def source_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions) -> Iterator[Document]:
+
+def source_documents(
+    source: Source, vocabulary: Vocabulary | None, omitted: Omissions, tick: Callable[[int], object] = lambda _: None
+) -> Iterator[Document]:
+    """`tick` is told now and then how many bytes have been read."""
+
+    def read(shard: Shard, blocks: Iterator[T], every: int) -> Iterator[T]:
+        with reading(shard, source.config):  # A document's errors come up in whoever takes its blocks.
+            for number, block in enumerate(blocks, 1):
+                if number % every == 0:
+                    tick(done + shard.position())
+                yield block
+
+    done = 0
     for shard in source.shards:
-        yield from _shard_documents(shard, source, vocabulary, omitted, lambda: None)
+        for value, where in read(shard, documents(shard, source.config, vocabulary, omitted), every=16):
+            yield Document(read(shard, value, every=2) if isinstance(value, Iterator) else value, where)
+        done += shard.size
+        tick(done)
 
 
 def shown_documents(source: Source, vocabulary: Vocabulary | None, omitted: Omissions, work: str) -> Iterator[Document]:
     """The same, with a bar."""
-    total, done = sum(shard.size for shard in source.shards), 0
+    total = sum(shard.size for shard in source.shards)
     options = {"desc": f"{work} {source.name}", "unit": "B", "unit_scale": True, "leave": False, "delay": 0.5}
     with progress_bar(total=total or None, **options) as bar:
-
-        def tick() -> None:
-            bar.update(done + shard.position() - bar.n)
-
-        for shard in source.shards:
-            yield from _shard_documents(shard, source, vocabulary, omitted, tick)
-            done += shard.size
-
-
-def _shard_documents(
-    shard: Shard, source: Source, vocabulary: Vocabulary | None, omitted: Omissions, tick: Callable[[], None]
-) -> Iterator[Document]:
-    def read(blocks: Iterator[Any]) -> Iterator[Any]:
-        with reading(shard, source.config):  # Its errors come up in whoever takes the blocks.
-            for number, block in enumerate(blocks):
-                if number:
-                    tick()
-                yield block
-
-    with reading(shard, source.config):
-        for number, (value, where) in enumerate(documents(shard, source.config, vocabulary, omitted)):
-            if number % 16 == 0:
-                tick()
-            yield Document(read(value) if isinstance(value, Iterator) else value, where)
+        yield from source_documents(source, vocabulary, omitted, lambda done: bar.update(done - bar.n))
 
 
 def kept_documents(found: Iterable[Document], on_change: Callable[[], None] = lambda: None) -> Iterator[Document]:
     """The documents as they are trained on. `on_change` is called where that differs."""
 
-    def own(block: Any) -> Any:
+    def own(block: str | np.ndarray) -> str | np.ndarray:
         ids = block if isinstance(block, str) else kept(block)
         if len(ids) < len(block):
             on_change()
@@ -97,28 +91,31 @@ class Split:
         for number, document in enumerate(found):
             start = self.scored.get(number, self.copies.get(number))
             if number in self.starts:
-                blocks, rest = blocks_of(document.value), list[Any]()
-                yield Document("".join(_first(blocks, self.starts[number], rest)), document.where), True
-                document = Document(chain(rest, blocks), document.where)
+                first, document = _cut(document, self.starts[number])
+                yield Document("".join(first.value), first.where), True
             if start is None:
                 yield document, False
                 continue
             if start:
-                blocks, rest = blocks_of(document.value), list[Any]()
-                yield Document(_first(blocks, start, rest), document.where), False
-                document = Document(chain(rest, blocks), document.where)
+                first, document = _cut(document, start)
+                yield first, False
             if number in self.scored:
                 yield document, True
 
 
-def _first(blocks: Iterator[Any], size: int, rest: list[Any]) -> Iterator[Any]:
-    """The first `size` characters or ids. What is left of the block that ends them goes into `rest`."""
-    for block in blocks:
-        yield block[:size]
-        if len(block) > size:
-            rest.append(block[size:])
-        if (size := size - len(block)) <= 0:
-            return
+def _cut(document: Document, size: int) -> tuple[Document, Document]:
+    """Its first `size` characters or ids, and the rest. They must be read in that order."""
+    blocks, rest = blocks_of(document.value), []
+
+    def first(wanted: int) -> Iterator[str | np.ndarray]:
+        for block in blocks:
+            yield block[:wanted]
+            if len(block) > wanted:
+                rest.append(block[wanted:])
+            if (wanted := wanted - len(block)) <= 0:
+                return
+
+    return Document(first(size), document.where), Document(chain(rest, blocks), document.where)
 
 
 class Survey:
@@ -136,7 +133,7 @@ class Survey:
         table = entry.array("documents", [("key", "<u8"), ("end", "<i8")])
         self.keys, self.ends = table["key"], table["end"]
 
-    def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, Any]:
+    def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, object]:
         omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
         kinds = set[bool]()
         with (draft / "documents.bin").open("wb") as file:
@@ -155,7 +152,7 @@ class Survey:
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The numbers of the documents that have one of `keys`. A large corpus is searched only once."""
 
-        def search(draft: Path) -> dict[str, Any]:
+        def search(draft: Path) -> dict[str, object]:
             starts = range(0, len(self.keys), _STRETCH)
             found = [start + np.flatnonzero(np.isin(self.keys[start : start + _STRETCH], keys)) for start in starts]
             np.save(draft / "found.npy", np.concatenate(found))

@@ -99,7 +99,8 @@ class _Writer:
         for file, digest, values in zip(self.files, self.digests, arrays, strict=True):
             file.write(values.data)
             digest.update(values.data)
-        self.tokens, self.documents = self.tokens + len(chunk.ids), self.documents + len(chunk.starts)
+        self.tokens += len(chunk.ids)
+        self.documents += len(chunk.starts)
         for kind, keys in text_keys(parts, max(sample.bound for sample in self.samples.values())).items():
             self.samples[kind].add(keys)
 

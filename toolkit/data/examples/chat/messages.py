@@ -154,7 +154,8 @@ def _message(given: Values, notes: Notes) -> Message:
     if role == "call":
         apart = Message("assistant", content if isinstance(content, str) else json_text(content))
         apart = reasoning_apart(apart) if apart.content.lstrip().startswith("<think>") else apart
-        content, calls = [{"type": "reasoning", "text": apart.reasoning}], apart.content or calls
+        content = [{"type": "reasoning", "text": apart.reasoning}]
+        calls = apart.content or calls
     if refusal := fields.pop("refusal", None):
         content = content or refusal
     if older or refusal:

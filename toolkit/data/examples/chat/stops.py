@@ -36,7 +36,8 @@ class Stops:
         self.inner = self._inner_tokens()
         """Those that stand within a turn, where generation must go on."""
         firsts = [token for token in template.tokens_in(opening) if token != template.tokenizer.bos_token]
-        self._opener, self._prompt_end = firsts[:1], template.tokens_in(template.probe(USER, prompt=True))[-1:]
+        self._opener = firsts[:1]
+        self._prompt_end = template.tokens_in(template.probe(USER, prompt=True))[-1:]
         self.tokens: list[str] = []
 
         followed = _between(template.probe(USER, _ANSWER, Message("user", RESULT), prompt=True), SAID, RESULT)
@@ -52,10 +53,8 @@ class Stops:
         self.is_plain &= template.tokens_in(last) in ([answer.token], [answer.token, template.tokenizer.eos_token])
 
     def _inner_tokens(self) -> set[str]:
-        probe, second = (
-            self._template.probe,
-            {**CALL, "id": "e4d3c2b1a", "function": {**CALL["function"], "name": RESULT}},
-        )
+        probe = self._template.probe
+        second = {**CALL, "id": "e4d3c2b1a", "function": {**CALL["function"], "name": RESULT}}
         gaps = [
             _between(probe(USER, replace(_ANSWER, reasoning=THOUGHT)), THOUGHT, SAID),
             _between(probe(USER, replace(_CALLING, reasoning=THOUGHT)), THOUGHT, NAME),
@@ -71,7 +70,8 @@ class Stops:
             return None
         final = VALUE if alone.find(VALUE) > alone.find(NAME) else NAME
         result = Message("tool", RESULT, other={"name": NAME, "tool_call_id": CALL["id"]})
-        last, followed = alone.partition(final)[2], _between(probe(USER, _CALLING, result, prompt=True), final, RESULT)
+        last = alone.partition(final)[2]
+        followed = _between(probe(USER, _CALLING, result, prompt=True), final, RESULT)
         return self._ending(last, last if followed is None else followed)
 
     def _ending(self, last: str, followed: str) -> Ending | None:

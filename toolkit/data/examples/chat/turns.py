@@ -45,10 +45,8 @@ class Rendering:
     """Whether each turn simply follows its prompt, and ends with the next token."""
 
     def replace(self, start: int, end: int, text: str, blank: str) -> None:
-        self.text, self.blank = (
-            self.text[:start] + text + self.text[end:],
-            self.blank[:start] + blank + self.blank[end:],
-        )
+        self.text = self.text[:start] + text + self.text[end:]
+        self.blank = self.blank[:start] + blank + self.blank[end:]
         self.is_plain = False
 
 
@@ -84,7 +82,8 @@ class _Search:
         self.marked = marked(self.defused)
         self.places = Places(self.template.render(self.marked))
         if self.places.text != self.text:
-            self.marked, self.places = marked(self.defused, cautious=True), cautious_places(self.template, self.defused)
+            self.marked = marked(self.defused, cautious=True)
+            self.places = cautious_places(self.template, self.defused)
         if self.places.text != self.text:
             raise Broken("the template rewrites the messages, so that the answers cannot be found exactly.")
 
@@ -198,10 +197,8 @@ class _Search:
         matcher = SequenceMatcher(None, [unit[0] for unit in theirs], [unit[0] for unit in ours], autojunk=False)
         if not (blocks := matcher.get_matching_blocks()[:-1]):
             return max(at, until) if self.places.own(index) else at
-        their_end, start = (
-            theirs[blocks[-1].a + blocks[-1].size - 1].end(),
-            ours[blocks[-1].b + blocks[-1].size - 1].end(),
-        )
+        their_end = theirs[blocks[-1].a + blocks[-1].size - 1].end()
+        start = ours[blocks[-1].b + blocks[-1].size - 1].end()
         shared = self.template.shared_start(tail[their_end:], self.text[start:until])
         return start + len(shared) - len(shared.lstrip())
 
