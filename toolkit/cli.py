@@ -47,12 +47,11 @@ def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int
     if tokens < 1 or not temperature >= 0:
         raise UsageError("--tokens must be at least 1, and --temperature at least 0.")
     from toolkit import seeds
-    from toolkit.hooks import samples
-    from toolkit.models.generator import load_generator
+    from toolkit.models.generator import generate_text, load_generator
 
     loaded, tokenizer = load_generator(str(RunFolder(model).model) if RunFolder(model).model.is_dir() else model)
     seeds.reseed(seed, loaded.device)
-    print(printable(samples.generate(loaded, tokenizer, prompt, tokens, temperature, chat=not raw)))
+    print(printable(generate_text(loaded, tokenizer, prompt, tokens, temperature, chat=not raw)))
 
 
 def stop(run: str, at: int | None) -> None:

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.distributed.process import keep_freed_memory
-from toolkit.models.lm.decoder import Decoder, Head
+from toolkit.models.lm.decoder import Decoder
+from toolkit.models.lm.head import Head
 from toolkit.tasks import CausalLM
 
 
@@ -14,7 +15,7 @@ def main() -> None:
     args = flags()
     keep_freed_memory()
     model, task = AutoModelForCausalLM.from_pretrained(args.model).to(DEVICE).train(), CausalLM()
-    task.decoder, optimizer = Decoder(head=Head()), adamw(model, args.lr)
+    task.decoders[model], optimizer = Decoder(head=Head()), adamw(model, args.lr)
     rows = [make_row(row.numpy(), np.array([0])) for row in windows(args)]
     batches = [collate_rows(rows[start : start + args.rows]) for start in range(0, len(rows), args.rows)]
     for step, batch in enumerate(batches, 1):

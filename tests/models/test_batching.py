@@ -43,7 +43,7 @@ def build(kind, auto, fields):
 def test_each_document_gets_the_rotary_frequencies_of_its_own_length(packing, one_call):
     model, task = build("phi3", "CausalLM", LONGROPE), CausalLM()
     task.setup(Engine(model, torch.optim.SGD(model.parameters())))
-    task.decoder = Decoder(packing, task.decoder.head, one_call)
+    task.decoders[model] = Decoder(packing, task.decoders[model].head, one_call)
     rng = np.random.default_rng(0)
     rows = [[rng.integers(256, size=size) for size in sizes] for sizes in ([5, 30], [17], [12, 9], [18])]
     batch = collate_rows(

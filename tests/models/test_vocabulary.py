@@ -11,7 +11,8 @@ from tests.support import records
 from toolkit import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models import ModelConfig, load_model, load_tokenizer
-from toolkit.models.loading import build_model, grow_embeddings
+from toolkit.models.loading import build_model
+from toolkit.models.vocabulary import grow_embeddings
 
 BART = {"decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "decoder_attention_heads": 4}
 MODELS = [

@@ -3,8 +3,11 @@
 import pytest
 import torch
 
-from toolkit import UsageError
+from tests.recipes.support import save_model, tokenizer
+from tests.tasks.test_causal_lm import build
+from toolkit import Engine, UsageError
 from toolkit.data import answer_row, collate_rows
+from toolkit.tasks import CausalLM, Classification, Seq2Seq
 
 
 def test_only_the_answer_is_a_target():
@@ -38,3 +41,52 @@ def test_each_row_keeps_its_own_fields():
 def test_rows_that_form_no_batch_are_refused(rows, message):
     with pytest.raises(UsageError, match=message):
         collate_rows(rows)
+
+
+def loss_of(task, model, batch):
+    task.setup(Engine(model, torch.optim.SGD(model.parameters()), precision="fp32"))
+    return task.loss(model.eval(), task.to_device(batch, model.device))
+
+
+class OwnLoss(CausalLM):
+    def loss(self, model, batch):
+        return self.log_probs(model, batch).sum()
+
+
+def test_a_causal_model_gets_no_other_input_and_says_so():
+    def batch(**fields):
+        return collate_rows([answer_row([1, 2], [3], **fields)] * 2)
+
+    image = torch.ones(3, 4, 4)
+    with pytest.raises(UsageError, match='"pixel_values", which LlamaForCausalLM does not take'):
+        loss_of(CausalLM(), build("llama"), batch(pixel_values=image))
+    for task in (CausalLM(), OwnLoss()):
+        with pytest.raises(UsageError, match='"token_type_ids", and CausalLM gives GPT2LMHeadModel only token ids'):
+            loss_of(task, build("gpt2"), batch(token_type_ids=[0, 1]))
+    assert loss_of(OwnLoss(), build("llama"), batch(old_log_probs=[0.0, 1.0])) < 0
+    assert loss_of(CausalLM(), build("llama"), batch(index=3, text="a"))[0] > 0
+
+
+def text_batch(labels):
+    ids = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 7]])
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": torch.tensor(labels)}
+
+
+def test_a_classifier_gets_what_it_takes_and_refuses_the_rest(tmp_path):
+    model = save_model(tmp_path, "layoutlm", "SequenceClassification", noise=0.1, intermediate_size=16)
+    batch = text_batch([0, 1])
+    boxes = torch.randint(500, (2, 5, 4), generator=torch.Generator().manual_seed(0)).sort().values
+    losses = loss_of(Classification(), model, {**batch, "bbox": boxes, "index": torch.arange(2)})[1]["losses"]
+    alone = model.cpu()(batch["input_ids"][:1, 2:], bbox=boxes[:1, 2:], labels=batch["labels"][:1]).loss
+    torch.testing.assert_close(losses[0].cpu(), alone)
+    with pytest.raises(UsageError, match='"pixel_values", which LayoutLMForSequenceClassification does not take'):
+        loss_of(Classification(), model, {**batch, "pixel_values": torch.ones(2, 3, 4, 4)})
+
+
+def test_an_encoder_decoder_gets_what_it_takes_and_refuses_the_rest(tmp_path):
+    model, task = save_model(tmp_path, "t5", "Seq2SeqLM", noise=0.1), Seq2Seq(tokenizer(), 2)
+    batch = {**text_batch([[8, 9, 10], [11, 12, 13]]), "decoder_attention_mask": torch.tensor([[1, 0, 1]] * 2)}
+    found = loss_of(task, model, {**batch, "references": ["a", "b"]})[0]
+    torch.testing.assert_close(found.cpu(), model.cpu()(**batch).loss)
+    with pytest.raises(UsageError, match='"pixel_values", which T5ForConditionalGeneration does not take'):
+        loss_of(task, model, {**batch, "pixel_values": torch.ones(2, 3, 4, 4)})

@@ -91,12 +91,12 @@ def test_chunked_equals_full_logits_and_packed_equals_separate(kind, fast, monke
     model, (batch, documents) = build(kind), example()
     plain = copy.deepcopy(model)
     task, notes, _ = prepared(model, recompute=fast, label_smoothing=0.1, z_loss=0.01, chunked=fast, packed=fast)
-    assert (task.decoder.head is not None) == fast, notes
+    assert (task.decoders[model].head is not None) == fast, notes
     way = MODELS[kind][1] if fast else Packing.APART
     if way is Packing.FLAT and model.device.type == "cuda":  # Its variable-length kernel takes no fp32.
         way = Packing.MASKED
-    assert task.decoder.packing == way, notes
-    assert ("not packed" in notes) == (task.decoder.packing is Packing.APART)
+    assert task.decoders[model].packing == way, notes
+    assert ("not packed" in notes) == (task.decoders[model].packing is Packing.APART)
 
     loss, outputs = task.loss(model, batch)
     expected, logits, targets = reference(plain.to(model.device), documents, 0.1, 0.01)
@@ -179,8 +179,7 @@ def test_on_a_gpu_variable_length_attention_is_used_and_close(precision):
     model, (batch, documents) = build("llama", hidden_size=256), example()
     plain = copy.deepcopy(model).cuda()
     task, notes, engine = prepared(model, precision)
-    assert task.decoder.packing == (Packing.FLAT if torch.cuda.get_device_capability() >= (8, 0) else Packing.MASKED), (
-        notes
-    )
+    fastest = Packing.FLAT if torch.cuda.get_device_capability() >= (8, 0) else Packing.MASKED
+    assert task.decoders[model].packing == fastest, notes
     loss = engine.run(lambda model: task.loss(model, batch)[0])
     torch.testing.assert_close(loss, reference(plain, documents)[0], rtol=0.03, atol=0)

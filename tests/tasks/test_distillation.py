@@ -29,7 +29,7 @@ def squared(student, teacher):
 
 def prepared(student, teacher, **settings):
     task = Distillation(CausalLM(), teacher, KDConfig(**settings))
-    task.setup(Engine(student, torch.optim.SGD(student.parameters())))
+    task.setup(Engine(student, torch.optim.SGD(student.parameters()), extra_modules=task.extra_modules()))
     return task
 
 

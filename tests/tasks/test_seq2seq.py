@@ -55,7 +55,7 @@ def example():
 def prepared(model, chunked=True, recompute=False):
     task = Seq2Seq(tokenizer(), 2, config=LossConfig(chunked=chunked))
     task.setup(Engine(model, torch.optim.SGD(model.parameters()), activation_checkpointing=recompute))
-    assert (task.head is not None) == chunked
+    assert (task.heads[model] is not None) == chunked
     return task, task.to_device({**example(), "references": ["a", "b"]}, model.device)
 
 

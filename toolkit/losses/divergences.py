@@ -74,15 +74,42 @@ class TopK(NamedTuple):
     losses: Tensor
 
 
+class TopTokens(CrossEntropy):
+    """Keeps what a `TopK` holds, from a teacher's logits. Ids past `vocabulary` are only padding."""
+
+    def __init__(self, targets: Tensor, k: int, temperature: float, vocabulary: int) -> None:
+        super().__init__(targets)
+        self.k, self.temperature, self.vocabulary = k, temperature, vocabulary
+        self.ids = targets.new_empty(len(targets), k)
+        self.log_probs = self.losses.new_empty(len(targets), k + 1)
+
+    def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        log_probs = (logits[:, : self.vocabulary] / self.temperature).log_softmax(dim=1)
+        top, self.ids[rows] = log_probs.topk(self.k, dim=1)
+        rest = log_probs.exp_().scatter_(1, self.ids[rows], 0.0).sum(dim=1, keepdim=True).clamp(min=TINY)
+        self.log_probs[rows] = torch.cat([top.clamp(min=-6e4), rest.log()], dim=1)  # They are stored in fp16.
+        return super().__call__(logits, rows, differentiate)
+
+
 class Distilling(Objective):
     """`ce_weight * entropy + weight * temperature**2 * divergence`. Keeps each position's divergence, and the
     teacher's loss and top class."""
 
     def __init__(
-        self, entropy: CrossEntropy, teacher: Logits | TopK, config: KDConfig, function: Divergence, training: bool
+        self,
+        entropy: CrossEntropy,
+        teacher: Logits | TopK,
+        config: KDConfig,
+        function: Divergence,
+        training: bool,
+        ce_weight: float | None = None,
     ) -> None:
+        """`ce_weight` replaces the config's. Outside training, the loss is the cross-entropy alone."""
         self.entropy, self.function, self.temperature, self.training = entropy, function, config.temperature, training
-        self.weights = (config.ce_weight, config.weight * config.temperature**2) if training else (1.0, 0.0)
+        self.ce_weight = config.ce_weight if ce_weight is None else ce_weight
+        self.kd_weight = config.weight * config.temperature**2
+        if not training:
+            self.ce_weight, self.kd_weight = 1.0, 0.0
         self.teacher = teacher.cast() if isinstance(teacher, Logits) else teacher
         self.divergences = torch.empty_like(entropy.losses)
         self.teacher_losses = teacher.losses if isinstance(teacher, TopK) else torch.empty_like(entropy.losses)
@@ -103,8 +130,8 @@ class Distilling(Objective):
             values, slope = self._against_top(self.teacher, logits, rows, differentiate)
         self.divergences[rows] = values
         if gradient is not None and slope is not None:
-            gradient.mul_(self.weights[0])[:, : slope.shape[1]].add_(slope, alpha=self.weights[1] / self.temperature)
-        return self.weights[0] * loss + self.weights[1] * values.sum(), gradient
+            gradient.mul_(self.ce_weight)[:, : slope.shape[1]].add_(slope, alpha=self.kd_weight / self.temperature)
+        return self.ce_weight * loss + self.kd_weight * values.sum(), gradient
 
     def _soften(self, logits: Tensor) -> Tensor:
         return logits if self.temperature == 1 else logits / self.temperature
@@ -119,7 +146,7 @@ class Distilling(Objective):
             self.teacher_choices[rows] = top_class(theirs)
         shared = min(logits.shape[1], theirs.shape[1])  # Beyond it, one vocabulary is only padding.
         student, target = (self._soften(each[:, :shared]).log_softmax(dim=1) for each in (logits, theirs))
-        if self.function is forward_kl:  # The usual case, in half the passes that autograd would take.
+        if self.function is forward_kl:  # The usual case, in half the sweeps that autograd would take.
             wanted = target.exp()
             values = target.sub_(student).mul_(wanted).sum(dim=1)
             return values, student.exp_().sub_(wanted) if differentiate else None

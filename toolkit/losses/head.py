@@ -1,9 +1,10 @@
 """The output head and its loss, a chunk of positions at a time, so that the full logits never exist."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from torch import Tensor
 CHUNK = {"cpu": 2**25, "other": 2**27}
 BLOCK = {"cpu": 2**19, "other": 2**27}
 _TILE = 2048  # Rows of the weight's gradient that a CPU adds at a time, for the same reason.
+
+
+class Shift(NamedTuple):
+    """What is added to some classes along with the bias."""
+
+    classes: Tensor
+    values: Tensor
+    """(positions, classes)"""
 
 
 @dataclass
@@ -26,8 +35,7 @@ class Logits:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
-    shift: tuple[Tensor, Tensor] | None = None
-    """Some classes, and for each position what is added to them along with the bias."""
+    shift: Shift | None = None
 
     @property
     def width(self) -> int:
@@ -44,8 +52,11 @@ class Logits:
         """Detached, and in that type."""
         dtype = self.dtype
         weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
-        shift = self.shift and (self.shift[0], self.shift[1].detach().to(dtype))
+        shift = Shift(self.shift.classes, self.shift.values.detach().to(dtype)) if self.shift else None
         return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap, shift)
+
+    def at_temperature(self, temperature: float) -> "Logits":
+        return replace(self, scale=self.scale / temperature, cap=self.cap / temperature if self.cap else None)
 
     def project(self, rows: slice, out: Tensor) -> Tensor:
         states = self.states[rows]
@@ -56,7 +67,7 @@ class Logits:
             torch.mm(states, self.weight.T, out=out)
         else:
             torch.addmm(self.bias, states, self.weight.T, out=out)
-        return out.index_add_(1, self.shift[0], self.shift[1][rows]) if self.shift else out
+        return out.index_add_(1, self.shift.classes, self.shift.values[rows]) if self.shift else out
 
     def finish(self, projected: Tensor) -> Tensor:
         """The logits in fp32 or better. They may share memory with `projected`."""
@@ -110,51 +121,87 @@ def top_class(logits: Tensor) -> Tensor:
     return logits.argmax(dim=1)
 
 
+class _Wanted(NamedTuple):
+    """Which gradients to compute."""
+
+    states: bool = False
+    weight: bool = False
+    bias: bool = False
+    shift: bool = False
+
+
+def _inputs(logits: Logits) -> tuple[list[Tensor | None], _Wanted]:
+    """The tensors that gradients go to."""
+    inputs = [logits.states, logits.weight, logits.bias, logits.shift.values if logits.shift else None]
+    if not torch.is_grad_enabled():
+        return inputs, _Wanted()
+    return inputs, _Wanted(*(tensor is not None and tensor.requires_grad for tensor in inputs))
+
+
 def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) -> Tensor:
     """The objective summed over all positions, differentiable with respect to the states, weight, bias and shift."""
-    inputs = (logits.states, logits.weight, logits.bias, logits.shift[1] if logits.shift else None)
-    wanted = tuple(torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs)
-    return _Chunked.apply(*inputs, partial(_sweep, logits.cast(), objective, compiled), logits.dtype, wanted)
+    inputs, wanted = _inputs(logits)
+    sweep = partial(_sweep, logits.cast(), objective, compiled)
+    if logits.dtype == torch.float16:  # Gradients would underflow without the loss scale, which only backward knows.
+        return _Recomputed.apply(sweep(_Wanted())[0], partial(sweep, wanted), *inputs)
+    total, gradients = sweep(wanted)
+    return _Precomputed.apply(total, gradients, *inputs)
 
 
-class _Chunked(torch.autograd.Function):
-    """Computes the gradients along with the loss, while each chunk's logits are at hand.
+def target_log_probs(logits: Logits, targets: Tensor) -> Tensor:
+    """The log-probability of each position's target. Backward computes the chunks again."""
+    inputs, wanted = _inputs(logits)
+    entropy = CrossEntropy(targets)
+    sweep = partial(_sweep, logits.cast(), entropy, False)
+    sweep(_Wanted())
+    return -_Recomputed.apply(entropy.losses, partial(sweep, wanted), *inputs)
 
-    In fp16 they would underflow without the loss scale, which is known only in the backward pass. There they are
-    computed in a second sweep.
-    """
+
+class _Precomputed(torch.autograd.Function):
+    """A sum whose gradients were computed with it, while each chunk's logits were at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any, states: Any, weight: Any, bias: Any, shift: Any, sweep: Any, dtype: torch.dtype, wanted: Any
-    ) -> Tensor:
-        later = dtype == torch.float16
-        total, ctx.gradients = sweep((False,) * len(wanted) if later else wanted)
-        ctx.again = partial(sweep, wanted) if later else None
-        return total
+    def forward(ctx: Any, total: Tensor, gradients: list[Tensor | None], *inputs: Tensor | None) -> Tensor:
+        ctx.gradients = gradients
+        return total.clone()
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.again:
-            return (*ctx.again(incoming)[1], None, None, None)
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if each is None else each.mul_(incoming) for each in gradients), None, None, None)
+        return (None, None, *(None if each is None else each.mul_(incoming) for each in gradients))
+
+
+class _Recomputed(torch.autograd.Function):
+    """Losses whose gradients take a second sweep, once the incoming gradient is known."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Tensor, sweep: Callable[[Tensor], Any], *inputs: Tensor | None) -> Tensor:
+        ctx.sweep = sweep
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        _, gradients = ctx.sweep(incoming)
+        return (None, None, *gradients)
 
 
 @torch.no_grad()
 def _sweep(
-    logits: Logits, objective: Objective, compiled: bool, wanted: tuple[bool, ...], factor: Tensor | None = None
+    logits: Logits, objective: Objective, compiled: bool, wanted: _Wanted, factor: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor | None]]:
+    """The summed loss and the wanted gradients. Those are multiplied by `factor`: one number, or one for each row."""
     states, weight, width = logits.states, logits.weight, logits.width
-    kind, exact = "cpu" if states.device.type == "cpu" else "other", torch.promote_types(states.dtype, torch.float32)
-    chunks = max(1, -(-len(states) * width // CHUNK[kind]))
-    size = max(1, -(-len(states) // chunks))
-    score, block = (_compiled_score(), size) if compiled else (_score, max(1, BLOCK[kind] // width))
+    kind = "cpu" if states.device.type == "cpu" else "other"
+    exact = torch.promote_types(states.dtype, torch.float32)
+    chunks = max(1, math.ceil(len(states) * width / CHUNK[kind]))
+    size = max(1, math.ceil(len(states) / chunks))
+    score = _compiled_score() if compiled else _score
+    block = size if compiled else max(1, BLOCK[kind] // width)
     buffer, sums = states.new_empty(size, width), [states.new_zeros((), dtype=exact)]
-    d_states = torch.empty_like(states, dtype=exact) if wanted[0] else None
-    d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] and weight is not None else None
-    d_bias = states.new_zeros(width, dtype=exact) if wanted[2] else None
-    d_shift = torch.empty_like(logits.shift[1], dtype=exact) if wanted[3] and logits.shift else None
+    d_states = torch.empty_like(states, dtype=exact) if wanted.states else None
+    d_weight = torch.zeros_like(weight, dtype=exact) if wanted.weight and weight is not None else None
+    d_bias = states.new_zeros(width, dtype=exact) if wanted.bias else None
+    d_shift = torch.empty_like(logits.shift.values, dtype=exact) if wanted.shift and logits.shift else None
 
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), size):
@@ -171,7 +218,7 @@ def _sweep(
             if d_bias is not None:
                 d_bias += chunk.sum(dim=0, dtype=exact)
             if d_shift is not None and logits.shift:
-                d_shift[rows] = chunk[:, logits.shift[0]]
+                d_shift[rows] = chunk[:, logits.shift.classes]
     return torch.stack(sums).sum(), [d_states, d_weight, d_bias, d_shift]
 
 
@@ -179,13 +226,15 @@ def _score(
     logits: Logits, objective: Objective, part: Tensor, first: int, differentiate: bool, factor: Tensor | None
 ) -> Tensor:
     """The summed loss of a block of projected states, which turn into their own gradient."""
-    values = logits.finish(part)
-    loss, gradient = objective(values, slice(first, first + len(part)), differentiate)
+    values, rows = logits.finish(part), slice(first, first + len(part))
+    loss, gradient = objective(values, rows, differentiate)
     if gradient is not None:
         if logits.cap:
             gradient.mul_(values.div_(logits.cap).square_().neg_().add_(1))
-        if logits.scale != 1 or factor is not None:
-            gradient.mul_(logits.scale * (1 if factor is None else factor))
+        if factor is not None:
+            gradient.mul_(logits.scale * (factor[rows, None] if factor.ndim else factor))
+        elif logits.scale != 1:
+            gradient.mul_(logits.scale)
         part.copy_(gradient)
     return loss
 

@@ -3,25 +3,24 @@
 from toolkit.migration.corpora import STREAM_START, read_every_file, stream_head, training_tokens
 from toolkit.migration.examples import ANY_SOURCE, BY_PLACE, former_orders, held_size
 from toolkit.migration.runs import export_decisions, record_of_config, run_state
-from toolkit.migration.teachers import rows_read_right, sampled_files, training_rows_digest
+from toolkit.migration.teachers import cached_rows, sampled_files
 from toolkit.migration.weights import export_note, sampled_weights, unindexed_tensors
 
 __all__ = [
     "ANY_SOURCE",
     "BY_PLACE",
     "STREAM_START",
+    "cached_rows",
     "export_decisions",
     "export_note",
     "former_orders",
     "held_size",
     "read_every_file",
     "record_of_config",
-    "rows_read_right",
     "run_state",
     "sampled_files",
     "sampled_weights",
     "stream_head",
-    "training_rows_digest",
     "training_tokens",
     "unindexed_tensors",
 ]

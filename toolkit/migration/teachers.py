@@ -1,13 +1,15 @@
 """How a teacher cache of format 1 knew its teacher and its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.console import quietly
 from toolkit.files import fingerprint
-from toolkit.migration.examples import MISREAD, Trait
+from toolkit.loader.data import data_info
+from toolkit.migration.examples import BY_PLACE, MISREAD, Trait
 
 
 def sampled_files(folder: Path) -> str:
@@ -23,14 +25,52 @@ def sampled_files(folder: Path) -> str:
     return fingerprint(samples)
 
 
-def training_rows_digest(identity: Mapping[str, Any]) -> str:
+class CachedRows(NamedTuple):
+    """How the rows of a teacher cache of format 1 relate to today's."""
+
+    data: Any
+    """What to train on."""
+    answered: Any
+    """The data as the cache has answers for it."""
+    right: np.ndarray | None
+    """Which answers for the training rows hold. None if all do."""
+    text_was_misread: bool
+
+
+def cached_rows(data: Any, digest: str, ends: np.ndarray, digest_of_rows: Callable[[Any], str]) -> CachedRows | None:
+    """For today's prepared `data`, and the `digest` and `ends` of the cache's training rows. None if they are others.
+
+    Examples keep today's form and are looked up one by one. Text is divided as the cache has it, since another cut
+    would change all rows after it. Where text was misread, its rows are looked up one by one too.
+    """
+    origin: Any = data_info(data.train).origin
+    if origin is None:
+        return CachedRows(data, data, None, False) if digest == digest_of_rows(data.train) else None
+    if data_info(data.train).seq_len is None:
+        with quietly():
+            then = origin.again(BY_PLACE, special_tokens=True)
+        if digest == _training_rows_digest(then.train.identity):
+            return CachedRows(data, then, None, False)
+        right = _rows_read_right(then.train, ends)
+        return None if right is None else CachedRows(data, then, right, False)
+    if not origin.holdouts.places:
+        with quietly():
+            data = origin.again(BY_PLACE)
+    if digest != _training_rows_digest(data.train.identity):
+        return None
+    if misread := data.train.origin.misread:
+        return CachedRows(data, misread(), None, True)
+    return CachedRows(data, data, None, False)
+
+
+def _training_rows_digest(identity: Mapping[str, Any]) -> str:
     """The name that a teacher cache of format 1 has for a set of training rows."""
     unit = "tokens" if "seq_len" in identity else "examples"
     sources = [f"{source['size']:,} {unit}, {source['digest']}" for source in identity["sources"]]
     return fingerprint({**{key: identity[key] for key in identity.keys() & {"seq_len"}}, "sources": sources})
 
 
-def rows_read_right(train: Any, ends: np.ndarray) -> np.ndarray | None:
+def _rows_read_right(train: Any, ends: np.ndarray) -> np.ndarray | None:
     """Which of a mixture's examples have the tokens that format 1 gave them. None if a cache is not of these examples.
 
     Such a cache holds no tokens, but `ends` tells how many targets each row had.

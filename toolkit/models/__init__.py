@@ -1,8 +1,9 @@
-"""Load or build transformers models and their tokenizers, and export them."""
+"""Load or build transformers models and their tokenizers, sample from them, and export them."""
 
 from toolkit.models.export import Export
 from toolkit.models.loading import ModelConfig, head_labels, load_model
 from toolkit.models.lora import LoraConfig, add_lora
+from toolkit.models.sampling import Sample, sample
 from toolkit.models.students import StudentConfig, TeacherConfig, load_student, load_teacher
 from toolkit.models.tokenizers import load_tokenizer, token_bytes
 
@@ -10,6 +11,7 @@ __all__ = [
     "Export",
     "LoraConfig",
     "ModelConfig",
+    "Sample",
     "StudentConfig",
     "TeacherConfig",
     "add_lora",
@@ -18,5 +20,6 @@ __all__ = [
     "load_student",
     "load_teacher",
     "load_tokenizer",
+    "sample",
     "token_bytes",
 ]

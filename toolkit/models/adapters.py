@@ -18,8 +18,9 @@ from toolkit.loaded_info import Adapters, loaded_info
 from toolkit.model_info import ModelInfo
 from toolkit.models import pretrained, ties, trained_rows
 from toolkit.models.export_check import WrongExport, compare_names
-from toolkit.models.loading import grow_embeddings, loading
+from toolkit.models.loading import loading
 from toolkit.models.lora_targets import quietly
+from toolkit.models.vocabulary import grow_embeddings
 from toolkit.runtime.folder import RunFolder
 
 NOTE = "lora.json"
@@ -163,10 +164,13 @@ def _load_base(folder: Path, config: Any = None) -> Any:
             _restore_sizes(architecture.get_text_config(), own.get_text_config())
         auto = transformers.AutoModelForCausalLM
         base = pretrained.load_weights(auto, name, architecture, {"dtype": torch.float32})[0]
-        trained_in = getattr(torch, note["dtype"]) if "dtype" in note else config and config.dtype
+        trained_in = config.dtype if config else None
+        if "dtype" in note:
+            trained_in = getattr(torch, note["dtype"])
         found = {"base": migration.sampled_weights(base, trained_in)}
         found["weights"] = pretrained.weights_digest(base, trained_in)
-        found |= {} if config else {"config": pretrained.architecture_name(name)}
+        if config is None:
+            found["config"] = pretrained.architecture_name(name)
     if any(note.get(key, value) != value for key, value in found.items()):
         earlier = sorted(Path(name).parent.glob("exports/*"))
         raise UsageError(
@@ -193,7 +197,9 @@ def _note_of(folder: Path) -> dict[str, Any]:
     if (folder / NOTE).exists():
         return json.loads((folder / NOTE).read_bytes())
     run = RunFolder(folder.parent)
-    return (migration.export_note(run.read("exported"), folder)["lora"] if folder == run.model else None) or {}
+    if folder != run.model:
+        return {}
+    return migration.export_note(run.read("exported"), folder)["lora"] or {}
 
 
 def _key(name: str) -> str:

@@ -14,6 +14,8 @@ from torch import Tensor
 from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.runner import evaluating
+from toolkit.models.lm import attention as by_document
+from toolkit.models.lm.probes import MODEL_ERRORS
 from toolkit.models.portable import changed_fields
 
 TOLERANCE = 5e-4
@@ -49,12 +51,12 @@ def probe(model: Any, dtype: torch.dtype = torch.float32) -> Probe | None:
         rows = _rows(model)
         with torch.autocast(model.device.type, dtype) if is_cast else nullcontext():
             outputs = _outputs(model, rows)
-    except (AttributeError, IndexError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+    except MODEL_ERRORS as error:
         log.info("The model does not run on tokens alone (%s), so its export is checked by its tensors.", error)
         return None
     rounds = model.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
     is_fp32 = has_fp32_weights and not is_cast and not rounds
-    return Probe(rows, outputs, is_fp32, None if attention in ("sdpa", "by_document") else "eager")
+    return Probe(rows, outputs, is_fp32, None if attention in ("sdpa", by_document.NAME) else "eager")
 
 
 def compare_outputs(model: Any, expected: Probe) -> None:
@@ -120,7 +122,8 @@ def compare_tokenizer(folder: Path, trained: bytes) -> None:
     log.warning(  # No file of the export can prevent it.
         "For this architecture, AutoTokenizer takes %s, which gives other ids than the run's tokenizer. Load the "
         "export's with transformers.%s.from_pretrained.",
-        *(type(found).__name__, named),
+        type(found).__name__,
+        named,
     )
 
 
@@ -143,8 +146,10 @@ def _outputs(model: Any, rows: Tensor) -> Tensor:
     with evaluating(model), seeds.seeded(0, model.device), torch.compiler.set_stance("force_eager"):
         for ids in rows[:, None].to(model.device):
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            inputs |= {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-            output = model(**inputs, **({"use_cache": False} if model.can_generate() else {}))
+            if model.config.is_encoder_decoder:
+                inputs["decoder_input_ids"] = ids
+            options = {"use_cache": False} if model.can_generate() else {}
+            output = model(**inputs, **options)
             outputs.append((output.logits if hasattr(output, "logits") else output[0]).flatten(0, -2))
     return torch.cat(outputs).float().cpu().nan_to_num().clamp(-1e4, 1e4)
 

@@ -17,7 +17,7 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.console import log
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder
-from toolkit.models import adapters, export_check, ties
+from toolkit.models import adapters, export_check, plain_export, ties
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
 from toolkit.models.portable import calls_head_untied, make_portable
@@ -51,12 +51,19 @@ def export_checkpoint(
     transformers.utils.logging.disable_progress_bar()
     try:
         with seeds.seeded(0), whole_folder(Path(destination), earlier) as draft:
-            if files:
+            _write_files(draft, files)
+            if plain_export.NOTE in files:
+                plain_export.write_weights(draft, weights)
+                make_portable(draft)
+            elif files:
                 _write_checked(draft, files, weights, saved.state["decisions"].get(ROWS, {}), live)
             else:
                 log.warning("The run had no Export hook, so there is no config or tokenizer: only the weights.")
                 save_file(weights, draft / "model.safetensors")
                 export_check.compare_tensors(load_file(draft / "model.safetensors"), weights)
+            if "tokenizer.json" in files:
+                with _reading_back():
+                    export_check.compare_tokenizer(draft, files["tokenizer.json"])
     except OSError as error:
         raise TrainingError(f"{destination} could not be written: {error}. Make room, and run this again.") from None
     except WrongExport as fault:
@@ -80,14 +87,17 @@ def _probe_live(live: Live, weights: dict[str, Tensor]) -> Probe | None:
             own[name].copy_(tensor)
 
 
-def _write_checked(
-    folder: Path, files: dict[str, bytes], weights: dict[str, Tensor], rows: dict[str, Any], live: Live | None
-) -> None:
-    """Write the export, load it as its users will, and compare it with what was trained."""
+def _write_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+
+
+def _write_checked(
+    folder: Path, files: dict[str, bytes], weights: dict[str, Tensor], rows: dict[str, Any], live: Live | None
+) -> None:
+    """Write the export, load it as its users will, and compare it with what was trained."""
     config = transformers.AutoConfig.from_pretrained(folder)
     probes = [_probe_live(live, weights)] if live else []
     if adapters.NOTE in files:
@@ -109,8 +119,6 @@ def _write_checked(
             export_check.compare_outputs(loaded, probe)
         if not adapters.holds_adapter(folder):
             export_check.compare_config(folder, config)
-        if "tokenizer.json" in files:
-            export_check.compare_tokenizer(folder, files["tokenizer.json"])
 
 
 def _write_lora(

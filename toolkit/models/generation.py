@@ -74,7 +74,9 @@ def set_beams(model: Any, beams: int | None) -> None:
     if beams and "num_beams" in given and generation.num_beams != beams:
         raise UsageError("--generate.beams and --model.overrides.num_beams differ. Drop one of them.")
     generation.num_beams = beams or generation.num_beams
-    for name in ("length_penalty", "early_stopping") if (generation.num_beams or 1) == 1 else ():
+    if (generation.num_beams or 1) > 1:
+        return
+    for name in ("length_penalty", "early_stopping"):
         if name in given and getattr(generation, name) is not None:
             raise UsageError(f"--model.overrides.{name} has no effect with one beam. Add --generate.beams, or drop it.")
         setattr(generation, name, None)  # transformers refuses to save it without beams.

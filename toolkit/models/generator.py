@@ -1,14 +1,25 @@
-"""Load an exported model to generate with."""
+"""Generate text from a model in training, or from an exported one."""
 
+from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
+from toolkit.data.examples.chat import Chat
+from toolkit.data.examples.chat.messages import Conversation, Message
+from toolkit.data.examples.chat.template import Template
+from toolkit.data.examples.generation import stop_ids
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.models import adapters
+from toolkit.models.limits import positions
+from toolkit.models.lm.continuation import choose_continuation
+from toolkit.models.lm.plain import is_plain
 from toolkit.models.loading import loading
+from toolkit.models.sampling import Draw, Sample, Sampler
 
 
 def load_generator(name: str) -> tuple[Any, Any]:
@@ -23,3 +34,65 @@ def load_generator(name: str) -> tuple[Any, Any]:
             auto = transformers.AutoModelForSeq2SeqLM if known.is_encoder_decoder else transformers.AutoModelForCausalLM
             model = auto.from_pretrained(name)
         return model.to(join().device), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options: Any) -> list[list[int]]:
+    """What a transformers model writes for each row, without its input and its stop token.
+
+    With `sharded`, a rank that has finished still lends its shards to the others.
+    """
+    output = model.generate(**inputs, **options, synced_gpus=sharded)
+    first = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    stops = stop_ids(model.generation_config)
+    # A batch's rows go on with padding after their end, which need not be a special token.
+    return [list(takewhile(lambda token: token not in stops, ids[first:])) for ids in output.tolist()]
+
+
+def generate_text(
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    tokens: int,
+    temperature: float,
+    chat: bool | Chat,
+    limit: int | None = None,
+) -> str:
+    """The prompt with its continuation, or on a new line its answer. It draws from the global generators.
+
+    `limit` is the positions of a model that does not tell its own.
+    """
+    is_seq2seq = not is_plain(model) and model.config.is_encoder_decoder
+    is_chat = bool(chat and tokenizer.chat_template) and not is_seq2seq
+    ids = _chat_ids(tokenizer, prompt, chat) if is_chat else _text_ids(tokenizer, prompt, keeps_end=is_seq2seq)
+    if limit := positions(model) or limit:
+        if len(ids) >= limit:
+            return f"{prompt}\n(The prompt fills all {limit} positions of the model.)"
+        tokens = min(tokens, limit - len(ids))
+    if is_plain(model):
+        stops = {tokenizer.eos_token_id, *(chat.turn_ends() if is_chat and isinstance(chat, Chat) else ())}
+        draw = Draw(Sample(ids), tokens, seed=int(torch.randint(2**62, ())))
+        Sampler(stops, temperature).fill(choose_continuation(model), [draw])
+        written = draw.sample.tokens
+    else:
+        row = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
+        inputs = {"input_ids": row, "attention_mask": torch.ones_like(row)}
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        options = {"max_new_tokens": tokens, "pad_token_id": tokenizer.eos_token_id, **sampling}
+        written = generate_ids(model, inputs, sharded=False, **options)[0]  # Every rank writes the same text.
+    if is_chat or is_seq2seq:
+        return f"{prompt}\n{tokenizer.decode(written, skip_special_tokens=True)}"
+    return tokenizer.decode(ids + written, skip_special_tokens=True)
+
+
+def _chat_ids(tokenizer: Any, prompt: str, chat: bool | Chat) -> list[int]:
+    arguments = chat.config.template_args if isinstance(chat, Chat) else {}
+    template = Template(tokenizer, tokenizer.get_chat_template(), arguments)
+    text = template.render(Conversation([Message("user", prompt)]), prompt=True)
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def _text_ids(tokenizer: Any, prompt: str, keeps_end: bool) -> list[int]:
+    ids = tokenizer(prompt)["input_ids"]
+    if not keeps_end and ids[-1:] == [tokenizer.eos_token_id]:
+        ids = ids[:-1]
+    return ids or [tokenizer.eos_token_id]

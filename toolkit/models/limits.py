@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import transformers
 
+from toolkit.models.lm.plain import context_length, is_plain
+
 _SIDES = {"seq_len": "encoder", "target_len": "decoder"}
 
 
@@ -26,12 +28,12 @@ def length_limits(config: Any, model: Any = None) -> dict[str, int | None]:
 
 def positions(model: Any) -> int | None:
     """The most tokens in a text that the model writes or classifies."""
-    return length_limits(model.config, model)["target_len"]
+    return context_length(model) if is_plain(model) else length_limits(model.config, model)["target_len"]
 
 
 def describe_limits(model: Any) -> dict[str, str]:
     """A line for the summary of a run whose model was named."""
-    if not getattr(getattr(model, "config", None), "name_or_path", ""):
+    if is_plain(model) or not model.config.name_or_path:
         return {}
     inputs, targets = length_limits(model.config, model).values()
     if inputs == targets:

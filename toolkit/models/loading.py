@@ -1,5 +1,6 @@
 """A model from the Hub, a folder, or nothing."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -22,13 +23,11 @@ from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
-from toolkit.models import pretrained, sparse_attention
+from toolkit.models import plain_export, pretrained, sparse_attention
 from toolkit.models.generation import override_generation
 from toolkit.models.limits import length_limits
-from toolkit.models.limits import positions as positions
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
-from toolkit.models.vocabulary import grow_embeddings as grow_embeddings
 from toolkit.runtime.experiment import Command
 from toolkit.runtime.stored import current, decision, read_stored
 from toolkit.settings import SettingError, Settings, setting
@@ -75,6 +74,8 @@ def loading(flag: str, name: str) -> Iterator[None]:
             f"{flag} {name} holds a LoRA adapter, and not a whole model. Merge it into its base first: a run's "
             "adapter with --lora.export merged, or any other with peft's merge_and_unload."
         )
+    if flag != "--model.tokenizer":
+        plain_export.refuse_to_load(flag, Path(name))
     try:
         yield
     except UsageError:
@@ -103,13 +104,14 @@ def load_model(
     Its weights are fp32, or in the run's precision if they will stay `frozen`. Where `run` will shard the model, only
     the main process holds them until then, unless they are wanted `everywhere`.
     """
-    run, auto_class = run or TrainConfig(), getattr(transformers, f"AutoModelFor{kind}")
+    run, fields = run or TrainConfig(), fields or {}
+    auto_class = getattr(transformers, f"AutoModelFor{kind}")
     empty = splits_weights(run.parallel) and not join().is_main and not everywhere
     dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
     kept, restored = _trained_model(config, run), will_be_restored() and not frozen
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
-        architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields or {}, kept)
+        architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields, kept)
         if overrides and overrides == kept.get("overrides"):
             _say_what_is_kept(config, architecture)
         build = {"dtype": dtype, "attn_implementation": config.attention}
@@ -127,7 +129,7 @@ def load_model(
         info.origin += ", from scratch"
     info.identity = {"architecture": source, "overrides": overrides, "first weights": "random"}
     info.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
-    if "id2label" in (fields or {}):
+    if "id2label" in fields:
         info.meaning["order of classes"] = list(model.config.id2label.values())
     if config.name and config.pretrained and not empty:
         classifies = kind.endswith("Classification")
@@ -137,7 +139,7 @@ def load_model(
             pretrained.refuse_new_weights(model, config.name, new, needs_head=not has_head)
         info.identity["first weights"] = migration.sampled_weights(model)
         info.identity["all first weights"] = pretrained.weights_digest(model, without=new)
-        if trained and has_head and "id2label" in (fields or {}):
+        if trained and has_head and "id2label" in fields:
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
     info.added_tokens = fit_embeddings(
         model,
@@ -190,7 +192,8 @@ def _architecture(
         fields |= {"vocab_size": len(tokenizer), "pad_token_id": None}
     if config.name is None:
         hidden = config.overrides.get("hidden_size", 128)
-        fields |= {"hidden_size": hidden, "intermediate_size": -(-hidden * 8 // 192) * 64, "num_hidden_layers": 3}
+        intermediate = 64 * math.ceil(hidden * 8 / 3 / 64)  # Llama's ratio, rounded up.
+        fields |= {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": 3}
         fields |= {"num_attention_heads": 4, "tie_word_embeddings": True}
         fields["max_position_embeddings"] = max(2048, seq_len or 0)
         known, stored, source = transformers.LlamaConfig(), {}, "small Llama"
@@ -261,8 +264,8 @@ def describe_model(config: ModelConfig, tokenizer: Any) -> None:
 
 def _check_length(model: Any, seq_len: int | None) -> None:
     """Of an encoder-decoder, `seq_len` may be that of either side."""
-    limits = list(length_limits(model.config, model).values())
-    if seq_len and all(limits) and (limit := max(filter(None, limits))) < seq_len:
+    limit = max(limit or math.inf for limit in length_limits(model.config, model).values())
+    if seq_len and limit < seq_len:
         raise UsageError(
             f"--data.seq_len {seq_len} is beyond the model's {limit} positions. Lower it, or raise "
             "--model.overrides.max_position_embeddings where the architecture allows."

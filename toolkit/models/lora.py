@@ -12,6 +12,7 @@ from torch import nn
 from toolkit import seeds
 from toolkit.checkpoint.contents import weights
 from toolkit.console import log, plural
+from toolkit.distributed.stages import train_in_fp32
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra, some
 from toolkit.loaded_info import loaded_info
@@ -94,7 +95,7 @@ class _Lora:
         if names[embedding] in blocks and is_tied_to_adapter and isinstance(embedding, nn.Embedding):
             with seeds.seeded(seeds.derive(self.seed, "lora", "embedding")):
                 lora_targets.adapt_embedding(model, self.peft_config, names[embedding])
-            _train_in_fp32(model)
+            train_in_fp32(model)
         trained_rows.add_rows(model, blocks)
         _make_optional(model, weights(model).keys() - before)
         decisions[ROWS] = blocks
@@ -128,7 +129,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         head.weight = nn.Parameter(head.weight.clone())
     with seeds.seeded(seeds.derive(seed, "lora")):
         lora_targets.inject(model, adapters, config.targets)
-    _train_in_fp32(model)
+    train_in_fp32(model)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
     info.lora = lora = _Lora(config.export, adapters, seed)
     info.reloads_frozen_weights = True
@@ -149,9 +150,3 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
 
 def _make_optional(model: Any, names: Collection[str]) -> None:
     loaded_info(model).optional_weights.update({name: bool(_STARTS_AT_ZERO.search(name)) for name in names})
-
-
-def _train_in_fp32(model: nn.Module) -> None:
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()

@@ -134,8 +134,8 @@ def _change_rope(known: Any, fields: dict[str, Any], overrides: Mapping[str, Any
 def _changed_rope(before: Mapping[str, Any], changes: Mapping[str, Any], path: str) -> dict[str, Any]:
     changes = {"rope_type" if key == "type" else key: value for key, value in changes.items()}
     keys = {*RopeParameters.__annotations__, *before}
-    for key in changes.keys() - keys:
-        raise UsageError(f"{_FLAG}{path}.{key} is no setting of rotary positions. {suggest(key, keys)}")
+    if unknown := sorted(changes.keys() - keys):
+        raise UsageError(f"{_FLAG}{path}.{unknown[0]} is no setting of rotary positions. {suggest(unknown[0], keys)}")
     changes |= {key: float(changes[key]) for key in ("factor", "rope_theta") if type(changes.get(key)) is int}
     rope = {key: value for key, value in before.items() if key != "type"}
     if changes.get("rope_type") == "default":  # No scaling, and so none of its settings.

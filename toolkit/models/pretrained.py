@@ -67,9 +67,9 @@ def refuse_new_weights(model: Any, name: str, new: list[str], needs_head: bool) 
 def stored_labels(known: Any) -> list[str]:
     """The labels of a config whose model already classifies, in its order."""
     classifies = any(name.endswith("ForSequenceClassification") for name in known.architectures or ())
-    return (
-        [str(known.id2label[index]) for index in range(known.num_labels)] if classifies and known.num_labels > 1 else []
-    )
+    if not classifies or known.num_labels < 2:
+        return []
+    return [str(known.id2label[index]) for index in range(known.num_labels)]
 
 
 def order_head(model: Any, trained: list[str], only_scored: bool) -> None:

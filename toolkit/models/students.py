@@ -65,9 +65,8 @@ def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_le
 def teacher_files(name: str) -> dict[str, str]:
     """Recognises a teacher without loading it. Nothing for a folder that is gone."""
     if not Path(name).is_dir():
-        return (
-            {"teacher": name} if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir() else {}
-        )
+        is_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir()
+        return {"teacher": name} if is_on_the_hub else {}
     paths = [
         path for path in Path(name).iterdir() if path.suffix in (".safetensors", ".bin") or path.name == "config.json"
     ]

@@ -2,92 +2,133 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from toolkit.data.mixture import Mixture
+from toolkit.data.rows import TOKEN_FIELDS, Row
 from toolkit.files import fingerprint
+from toolkit.loader.data import DataInfo, data_info
+from toolkit.loader.order import Order
+from toolkit.loader.plan import Plan
+
+_HEADER = 128  # The fewest bytes before a .npy file's values.
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Row: ...
 
 
 class AnswerStore:
     """The answers for one set of rows, in parts that each appear whole or not at all."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.meta = folder, json.loads((folder / "rows.json").read_bytes())
-        self.size, self.ends = self.meta["rows per part"], np.load(folder / "ends.npy", mmap_mode="r")
-        self.parts = range(-(-(len(self.ends) - 1) // self.size))
+        meta = json.loads((folder / "rows.json").read_bytes())
+        self.folder, self.digest, self.rows_per_part = folder, meta["digest"], meta["rows per part"]
+        self.ends = np.load(folder / "ends.npy", mmap_mode="r")
+        """The number of targets before each row, and last the number of all."""
+        self.parts = range(math.ceil(len(self) / self.rows_per_part))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AnswerStore, (self.folder,)
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        part = row // self.rows_per_part
+        first = self.ends[self.rows(part).start]
+        return self.read(part)[self.ends[row] - first : self.ends[row + 1] - first]
 
     def path(self, part: int) -> Path:
         return self.folder / f"part-{part:06d}.npy"
 
     def rows(self, part: int) -> range:
-        return range(part * self.size, min((part + 1) * self.size, len(self.ends) - 1))
+        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, len(self)))
+
+    def read(self, part: int) -> np.ndarray:
+        return _mapped(self.path(part), self.digest)
 
     def missing(self, entry: np.dtype) -> list[int]:
+        """The parts whose files are absent or too short, where `entry` is one target's answer."""
         sizes = {path.name: path.stat().st_size for path in self.folder.glob("part-*.npy")}
-        needed = (int(self.ends[self.rows(part).stop] - self.ends[self.rows(part).start]) for part in self.parts)
-        return [
-            p
-            for p, n in zip(self.parts, needed, strict=True)
-            if sizes.get(self.path(p).name, 0) < 128 + n * entry.itemsize
-        ]
 
-    def __getitem__(self, row: int) -> np.ndarray:
-        first = self.ends[row // self.size * self.size]
-        return mapped(self.path(row // self.size), self.meta["digest"])[
-            self.ends[row] - first : self.ends[row + 1] - first
-        ]
+        def is_whole(part: int) -> bool:
+            targets = int(self.ends[self.rows(part).stop] - self.ends[self.rows(part).start])
+            return sizes.get(self.path(part).name, 0) >= _HEADER + targets * entry.itemsize
+
+        return [part for part in self.parts if not is_whole(part)]
 
 
 @lru_cache(maxsize=32)
-def mapped(path: Path, digest: str) -> np.ndarray:
+def _mapped(path: Path, digest: str) -> np.ndarray:
+    """`digest` tells this file from an earlier one at its path."""
     return np.load(path, mmap_mode="r")
 
 
-class RowsWithAnswers:
-    """Rows with the teacher's answers. In all else it is the data that it wraps."""
+class RowsWithAnswers(DataInfo):
+    """Rows with the teacher's answers. It tells the loop what the data that it wraps does."""
 
-    def __init__(self, data: Any, stores: list[AnswerStore], places: np.ndarray | None = None) -> None:
+    def __init__(self, data: Rows, stores: list[AnswerStore], places: np.ndarray | None = None) -> None:
         """`places` has each row's store and its number there. Without them, one store has the rows in their order."""
         self.data, self.stores, self.places = data, stores, places
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "data":
-            raise AttributeError(name)
-        return getattr(self.data, name)
+        self._info = info = data_info(data)
+        self.identity, self.origin, self.access = info.identity, info.origin, info.access
+        self.endless, self.seq_len, self.longest = info.endless, info.seq_len, info.longest
 
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         store, number = (0, index) if self.places is None else self.places[index]
         row, answers = self.data[index], self.stores[store][number]
-        answered = {"teacher_log_probs": answers["log_probs"], "teacher_losses": answers["loss"]}
-        return {**row, **answered, "teacher_ids": answers["ids"].astype(np.int32)}
+        return {
+            **row,
+            "teacher_ids": answers["ids"].astype(np.int32),
+            "teacher_log_probs": answers["log_probs"],
+            "teacher_losses": answers["loss"],
+        }
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         return [self[index] for index in indices]
 
+    @property
+    def digest(self) -> str | None:
+        return self._info.digest
 
-def row_key(row: dict[str, Any]) -> bytes:
-    return b"".join(np.asarray(row[key]).tobytes() for key in ("input_ids", "targets", "position_ids"))
+    def longest_rows(self) -> list[int]:
+        return self._info.longest_rows()
+
+    def row_order(self, seed: int, shuffle: bool) -> Order | None:
+        return self._info.row_order(seed, shuffle)
+
+    def summary(self) -> str | None:
+        return self._info.summary()
+
+    def describe_run(self, plan: Plan, last_step: int | None) -> str | None:
+        return self._info.describe_run(plan, last_step)
 
 
-def digest_of_rows(rows: Any) -> str:
+def row_bytes(row: Row) -> bytes:
+    return b"".join(np.asarray(row[key]).tobytes() for key in TOKEN_FIELDS)
+
+
+def digest_of_rows(rows: Rows) -> str:
     digest = hashlib.sha256()
     for index in range(len(rows)):
-        digest.update(row_key(rows[index]))
+        digest.update(row_bytes(rows[index]))
     return digest.hexdigest()[:24]
 
 
-def digest_of_training_rows(rows: Any) -> str:
+def digest_of_training_rows(rows: Rows) -> str:
     """Without reading them, where they know their content. Weights choose among the rows, and do not change them."""
-    if not hasattr(rows, "parts"):
-        return digest_of_rows(rows)
-    return fingerprint([part.digest for part in rows.parts])
+    if isinstance(rows, Mixture):
+        return fingerprint([part.digest for part in rows.parts])
+    return digest_of_rows(rows)

@@ -11,6 +11,7 @@ from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
+from toolkit.models.lm.plain import is_plain
 
 _SUMMED = "replicated_with_grad_allreduce"
 _STYLES = {"colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", _SUMMED}
@@ -18,6 +19,8 @@ _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
 
 
 def split_model(model: Any, mesh: DeviceMesh) -> None:
+    if is_plain(model):
+        raise UsageError(f"--parallel.tensor has no plan for a plain module. {_INSTEAD} Or override Task.split.")
     name, config = type(model).__name__, model.config.get_text_config()
     if loaded_info(model).lora:
         raise UsageError(f"--parallel.tensor does not work with LoRA. {_INSTEAD}")
@@ -48,7 +51,7 @@ def split_model(model: Any, mesh: DeviceMesh) -> None:
 def _sum_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
     """For a whole parameter that sees only this rank's heads.
 
-    transformers sums the accumulated gradient after every pass, which counts the earlier micro-batches again.
+    transformers sums the accumulated gradient after every backward pass, which counts the earlier micro-batches again.
     """
 
     def add_up(gradient: Tensor) -> Tensor:
@@ -56,7 +59,7 @@ def _sum_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
         dist.all_reduce(gradient, group=mesh.get_group())
         return gradient
 
-    def attach(module: nn.Module, args: Any) -> None:  # At each pass, since FSDP2 swaps the parameters.
+    def attach(module: nn.Module, args: Any) -> None:  # At each call, since FSDP2 swaps the parameters.
         for parameter in module.parameters(recurse=False):
             if torch.is_grad_enabled() and parameter.requires_grad and not hasattr(parameter, "summed"):
                 parameter.summed = parameter.register_hook(add_up)  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.files import fingerprint
+from toolkit.losses.head import Shift
 
 Blocks = Sequence[Sequence[int]]
 """Token ids, in the groups in which a run came to train them."""
@@ -82,9 +83,9 @@ def is_plain_head(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, _HeadWithRows)
 
 
-def head_shift(layer: nn.Module, states: Tensor) -> tuple[Tensor, Tensor] | None:
+def head_shift(layer: nn.Module, states: Tensor) -> Shift | None:
     """The tokens that have trained rows in the head, and what those add to their logits."""
-    return (layer.row_changes.ids, layer.shift(states)) if isinstance(layer, _HeadWithRows) else None
+    return Shift(layer.row_changes.ids, layer.shift(states)) if isinstance(layer, _HeadWithRows) else None
 
 
 def add_rows(model: nn.Module, blocks: Mapping[str, Blocks]) -> None:

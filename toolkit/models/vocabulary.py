@@ -32,10 +32,12 @@ def fit_embeddings(model: Any, tokenizer: Any, *, reads_special_tokens: bool, ke
         log.warning("The tokenizer uses only %s of the model's %s embeddings.", f"{needed:,}", f"{rows:,}")
     beyond = list(range(rows, needed))
     unused = spare_ids(tokenizer, tokenizer.pad_token, tokenizer.unk_token, tokenizer.cls_token, tokenizer.sep_token)
-    if not keeps_size:
+    if not keeps_size and reads_special_tokens:
+        unused = set()
+    elif not keeps_size:
         # Some models' own tokenizers end in a mask or image token that has no embedding, and that no text produces.
         roles = {token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)}
-        unused &= set() if reads_special_tokens else set(tokenizer.convert_tokens_to_ids(list(roles)))
+        unused &= set(tokenizer.convert_tokens_to_ids(list(roles)))
     if unused.issuperset(beyond) and tokenizer_info(tokenizer).highest_id_in_data < rows:
         return []
     if keeps_size or not tokenizer.added_tokens_decoder.keys() >= set(beyond):
@@ -46,7 +48,9 @@ def fit_embeddings(model: Any, tokenizer: Any, *, reads_special_tokens: bool, ke
     grow_embeddings(model, needed)
     log.info(
         "The embedding grows from %s to %s rows, for %s: %s. Each starts as the mean of the others.",
-        *(f"{rows:,}", f"{needed:,}", plural(len(beyond), "added token")),
+        f"{rows:,}",
+        f"{needed:,}",
+        plural(len(beyond), "added token"),
         some([repr(token) for token in tokenizer.convert_ids_to_tokens(beyond)]),
     )
     return beyond

@@ -1,4 +1,4 @@
-"""Training objectives."""
+"""Training objectives, and what they are given."""
 
 from toolkit.losses.divergences import KDConfig, distillation_loss
 from toolkit.models.teacher_cache import TeacherCache

@@ -4,41 +4,102 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from toolkit.data.rows import IGNORE
+from toolkit.core.engine import Engine
+from toolkit.core.runner import Runner
+from toolkit.data.rows import IGNORE, TEACHER_FIELDS, TOKEN_FIELDS
 from toolkit.devices import send
+from toolkit.errors import UsageError
+from toolkit.losses.head import target_log_probs
 from toolkit.models.generation import describe_generation
+from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
-from toolkit.models.lm.checks import choose_decoder
+from toolkit.models.lm.checks import choose_decoder, unchecked_decoder
 from toolkit.models.lm.decoder import Decoder
-from toolkit.tasks.scoring import Runner, Scores, ScoringTask
+from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
+from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
-Batch = Mapping[str, Tensor]
+Batch = Mapping[str, Any]
+
+_REQUIRED = (*TOKEN_FIELDS, "length")
+_ON_THE_CPU = (*_REQUIRED, "source")  # The documents are laid out there, and only what the model needs is sent.
 
 
 class CausalLM(ScoringTask):
-    """A transformers causal model on batches from `collate_rows`. Metrics also receive each target's row, as `rows`."""
+    """A causal transformers model, or any module that maps ids to logits, on batches from `collate_rows`.
 
-    decoder = Decoder()
+    Metrics also receive each target's row, as `rows`.
+    """
 
-    def setup(self, engine: Runner) -> Mapping[str, str]:
-        self.compiled = engine.compiled
-        self.decoder, about = choose_decoder(engine, self.config.chunked, self.config.packed)
-        brought = {**describe_limits(engine.model), **describe_generation(engine.model)}
-        return {"fast path": about, **brought}
+    def __init__(self, config: LossConfig | None = None) -> None:
+        super().__init__(config)
+        self.decoders: dict[nn.Module, Decoder | PlainDecoder] = {}
+
+    def setup(self, engine: Engine) -> Mapping[str, str]:
+        lines = super().setup(engine)
+        for extra in self.extra_modules().values():
+            if not extra.trained and _is_causal_lm(extra.module):
+                self.choose_shortcuts(engine.runner(extra.module))
+        return lines
+
+    def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        self.decoders[runner.model], about = choose_decoder(runner, self.config.chunked, self.config.packed)
+        return {"fast path": about, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:
+        _require_rows(batch)
         return int((batch["targets"] != IGNORE).sum())
 
     def tokens(self, batch: Batch) -> int:
+        _require_rows(batch)
         return int(batch["length"].sum())
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
-        return batch  # It is laid out on the CPU, and only what the model needs is sent.
+        _require_rows(batch)
+        return {**batch, **super().to_device(other_fields(batch, _ON_THE_CPU), device)}
 
     def scores(self, model: Any, batch: Batch) -> Scores:
+        self._refuse_inputs(model, batch)
+        if model not in self.decoders:
+            self.decoders[model] = unchecked_decoder(model)
         wanted = batch["targets"] != IGNORE
-        logits, auxiliary = self.decoder(model, batch, wanted)
+        logits, auxiliary = self.decoders[model](model, batch, wanted)
         targets = send(batch["targets"][wanted], logits.states.device)
         return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary)
+
+    def log_probs(self, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """Each target's log-probability, in the shape of `batch["targets"]` and 0 where that is ignored.
+
+        It is differentiable, and runs the head in chunks. `model` is the trained one, or a frozen extra module.
+        """
+        if not temperature > 0:
+            raise UsageError(f"log_probs needs a temperature above 0, not {temperature!r}.")
+        scores, targets = self.scores(model, batch), batch["targets"]
+        values = target_log_probs(scores.logits.at_temperature(temperature), scores.targets)
+        places = send((targets.flatten() != IGNORE).nonzero()[:, 0], values.device)
+        return values.new_zeros(targets.numel()).index_copy(0, places, values).view(targets.shape)
+
+    def _refuse_inputs(self, model: nn.Module, batch: Batch) -> None:
+        """Documents are laid out anew for the model, and nothing tells how another input would follow them."""
+        others = other_fields(batch, (*_ON_THE_CPU, *TEACHER_FIELDS))
+        if others and (taken := others.keys() & input_names(model)):
+            raise UsageError(
+                f'The batch has "{min(taken)}", and CausalLM gives {name_of(model)} only token ids. Remove or rename '
+                "it, or write a Task whose loss calls the model with it."
+            )
+        if not self.has_own_loss:
+            refuse_unused(model, others, harmless=())
+
+
+def _require_rows(batch: object) -> None:
+    if not isinstance(batch, Mapping) or not batch.keys() >= set(_REQUIRED):
+        raise UsageError(
+            "CausalLM needs batches with input_ids, targets, position_ids and length. Give the Trainer "
+            "collate=toolkit.data.collate_rows, and rows from Corpus, Examples or toolkit.data.answer_row."
+        )
+
+
+def _is_causal_lm(module: Any) -> bool:
+    """As opposed to a reward model, say. A plain module has no shortcuts to choose."""
+    return not is_plain(module) and module.can_generate() and not module.config.is_encoder_decoder

@@ -1,15 +1,19 @@
 """One class for each row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from toolkit.distributed.world import World
+from toolkit.core.runner import Runner
 from toolkit.losses.head import Logits
+from toolkit.models.inputs import other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
-from toolkit.models.lm.padding import Padding, choose_padding, padded_logits
-from toolkit.tasks.scoring import Runner, Scores, ScoringTask
+from toolkit.models.lm.padding import choose_padding, padded_logits
+from toolkit.models.lm.plain import is_plain
+from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
 _LABELLED = "labelled rows"
 
@@ -20,13 +24,16 @@ class Classification(ScoringTask):
     Among keyword arguments, a row with a negative label is ignored.
     """
 
-    padding: Padding | None = None
-    in_step: World | None = None
+    def __init__(self, config: LossConfig | None = None) -> None:
+        super().__init__(config)
+        self._padded: dict[nn.Module, Callable[[Any, Mapping[str, Any]], Tensor]] = {}
 
-    def setup(self, engine: Runner) -> Mapping[str, str]:
-        self.padding = choose_padding(engine)
-        self.in_step = engine.layout.world if engine.layout.fsdp else None
-        return {"padding": self.padding.value, **describe_limits(engine.model)} if self.padding else {}
+    def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        if not (padding := choose_padding(runner)):
+            return {}
+        gather = runner.gather if runner.sharded else None
+        self._padded[runner.model] = partial(padded_logits, padding=padding, gather=gather)
+        return {"padding": padding.value, **describe_limits(runner.model)}
 
     def weight(self, batch: Any) -> float:
         return int((batch["labels"] >= 0).sum()) if _has_unlabelled(batch) else super().weight(batch)
@@ -41,9 +48,12 @@ class Classification(ScoringTask):
         if not isinstance(batch, Mapping):
             output = model(*batch[:-1])
             return Scores(Logits(getattr(output, "logits", output)), batch[-1])
-        inputs = {key: value for key, value in batch.items() if key not in ("labels", _LABELLED)}
-        if self.padding and "input_ids" in inputs and getattr(inputs.get("attention_mask"), "ndim", 0) == 2:
-            logits = padded_logits(model, inputs, self.padding, self.in_step)
+        inputs = other_fields(batch, ("labels", _LABELLED))
+        if not (is_plain(model) or self.has_own_loss):  # A plain module refuses by itself what it does not take.
+            refuse_unused(model, inputs)
+        mask = inputs.get("attention_mask")
+        if model in self._padded and "input_ids" in inputs and isinstance(mask, Tensor) and mask.ndim == 2:
+            logits = self._padded[model](model, inputs)
         else:
             output = model(**inputs)
             logits = getattr(output, "logits", output)

@@ -1,15 +1,18 @@
 """Learn from a teacher's distribution as well as from the targets."""
 
-import copy
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
+from torch import nn
 
 from toolkit import migration
 from toolkit.console import count
-from toolkit.core.task import Loss, Task
+from toolkit.core.engine import Engine, ExtraModule
+from toolkit.core.runner import Runner
+from toolkit.core.task import Loss
+from toolkit.data.rows import TEACHER_FIELDS
 from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
@@ -17,9 +20,12 @@ from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
 from toolkit.model_info import model_info
-from toolkit.models.lm.frozen import Frozen
+from toolkit.models.lm.head import replacing
+from toolkit.models.lm.plain import name_of
 from toolkit.models.pretrained import weights_digest
-from toolkit.tasks.scoring import Runner, ScoringTask
+from toolkit.models.teacher_cache import TeacherCache
+from toolkit.tasks.scoring import Scores, ScoringTask
+from toolkit.tasks.wrapper import TaskWrapper
 
 
 class TeacherScores(Metric):
@@ -31,7 +37,7 @@ class TeacherScores(Metric):
         self.name = "divergence" if is_exact else "top_k_divergence"
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        agreed = outputs["teacher_predictions"] == outputs["predictions"]
+        agreed = outputs["agreements"]
         sums = {"nats": outputs["teacher_losses"].sum(), "divergence": outputs["divergences"].sum()}
         return {**sums, "agreed": agreed.sum(), "count": agreed.numel()}
 
@@ -40,81 +46,146 @@ class TeacherScores(Metric):
         return {"teacher_perplexity": exp(nats), self.name: divergence, "agreement": agreement}
 
 
-class Distillation(Task):
+class Distillation(TaskWrapper):
     """`task`, such as `CausalLM()` or `Classification()`, with a teacher's divergence added to its loss.
 
     `teacher` is a model, or the `TeacherCache` that the data went through. `divergence` replaces the config's.
+    All that `task` overrides still counts, and a loss of its own takes the place of the cross-entropy.
     """
+
+    task: ScoringTask
 
     def __init__(
         self,
         task: ScoringTask,
-        teacher: Any,
+        teacher: nn.Module | TeacherCache,
         config: KDConfig | None = None,
         *,
         divergence: Divergence | None = None,
         shard: bool = True,
     ) -> None:
         if not isinstance(task, ScoringTask):
-            raise UsageError("Distillation wraps CausalLM or Classification. Elsewhere, use distillation_loss.")
-        self.task, self.teacher, self.config, self.shard = task, teacher, config or KDConfig(), shard
+            raise UsageError(
+                "Distillation wraps CausalLM, Classification, Seq2Seq or a subclass. Elsewhere, use distillation_loss."
+            )
+        if not isinstance(teacher, nn.Module | TeacherCache):
+            raise UsageError(f"The teacher must be a module or a TeacherCache, not a {type(teacher).__name__}.")
+        super().__init__(task)
+        self.teacher, self.config, self.shard = teacher, config or KDConfig(), shard
+        if task.has_own_loss and not self.config.ce_weight:
+            raise UsageError(f"--kd.ce_weight 0 would leave out the loss of {type(task).__name__}. Raise it.")
         self.function = divergence or self.config.function()
-        self.metrics = [*task.metrics, TeacherScores(is_exact=isinstance(teacher, torch.nn.Module) or teacher.is_whole)]
-        self._live: Frozen | None = None
-        self.scoring = {**task.scoring, **self.config.to_dict()}
-        if known := dict(model_info(teacher).identity if isinstance(teacher, torch.nn.Module) else teacher.identity):
-            self.identity: dict[str, Any] = {
-                "teacher's weights": known.pop("all first weights", None),
-                "teacher": known,
-            }
-        else:
-            self.identity = {
-                "teacher's weights": weights_digest(teacher),
-                "teacher": migration.sampled_weights(teacher),
-            }
+        self._teacher_scores = TeacherScores(is_exact=isinstance(teacher, nn.Module) or teacher.is_whole)
+        self._teacher_identity = _identity_of(teacher)  # Now, before it is sharded.
+        self._runner: Runner | None = None
 
-    def setup(self, engine: Runner) -> Mapping[str, str]:
-        notes = dict(self.task.setup(engine))
-        if not isinstance(self.teacher, torch.nn.Module):
-            return {"teacher": self.teacher.summary(), **notes}
+    @cached_property
+    def metrics(self) -> list[Metric]:  # type: ignore[override]
+        return [*self.task.metrics, self._teacher_scores]
+
+    @property
+    def scoring(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return {**self.task.scoring, **self.config.to_dict()}
+
+    @property
+    def identity(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return {**self.task.identity, **self._teacher_identity}
+
+    @cached_property
+    def couples_rows(self) -> bool | None:  # type: ignore[override]
+        if type(self).loss is not Distillation.loss and self.task.couples_rows is False:
+            return None  # The task's word is for its own loss, and not for a subclass's.
+        return self.task.couples_rows
+
+    def extra_modules(self) -> Mapping[str, ExtraModule]:
+        modules = dict(self.task.extra_modules())
+        if isinstance(self.teacher, nn.Module) and all(each.module is not self.teacher for each in modules.values()):
+            if "teacher" in modules:
+                raise UsageError(f'{type(self.task).__name__} has an extra module named "teacher" too. Rename it.')
+            modules["teacher"] = ExtraModule(self.teacher, trained=False, shard=self.shard)
+        return modules
+
+    def setup(self, engine: Engine) -> Mapping[str, str]:
         if self.teacher is engine.model:
             raise UsageError("The teacher and the student are one object. Make the student a copy.deepcopy of it.")
-        self._live = Frozen(self.teacher, engine.layout, self.shard)
-        self._teachers_task = copy.copy(self.task)
-        theirs = self._teachers_task.setup(self._live)
+        lines = self.task.setup(engine)
+        if isinstance(self.teacher, TeacherCache):
+            return {"teacher": self.teacher.summary(), **lines}
+        self._runner = engine.runner(self.teacher)
         size = sum(parameter.numel() for parameter in self.teacher.parameters())
-        about = f"{model_info(self.teacher).origin or type(self.teacher).__name__}, {count(size)} parameters, live"
-        own = [f"{name}: {text}" for name, text in theirs.items() if text != notes.get(name)]
-        return {"teacher": "\n".join([about, *own]), **notes}
-
-    def split(self, model: Any, mesh: DeviceMesh) -> None:
-        raise UsageError("--parallel.tensor does not work with distillation. Use accelerate_configs/fsdp.yaml alone.")
-
-    def weight(self, batch: Any) -> float:
-        return self.task.weight(batch)
-
-    def tokens(self, batch: Any) -> int:
-        return self.task.tokens(batch)
-
-    def to_device(self, batch: Any, device: torch.device) -> Any:
-        return self.task.to_device(batch, device)
+        about = [f"{model_info(self.teacher).origin or name_of(self.teacher)}, {count(size)} parameters, live"]
+        for name, text in self.task.choose_shortcuts(self._runner).items():
+            if text != lines.get(name):
+                about.append(f"{name}: {text}")
+        return {"teacher": "\n".join(about), **lines}
 
     def loss(self, model: Any, batch: Any) -> Loss:
-        teacher: Logits | TopK | None = None
-        if self._live:
-            teacher = self._live.run(lambda own: self._teachers_task.scores(own, batch).logits.cast())
+        live = None
+        if self._runner:
+            live = self._runner.run(lambda teacher: self.task.scores(teacher, batch).logits.cast())
+        if self.task.has_own_loss:
+            return self._beside_own_loss(model, batch, live)
         scores = self.task.scores(model, batch)
-        if teacher is None:
-            ids, *rest = (send(batch[f"teacher_{name}"], scores.targets.device) for name in TopK._fields)
-            teacher = TopK(ids.long(), *rest)
+        objective = self._objective(model, batch, scores, live, self.config.ce_weight)
+        loss, outputs = self.task.reduce(scores, objective.entropy, objective)
+        if model.training:
+            record("ce_loss", objective.entropy.losses)
+            record("kd_loss", objective.divergences)
+            return loss, outputs
+        return loss, {**outputs, **self.task.evaluation_outputs(model, batch), **_teacher_outputs(objective)}
+
+    def _beside_own_loss(self, model: Any, batch: Any, live: Logits | None) -> Loss:
+        """Where the task's loss scores this batch, the divergence shares that forward pass."""
+        score, shared = self.task.scores, []
+
+        def score_and_keep(scored_model: Any, scored_batch: Any) -> Scores:
+            scores = score(scored_model, scored_batch)
+            is_differentiable = torch.is_grad_enabled() or not model.training
+            if scored_model is not model or scored_batch is not batch or shared or not is_differentiable:
+                return scores
+            shared.append(scores)
+            return scores._replace(auxiliary=None)  # A router's loss is added below, once and unweighted.
+
+        with replacing(self.task, "scores", score_and_keep):
+            result = self.task.loss(model, batch)
+        own_loss, own_outputs = result if isinstance(result, tuple) else (result, {})
+        scores = shared[0] if shared else score(model, batch)
+        objective = self._objective(model, batch, scores, live, ce_weight=0.0)
+        teacher_term, outputs = self.task.reduce(scores, objective.entropy, objective)
+        if not model.training:
+            return own_loss, {**outputs, **own_outputs, **_teacher_outputs(objective)}
+        record("ce_loss", objective.entropy.losses)
+        record("kd_loss", objective.divergences)
+        return self.config.ce_weight * own_loss + teacher_term, {**outputs, **own_outputs}
+
+    def _objective(self, model: Any, batch: Any, scores: Scores, live: Logits | None, ce_weight: float) -> Distilling:
+        teacher = live or _cached_answers(batch, scores.targets.device)
         if len(teacher.states if isinstance(teacher, Logits) else teacher.ids) != len(scores.targets):
             raise UsageError("The teacher's outputs are not for this batch's targets. A hook must not change those.")
         entropy = self.task.cross_entropy(model, scores)
-        objective = Distilling(entropy, teacher, self.config, self.function, model.training)
-        loss, outputs = self.task.reduce(scores, entropy, objective)
-        if model.training:
-            record("ce_loss", entropy.losses)
-            record("kd_loss", objective.divergences)
-            return loss, outputs
-        theirs = {"teacher_losses": objective.teacher_losses, "teacher_predictions": objective.teacher_choices}
-        return loss, {**outputs, **theirs, "divergences": objective.divergences}
+        return Distilling(entropy, teacher, self.config, self.function, model.training, ce_weight)
+
+
+def _identity_of(teacher: nn.Module | TeacherCache) -> dict[str, Any]:
+    known = dict(teacher.identity if isinstance(teacher, TeacherCache) else model_info(teacher).identity)
+    if isinstance(teacher, nn.Module) and not known:
+        return {"teacher's weights": weights_digest(teacher), "teacher": migration.sampled_weights(teacher)}
+    return {"teacher's weights": known.pop("all first weights", None), "teacher": known}
+
+
+def _cached_answers(batch: Any, device: torch.device) -> TopK:
+    if not (isinstance(batch, Mapping) and batch.keys() >= set(TEACHER_FIELDS)):
+        raise UsageError(
+            "A batch lacks the cached teacher's answers. Train on what TeacherCache.attach returns, or use a live "
+            "teacher for rows that are made during the run."
+        )
+    ids, log_probs, losses = (send(batch[name], device) for name in TEACHER_FIELDS)
+    return TopK(ids.long(), log_probs, losses)
+
+
+def _teacher_outputs(objective: Distilling) -> dict[str, Any]:
+    return {
+        "teacher_losses": objective.teacher_losses,
+        "agreements": objective.teacher_choices == objective.entropy.predictions,
+        "divergences": objective.divergences,
+    }

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from toolkit.core.engine import Engine
+from toolkit.core.runner import Runner
 from toolkit.core.task import Loss, Task
 from toolkit.losses.head import CrossEntropy, Logits, Objective, summed_loss
 from toolkit.metrics.recorder import record
-from toolkit.models.lm.frozen import Runner
 from toolkit.models.tensor_parallel import split_model
 from toolkit.settings import Settings, setting
 
@@ -48,8 +51,26 @@ class ScoringTask(Task):
     def scores(self, model: Any, batch: Any) -> Scores:
         raise NotImplementedError
 
-    def setup(self, engine: Runner) -> Mapping[str, str]:
+    def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        """Find out how `scores` may run this model: the trained one, or a teacher. Returns lines for the summary."""
         return {}
+
+    def evaluation_outputs(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """More for the metrics in an evaluation, beyond the scores."""
+        return {}
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether a subclass, or the object itself, has replaced `loss`."""
+        return self.loss != MethodType(ScoringTask.loss, self)
+
+    @cached_property
+    def couples_rows(self) -> bool | None:  # type: ignore[override]
+        return None if self.has_own_loss else False
+
+    def setup(self, engine: Engine) -> Mapping[str, str]:
+        self.compiled = engine.compiled
+        return self.choose_shortcuts(engine)
 
     def split(self, model: Any, mesh: DeviceMesh) -> None:
         split_model(model, mesh)
@@ -57,7 +78,8 @@ class ScoringTask(Task):
     def loss(self, model: Any, batch: Any) -> Loss:
         scores = self.scores(model, batch)
         entropy = self.cross_entropy(model, scores)
-        return self.reduce(scores, entropy, entropy)
+        loss, outputs = self.reduce(scores, entropy, entropy)
+        return loss, outputs if model.training else {**outputs, **self.evaluation_outputs(model, batch)}
 
     def cross_entropy(self, model: Any, scores: Scores) -> CrossEntropy:
         if not model.training:

@@ -1,27 +1,31 @@
 """From one text to another, with an encoder-decoder."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.console import plural
-from toolkit.core.task import Loss
+from toolkit.core.engine import Engine
+from toolkit.core.runner import Runner
 from toolkit.data.examples.decoding import decoded
-from toolkit.data.examples.generation import most_new_tokens, stop_ids
+from toolkit.data.examples.generation import most_new_tokens
 from toolkit.data.rows import IGNORE
-from toolkit.losses.head import Logits
+from toolkit.errors import UsageError
 from toolkit.models.generation import describe_generation, set_beams
+from toolkit.models.generator import generate_ids
+from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_head
-from toolkit.models.lm.decoder import Head, head_input, head_logits
+from toolkit.models.lm.head import Head, head_logits, run_to_head
+from toolkit.models.lm.plain import is_plain, name_of
 from toolkit.settings import Settings, setting
-from toolkit.tasks.scoring import LossConfig, Runner, Scores, ScoringTask
+from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
+
+_KNOWN = ("input_ids", "attention_mask", "labels", "decoded", "places", "references", "written")
 
 
 @dataclass
@@ -37,9 +41,6 @@ class Seq2Seq(ScoringTask):
     The search follows the model's own generation settings, with `beams` in place of its own where that is given.
     """
 
-    head: Head | None = None
-    in_step = False
-
     def __init__(
         self, tokenizer: Any, max_tokens: int, beams: int | None = None, config: LossConfig | None = None
     ) -> None:
@@ -48,11 +49,18 @@ class Seq2Seq(ScoringTask):
         # What scoring changes in the model's own settings, to get one text that is the same each time.
         self.search: dict[str, Any] = {"max_length": max_tokens + 1, "max_new_tokens": None, "do_sample": False}
         self.search |= {"num_return_sequences": 1, "return_dict_in_generate": False}
+        self.heads: dict[nn.Module, Head | None] = {}
+        self._sharded = False
 
-    def setup(self, engine: Runner) -> Mapping[str, str]:
-        self.compiled = engine.compiled
-        self.head, about_head = choose_head(engine, self.config.chunked)
-        self.in_step = engine.layout.fsdp  # A rank that has finished generating must still lend its shards.
+    def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        if is_plain(runner.model) or not runner.model.config.is_encoder_decoder:
+            raise UsageError(f"Seq2Seq needs a transformers encoder-decoder, and {name_of(runner.model)} is none.")
+        self.heads[runner.model], about = choose_head(runner, self.config.chunked)
+        return {"fast path": about, **describe_limits(runner.model)}
+
+    def setup(self, engine: Engine) -> Mapping[str, str]:
+        shortcuts = super().setup(engine)
+        self._sharded = engine.sharded
         model, generation = engine.model, engine.model.generation_config
         set_beams(model, self.beams)
         if not most_new_tokens(generation):
@@ -66,7 +74,7 @@ class Seq2Seq(ScoringTask):
             lines["generation"] += f"\nscored on up to {plural(self.max_tokens, 'token')}"
         if generation.do_sample:
             lines["generation"] += "\nscored without sampling"
-        return {"fast path": about_head, **describe_limits(model), **lines}
+        return {**shortcuts, **lines}
 
     def weight(self, batch: Mapping[str, Any]) -> float:
         return int((batch["labels"] != IGNORE).sum())
@@ -77,38 +85,38 @@ class Seq2Seq(ScoringTask):
         return super().to_device({**batch, "places": places}, device)
 
     def scores(self, model: Any, batch: Mapping[str, Any]) -> Scores:
-        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        inputs = {**self._inputs(model, batch), "use_cache": False}
+        if "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = _shifted(model, batch.get("decoded", batch["labels"]))
         routes = model.training and hasattr(model.config, "router_aux_loss_coef")
         if routes:
             inputs["output_router_logits"] = True
             _restore_expert_capacity(model)
-        stopping: Any = head_input(model) if self.head else nullcontext()
-        with stopping as caught:
-            output = model(
-                **inputs, decoder_input_ids=_shifted(model, batch.get("decoded", batch["labels"])), use_cache=False
-            )
-        states = (caught[0] if self.head else output.logits).flatten(0, 1)[batch["places"]]
-        logits = head_logits(model, states, self.head) if self.head else Logits(states)
+        head = self.heads.get(model)
+        states, output = run_to_head(model, head, inputs)
+        logits = head_logits(model, head, states.flatten(0, 1)[batch["places"]])
         auxiliary = _router_loss(model.config, output, batch["attention_mask"]) if routes else None
         return Scores(logits, batch["labels"].flatten()[batch["places"]], auxiliary=auxiliary)
 
-    def loss(self, model: Any, batch: Mapping[str, Any]) -> Loss:
-        loss, outputs = super().loss(model, batch)
-        if model.training:
-            return loss, outputs
-        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
-        generated = model.generate(**inputs, **self.search, synced_gpus=self.in_step)
-        stops = stop_ids(model.generation_config)
-        # A batch's rows go on with padding after their end, which need not be a special token.
-        texts = [list(takewhile(lambda token: token not in stops, ids[1:])) for ids in generated.tolist()]
-        given = [ids[mask.bool()].tolist() for ids, mask in zip(*inputs.values(), strict=True)]
+    def evaluation_outputs(self, model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        inputs = {name: value for name, value in self._inputs(model, batch).items() if not name.startswith("decoder_")}
+        written = generate_ids(model, inputs, self._sharded, **self.search)
+        masks = batch["attention_mask"].bool()
+        given = [ids[mask].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
         kept = batch.get("written", ())
-        return loss, {
-            **outputs,
+        return {
             "inputs": [decoded(self.tokenizer, ids, kept) for ids in given],
-            "texts": [decoded(self.tokenizer, ids, kept).strip() for ids in texts],
+            "texts": [decoded(self.tokenizer, ids, kept).strip() for ids in written],
             "references": batch["references"],
         }
+
+    def _inputs(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch's fields that the model takes."""
+        others = other_fields(batch, _KNOWN)
+        if not self.has_own_loss:
+            refuse_unused(model, others)
+        taken = {name: value for name, value in others.items() if name in input_names(model)}
+        return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], **taken}
 
 
 def _restore_expert_capacity(model: Any) -> None:

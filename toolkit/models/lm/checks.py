@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.core.runner import evaluating
+from toolkit.core.runner import Runner, evaluating
 from toolkit.data.rows import collate_rows, make_row
-from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models.lm import attention
-from toolkit.models.lm.decoder import Decoder, Head, head_input, head_logits
-from toolkit.models.lm.frozen import Runner
+from toolkit.models.lm.decoder import Decoder
+from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.packing import Packing
+from toolkit.models.lm.plain import PlainDecoder, is_plain, plain_decoder
+from toolkit.models.lm.plain_checks import checked_plain_decoder
+from toolkit.models.lm.probes import MODEL_ERRORS, probe_ids, relative_error, tolerance_for
 from toolkit.models.trained_rows import is_plain_head
 
 _LENGTHS = (5, 3, 6)
@@ -29,36 +31,46 @@ class Fails(Exception):
     """Why a shortcut does not hold."""
 
 
-def choose_decoder(runner: Runner, chunked: bool = True, packed: bool = True) -> tuple[Decoder, str]:
+def choose_decoder(runner: Runner, chunked: bool = True, packed: bool = True) -> tuple[Decoder | PlainDecoder, str]:
     """The fastest decoder that is exact for a causal model, and lines that say which."""
+    if is_plain(runner.model):
+        return checked_plain_decoder(runner), f"none for a plain module: full logits, and {Packing.APART.value}"
     head, about_head = choose_head(runner, chunked)
-    decoder, about_packing = _choose_packing(runner, head, packed)
+    with evaluating(runner.model):
+        runner.run(partial(_refuse_lookahead, tolerance=tolerance_for(runner.dtype)))
+    decoder, about_packing = _choose_packing(runner, Decoder(head=head, one_call=runner.sharded), packed)
     return decoder, f"{about_head}\n{about_packing}"
+
+
+def unchecked_decoder(model: nn.Module) -> Decoder | PlainDecoder:
+    """One without shortcuts, which works on any layout."""
+    if not is_plain(model):
+        return Decoder(one_call=True)
+    with evaluating(model):
+        return plain_decoder(model, one_call=True)
 
 
 def choose_head(runner: Runner, wanted: bool) -> tuple[Head | None, str]:
     """What follows the model's head, if the chunked loss can reproduce it, and a line that says so."""
     head, reason = _attempt(runner, _fit_head) if wanted else (None, "it was turned off")
-    return (None, f"full logits, not the chunked head: {reason}") if reason else (head, "head and loss in chunks")
+    if reason:
+        return None, f"full logits, not the chunked head: {reason}"
+    return head, "head and loss in chunks"
 
 
-def _choose_packing(runner: Runner, head: Head | None, wanted: bool) -> tuple[Decoder, str]:
-    model, decoder = runner.model, Decoder(head=head, one_call=runner.layout.fsdp)
-    with evaluating(model):
-        runner.run(partial(_refuse_lookahead, tolerance=_tolerance(runner)))
+def _choose_packing(runner: Runner, decoder: Decoder, wanted: bool) -> tuple[Decoder, str]:
+    model = runner.model
     usual, reason = model.config._attn_implementation, "it was turned off"
-    for packing in _candidates(model, runner.layout) if wanted else ():
+    candidates = _candidates(runner) if wanted else []
+    for packing in candidates:
         if packing is Packing.FLAT:
             model.set_attn_implementation(attention.NAME)
         trial = replace(decoder, packing=packing)
-        if not (reason := _attempt(runner, partial(_check_packing, decoder=trial))[1]):
+        _, reason = _attempt(runner, partial(_check_packing, decoder=trial))
+        if not reason:
             return trial, packing.value
         model.set_attn_implementation("sdpa" if usual == attention.NAME else usual)
     return decoder, f"{decoder.packing.value}, not packed: {reason}"
-
-
-def _tolerance(runner: Runner) -> float:
-    return 1e-3 if runner.layout.dtype == torch.float32 else 0.1
 
 
 def _attempt(runner: Runner, check: Callable[..., Any]) -> tuple[Any, str]:
@@ -66,37 +78,31 @@ def _attempt(runner: Runner, check: Callable[..., Any]) -> tuple[Any, str]:
 
     def guarded(model: Any) -> tuple[Any, str]:
         try:
-            return check(model, tolerance=_tolerance(runner)), ""
+            return check(model, tolerance=tolerance_for(runner.dtype)), ""
         except Fails as failure:
             return None, str(failure)
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            return None, f"trying it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+        except MODEL_ERRORS as error:
+            first_line = str(error).partition("\n")[0]
+            return None, f"trying it raised {type(error).__name__}: {first_line[:120]}"
 
     with evaluating(runner.model):
         result, reason = runner.run(guarded)
-    return result, next(filter(None, runner.layout.world.gather(reason)), "")
+    return result, next(filter(None, runner.gather(reason)), "")
 
 
-def _candidates(model: Any, layout: Layout) -> list[Packing]:
-    config = model.config.get_text_config()
-    if "flash" in model.config._attn_implementation:
+def _candidates(runner: Runner) -> list[Packing]:
+    """The packings to try, the fastest first."""
+    model = runner.model
+    implementation, config = model.config._attn_implementation, model.config.get_text_config()
+    if "flash" in implementation:
         return [Packing.JOINED]
     # A short probe would not show a window that the model's own masks apply.
-    windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    free = model.config._attn_implementation in ("sdpa", attention.NAME) and not loaded_info(model).attention_is_chosen
-    can = free and model._can_set_attn_implementation() and attention.has_fast_kernel(layout.device, layout.dtype)
-    return [Packing.FLAT, Packing.MASKED] if can and not windowed else [Packing.MASKED]
-
-
-def probe_ids(model: Any, length: int, seed: int) -> Tensor:
-    embedding = model.get_input_embeddings().weight
-    ids = torch.randint(min(embedding.shape[0], 1000), (1, length), generator=torch.Generator().manual_seed(seed))
-    return ids.to(embedding.device)
-
-
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
-    return error if math.isfinite(error) else math.inf
+    if any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")):
+        return [Packing.MASKED]
+    may_change = implementation in ("sdpa", attention.NAME) and not loaded_info(model).attention_is_chosen
+    if may_change and model._can_set_attn_implementation() and attention.has_fast_kernel(runner.device, runner.dtype):
+        return [Packing.FLAT, Packing.MASKED]
+    return [Packing.MASKED]
 
 
 def _refuse_lookahead(model: Any, tolerance: float) -> None:
@@ -111,16 +117,14 @@ def _refuse_lookahead(model: Any, tolerance: float) -> None:
 
 
 def _fit_head(model: Any, tolerance: float) -> Head:
-    """Find out what happens after the last linear layer, by feeding known values through it."""
+    """Find out what happens after the last linear layer, by sending known values through it."""
     layer = model.get_output_embeddings()
     if not is_plain_head(layer):
         raise Fails("its head is not a plain linear layer")
     ids = probe_ids(model, 2, 0)
-    inputs = {
-        "input_ids": ids,
-        "use_cache": False,
-        **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}),
-    }
+    inputs = {"input_ids": ids, "use_cache": False}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
     magnitudes = torch.tensor([1e-3, 1e6, *np.geomspace(0.1, 300, layer.out_features - 2)], dtype=torch.float32)
     known = torch.stack([magnitudes, -magnitudes]).to(ids.device)
 
@@ -135,9 +139,8 @@ def _fit_head(model: Any, tolerance: float) -> Head:
     slope, far = float(f"{logits[0, 0] / 1e-3:.6g}"), float(f"{logits[0, 1]:.6g}")
     head = Head(slope, None if math.isclose(far, slope * 1e6, rel_tol=1e-3) else far)
 
-    with head_input(model) as caught:
-        model(**inputs)
-    chunked = head_logits(model, caught[0][0], head).cast()
+    states, _ = run_to_head(model, head, inputs)
+    chunked = head_logits(model, head, states[0]).cast()
     if not torch.allclose(chunked.finish(known.clone()), logits.float(), rtol=1e-4, atol=0):
         raise Fails("more than a scale or a cap follows its head")
     projected = chunked.project(slice(None), chunked.states.new_empty(known.shape))
@@ -154,12 +157,11 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
         seeds = (first_seed, 1, 2)
         tokens = torch.cat([probe_ids(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
         batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))] * 2)
-        return decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))[0].states.unflatten(
-            0, (2, -1)
-        )
+        logits, _ = decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))
+        return logits.states.unflatten(0, (2, -1))
 
     packed = outputs(decoder, 0)
-    # These two passes have the same shapes and so the same rounding, in any precision.
+    # These two calls have the same shapes and so the same rounding, in any precision.
     if relative_error(outputs(decoder, 3)[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
         raise Fails("one document would leak into the next")
     if relative_error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:

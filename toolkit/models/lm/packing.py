@@ -68,8 +68,9 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     if packing is Packing.MASKED and len(lengths) > len(ids):  # Rows of one document each are better grouped.
         return [call(real, real, input_ids=ids, position_ids=positions)]
 
-    # Documents within a factor of two in length share a pass, which bounds the padding.
-    sizes, calls = torch.zeros_like(lengths) if one_call else lengths.log2().ceil(), []
+    # Documents within a factor of two in length share a call, which bounds the padding.
+    sizes = torch.zeros_like(lengths) if one_call else lengths.log2().ceil()
+    calls = []
     for size in sizes.unique():
         chosen = sizes == size
         mask = torch.arange(int(lengths[chosen].max())) < lengths[chosen, None]
@@ -77,3 +78,24 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         padded = torch.zeros_like(mask, dtype=ids.dtype).masked_scatter_(mask, flat[mine])
         calls.append(call(real[mine], mask.flatten().nonzero()[:, 0], input_ids=padded, attention_mask=mask.long()))
     return calls
+
+
+class Selected(NamedTuple):
+    states: Tensor
+    tokens: Tensor
+    """Which token of the flattened batch each of them is for."""
+
+
+def select(call: Call, output: Tensor, wanted: Tensor) -> Selected:
+    """The part of a call's output, (rows, positions, size), that is for the batch's `wanted` positions."""
+    keep, states = wanted.flatten()[call.tokens], output.flatten(0, 1)
+    if len(keep) != len(states) or not keep.all():
+        states = states.index_select(0, send(call.slots[keep], states.device))
+    return Selected(states, call.tokens[keep])
+
+
+def in_batch_order(parts: list[Selected]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0].states
+    states = torch.cat([part.states for part in parts])
+    return states[send(torch.cat([part.tokens for part in parts]).argsort(), states.device)]

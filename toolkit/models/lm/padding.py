@@ -1,6 +1,6 @@
 """Keep a classifier's output for a row independent of the rows that it is padded to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from enum import Enum
 from functools import partial
@@ -11,13 +11,13 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from toolkit.core.runner import evaluating
-from toolkit.distributed.world import World
-from toolkit.models.lm.checks import probe_ids, relative_error
-from toolkit.models.lm.frozen import Runner
+from toolkit.core.runner import Runner, evaluating
+from toolkit.models.lm.probes import MODEL_ERRORS, probe_ids, relative_error, tolerance_for
 from toolkit.models.lm.rotary import own_frequencies, switching_length
 
 _ROUNDING = 1e-5
+
+Gather = Callable[[int], list[int]]
 
 
 class Padding(Enum):
@@ -33,7 +33,7 @@ def choose_padding(runner: Runner) -> Padding | None:
     if not isinstance(model, transformers.PreTrainedModel) or model.main_input_name != "input_ids":
         return None
     with evaluating(model):
-        return runner.layout.world.gather(runner.run(_try_sides))[0]
+        return runner.gather(runner.run(_try_sides))[0]
 
 
 def _try_sides(model: Any) -> Padding | None:
@@ -56,24 +56,23 @@ def _try_sides(model: Any) -> Padding | None:
         with torch.autocast(weight.device.type, enabled=False):
             alone = logits(0, 0)
             left, right = relative_error(logits(5, 0), alone), relative_error(logits(0, 5), alone)
-    except (AttributeError, IndexError, NotImplementedError, RuntimeError, TypeError, ValueError):
+    except MODEL_ERRORS:
         return None  # It takes more than text, or is no classifier of whole rows.
-    tolerance = 1e-3 if alone.dtype == torch.float32 else 0.1
-    if min(left, right) > tolerance:
+    if min(left, right) > tolerance_for(alone.dtype):
         return Padding.NONE
     if max(left, right) <= _ROUNDING:
         return Padding.EITHER
     return Padding.LEFT if right > max(_ROUNDING, 4 * left) else Padding.RIGHT
 
 
-def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, in_step: World | None) -> Tensor:
-    """The logits that each row would get alone. `in_step` has the ranks that must run the model equally often."""
+def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, gather: Gather | None) -> Tensor:
+    """The logits that each row would get alone. `gather` joins ranks that must run the model equally often."""
     mask = inputs["attention_mask"]
     if padding is not Padding.EITHER:
         order = mask.long().argsort(dim=1, descending=padding is not Padding.LEFT, stable=True)
         inputs = {name: _moved(value, order) for name, value in inputs.items()}
     if padding is Padding.NONE:
-        return _by_length(model, inputs, in_step)
+        return _by_length(model, inputs, gather)
     scope: Any = nullcontext()
     if switch := switching_length(model):
         scope = own_frequencies(model, mask.sum(dim=1, keepdim=True).expand_as(mask), switch)
@@ -83,21 +82,29 @@ def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, in_st
 
 
 def _moved(value: Any, order: Tensor) -> Any:
-    return value.gather(1, order) if isinstance(value, Tensor) and value.shape == order.shape else value
+    if not _is_per_token(value, order):
+        return value
+    return value.take_along_dim(order if value.ndim == 2 else order[..., None], dim=1)
 
 
-def _by_length(model: Any, inputs: Mapping[str, Any], in_step: World | None) -> Tensor:
+def _is_per_token(value: Any, mask: Tensor) -> bool:
+    """A number for each token, or a vector such as its box on a page."""
+    return isinstance(value, Tensor) and value.ndim <= 3 and value.shape[:2] == mask.shape
+
+
+def _by_length(model: Any, inputs: Mapping[str, Any], gather: Gather | None) -> Tensor:
     lengths = inputs["attention_mask"].sum(dim=1)
     groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
     run = partial(_unpadded, model, inputs, lengths)
     logits = torch.cat([run(rows) for rows in groups])[torch.cat(groups).argsort()]
-    for _ in range(max(in_step.gather(len(groups))) - len(groups) if in_step else 0):
+    most_calls = max(gather(len(groups))) if gather else len(groups)
+    for _ in range(most_calls - len(groups)):
         logits = logits + 0 * run(groups[0][:1]).sum()
     return logits
 
 
 def _unpadded(model: Any, inputs: Mapping[str, Any], lengths: Tensor, rows: Tensor) -> Tensor:
-    shape, length = inputs["attention_mask"].shape, int(lengths[rows[0]])
+    mask, length = inputs["attention_mask"], int(lengths[rows[0]])
     taken = {name: value[rows] for name, value in inputs.items() if isinstance(value, Tensor)}
-    taken |= {name: value[:, :length] for name, value in taken.items() if inputs[name].shape[:2] == shape}
+    taken |= {name: value[:, :length] for name, value in taken.items() if _is_per_token(inputs[name], mask)}
     return model(**{**inputs, **taken}).logits

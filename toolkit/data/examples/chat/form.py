@@ -17,6 +17,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.messages import Conversation
 from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
+from toolkit.data.examples.chat.stops import Stops
 from toolkit.data.examples.chat.targets import fitted, marked_tokens, targets_of
 from toolkit.data.examples.chat.template import Template, reserved_arguments
 from toolkit.data.examples.chat.tools_as_text import uses_tools, with_tools
@@ -110,13 +111,21 @@ class Chat(Form):
         template = Template(self.tokenizer, source, self.config.template_args, needs_tools=bool(own))
         return Turns(template, self._special, self.train_on)
 
+    def _stops(self) -> list[Stops]:
+        return [self._turns.stops, *([self._turns_with_tools.stops] if "tool_use" in self._sources else [])]
+
+    def turn_ends(self) -> list[int]:
+        """The tokens that end a turn."""
+        return self.tokenizer.convert_tokens_to_ids([token for stops in self._stops() for token in stops.tokens])
+
     def teach_stops(self, model: PreTrainedModel) -> None:
         """Make `generate` stop at the tokens that end a turn, and at none within one."""
+        if not hasattr(model, "generation_config"):  # A plain module. `Samples` asks this Chat where to stop.
+            return
         generation, to_ids = model.generation_config, self.tokenizer.convert_tokens_to_ids
         known = stop_ids(generation)
-        every = [self._turns.stops, *([self._turns_with_tools.stops] if "tool_use" in self._sources else [])]
-        inner = {None, *to_ids([token for stops in every for token in stops.inner])}
-        ends = to_ids([token for stops in every for token in stops.tokens])
+        inner = {None, *to_ids([token for stops in self._stops() for token in stops.inner])}
+        ends = self.turn_ends()
         generation.eos_token_id = list(dict.fromkeys([*(stop for stop in known if stop not in inner), *ends]))
         generation._from_model_config = False
         if lora := loaded_info(model).lora:
