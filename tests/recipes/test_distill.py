@@ -158,3 +158,16 @@ def test_a_cache_refuses_what_it_was_not_made_for(distill, capsys):
         assert distill(f"{flags} {mistake}") == 2 and message in capsys.readouterr().err
     Path("cache/teacher.json").write_text('{"format": 3}')
     assert distill(flags) == 2 and "format 3" in capsys.readouterr().err
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_student_that_tensor_parallel_splits_equals_a_whole_one(distill, tmp_path, cached):
+    def flags(name):
+        cache = f"--teacher.top_k 20 --teacher.cache {name}-cache" if cached else ""
+        return f"{LIVE} --output_dir {name} {cache}"
+
+    arguments = [*flags("two").split(), "--parallel.tensor", 2]
+    finish(start_launcher("cpu_ddp", ROOT / "recipes/distill.py", *arguments, cwd=tmp_path))
+    assert distill(flags("one")) == 0
+    assert last("two") == pytest.approx(last("one"), rel=1e-5)

@@ -16,7 +16,10 @@ def reference(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize(("config", "tensor"), [("cpu_fsdp", 1), ("cpu_ddp", 1), ("cpu_ddp", 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "tensor"), [("cpu_fsdp", 1), ("cpu_ddp", 1), pytest.param("cpu_ddp", 2, marks=pytest.mark.soak)]
+)
 def test_two_ranks_equal_one(config, tensor, reference, tmp_path):
     options = ["--num_processes", 2, "--mixed_precision", "no"]
     finish(start_launcher(config, *options, on_ranks.__file__, tmp_path, tensor, CUDA_VISIBLE_DEVICES=""))

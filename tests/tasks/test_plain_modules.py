@@ -16,9 +16,9 @@ from tests.recipes.support import write_lines
 from tests.support import flat, prose, trainer
 from tests.tasks.plain import Plain
 from tests.tasks.test_causal_lm import example, gradients, prepared
-from toolkit import UsageError
+from toolkit import ExtraModule, UsageError
 from toolkit.cli import main as toolkit
-from toolkit.data import Chat, ChatConfig, Corpus, DataConfig, Examples, answer_row
+from toolkit.data import Chat, ChatConfig, Corpus, DataConfig, Examples, answer_row, collate_rows
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer
@@ -171,3 +171,19 @@ def test_a_transformers_model_of_the_users_own_exports_its_weights(tmp_path):
 def test_rows_that_were_not_collated_for_it_are_refused():
     with pytest.raises(UsageError, match=r"collate=toolkit\.data\.collate_rows"):
         trainer({"max_steps": 1}, Plain(), CausalLM(), [answer_row([1], [2])] * 4).fit()
+
+
+def test_an_extra_module_is_not_exported(tmp_path):
+    class Projected(CausalLM):
+        projection = nn.Linear(1, 1)
+
+        def extra_modules(self):
+            return {"projection": ExtraModule(self.projection, trained=True)}
+
+        def loss(self, model, batch):
+            return super().loss(model, batch)[0] + self.projection.weight.sum()
+
+    model, rows = Plain(), [answer_row([1], [2, 3])] * 4
+    settings = {"max_steps": 1, "output_dir": str(tmp_path)}
+    trainer(settings, model, Projected(), rows, collate=collate_rows, hooks=[Export()]).fit()
+    assert load_file(tmp_path / "model/model.safetensors").keys() == model.state_dict().keys()

@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.recipes.support import save_model, tokenizer
 from tests.support import flat, trainer
+from tests.tasks.test_batches import text_batch
 from tests.tasks.test_causal_lm import build, example, gradients, reference
 from toolkit import Engine, ExtraModule, Row, Task, UsageError
 from toolkit.data import answer_row, collate_rows
 from toolkit.loader.data import DataInfo
 from toolkit.metrics import Accuracy
 from toolkit.models.teacher_answers import RowsWithAnswers
-from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig
+from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig, Seq2Seq
 
 MEMBERS = [name for name in dir(Task) if not name.startswith("_")]
 # Distillation adds to these. Each has a test of its own below.
@@ -156,3 +158,16 @@ def test_rows_with_cached_answers_tell_all_that_their_data_does(name):
     data = type("Own", (DataInfo,), {name: (lambda *_: own) if callable(member) else own})()
     found = getattr(RowsWithAnswers(data, []), name)
     assert (found(*[None] * len(inspect.signature(found).parameters)) if callable(member) else found) is own
+
+
+def test_an_encoder_decoder_is_distilled_and_still_writes_its_texts(tmp_path):
+    student, teacher = (save_model(tmp_path, "t5", "Seq2SeqLM", seed=seed, noise=0.1).eval() for seed in (0, 1))
+    batch = text_batch([[8, 9, 10], [11, 12, 13]])
+    ours, theirs = student(**batch), teacher(**batch).logits.flatten(0, 1)
+    divergence = F.kl_div(ours.logits.flatten(0, 1).log_softmax(1), theirs.softmax(1), reduction="batchmean")
+    task = Distillation(Seq2Seq(tokenizer(), 2), teacher)
+    prepared(task, student)
+    batch = task.to_device({**batch, "references": ["a", "b"]}, student.device)
+    torch.testing.assert_close(task.loss(student.train(), batch)[0].cpu(), 0.5 * ours.loss + 0.5 * divergence)
+    outputs = task.loss(student.eval(), batch)[1]
+    assert len(outputs["texts"]) == 2 and len(outputs["divergences"]) == 6

@@ -121,7 +121,7 @@ def sample(
 
     `stop` is by default the model's own end tokens. `module` samples in the model's place.
     """
-    model = context.model if module is None else module
+    model: Any = context.model if module is None else module
     for name, value in {"max_new_tokens": max_new_tokens, "count": count, "batch_size": batch_size}.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"sample needs a {name} of at least 1, not {value!r}.")

@@ -130,5 +130,5 @@ def digest_of_rows(rows: Rows) -> str:
 def digest_of_training_rows(rows: Rows) -> str:
     """Without reading them, where they know their content. Weights choose among the rows, and do not change them."""
     if isinstance(rows, Mixture):
-        return fingerprint([part.digest for part in rows.parts])
+        return fingerprint([data_info(part).digest for part in rows.parts])
     return digest_of_rows(rows)

@@ -155,7 +155,7 @@ class TeacherCache:
 
     def _looked_up(self, rows: Rows, cached: list[_CachedSet], prefix: str) -> RowsWithAnswers:
         """Find each row's answers by its tokens, in any store."""
-        known = {}
+        known: dict[bytes, tuple[int, int]] = {}
         for index, each in enumerate(cached):
             known |= {_short_key(each.rows[number]): (index, number) for number in each.usable()}
         places = np.array([known.get(_short_key(rows[number]), (-1, 0)) for number in range(len(rows))])

@@ -136,7 +136,8 @@ class Distillation(TaskWrapper):
 
     def _beside_own_loss(self, model: Any, batch: Any, live: Logits | None) -> Loss:
         """Where the task's loss scores this batch, the divergence shares that forward pass."""
-        score, shared = self.task.scores, []
+        score = self.task.scores
+        shared: list[Scores] = []
 
         def score_and_keep(scored_model: Any, scored_batch: Any) -> Scores:
             scores = score(scored_model, scored_batch)
