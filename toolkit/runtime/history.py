@@ -16,6 +16,7 @@ from toolkit.runtime.record import (
     config_text,
     library_versions,
     read_record,
+    with_changes_noted,
     write_record,
 )
 from toolkit.runtime.stored import Stored
@@ -69,8 +70,10 @@ class History:
 
     def write(self, folder: RunFolder, config: Settings, trains: bool) -> None:
         """A launch that trains nothing and brings nothing new leaves the folder as it is."""
-        if self._is_new or (trains and not folder.has("record")):
-            write_record(folder, self.record, config, self.stored.command.recipe if trains else ())
-        if self._is_new or trains:
-            write_atomically(folder.config, config_text(config, self.record))
+        if not (self._is_new or trains):
+            return
+        text = config_text(config)
+        if self._is_new or not folder.has("record"):
+            write_record(folder, self.record, text, self.stored.command.recipe if trains else ())
+        write_atomically(folder.config, with_changes_noted(text, self.record))
         self._is_new = False

@@ -96,22 +96,28 @@ def read_record(folder: RunFolder) -> Record | None:
     return None
 
 
-def write_record(folder: RunFolder, record: Record, config: Settings, recipe: Sequence[Path]) -> None:
-    """Store the record, and for people the settings, versions and recipe of its last launch."""
+def write_record(folder: RunFolder, record: Record, config: str, recipe: Sequence[Path]) -> None:
+    """Store the record, and for people the `config_text`, versions and recipe of its last launch."""
     launch, number = record.launches[-1], len(record.launches)
     folder.write("record", asdict(record))
     place = folder.path / "launches" / f"{number:03d}-after-step-{launch.step}"
     make_folder(place, Access.to_all(map(Access.of, recipe)))
-    write_atomically(place / "config.yaml", config_text(config))
+    write_atomically(place / "config.yaml", config)
     write_atomically(place / "versions.yaml", dump_yaml(launch.versions))
     for path in recipe:
         with tokenize.open(path) as file:
             write_atomically(place / path.name, without_secrets(file.read()))
 
 
-def config_text(config: Settings, record: Record | None = None) -> str:
-    lines = [f"{CONFIG_HEADER} {CONFIG_FORMAT}"]
-    if steps := [str(launch.step) for launch in (record.launches if record else ()) if launch.changed]:
-        lines.append(f"{CHANGED_MARK} (after step {', '.join(steps)}), so this file alone does not repeat it.")
-        lines.append("# launches/ has the settings and the recipe of each launch.")
-    return "\n".join([*lines, dump_yaml(config.to_dict())])
+def config_text(config: Settings) -> str:
+    return f"{CONFIG_HEADER} {CONFIG_FORMAT}\n{dump_yaml(config.to_dict())}"
+
+
+def with_changes_noted(config: str, record: Record) -> str:
+    """A `config_text` that says so, where the run has not always had these settings."""
+    steps = [str(launch.step) for launch in record.launches if launch.changed]
+    if not steps:
+        return config
+    header, _, settings = config.partition("\n")
+    changes = f"{CHANGED_MARK} (after step {', '.join(steps)}), so this file alone does not repeat it."
+    return "\n".join([header, changes, "# launches/ has the settings and the recipe of each launch.", settings])

@@ -77,7 +77,8 @@ class _Probe:
         groups = [group for group in dry_run.groups if self.task.weight(dry_run.collate([group]).batch)]
         groups = self.world.on_main(lambda: groups)
         rows_per_group = max(map(len, groups), default=1)
-        half = min(len(groups) // 2, max(1, min(ROWS // 2, dry_run.micro_batch_size) // rows_per_group))
+        rows = min(ROWS, dry_run.micro_batch_size)  # More might not fit. Two do, without gradients.
+        half = min(len(groups) // 2, max(1, rows // (2 * rows_per_group)))
         self.first, self.second = groups[:half], groups[half : 2 * half]
         self.rows = sum(map(len, self.first + self.second))
 
