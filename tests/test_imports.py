@@ -10,9 +10,9 @@ from tests.support import ROOT
 # From the bottom up. A module may import those of its own package, and of the layers below.
 LAYERS = [
     {"shared"},
+    {"distributed", "loader", "metrics", "optim"},
     {"migration"},
-    {"distributed"},
-    {"checkpoint", "loader", "metrics", "optim"},
+    {"checkpoint"},
     {"core"},
     {"evaluation"},
     {"runtime"},
@@ -23,7 +23,7 @@ LAYERS = [
     {"hooks", "tasks"},
     {"commands"},
 ]
-COMMANDS = {"cli", "doctor", "plots", "recipe", "run", "starter"}
+COMMANDS = {"cli", "config_files", "doctor", "flags", "plots", "recipe", "run", "starter"}
 PAIR = {"toolkit.core.hook", "toolkit.core.trainer"}  # A hook's methods receive the trainer.
 
 
@@ -70,9 +70,9 @@ def test_imports_point_down():
     assert not wrong and len(GRAPH.edges) > 500
 
 
-def test_the_only_circle_is_a_pair():
+def test_the_only_circles_are_two_pairs():
     circles = [files for files in networkx.strongly_connected_components(GRAPH) if len(files) > 1]
-    assert circles == [PAIR]
+    assert sorted(map(sorted, circles)) == [sorted(PAIR), ["toolkit.plots", "toolkit.run"]]
 
 
 def test_no_module_goes_through_the_public_names():
@@ -88,7 +88,7 @@ def test_one_file_uses_accelerates_private_names():
 
 def test_only_distributed_touches_process_groups():
     users = {owner(name) for name, path in FILES.items() if "torch.distributed" in imports(path.read_text())}
-    assert users <= {"distributed", "commands"} and "distributed" in users
+    assert users == {"distributed"}
 
 
 def test_nothing_reaches_through_an_engine_from_above():

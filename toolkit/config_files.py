@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.paths import SOURCES, in_home
-from toolkit.precedence import Layer
+from toolkit.runtime.precedence import Layer
 from toolkit.settings import (
     CHANGED_MARK,
     CONFIG_FORMAT,

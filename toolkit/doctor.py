@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from toolkit.console import log, plural
-from toolkit.distributed.device import best_seconds, matrix_speed
+from toolkit.distributed.device import matrix_speed
 from toolkit.distributed.layout import Layout, ParallelConfig
-from toolkit.distributed.world import World
+from toolkit.distributed.links import link_speeds
 from toolkit.errors import TrainingError
 from toolkit.flags import CommandLine
 from toolkit.recipe import reporting
@@ -42,24 +41,8 @@ def examine(layout: Layout) -> dict[str, Any]:
         "device": f"{device} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         "matrix": matrix_speed(device, layout.dtype) / 1e9,
-        **_links(world),
+        **link_speeds(world),
     }
-
-
-def _links(world: World) -> dict[str, float]:
-    """GB/s in an all-reduce over all ranks, which is as slow as the slowest, and to the better of two neighbours."""
-    if world.size == 1:
-        return {}
-    values = torch.zeros(2**22 if world.device.type == "cpu" else 2**26, device=world.device)
-    speeds = []
-    for first in range(world.size if world.size > 2 else 1):
-        pair = sorted({first, (first + 1) % world.size})
-        group = dist.new_group(pair)
-        if world.rank in pair:
-            speeds.append(1 / best_seconds(lambda: dist.all_reduce(values, group=group), world.device, 3))  # noqa: B023
-            dist.destroy_process_group(group)
-    everyone = 1 / best_seconds(lambda: dist.all_reduce(values), world.device, 3)
-    return {"all-reduce": everyone * values.nbytes / 1e9, "pair": max(speeds) * values.nbytes / 1e9}
 
 
 def findings(ranks: list[dict[str, Any]]) -> list[str]:

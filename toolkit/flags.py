@@ -15,7 +15,7 @@ from toolkit.config_files import by_flag, read_config
 from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.paths import SOURCES
-from toolkit.precedence import Layer, Whole, let_later_win, overlay
+from toolkit.runtime.precedence import Layer, Whole, let_later_win, overlay
 from toolkit.settings import (
     S,
     SettingError,

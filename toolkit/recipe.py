@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from toolkit import seeds
 from toolkit.console import is_main, printable
 from toolkit.core.config import EvalConfig, TrainConfig
@@ -18,7 +16,6 @@ from toolkit.core.hook import Hook
 from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import World, join, joined
-from toolkit.effects import Effects
 from toolkit.errors import TrainingError, UsageError
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
@@ -26,6 +23,7 @@ from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
 from toolkit.runtime.code import Module, code_of, meaning_of, recipe_modules
 from toolkit.runtime.control import time_counts_from_here
+from toolkit.runtime.effects import Effects
 from toolkit.runtime.experiment import Command, default_folder, same
 from toolkit.runtime.record import as_stored
 from toolkit.runtime.stored import Stored, launching, read_stored
@@ -134,9 +132,8 @@ def reporting() -> Iterator[None]:
     """Around a whole program: the ranks leave together, or an error on any of them ends them all."""
     try:
         yield
-        if (world := joined()) and dist.is_initialized():
-            world.barrier()
-            dist.destroy_process_group()
+        if world := joined():
+            world.leave()
     except (UsageError, TrainingError) as error:
         _fail(f"error: {printable(str(error))}", 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:

@@ -122,7 +122,7 @@ def test_a_group_stays_in_one_micro_batch_and_samples_get_dropout_of_their_own()
 def test_an_evaluation_prepares_its_rows_by_their_places_in_the_set():
     class Listed(Metric):
         def measure(self, outputs):
-            return {"x": outputs["batch"]["x"].sum((1, 2)).tolist()}
+            return {"x": outputs["batch"]["x"][outputs["targets"] >= 0].sum(1).tolist()}
 
         def compute(self, totals):
             return {"rows": len(totals["x"])}

@@ -21,9 +21,9 @@ def test_every_group_is_planned_once_in_order_and_within_the_budget():
         costs, ranks, budget = rng.choices(range(1, 9), k=rng.randrange(30)), rng.randint(1, 5), rng.randint(1, 20)
         plans = Planner(ranks, budget).plan(costs)
         micro_batches = [groups for plan in plans for groups in plan]
-        assert len(plans) == ranks and sum(micro_batches, []) == list(range(len(costs)))
+        assert len(plans) == ranks and [*itertools.chain(*micro_batches)] == list(range(len(costs)))
         assert all(sum(costs[group] for group in groups) <= budget or len(groups) == 1 for groups in micro_batches)
-        assert all(sum(costs[group] for group in sum(plan, [])) <= sum(costs) / ranks + 8 for plan in plans)
+        assert all(sum(costs[group] for group in itertools.chain(*plan)) <= sum(costs) / ranks + 8 for plan in plans)
 
 
 def test_the_mesh_of_five_dimensions_answers_as_an_array_of_ranks_does():

@@ -67,7 +67,7 @@ class Executor:
         """The groups of rows that the task makes of this rank's."""
         first_place = rows[0].place if rows else -1
         seed = seeds.derive(context.seed, context.step, "prepare", first_place)
-        with seeds.seeded(seed, self.engine.device), recorder.listening(weight=len(rows)):
+        with seeds.seeded(seed, self.engine.device), recorder.listening(weight=None):
             prepared = self.task.prepare_step(context, rows)
         groups = [each if isinstance(each, list) else [each] for each in prepared or ()]
         if prepared is None or not all(isinstance(row, Row) for group in groups for row in group):

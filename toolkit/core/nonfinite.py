@@ -24,7 +24,7 @@ def locate(engine: Engine, losses: Sequence[tuple[MicroBatch, Tensor]], indices:
     ]
     names = engine.trained.parameter_names()
     own_names = [name for each, name in names.items() if each.grad is not None and not _is_finite(each.grad)]
-    ranks = engine.layout.world.gather((own_rows, own_names, bool(indices)))
+    ranks = engine.world.gather((own_rows, own_names, bool(indices)))
 
     rows = sorted({row for rows, _, _ in ranks for row in rows})
     kind = "rows" if any(is_indexed for _, _, is_indexed in ranks) else "this step's rows"

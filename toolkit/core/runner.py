@@ -35,6 +35,7 @@ class Runner:
         self.model: Any = model
         self.layout = layout or Layout(parallel, precision, accelerator)
         self.accelerator, self.device, self.dtype = self.layout.accelerator, self.layout.device, self.layout.dtype
+        self.world, self.splits_weights = self.layout.world, self.layout.splits_weights
         self.data_rank, self.data_size = self.layout.mesh.data_rank, self.layout.mesh.data_size
         self.counts_rows = self.layout.mesh.counts_rows
         self.sharded = self.layout.fsdp and shard

@@ -98,7 +98,7 @@ class Trainer:
             extra_modules=extra,
         )
         self.accelerator, self.optimizer, self.clock = engine.accelerator, engine.optimizer, Clock(engine.device)
-        self._world, mesh = engine.layout.world, engine.layout.mesh
+        self.world, mesh = engine.world, engine.layout.mesh
         config.precision = engine.layout.precision  # So that the run's records have what it really was.
         with deterministic_kernels(config.deterministic), seeds.seeded(config.seed, engine.device):
             self._task_summary = task.setup(engine)
@@ -134,7 +134,7 @@ class Trainer:
 
         # Checkpoints, and the run's folder.
         self._state = state = RunState(plan, loader, schedules, best, config.checkpoint.ends_with_best)
-        identity = Identity(self._world, engine.trained, task.identity, loader)
+        identity = Identity(self.world, engine.trained, task.identity, loader)
         self._progress = Progress(engine, loader, plan, self._stateful_parts, identity, History(self._stored), config)
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
             config.checkpoint,
@@ -310,7 +310,7 @@ class Trainer:
                 hook.on_eval_start(self)
                 hook.on_eval_end(self, scores)
                 hook.load_state_dict(state)
-        return self._world.on_main(lambda: scores)
+        return self.world.on_main(lambda: scores)
 
     def _check_best(self) -> None:
         if self._best.key:
@@ -330,7 +330,7 @@ class Trainer:
         self._say_summary()
         self.metrics = {"step": step, **self._evaluate(list(self._evaluator.sets), step)}
         say_scores(step, self.metrics)
-        self._world.on_main(lambda: self._logs.write_alone(self.metrics))
+        self.world.on_main(lambda: self._logs.write_alone(self.metrics))
 
     def _only_dry_run(self) -> None:
         self._check_best()

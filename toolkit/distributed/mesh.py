@@ -97,3 +97,8 @@ class Mesh:
     def scatter_data_ranks(self, values: Sequence[T] | None) -> T:
         """This data rank's entry of the main process's list."""
         return self.world.scatter(None if values is None else [values[data_rank] for data_rank in self._data_ranks])
+
+
+def sum_over(devices: DeviceMesh, values: Tensor) -> None:
+    """Add up over the processes of one dimension, in place."""
+    dist.all_reduce(values, group=devices.get_group())

@@ -99,6 +99,12 @@ class World:
             raise outcome[0]
         return outcome[0]
 
+    def leave(self) -> None:
+        """At the end of a program, together."""
+        if dist.is_initialized():
+            self.barrier()
+            dist.destroy_process_group()
+
     def is_first(self, claim: str) -> bool:
         """True on one rank of those that ask, without waiting for any."""
         with suppress(dist.DistError):

@@ -42,7 +42,7 @@ class Evaluator:
         self.sets = _by_name(sets)
         self.config, self.executor, self.batching, self.metrics = config, executor, batching, metrics
         self.rows_per_pass, self.seed, self.workers, self._code = rows_per_pass, training.seed, training.workers, code
-        self.engine, self.world = executor.engine, executor.engine.layout.world
+        self.engine, self.world = executor.engine, executor.engine.world
         self.tests = [name for name in self.sets if is_test(name)]
         """Scored only once, at the end, with the weights that the run ends with."""
         self.regular = [name for name in self.sets if name not in self.tests]

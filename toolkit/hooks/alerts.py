@@ -10,16 +10,14 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.console import log, printable
 from toolkit.core.hook import Hook
 from toolkit.core.step import Step
+from toolkit.core.trainer import Trainer
 from toolkit.errors import UsageError, import_extra
 from toolkit.settings import Settings, setting
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 VARIABLE = "TOOLKIT_ALERTS"
 FAREWELL = 3.0  # Seconds that the last message may hold up the end of the process.
@@ -54,11 +52,11 @@ class Alerts(Hook):
         if self._apprise:
             threading.Thread(target=self._deliver, daemon=True, name="alerts").start()
 
-    def on_run_start(self, trainer: "Trainer") -> None:
+    def on_run_start(self, trainer: Trainer) -> None:
         self._idle = trainer.finished  # A finished run that is launched again is no news.
         self._tell(trainer, "resumed" if trainer.step else "started", f"Step {trainer.step} of {trainer.last_step}.")
 
-    def on_run_end(self, trainer: "Trainer") -> None:
+    def on_run_end(self, trainer: Trainer) -> None:
         shown = [
             f"{key} {value:.4g}" for key, value in trainer.metrics.items() if key.startswith(("train/loss", "eval/"))
         ]
@@ -67,27 +65,27 @@ class Alerts(Hook):
             trainer, "finished" if trainer.finished else "stopped", "\n".join([f"Step {trainer.step}.", *shown, *held])
         )
 
-    def on_skip(self, trainer: "Trainer", step: Step) -> None:
+    def on_skip(self, trainer: Trainer, step: Step) -> None:
         if step.kind not in ("barred", "overflow"):
             kind = "spike" if step.kind == "spike" else "skipped step"
             self._limited(trainer, kind, f"Step {step.number} was skipped: {step.reason}.")
 
-    def on_rollback(self, trainer: "Trainer", origin: int) -> None:
+    def on_rollback(self, trainer: Trainer, origin: int) -> None:
         self._limited(trainer, "rollback", f"Rolled back from step {origin} to step {trainer.step}.")
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: Trainer) -> None:
         self._progress = time.monotonic()
         if self.config.stall_minutes and self._watching is None:
             self._watching = threading.Event()
             threading.Thread(target=self._watch, args=(trainer, self._watching), daemon=True, name="stalls").start()
 
-    def on_eval_start(self, trainer: "Trainer") -> None:
+    def on_eval_start(self, trainer: Trainer) -> None:
         self._progress = time.monotonic()
 
-    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+    def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
         if self._watching:
             self._watching.set()
-        self._watching, world = None, trainer.engine.layout.world
+        self._watching, world = None, trainer.world
         if error and self._apprise and not world.is_first("crash alert"):
             time.sleep(FAREWELL)  # Leaving would end the rank that is sending it.
         elif error and self._apprise:
@@ -98,7 +96,7 @@ class Alerts(Hook):
         while self._outbox.unfinished_tasks and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _watch(self, trainer: "Trainer", done: threading.Event) -> None:
+    def _watch(self, trainer: Trainer, done: threading.Event) -> None:
         limit, reported = self.config.stall_minutes * 60, 0.0
         while not done.wait(min(limit / 4, 5)):
             if time.monotonic() - self._progress > limit and reported != self._progress:
@@ -113,7 +111,7 @@ class Alerts(Hook):
                 log.warning("%s", text)
                 self._limited(trainer, "stall", text)
 
-    def _limited(self, trainer: "Trainer", kind: str, text: str) -> None:
+    def _limited(self, trainer: Trainer, kind: str, text: str) -> None:
         now = time.monotonic()
         if kind in self._sent and now - self._sent[kind] < self.config.quiet_minutes * 60:
             self._held[kind] += 1
@@ -121,7 +119,7 @@ class Alerts(Hook):
         self._sent[kind], held = now, self._held.pop(kind, 0)
         self._tell(trainer, kind, text + f" ({held} more since the last alert.)" * bool(held))
 
-    def _tell(self, trainer: "Trainer", event: str, text: str, from_any_rank: bool = False) -> None:
+    def _tell(self, trainer: Trainer, event: str, text: str, from_any_rank: bool = False) -> None:
         if self._apprise and (from_any_rank or (trainer.accelerator.is_main_process and not self._idle)):
             try:
                 self._outbox.put_nowait((f"{trainer.config.output_dir or 'Training'}: {event}", printable(text)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
 from toolkit.core.hook import Hook
+from toolkit.core.trainer import Trainer
 from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 
 class Dumps(Hook):
@@ -29,7 +27,7 @@ class Dumps(Hook):
         self._caught: dict[str, Tensor] = {}
         self._calls: Counter[str] = Counter()
 
-    def on_run_start(self, trainer: "Trainer") -> None:
+    def on_run_start(self, trainer: Trainer) -> None:
         if self.patterns and trainer.engine.compiled:
             raise UsageError("--monitor.dump_activations would change what --compile builds. Drop one of them.")
         modules = dict(trainer.model.named_modules())
@@ -38,7 +36,7 @@ class Dumps(Hook):
                 raise UsageError(f"--monitor.dump_activations {pattern} matches no module. {suggest(pattern, modules)}")
         self._modules = {n: m for n, m in modules.items() if any(fnmatchcase(n, pattern) for pattern in self.patterns)}
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: Trainer) -> None:
         self._pass = 0
         if trainer.step < self.steps:
             for name, module in self._modules.items():
@@ -49,7 +47,7 @@ class Dumps(Hook):
             self._calls[name] += 1
             self._caught |= _tensors(name if self._calls[name] == 1 else f"{name}#{self._calls[name]}", output)
 
-    def on_batch_end(self, trainer: "Trainer", batch: Any, loss: Tensor) -> None:
+    def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
         if trainer.step < self.steps:
             name = (
                 f"dumps/step-{trainer.step + 1}-rank-{trainer.accelerator.process_index}-pass-{self._pass}.safetensors"
@@ -57,10 +55,10 @@ class Dumps(Hook):
             save_file(_tensors("batch", batch) | self._caught, trainer.file(name))
             self._pass, self._caught, self._calls = self._pass + 1, {}, Counter()
 
-    def on_gradients(self, trainer: "Trainer") -> None:
+    def on_gradients(self, trainer: Trainer) -> None:
         self.on_leave(trainer, None)
 
-    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+    def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
         self._hooks.close()
         self._caught, self._calls = {}, Counter()
 

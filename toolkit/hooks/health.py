@@ -2,22 +2,19 @@
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from toolkit.core.hook import Hook
+from toolkit.core.trainer import Trainer
 from toolkit.distributed.blocks import blocks
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 
 class Health(Hook):
     """Logs under `health/`. The figures stay on the device, and are taken only at steps that the interval logs."""
 
-    def on_run_start(self, trainer: "Trainer") -> None:
+    def on_run_start(self, trainer: Trainer) -> None:
         found = set(blocks(trainer.model))
         prefixes = [f"{name}." for name, module in trainer.model.named_modules() if module in found]
         self._layers: dict[str, list[str]] = defaultdict(list)
@@ -26,7 +23,7 @@ class Health(Hook):
             self._layers[block or name.rpartition(".")[0] or name].append(name)
         self._taken: tuple[int, Tensor, dict[str, float]] | None = None
 
-    def on_gradients(self, trainer: "Trainer") -> None:
+    def on_gradients(self, trainer: Trainer) -> None:
         step, every, engine = trainer.step + 1, trainer.config.log.every, trainer.engine
         if step == trainer.last_step or (every and step % every == 0):
             gradients = {name: parameter.grad for name, parameter in trainer.model.named_parameters()}
@@ -38,7 +35,7 @@ class Health(Hook):
                 used["health/loss_scale"] = trainer.accelerator.scaler.get_scale()
             self._taken = step, squares, used
 
-    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+    def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         engine, norm = trainer.engine, metrics["train/grad_norm"]
         metrics["health/param_norm"] = math.sqrt(engine.sum(engine.squares(list(trainer.model.parameters()))))
         metrics["health/grad_norm_clipped"] = norm * engine.clipping(norm)

@@ -2,14 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from toolkit.core.hook import Hook
+from toolkit.core.trainer import Trainer
 from toolkit.files import write_atomically
 from toolkit.metric_keys import is_test
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 
 class Predictions(Hook):
@@ -23,7 +20,7 @@ class Predictions(Hook):
 
     evaluates = False
 
-    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+    def on_eval_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         folder = trainer.folder
         if not (folder and trainer.accelerator.is_main_process) or (trainer.config.eval.only and folder.has_trained()):
             return

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,8 @@ from torch import Tensor
 from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.step import Step
+from toolkit.core.trainer import Trainer
 from toolkit.distributed.pieces import local
-
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
 
 
 class Profile(Hook):
@@ -25,20 +23,20 @@ class Profile(Hook):
         self.ranges = list(ranges)
         self._active: tuple[Any, int, int] | None = None
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: Trainer) -> None:
         step = trainer.step + 1
         if self._active is None and (ends := [last for first, last in self.ranges if first <= step <= last]):
             profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
             profiler.start()
             self._active = profiler, step, max(ends)
 
-    def on_update(self, trainer: "Trainer", step: Step) -> None:
+    def on_update(self, trainer: Trainer, step: Step) -> None:
         if self._active and step.number >= self._active[2]:
             self.on_leave(trainer, None)
 
     on_skip = on_update
 
-    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+    def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
         if self._active:
             (profiler, first, _), self._active = self._active, None
             profiler.stop()
@@ -55,11 +53,11 @@ class Memory(Hook):
     The chunked head keeps none, but holds one more copy of its gradient until then.
     """
 
-    def on_run_start(self, trainer: "Trainer") -> None:
+    def on_run_start(self, trainer: Trainer) -> None:
         self.sizes: dict[str, int] = {}
         self.activations: Counter[str] = Counter()
 
-    def on_update(self, trainer: "Trainer", step: Step) -> None:
+    def on_update(self, trainer: Trainer, step: Step) -> None:
         if self.sizes:
             return
         dry_run, model = trainer.dry_run(), trainer.model

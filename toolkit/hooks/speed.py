@@ -4,7 +4,7 @@ import gc
 import socket
 import statistics
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,13 @@ from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.step import Step
 from toolkit.core.task import count_rows
+from toolkit.core.trainer import Trainer
 from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
 
-if TYPE_CHECKING:
-    from toolkit.core.trainer import Trainer
-
 SLOWER, PERSISTENT = 1.5, 3  # A rank is named once it has taken this much longer than the others, for this many logs.
+_OF_A_STEP = ("data", "forward", "backward", "optimizer")
+_PHASES = (*_OF_A_STEP, "evaluation", "saving")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def flops_per_token(model: Any, seq_len: float) -> float:
@@ -29,57 +30,73 @@ def flops_per_token(model: Any, seq_len: float) -> float:
     matrices = 0.0
     for path, module in model.named_modules():
         if not isinstance(module, nn.Embedding):
-            routed = "experts" in path.split(".")
-            matrices += sum(p.numel() for p in module.parameters(recurse=False) if p.ndim > 1) * (
-                active if routed else 1
-            )
+            size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
+            matrices += size * active if "experts" in path.split(".") else size
     attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
     return 6 * matrices + 12 * attention * seq_len
 
 
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+class _Figures(NamedTuple):
+    """One rank's, since the last log."""
+
+    seconds: dict[str, float]
+    alone: float
+    """The seconds of work that waits for no other rank."""
+    product: float
+    """The time of a matrix product, where that is needed to tell."""
+    peak_memory: int
+    rows: int
+    tokens: int
+    host: str
 
 
 class Speed(Hook):
     """Logs TFLOP/s and utilisation per device, the seconds in each phase since the last log, and peak memory."""
 
-    def on_run_start(self, trainer: "Trainer") -> None:
-        layout = trainer.engine.layout
-        self.peak, source = peak_speed(layout.device, layout.dtype)
+    def on_run_start(self, trainer: Trainer) -> None:
+        self.peak, source = peak_speed(trainer.engine.device, trainer.engine.dtype)
         log.info("MFU is relative to %.3g TFLOP/s per device, from %s.", self.peak / 1e12, source)
         trainer.clock.waits = True
         self._seconds, self._rows, self._tokens = dict(trainer.clock.seconds), 0, 0
         self._slow: Counter[int] = Counter()
 
-    def on_batch_end(self, trainer: "Trainer", batch: Any, loss: Tensor) -> None:
+    def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
         self._rows, self._tokens = self._rows + count_rows(batch), self._tokens + trainer.task.tokens(batch)
 
-    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        layout, now = trainer.engine.layout, dict(trainer.clock.seconds)
-        phases = ("data", "forward", "backward", "optimizer", "evaluation", "saving")
-        spent, self._seconds = {phase: now.get(phase, 0.0) - self._seconds.get(phase, 0.0) for phase in phases}, now
+    def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        ranks = trainer.world.gather(self._figures(trainer))
+        row_length = sum(rank.tokens for rank in ranks) / max(1, sum(rank.rows for rank in ranks))
+        flops = flops_per_token(trainer.model, row_length) * metrics["speed/tokens_per_second"] / len(ranks)
+        metrics["speed/tflops"] = flops / 1e12
+        metrics["speed/mfu"] = flops / self.peak
+        for phase in _PHASES:
+            metrics[f"speed/{phase}_seconds"] = statistics.fmean(rank.seconds[phase] for rank in ranks)
+        metrics["memory/peak_gb"] = max(rank.peak_memory for rank in ranks) / 1e9
+        if len(ranks) > 1:
+            self._name_slow_ranks(ranks, sum(metrics[f"speed/{phase}_seconds"] for phase in _OF_A_STEP))
+
+    def _figures(self, trainer: Trainer) -> _Figures:
+        engine, before, self._seconds = trainer.engine, self._seconds, dict(trainer.clock.seconds)
+        seconds = {phase: self._seconds.get(phase, 0.0) - before.get(phase, 0.0) for phase in _PHASES}
         # A backward pass waits for the other ranks, so it says nothing of this one. Where weights are split, the
         # forward pass waits too, and a matrix product stands in for it.
-        product = 1 / matrix_speed(layout.device, layout.dtype, repeats=1) if layout.splits_weights else 0.0
-        own = spent["data"] + (0 if layout.splits_weights else spent["forward"])
-        ranks = layout.world.gather(
-            (spent, own, product, peak_memory(layout.device), self._rows, self._tokens, socket.gethostname())
-        )
-        times, owns, products, peaks, rows, tokens, hosts = zip(*ranks, strict=True)
+        if engine.splits_weights:
+            alone, product = seconds["data"], 1 / matrix_speed(engine.device, engine.dtype, repeats=1)
+        else:
+            alone, product = seconds["data"] + seconds["forward"], 0.0
+        peak, host = peak_memory(engine.device), socket.gethostname()
+        return _Figures(seconds, alone, product, peak, self._rows, self._tokens, host)
 
-        flops = flops_per_token(trainer.model, sum(tokens) / max(1, sum(rows))) * metrics["speed/tokens_per_second"]
-        metrics["speed/tflops"] = flops / layout.world.size / 1e12
-        metrics["speed/mfu"] = flops / layout.world.size / self.peak
-        metrics |= {f"speed/{phase}_seconds": statistics.fmean(each[phase] for each in times) for phase in phases}
-        metrics["memory/peak_gb"] = max(peaks) / 1e9
-        noticeable = 0.1 * sum(metrics[f"speed/{phase}_seconds"] for phase in phases[:4])
-        for rank in range(len(ranks) if len(ranks) > 1 else 0):
-            usual, usual_product = (statistics.median(each[:rank] + each[rank + 1 :]) for each in (owns, products))
-            slow = owns[rank] > max(SLOWER * usual, usual + noticeable) or products[rank] > SLOWER * usual_product
-            self._slow[rank] = self._slow[rank] + 1 if slow else 0
-            if self._slow[rank] == PERSISTENT:
+    def _name_slow_ranks(self, ranks: list[_Figures], step_seconds: float) -> None:
+        for number, rank in enumerate(ranks):
+            others = ranks[:number] + ranks[number + 1 :]
+            usual = statistics.median(other.alone for other in others)
+            usual_product = statistics.median(other.product for other in others)
+            lags = rank.alone > max(SLOWER * usual, usual + 0.1 * step_seconds)
+            self._slow[number] = self._slow[number] + 1 if lags or rank.product > SLOWER * usual_product else 0
+            if self._slow[number] == PERSISTENT:
                 log.warning(
-                    "Rank %d on %s has been much slower than the others for %d logs.", rank, hosts[rank], PERSISTENT
+                    "Rank %d on %s has been much slower than the others for %d logs.", number, rank.host, PERSISTENT
                 )
 
 
@@ -89,11 +106,11 @@ class CollectGarbage(Hook):
     def __init__(self, every: int) -> None:
         self.every, self._was_on = every, False
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: Trainer) -> None:
         self._was_on |= gc.isenabled()
         gc.disable()
 
-    def on_update(self, trainer: "Trainer", step: Step) -> None:
+    def on_update(self, trainer: Trainer, step: Step) -> None:
         if step.number % self.every == 0:
             gc.collect()
             if trainer.engine.device.type != "cpu":
@@ -101,6 +118,6 @@ class CollectGarbage(Hook):
 
     on_skip = on_update
 
-    def on_leave(self, trainer: "Trainer", error: Exception | None) -> None:
+    def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
         if self._was_on:
             gc.enable()

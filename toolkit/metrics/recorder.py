@@ -16,13 +16,14 @@ Key = tuple[str, str, str]  # (how to combine, whose it is, which part)
 
 _TAKEN = ("step", "loss", "loss_avg", "lr", "beta2", "grad_norm", "tokens", "skipped", "overflows")
 
-_listening: ContextVar[tuple["Recorder", float] | None] = ContextVar("recorder", default=None)
+_listening: ContextVar[tuple["Recorder", float | None] | None] = ContextVar("recorder", default=None)
 
 
 def record(name: str, value: Tensor | float, reduce: Reduce = "mean") -> None:
     """Log a value from a task or a hook, reduced over all calls and ranks since the last log.
 
-    Inside a task's loss, a mean is weighted like the loss. Outside a run nothing is recorded.
+    Inside a task's loss, a mean is weighted like the loss. In `prepare_step`, each of the values counts once.
+    Outside a run nothing is recorded.
     """
     if listener := _listening.get():
         listener[0].record(name, value, reduce, listener[1])
@@ -36,18 +37,21 @@ class Recorder:
         """The joined lists that `compute` last saw."""
 
     @contextmanager
-    def listening(self, weight: float = 1.0) -> Iterator[None]:
+    def listening(self, weight: float | None = 1.0) -> Iterator[None]:
+        """Take what `record` is given in the block. With no `weight`, a call weighs as many values as it has."""
         token = _listening.set((self, weight))
         try:
             yield
         finally:
             _listening.reset(token)
 
-    def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean", weight: float = 1.0) -> None:
+    def record(self, name: str, value: Tensor | float, reduce: Reduce = "mean", weight: float | None = 1.0) -> None:
         if reduce not in get_args(Reduce):
             raise UsageError(f"record({name!r}) cannot reduce by {reduce!r}. {suggest(reduce, get_args(Reduce))}")
         if name.removeprefix("train/") in _TAKEN:
             raise UsageError(f"record({name!r}) would overwrite what the loop logs under that name. Choose another.")
+        if weight is None:
+            weight = torch.as_tensor(value).numel()
         if reduce == "mean":
             self.average(name, value, weight)
         elif weight:

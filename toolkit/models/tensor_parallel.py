@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
+from toolkit.distributed.mesh import sum_over
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models.lm.plain import is_plain
@@ -56,7 +56,7 @@ def _sum_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
 
     def add_up(gradient: Tensor) -> Tensor:
         gradient = gradient.clone()
-        dist.all_reduce(gradient, group=mesh.get_group())
+        sum_over(mesh, gradient)
         return gradient
 
     def attach(module: nn.Module, args: Any) -> None:  # At each call, since FSDP2 swaps the parameters.

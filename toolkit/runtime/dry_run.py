@@ -25,7 +25,7 @@ from toolkit.loader.loader import Loader
 from toolkit.loader.rows import MicroBatch, Row
 from toolkit.metrics.recorder import Recorder
 
-SAMPLE, PREPARED_SAMPLE = 256, 8  # Rows to judge by; fewer where the task prepares them, which may mean sampling.
+SAMPLE, PREPARED_SAMPLE = 256, 8  # Rows to judge by; fewer at first where the task prepares them.
 HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
 _LONGEST = "The longest {} row, of {:,} tokens, does not fit. --data.seq_len would cut it."
 
@@ -43,24 +43,30 @@ class DryRun:
 
     def __init__(self, executor: Executor, loader: Loader, batch_size: int, sample: int = SAMPLE) -> None:
         self.engine, self.task, self.splitter = executor.engine, executor.task, loader.splitter
-        self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.layout.world
+        self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.world
         self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True)
         self._has_state = any(self.engine.optimizer.state.values())
 
-        items = loader.sample(PREPARED_SAMPLE if self.task.prepares_steps else sample)
-        with seeds.seeded(0):
-            rows = list(map(Row, range(len(items)), self.splitter.read(items, 0, range(len(items)))))
-        self.groups = self._prepared(self.context, rows)
+        for size in (PREPARED_SAMPLE, sample) if self.task.prepares_steps else (sample,):
+            rows = self._read(loader.sample(size))
+            self.groups = self._prepared(rows)
+            if len(self.groups) > 1:
+                break
         growth = sum(map(len, self.groups)) / len(rows)
         self.share = max(1, math.ceil(growth * self.engine.layout.mesh.largest_share(batch_size)))
         """The rows that a rank has in a step."""
         self.micro_batch_size = min(self.splitter.planner.budget or self.share, self.share)
 
-    def _prepared(self, context: StepContext, rows: list[Row]) -> list[Group]:
+    def _read(self, items: list[Any]) -> list[Row]:
+        places = range(len(items))
+        with seeds.seeded(0):
+            return list(map(Row, places, self.splitter.read(items, 0, places)))
+
+    def _prepared(self, rows: list[Row]) -> list[Group]:
         if not self.task.prepares_steps:
             return [[row] for row in rows]
         with self.undone():
-            groups = self.executor.prepare(context, rows, Recorder())
+            groups = self.executor.prepare(self.context, rows, Recorder())
         return self.world.on_main(lambda: groups)
 
     def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
@@ -149,8 +155,8 @@ class DryRun:
     def _try_evaluation(self, name: str, row: Row) -> None:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False)
         with evaluating(*self.engine.trained.modules):
-            groups = self.executor.prepare(context, [row], Recorder())
-            for micro_batch in map(self.collate, [groups[:1]] if groups else []):
+            if groups := self.executor.prepare(context, [row], Recorder()):
+                micro_batch = self.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
                 with explaining_memory("--eval.micro_batch_size", cause):
                     self.executor.forward(context, micro_batch, Recorder(), seed=0)

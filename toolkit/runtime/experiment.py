@@ -12,9 +12,9 @@ from toolkit.console import log
 from toolkit.files import fingerprint
 from toolkit.migration.models import same_overrides
 from toolkit.paths import SOURCES, respelt
-from toolkit.precedence import Displaced, displaced_by
 from toolkit.runtime.code import Code, edited_files, meaning_of
 from toolkit.runtime.folder import RunFolder
+from toolkit.runtime.precedence import Displaced, displaced_by
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.settings import Kind, Settings, merge, plain
 

@@ -30,7 +30,7 @@ class Launch:
         checkpointer: Checkpointer,
     ) -> None:
         self.folder, self.state, self.engine, self.loader = folder, state, engine, loader
-        self.logs, self.checkpointer, self.world = logs, checkpointer, engine.layout.world
+        self.logs, self.checkpointer, self.world = logs, checkpointer, engine.world
         self.control, self.status = Control(self.world, folder), Status(self.world, folder, state)
         self.is_under_way, self.steps = False, 0
         self._is_accepted, self._open = False, ExitStack()

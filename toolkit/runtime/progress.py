@@ -47,7 +47,7 @@ class Progress:
                 folder.write("decisions", self.identity.decisions)
                 folder.write("meaning", meaning)
 
-        self.engine.layout.world.on_main(write)
+        self.engine.world.on_main(write)
 
     def state_dict(self) -> dict[str, Any]:
         return {

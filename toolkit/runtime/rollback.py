@@ -70,7 +70,7 @@ class Rollback:
         assert self.folder and self.finder  # They have found the target.
         folder, guard, step, saved = self.folder, self.guard, self.state.step, Saved(target)
         trouble, rollback = self._trouble(), guard.decide_rollback(step, saved.manifest.step)
-        self.engine.layout.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
+        self.engine.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
         log.warning(
             "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
             *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),

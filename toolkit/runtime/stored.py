@@ -17,11 +17,11 @@ from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.world import join
-from toolkit.effects import Effects
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.paths import respelt
 from toolkit.runtime.code import meaning_of
+from toolkit.runtime.effects import Effects
 from toolkit.runtime.experiment import Command, same
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
