@@ -40,9 +40,6 @@ class EvalConfig(Settings):
         """Whether there are evaluations before the end."""
         return self.every > 0 or self.each_epoch
 
-    def is_due(self, step: int, ends_epoch: bool) -> bool:
-        return is_multiple(step, self.every) or (ends_epoch and self.each_epoch)
-
 
 @dataclass
 class LogConfig(Settings):

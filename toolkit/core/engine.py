@@ -84,10 +84,13 @@ class Engine(Runner):
         self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
         self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
         self._split = split
-        self._extra, frozen = _divide(extra_modules or {}, model)
+        extra_modules = extra_modules or {}
+        _check_extra_modules(extra_modules, model)
+        self._extra = trained_modules(extra_modules)
         trained = nn.ModuleDict({"model": model, "extra": nn.ModuleDict(self._extra)})
         names = {parameter: name for name, parameter in trained.named_parameters()}
         super().__init__(model, precision=precision, parallel=parallel, accelerator=accelerator)
+        frozen = [each for each in extra_modules.values() if not each.trained]
         self._runners = {each.module: Runner(each.module, shard=each.shard, layout=self.layout) for each in frozen}
 
         self.optimizer_was_passed = isinstance(optimizer, Optimizer)
@@ -248,8 +251,11 @@ class Engine(Runner):
         return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
 
 
-def _divide(extra: Mapping[str, ExtraModule], model: nn.Module) -> tuple[dict[str, nn.Module], list[ExtraModule]]:
-    """The trained modules by name, and the frozen ones."""
+def trained_modules(extra: Mapping[str, ExtraModule]) -> dict[str, nn.Module]:
+    return {name: each.module for name, each in extra.items() if each.trained}
+
+
+def _check_extra_modules(extra: Mapping[str, ExtraModule], model: nn.Module) -> None:
     taken = set(model.parameters())
     for name, each in extra.items():
         if not isinstance(each, ExtraModule) or not name.isidentifier():
@@ -259,5 +265,3 @@ def _divide(extra: Mapping[str, ExtraModule], model: nn.Module) -> tuple[dict[st
                 f"The extra module {name!r} shares weights with the model or another module. Give it a copy.deepcopy."
             )
         taken.update(each.module.parameters())
-    trained = {name: each.module for name, each in extra.items() if each.trained}
-    return trained, [each for each in extra.values() if not each.trained]

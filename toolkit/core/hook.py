@@ -1,5 +1,6 @@
 """Extras that plug into the loop."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from toolkit import seeds
 from toolkit.core.step import Step
 from toolkit.errors import checked_objects
+from toolkit.loader.rows import MicroBatch
+from toolkit.metrics.recorder import Recorder
 
 if TYPE_CHECKING:
     from toolkit.core.trainer import Trainer
@@ -82,15 +86,63 @@ class Hook:
         """Take back what `state_dict` gave."""
 
 
-def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    """Hooks under the names that their states are saved by, so that adding one does not shift the others."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for hook in hooks:
-        name = type(hook).__name__
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = hook
-    return named
+class Hooks:
+    """Calls a trainer's hooks, in list order. What they `record` goes to `recorder`."""
+
+    def __init__(self, trainer: "Trainer", recorder: Recorder) -> None:
+        self._trainer, self._recorder = trainer, recorder
+
+    def call(self, event: str, *arguments: Any) -> None:
+        with self._recorder.listening():
+            for hook in self._trainer.hooks:
+                getattr(hook, event)(self._trainer, *arguments)
+
+    def reseed(self, *where: int | str) -> None:
+        """So that what hooks draw depends only on the place in the run, and agrees between ranks."""
+        trainer = self._trainer
+        seeds.reseed(seeds.derive(trainer.config.seed, trainer.step + 1, *where), trainer.engine.device)
+
+    def start_batch(self, micro_batch: MicroBatch) -> Any:
+        """Returns the batch as the hooks have left it."""
+        self.reseed("hooks", *micro_batch.key)
+        batch = micro_batch.batch
+        with self._recorder.listening():
+            for hook in self._trainer.hooks:
+                if (replacement := hook.on_batch_start(self._trainer, batch)) is not None:
+                    batch = replacement
+        return batch
+
+    def end_batch(self, batch: Any, loss: Tensor) -> None:
+        self.call("on_batch_end", batch, loss)
+
+    @property
+    def evaluate(self) -> bool:
+        return any(hook.evaluates for hook in self._trainer.hooks)
+
+    def start_evaluation(self) -> None:
+        self.call("on_eval_start")
+
+    def end_evaluation(self, scores: dict[str, float]) -> None:
+        self.call("on_eval_end", scores)
+
+    def add_trial_scores(self, scores: dict[str, float]) -> None:
+        """For an evaluation that is not part of the run. Each hook's state is put back."""
+        for hook in self._trainer.hooks:
+            if hook.evaluates:
+                state = copy.deepcopy(hook.state_dict())
+                hook.on_eval_start(self._trainer)
+                hook.on_eval_end(self._trainer, scores)
+                hook.load_state_dict(state)
+
+    def by_name(self) -> dict[str, Hook]:
+        """Under the names that their states are saved by, so that adding one does not shift the others."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for hook in self._trainer.hooks:
+            name = f"hooks/{type(hook).__name__}"
+            seen[name] += 1
+            named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = hook
+        return named
 
 
 def as_hooks(hooks: Sequence[Hook]) -> list[Hook]:

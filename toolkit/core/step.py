@@ -2,22 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from toolkit import seeds
 from toolkit.core import nonfinite
 from toolkit.core.context import StepContext
-from toolkit.core.executor import Alter, Executor
+from toolkit.core.executor import Executor
 from toolkit.core.guard import Guard
 from toolkit.loader.loader import Loader
 from toolkit.loader.rows import MicroBatch, Share
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder
-from toolkit.optim import Schedules
 
 
 @dataclass(frozen=True)
@@ -44,24 +43,28 @@ class Measured(NamedTuple):
     seconds: float
 
 
+class BatchHooks(Protocol):
+    def start_batch(self, micro_batch: MicroBatch) -> Any: ...
+
+    def end_batch(self, batch: Any, loss: Tensor) -> None: ...
+
+
 class TrainStep:
     def __init__(
-        self,
-        executor: Executor,
-        loader: Loader,
-        guard: Guard,
-        schedules: Schedules,
-        metrics: Sequence[Metric],
-        on_batch_start: Alter,
-        on_batch_end: Callable[[Any, Tensor], None],
+        self, executor: Executor, loader: Loader, guard: Guard, metrics: Sequence[Metric], hooks: BatchHooks
     ) -> None:
         self.executor, self.engine, self.task, self.clock = executor, executor.engine, executor.task, executor.clock
-        self.loader, self.guard, self.schedules, self.metrics = loader, guard, schedules, metrics
-        self.seed, self.on_batch_start, self.on_batch_end = loader.options.seed, on_batch_start, on_batch_end
+        self.loader, self.seed, self.guard, self.metrics, self.hooks = (
+            loader,
+            loader.options.seed,
+            guard,
+            metrics,
+            hooks,
+        )
 
     def take(self) -> tuple[Step, Measured]:
         """Consume the next batch. Every rank calls this, and gets the same `Step`."""
-        began, recorder, rates = time.perf_counter(), Recorder(self.metrics), self.schedules.current()
+        began, recorder, rates = time.perf_counter(), Recorder(self.metrics), self.engine.scheduler.current()
         with self.clock("data"):
             share = self.loader.peek()
         if reason := self.guard.excludes(share.step):
@@ -80,7 +83,7 @@ class TrainStep:
         engine, context = self.engine, StepContext(self.engine, share.step, self.seed, training=True)
         with self.clock("data"):
             splitter = self.loader.splitter
-            micro_batches = self.executor.micro_batches(context, share, splitter, recorder, self.on_batch_start)
+            micro_batches = self.executor.micro_batches(context, share, splitter, recorder, self.hooks.start_batch)
             weight, tokens = self._count(micro_batches)
         with self.clock("waiting"):  # For the rank whose rows come last.
             total_weight = engine.sum(engine.tensor(weight)).clamp(min=1e-30)
@@ -89,7 +92,7 @@ class TrainStep:
         for micro_batch, loss in self.executor.forward_backward(context, micro_batches, total_weight, recorder):
             if micro_batch.weight:
                 losses.append((micro_batch, loss))
-                self.on_batch_end(micro_batch.batch, loss)
+                self.hooks.end_batch(micro_batch.batch, loss)
 
         seeds.reseed(seeds.derive(self.seed, share.step, "update"), engine.device)  # For hooks and optimizers.
         with self.clock("optimizer"):

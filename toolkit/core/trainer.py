@@ -1,6 +1,5 @@
 """The loop. Read `steps` first."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,10 @@ from toolkit.checkpoint.save_state import Stateful
 from toolkit.console import log
 from toolkit.core.clock import Clock
 from toolkit.core.config import TrainConfig, is_multiple
-from toolkit.core.engine import Engine, ExtraModule
+from toolkit.core.engine import Engine, trained_modules
 from toolkit.core.executor import Executor
 from toolkit.core.guard import Guard
-from toolkit.core.hook import Hook, as_hooks, by_name
-from toolkit.core.meter import Meter
+from toolkit.core.hook import Hook, Hooks, as_hooks
 from toolkit.core.step import Step, TrainStep
 from toolkit.core.task import Loss, Task, as_task
 from toolkit.distributed.device import explaining_memory
@@ -27,11 +25,10 @@ from toolkit.distributed.process import deterministic_kernels, keep_freed_memory
 from toolkit.errors import UsageError
 from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
-from toolkit.files import Access, make_folder
-from toolkit.loader.data import data_info, indexed_length
+from toolkit.files import make_folder
+from toolkit.loader.data import access_to, indexed_length
 from toolkit.loader.loader import LoaderOptions
 from toolkit.loader.opening import Batching
-from toolkit.loader.rows import MicroBatch
 from toolkit.loader.splitter import Collate
 from toolkit.metrics.metric import Metric, as_metrics
 from toolkit.metrics.recorder import Reduce
@@ -43,6 +40,7 @@ from toolkit.runtime.history import History
 from toolkit.runtime.identity import Identity
 from toolkit.runtime.launch import Launch
 from toolkit.runtime.logs import Logs, say_scores
+from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
 from toolkit.runtime.progress import Progress
 from toolkit.runtime.recovery import connect_recovery
@@ -69,7 +67,7 @@ class Trainer:
         scheduler: Any = None,
         accelerator: Accelerator | None = None,
     ) -> None:
-        config, self._stored = open_run(config)
+        config, stored = open_run(config)
         config.refuse_overridden(optimizer, scheduler)
         task, metrics = as_task(task), as_metrics(metrics)
         self.config, self.model, self.task, self.hooks = config, model, task, as_hooks(hooks)
@@ -77,79 +75,58 @@ class Trainer:
         self.metrics: dict[str, float] = {}
         """Those of the last logged step."""
         data = [None] if data is None and config.eval.only else data
-        plan = config.plan(indexed_length(data))
-        if data_info(data).endless:
-            plan.refuse_endless_epochs()
+        plan, extra_modules = config.plan(indexed_length(data)), task.extra_modules()
 
-        # The model, on its devices.
-        extra = task.extra_modules()
-        trained_extra = [each.module for each in extra.values() if isinstance(each, ExtraModule) and each.trained]
+        # The model, on its devices. The optimizer is built once it is there.
         self.engine = engine = Engine(
             model,
-            optimizer or partial(build_optimizer, config=config.optim, extra=trained_extra),
+            optimizer or (lambda model: build_optimizer(model, config.optim, trained_modules(extra_modules).values())),
             max_grad_norm=config.optim.max_grad_norm,
-            handlers=[lambda model: self._call("on_gradients")],
+            handlers=[lambda model: self._hooks.call("on_gradients")],
             precision=config.precision,
             compile=config.compile,
             activation_checkpointing=config.activation_checkpointing,
             parallel=config.parallel,
             split=task.split,
             accelerator=accelerator,
-            extra_modules=extra,
+            extra_modules=extra_modules,
         )
-        self.accelerator, self.optimizer, self.clock = engine.accelerator, engine.optimizer, Clock(engine.device)
-        self.world, mesh = engine.world, engine.layout.mesh
+        self.accelerator, self.optimizer, self.world = engine.accelerator, engine.optimizer, engine.world
         config.precision = engine.layout.precision  # So that the run's records have what it really was.
         with deterministic_kernels(config.deterministic), seeds.seeded(config.seed, engine.device):
             self._task_summary = task.setup(engine)
 
         # The step.
+        self.clock, mesh = Clock(engine.device), engine.layout.mesh
         executor = Executor(engine, task, self.clock)
         batching = Batching(mesh, collate, task.weight, collates_ahead=not task.prepares_steps)
-        options = LoaderOptions(plan.batch_size, config.seed, config.shuffle, config.workers)
+        options = LoaderOptions(plan, config.seed, config.shuffle, config.workers)
         self._loader = loader = batching.open(data, options, config.rows_per_pass)
-        last_step = plan.last_step(0, loader.cursor)
-        schedules = engine.scheduler = Schedules(engine.optimizer, last_step, config.schedule, config.beta2, scheduler)
+        engine.scheduler = Schedules(engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler)
         metrics = [*metrics, *as_metrics(task.metrics)]
-        self._guard = guard = Guard(config.guard, config.skip_batches)
         self._meter = Meter(metrics, mesh, scales_loss=engine.accelerator.scaler is not None)
-        self._train_step = TrainStep(
-            executor,
-            loader,
-            guard,
-            schedules,
-            self._meter.metrics,
-            self._start_batch,
-            partial(self._call, "on_batch_end"),
-        )
+        self._guard, self._hooks = Guard(config.guard, config.skip_batches), Hooks(self, self._meter.recorder)
+        self._train_step = TrainStep(executor, loader, self._guard, self._meter.metrics, self._hooks)
 
         # Evaluation.
-        rows_per_pass = config.rows_per_pass or mesh.largest_share(config.batch_size)
-        self._evaluator = evaluator = Evaluator(
-            evals, config.eval, executor, batching, metrics, options, rows_per_pass, self._stored.code_digest
-        )
-        if self._stored.effects:
-            self._stored.effects.check_evaluation(bool(evaluator.regular), bool(evaluator.tests), self._hooks_evaluate)
-        self._best = best = Best(config.checkpoint, config.eval, evaluator, self._hooks_evaluate)
+        evaluator = Evaluator(evals, config.eval, executor, batching, metrics, self._hooks, loader, stored.code_digest)
+        if stored.effects:
+            stored.effects.check_evaluation(bool(evaluator.regular), bool(evaluator.tests), self._hooks.evaluate)
+        self._evaluator, self._best = evaluator, Best(config.checkpoint, evaluator)
 
-        # Checkpoints, and the run's folder.
-        self._state = state = RunState(plan, loader, schedules, best, config.checkpoint.ends_with_best)
-        identity = Identity(self.world, engine.trained, task.identity, loader)
-        self._progress = Progress(engine, loader, plan, self._stateful_parts, identity, History(self._stored), config)
+        # Checkpoints, and the rest of the run's folder.
+        self._state = state = RunState(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best)
+        self._access = access_to([data, *evaluator.sets.values()])
+        identity = Identity(self.world, engine.trained, task.identity, loader, stored.decisions)
+        progress = Progress(engine, loader, self._stateful_parts, identity, History(stored), config)
+        on_checkpoint = partial(self._hooks.call, "on_checkpoint")
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
-            config.checkpoint,
-            self.folder,
-            self._progress,
-            state,
-            guard,
-            best,
-            score=self._score_for_best,
-            on_checkpoint=partial(self._call, "on_checkpoint"),
+            config.checkpoint, self.folder, progress, state, self._guard, self._best, self._access, on_checkpoint
         )
-        self._logs = logs = Logs(config.log, config, self.folder, engine.accelerator)
-        self._launch = Launch(self.folder, state, engine, loader, logs, self._checkpointer)
-        self._preflight = Preflight(executor, loader, evaluator, identity, config.batch_size)
-        self._final_scores = FinalScores(self.folder, state, best, evaluator, self._weights, logs, self._evaluate)
+        self._logs = Logs(config.log, config, self.folder, engine.accelerator)
+        self._launch = Launch(self.folder, state, engine, loader, self._logs, self._checkpointer)
+        self._preflight = Preflight(executor, loader, evaluator, identity)
+        self._final_scores = FinalScores(self.folder, state, self._best, evaluator, self._weights, self._logs)
 
     # The loop
 
@@ -174,8 +151,8 @@ class Trainer:
     def _train(self) -> Iterator[Step]:
         if not self._launch.is_under_way:
             self._preflight.compare_ranks(trains=True)
-            self._check_best()
-        with self._launch.holding_the_folder(on_leave=partial(self._call, "on_leave")):
+            self._best.check(rows=self.config.batch_size)
+        with self._launch.holding_the_folder(on_leave=partial(self._hooks.call, "on_leave")):
             self._begin()
             stop = None
             while not self.finished and not stop:
@@ -204,26 +181,21 @@ class Trainer:
                 self._say_summary()
             launch.open_for_training()
         if is_new:
-            self._call("on_run_start")
+            self._hooks.call("on_run_start")
         launch.accept()
-        if self.folder:
-            self._progress.record_launch(self.folder, trains=not self.finished)
-        if self._loader.length is None:  # The state of a stream holds rows.
-            self._checkpointer.restrict_stores(self._access)
-        self._checkpointer.begin()
 
     def _take_step(self) -> Step:
-        self._reseed("start")
+        self._hooks.reseed("start")
         self.engine.use_training_weights()
         if self._state.starts_epoch:
-            self._call("on_epoch_start")
-        self._call("on_step_start")
+            self._hooks.call("on_epoch_start")
+        self._hooks.call("on_step_start")
         with explaining_memory("--micro_batch_size"):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()
         self._logs.tick(step, self._meter.speed)
-        self._call("on_update" if step.updated else "on_skip", step)
+        self._hooks.call("on_update" if step.updated else "on_skip", step)
         return step
 
     def _roll_back(self, checkpoint: Path) -> str | None:
@@ -231,7 +203,7 @@ class Trainer:
         origin = self.step
         self._rollback.go_back(checkpoint)
         self._logs.rewind(self.step)
-        self._call("on_rollback", origin)
+        self._hooks.call("on_rollback", origin)
         return self._launch.requests(self.config.stop_after, self.config.time_limit).stop
 
     def _evaluate_log_and_save(self, step: Step, ends_epoch: bool) -> str | None:
@@ -240,13 +212,12 @@ class Trainer:
         if not self.updates:
             self._guard.refuse_only_skipping(step.number, self._meter.counters.skipped, step.reason, self.finished)
         if ends_epoch:
-            self._call("on_epoch_end")
+            self._hooks.call("on_epoch_end")
 
         scores, is_best = {}, False
-        has_evaluation = bool(self._evaluator.regular) or (self._hooks_evaluate and config.eval.is_regular)
-        evaluates = has_evaluation and (self.finished or config.eval.is_due(step.number, ends_epoch))
+        evaluates = self._evaluator.is_due(step.number, ends_epoch, is_last=self.finished)
         if evaluates:
-            scores = self._evaluate(self._evaluator.regular, step.number)
+            scores = self._evaluator.evaluate(self._evaluator.regular, step.number)
             is_best = self._best.update(step.number, scores) and bool(config.checkpoint.best)
 
         logs = evaluates or self.finished or is_multiple(step.number, config.log.every)
@@ -274,12 +245,12 @@ class Trainer:
             self._launch.say_stop(stop)
         self._meter.say_skips()
         self._launch.end()
-        self._call("on_run_end")
+        self._hooks.call("on_run_end")
         self._checkpointer.finish_uploads(must_succeed=True)
 
     def _log(self, scores: dict[str, float]) -> None:
         self.metrics = self._meter.report() | scores
-        self._call("on_log", self.metrics)
+        self._hooks.call("on_log", self.metrics)
         self.metrics = {key: value if isinstance(value, int) else float(value) for key, value in self.metrics.items()}
         self._logs.write(self.metrics)
         self._logs.say(self.metrics, last=self.finished)
@@ -292,35 +263,13 @@ class Trainer:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
         with deterministic_kernels(self.config.deterministic):
             step = self._load_for_scoring()
-            return self._evaluate(self._evaluator.regular or self._evaluator.tests, step)
-
-    def _evaluate(self, names: Sequence[str], step: int) -> dict[str, float]:
-        self._call("on_eval_start")
-        with self.clock("evaluation"):
-            scores = self._evaluator.score(names, step)
-        self._call("on_eval_end", scores)
-        return scores
-
-    def _score_for_best(self, step: int, limit: int | None = None) -> dict[str, float]:
-        """Hooks take part only where the metric is not the task's, and their state is put back."""
-        scores = self._evaluator.score(self._evaluator.regular, step, limit)
-        if self._best.score_in(scores) is None:
-            for hook in (hook for hook in self.hooks if hook.evaluates):
-                state = copy.deepcopy(hook.state_dict())
-                hook.on_eval_start(self)
-                hook.on_eval_end(self, scores)
-                hook.load_state_dict(state)
-        return self.world.on_main(lambda: scores)
-
-    def _check_best(self) -> None:
-        if self._best.key:
-            self._best.check(self._score_for_best(self.step, limit=self.config.batch_size))
+            return self._evaluator.evaluate(self._evaluator.regular or self._evaluator.tests, step)
 
     def _load_for_scoring(self) -> int:
         """Returns the step of the model's weights."""
         if self._resume.is_done:
             return self.export_step if self.finished else self.step
-        return self._weights.load_for_scoring(self.config.eval.only, self.hooks, self._stored.decisions)
+        return self._weights.load_for_scoring(self.config.eval.only, self.hooks)
 
     def _only_evaluate(self) -> None:
         if not self._evaluator.sets:
@@ -328,12 +277,12 @@ class Trainer:
         self._preflight.compare_ranks(trains=False)
         step = self._load_for_scoring()
         self._say_summary()
-        self.metrics = {"step": step, **self._evaluate(list(self._evaluator.sets), step)}
+        self.metrics = {"step": step, **self._evaluator.evaluate(list(self._evaluator.sets), step)}
         say_scores(step, self.metrics)
         self.world.on_main(lambda: self._logs.write_alone(self.metrics))
 
     def _only_dry_run(self) -> None:
-        self._check_best()
+        self._best.check(rows=self.config.batch_size)
         self._size_and_try_steps(remember_in=None)
         self._say_summary()
         self.metrics = self.dry_run().report(self.last_step)
@@ -346,34 +295,10 @@ class Trainer:
     def _say_summary(self) -> None:
         say_summary(self.config, self.engine, self._loader, self._evaluator.sets, self._task_summary)
 
-    # Hooks
-
-    def _call(self, event: str, *arguments: Any) -> None:
-        with self._meter.recorder.listening():
-            for hook in self.hooks:
-                getattr(hook, event)(self, *arguments)
-
-    def _start_batch(self, micro_batch: MicroBatch) -> Any:
-        self._reseed("hooks", *micro_batch.key)
-        batch = micro_batch.batch
-        with self._meter.recorder.listening():
-            for hook in self.hooks:
-                if (replacement := hook.on_batch_start(self, batch)) is not None:
-                    batch = replacement
-        return batch
-
-    def _reseed(self, *where: int | str) -> None:
-        """So that what hooks draw depends only on the place in the run, and agrees between ranks."""
-        seeds.reseed(seeds.derive(self.config.seed, self.step + 1, *where), self.engine.device)
-
-    @property
-    def _hooks_evaluate(self) -> bool:
-        return any(hook.evaluates for hook in self.hooks)
-
     def _stateful_parts(self) -> dict[str, Stateful]:
         """Under the names that checkpoints have them by."""
-        hooks = {f"hooks/{name}": hook for name, hook in by_name(self.hooks).items()}
-        return {"meter": self._meter, "guard": self._guard, "best": self._best, "task": self.task, **hooks}
+        parts: dict[str, Stateful] = {"meter": self._meter, "guard": self._guard, "best": self._best, "task": self.task}
+        return {**parts, **self._hooks.by_name()}
 
     # For hooks and notebooks
 
@@ -431,9 +356,3 @@ class Trainer:
     def dry_run(self) -> DryRun:
         """For the toolkit's own diagnostics, which try steps that change nothing."""
         return self._preflight.dry_run()
-
-    @property
-    def _access(self) -> Access:
-        """Who may read all the data."""
-        origin, sets = self._loader.info.origin, self._evaluator.sets.values()
-        return Access.to_all([origin.access if origin else Access(), *(data_info(data).access for data in sets)])

@@ -68,10 +68,6 @@ class Mesh:
         """The processes that differ from this one only in a dimension."""
         return self.devices[next(own for own, names in _DEVICE_DIMENSIONS.items() if dimension in names)]
 
-    def largest_share(self, rows: int) -> int:
-        """The most that one data rank gets of a step's rows."""
-        return math.ceil(rows / self.data_size)
-
     def owns(self, tensor: Tensor) -> bool:
         """Whether this process is the first of those that hold its piece of `tensor`, and so counts or saves it."""
         divided = set(_WITH_OWN_LAYERS)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 from toolkit.checkpoint.retention import CheckpointConfig
-from toolkit.core.config import EvalConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint
@@ -16,8 +15,6 @@ _HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match")
 
 
 class Best:
-    """`hooks_score` says whether a hook may add scores to an evaluation."""
-
     score: float | None
     loss: float | None
     """Of the same evaluation. It decides between equal scores."""
@@ -26,14 +23,13 @@ class Best:
     """Evaluations since."""
     _scored_on: str | None
 
-    def __init__(
-        self, checkpoint: CheckpointConfig, config: EvalConfig, evaluator: Evaluator, hooks_score: bool
-    ) -> None:
+    def __init__(self, checkpoint: CheckpointConfig, evaluator: Evaluator) -> None:
+        config = evaluator.config
         self.patience, self._evaluator = config.patience, evaluator
         self.name = None if config.only else checkpoint.best or ("loss" if self.patience else None)
         self.key, self.set, self.mode = self.name, None, checkpoint.best_mode
         if self.name:
-            if not (evaluator.regular or hooks_score):
+            if not (evaluator.regular or evaluator.hooks.evaluate):
                 raise UsageError("--checkpoint.best and --eval.patience need a validation set. Give one.")
             if self.patience and not config.is_regular:
                 raise UsageError(
@@ -50,8 +46,19 @@ class Best:
         found = (float(scores[key]) for key in (self.key, self.name) if key and key in scores)
         return next(found, None)
 
-    def check(self, scores: Mapping[str, float]) -> None:
-        """Against a trial evaluation, so that a misspelt name does not wait for the first real one."""
+    def trial_scores(self, step: int, limit: int | None = None) -> dict[str, float]:
+        """An evaluation that is not logged. Hooks take part only where the metric is not among the task's."""
+        evaluator = self._evaluator
+        scores = evaluator.score(evaluator.regular, step, limit)
+        if self.score_in(scores) is None:
+            evaluator.hooks.add_trial_scores(scores)
+        return evaluator.world.on_main(lambda: scores)
+
+    def check(self, rows: int) -> None:
+        """On a few rows, so that a misspelt name does not wait for the first real evaluation."""
+        if not self.key:
+            return
+        scores = self.trial_scores(step=0, limit=rows)
         if self.score_in(scores) is None:
             raise UsageError(
                 f"--checkpoint.best {self.name} is not among the metrics. {suggest(f'{self.key}', scores)}"

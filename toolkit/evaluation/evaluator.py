@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from toolkit import seeds
 from toolkit.console import progress_bar
-from toolkit.core.config import EvalConfig
+from toolkit.core.config import EvalConfig, is_multiple
 from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
@@ -18,6 +18,7 @@ from toolkit.loader.digests import rows_digest, sample_digest
 from toolkit.loader.iterables import rewind, snapshot
 from toolkit.loader.loader import Loader, LoaderOptions
 from toolkit.loader.opening import Batching
+from toolkit.loader.plan import Plan
 from toolkit.metric_keys import is_test
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder
@@ -25,8 +26,20 @@ from toolkit.metrics.recorder import Recorder
 _STEPS_FOR_WORKERS = 32  # Starting workers costs more than a set that is smaller.
 
 
+class EvaluationHooks(Protocol):
+    @property
+    def evaluate(self) -> bool:
+        """Whether any has work to do in an evaluation."""
+
+    def start_evaluation(self) -> None: ...
+
+    def end_evaluation(self, scores: dict[str, float]) -> None: ...
+
+    def add_trial_scores(self, scores: dict[str, float]) -> None: ...
+
+
 class Evaluator:
-    """`rows_per_pass` is that of training. `code` is a digest of the recipe's, which may decide how a set is scored."""
+    """It loads rows as `training` does. `code` is a digest of the recipe's, which may decide how a set is scored."""
 
     def __init__(
         self,
@@ -35,13 +48,13 @@ class Evaluator:
         executor: Executor,
         batching: Batching,
         metrics: Sequence[Metric],
-        training: LoaderOptions,
-        rows_per_pass: int,
+        hooks: EvaluationHooks,
+        training: Loader,
         code: str,
     ) -> None:
         self.sets = _by_name(sets)
         self.config, self.executor, self.batching, self.metrics = config, executor, batching, metrics
-        self.rows_per_pass, self.seed, self.workers, self._code = rows_per_pass, training.seed, training.workers, code
+        self.hooks, self._training, self.seed, self._code = hooks, training, training.options.seed, code
         self.engine, self.world = executor.engine, executor.engine.world
         self.tests = [name for name in self.sets if is_test(name)]
         """Scored only once, at the end, with the weights that the run ends with."""
@@ -50,6 +63,19 @@ class Evaluator:
         self._bases: dict[str, str] = {}
         # An iterable with a state would otherwise go on from wherever its last evaluation left it.
         self._starts = {name: snapshot(data) for name, data in self.sets.items() if self.world.is_main}
+
+    def is_due(self, step: int, ends_epoch: bool, is_last: bool) -> bool:
+        if self.regular or (self.hooks.evaluate and self.config.is_regular):
+            return is_last or is_multiple(step, self.config.every) or (ends_epoch and self.config.each_epoch)
+        return False
+
+    def evaluate(self, names: Sequence[str], step: int) -> dict[str, float]:
+        """`score`, for the hooks to see and add to."""
+        self.hooks.start_evaluation()
+        with self.executor.clock("evaluation"):
+            scores = self.score(names, step)
+        self.hooks.end_evaluation(scores)
+        return scores
 
     def score(self, names: Sequence[str], step: int, limit: int | None = None) -> dict[str, float]:
         """`step` is that of the weights."""
@@ -64,13 +90,13 @@ class Evaluator:
         return scores
 
     def _score(self, name: str, context: StepContext, limit: int | None) -> dict[str, float]:
-        size = self.config.micro_batch_size or self.rows_per_pass
+        size = self.config.micro_batch_size or self._training.micro_batch_size
         rows = size * self.engine.data_size
         length = indexed_length(self.sets[name])
         if length and limit:
             length = min(length, limit)
-        workers = self.workers if length and length > _STEPS_FOR_WORKERS * rows else 0
-        options = LoaderOptions(lambda step: rows, self.seed, workers=workers, limit=limit, resumable=False)
+        workers = self._training.options.workers if length and length > _STEPS_FOR_WORKERS * rows else 0
+        options = LoaderOptions(Plan(rows), self.seed, workers=workers, limit=limit, resumable=False)
         loader = self.batching.open(self.sets[name], options, size)
         loader.seek(0, {**loader.start, "state": self._starts.get(name)})
 

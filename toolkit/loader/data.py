@@ -1,6 +1,6 @@
 """What a data set tells the loop, beyond its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -71,6 +71,12 @@ def data_info(data: object) -> DataInfo:
     if isinstance(data, _HasIdentity):
         info.identity = data.identity
     return info
+
+
+def access_to(sets: Iterable[object]) -> Access:
+    """Who may read all of them."""
+    infos = map(data_info, sets)
+    return Access.to_all(info.origin.access if info.origin else info.access for info in infos)
 
 
 def indexed_length(data: Any) -> int | None:

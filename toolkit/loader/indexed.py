@@ -43,7 +43,7 @@ class IndexedLoader(Loader):
 
     def _deal(self, step: int, cursor: dict[str, Any]) -> Iterator[Dealt]:
         for number in count(step + 1):
-            taken, cursor = self._order.take(cursor, self.options.batch_size(number), number)
+            taken, cursor = self._order.take(cursor, self.plan.batch_size(number), number)
             indices = taken.tolist()
             own = [indices[place] for place in self.splitter.places(len(indices))[self.splitter.rank]]
             yield Dealt(number, len(indices), own, indices, cursor)

@@ -1,12 +1,14 @@
 """The steps of one data set, and the position in them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from toolkit.loader.data import data_info
 from toolkit.loader.order import Cursor
+from toolkit.loader.plan import Plan
 from toolkit.loader.rows import Share
 from toolkit.loader.splitter import Splitter
 
@@ -15,8 +17,7 @@ from toolkit.loader.splitter import Splitter
 class LoaderOptions:
     """How the data is gone through."""
 
-    batch_size: Callable[[int], int]
-    """Of each step, by its number."""
+    plan: Plan
     seed: int
     shuffle: bool = False
     workers: int = 0
@@ -33,7 +34,7 @@ class Loader(ABC):
 
     def __init__(self, data: Any, splitter: Splitter, options: LoaderOptions, start: Cursor) -> None:
         self.data, self.info, self.splitter, self.options = data, data_info(data), splitter, options
-        self.start = start
+        self.plan, self.start = options.plan, start
         self.step, self.cursor = 0, start
         self._shares: Generator[Share, None, None] | None = None
         self._next: Share | None = None
@@ -64,6 +65,19 @@ class Loader(ABC):
         self.stop_workers()
         if self._next:
             self._next = self.splitter[self._next.dealt]
+
+    @property
+    def share(self) -> int:
+        """The most rows that a rank gets of a full step."""
+        return math.ceil(self.plan.full_batch_size / self.splitter.planner.ranks)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.splitter.planner.budget or self.share
+
+    def last_step(self) -> int | None:
+        """The step that the run will end with, seen from here, if that can be known."""
+        return self.plan.last_step(self.step, self.cursor)
 
     @property
     def blend(self) -> list[float] | None:

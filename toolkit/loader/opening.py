@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from toolkit.loader.data import indexed_length
+from toolkit.loader.data import data_info, indexed_length
 from toolkit.loader.indexed import IndexedLoader
 from toolkit.loader.loader import Loader, LoaderOptions
 from toolkit.loader.planner import Planner
@@ -24,6 +24,8 @@ class Batching:
     collates_ahead: bool
 
     def open(self, data: Any, options: LoaderOptions, micro_batch_size: int | None) -> Loader:
+        if data_info(data).endless and options.resumable:
+            options.plan.refuse_endless_epochs()
         is_indexed = indexed_length(data) is not None
         splitter = Splitter(
             data if is_indexed else None,

@@ -47,7 +47,7 @@ class StreamedLoader(Loader):
         options = self.options
         checks_order = options.resumable and self.info.identity is None  # Data with an identity vouches for its order.
         reader = iterables.Reader(self.data, self.start.get("state"), options.seed, options.limit, checks_order)
-        steps = reader.steps(options.batch_size, self.step + 1, self.cursor)
+        steps = reader.steps(self.plan.batch_size, self.step + 1, self.cursor)
         for step in count(self.step + 1):
             if self._ranks.is_main:
                 self._rows, cursor = next(steps)

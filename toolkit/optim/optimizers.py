@@ -1,7 +1,7 @@
 """Build an optimizer by name, with its parameter groups."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,7 @@ def _refuse_sharded_adafactor(cls: type[Optimizer], model: nn.Module) -> None:
         )
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig, extra: Sequence[nn.Module] = ()) -> Optimizer:
+def build_optimizer(model: nn.Module, config: OptimConfig, extra: Iterable[nn.Module] = ()) -> Optimizer:
     """The configured optimizer over the trainable parameters of the model and `extra`, fused where torch can."""
     factory, arguments = resolve_optimizer(config)
     modules = nn.ModuleList([model, *extra])

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from toolkit.core.guard import Guard
 from toolkit.errors import TrainingError, UsageError
 from toolkit.evaluation.best import Best
 from toolkit.files import Access
+from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.progress import Progress
 from toolkit.runtime.state import RunState
 
@@ -26,42 +28,42 @@ class _Pending(NamedTuple):
     best: dict[str, Any]
 
 
+@dataclass
 class Checkpointer:
-    """Every rank makes the same calls. Without a `saver`, which needs a run folder, nothing is saved."""
+    """Every rank makes the same calls. Without a run folder there is no saver, and nothing is saved."""
 
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        saver: Saver | None,
-        progress: Progress,
-        state: RunState,
-        guard: Guard,
-        best: Best,
-        on_checkpoint: Callable[[Path], None],
-    ) -> None:
-        if not saver and config.upload:
+    config: CheckpointConfig
+    folder: RunFolder | None
+    saver: Saver | None
+    progress: Progress
+    state: RunState
+    guard: Guard
+    best: Best
+    access: Access
+    """Who may read the data."""
+    on_checkpoint: Callable[[Path], None]
+
+    def __post_init__(self) -> None:
+        if not self.folder and self.config.upload:
             raise UsageError("--checkpoint.upload needs --output_dir, where checkpoints are written first.")
-        if not saver and config.ends_with_best:
+        if not self.folder and self.config.ends_with_best:
             raise UsageError("Ending with the best weights needs --output_dir. Give one, or --checkpoint.export last.")
-        self.config, self.saver, self.progress, self.state = config, saver, progress, state
-        self.guard, self.best, self.on_checkpoint = guard, best, on_checkpoint
         self.saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._saved_best: dict[str, Any] = {}
         self._pending: _Pending | None = None
 
     def begin(self) -> None:
-        """Give a new run its way back to the start, or send on what an earlier launch did not upload."""
+        """Record the launch. Give a new run its way back to the start, or upload what an earlier launch did not."""
         self._saved_at = time.monotonic()
+        if self.folder and self.saver:
+            self.progress.record_launch(self.folder, trains=not self.state.finished)
+            if self.progress.loader.length is None:  # The state of a stream holds rows.
+                self.saver.restrict_stores(self.access)
         if self.saved_step is None and (self.config.at_start or self.guard.config.rollbacks):
             self.save(for_rollback=True)
         elif self.saver:
             self.saver.upload(self._retain())
-
-    def restrict_stores(self, access: Access) -> None:
-        """For checkpoints that hold some of the data."""
-        if self.saver:
-            self.saver.restrict_stores(access)
 
     def loaded(self, is_saved_here: bool) -> None:
         """The run now stands at a checkpoint, which may be in another folder."""

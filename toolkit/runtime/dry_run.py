@@ -41,7 +41,7 @@ class _Figures(NamedTuple):
 class DryRun:
     """Every rank makes the same calls, on the same rows."""
 
-    def __init__(self, executor: Executor, loader: Loader, batch_size: int, sample: int = SAMPLE) -> None:
+    def __init__(self, executor: Executor, loader: Loader, sample: int = SAMPLE) -> None:
         self.engine, self.task, self.splitter = executor.engine, executor.task, loader.splitter
         self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.world
         self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True)
@@ -53,7 +53,7 @@ class DryRun:
             if len(self.groups) > 1:
                 break
         growth = sum(map(len, self.groups)) / len(rows)
-        self.share = max(1, math.ceil(growth * self.engine.layout.mesh.largest_share(batch_size)))
+        self.share = max(1, math.ceil(growth * loader.share))
         """The rows that a rank has in a step."""
         self.micro_batch_size = min(self.splitter.planner.budget or self.share, self.share)
 

@@ -1,6 +1,6 @@
 """The scores of a finished run. Only those still missing are taken, since a kill may come after the last checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from toolkit.console import log
@@ -23,8 +23,6 @@ class FinalScores:
     evaluator: Evaluator
     weights: Weights
     logs: Logs
-    evaluate: Callable[[Sequence[str], int], dict[str, float]]
-    """Scores sets with the weights of a step, for hooks to see."""
 
     def complete(self, logged: Mapping[str, float], trained_now: bool) -> dict[str, float]:
         """Leave the model with the weights that the run ends with. Returns the last `logged` record, completed."""
@@ -36,11 +34,11 @@ class FinalScores:
 
         scores: dict[str, float] = {}
         if regular := [name for name in missing if name in evaluator.regular]:
-            scores |= self.evaluate(regular, step)
+            scores |= evaluator.evaluate(regular, step)
         if export_step != step:
             self.weights.end_with_best(chosen_now=trained_now)
         if tests := [name for name in missing if name in evaluator.tests]:
-            scores |= self.evaluate(tests, export_step)
+            scores |= evaluator.evaluate(tests, export_step)
         if scores:
             record |= scores
             if export_step != step:

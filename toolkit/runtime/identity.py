@@ -18,10 +18,12 @@ from toolkit.model_info import model_info
 class Identity:
     """Every rank makes the same calls. The main process speaks for all, since it alone may have loaded the weights."""
 
-    def __init__(self, world: World, trained: Trained, of_task: Mapping[str, Any], loader: Loader) -> None:
+    def __init__(
+        self, world: World, trained: Trained, of_task: Mapping[str, Any], loader: Loader, decisions: dict[str, Any]
+    ) -> None:
         self._world, self._trained, self._of_task, self._loader = world, trained, of_task, loader
-        self.decisions: dict[str, Any] = {}
-        """What was chosen for the data and the model, as the run stores it."""
+        self.decisions = decisions
+        """What was chosen for the data and the model, as the run stores it. At first, what the stored run has."""
 
     def of_model(self) -> dict[str, Any]:
         """As this rank sees it."""

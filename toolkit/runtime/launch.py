@@ -89,6 +89,7 @@ class Launch:
         self.status.start_timing()
         if not self.state.finished:
             self.status.write("running")
+        self.checkpointer.begin()
 
     def count_step(self) -> None:
         self.steps += 1

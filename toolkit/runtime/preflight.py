@@ -25,10 +25,9 @@ class Preflight:
     loader: Loader
     evaluator: Evaluator
     identity: Identity
-    batch_size: int
 
     def dry_run(self) -> DryRun:
-        return DryRun(self.executor, self.loader, self.batch_size)
+        return DryRun(self.executor, self.loader)
 
     def compare_ranks(self, trains: bool) -> None:
         layout, loader = self.executor.engine.layout, self.loader
@@ -44,7 +43,7 @@ class Preflight:
     def choose_micro_batch_size(self, folder: RunFolder | None) -> int:
         """For `--micro_batch_size auto`. The choice is kept in `folder`, since another would change the rounding."""
         engine, layout = self.executor.engine, self.executor.engine.layout
-        shape = self.batch_size, self.loader.info.seq_len, engine.recomputes, engine.compiled
+        shape = self.loader.plan.full_batch_size, self.loader.info.seq_len, engine.recomputes, engine.compiled
         key = f"{layout.describe()}; {layout.precision}; {shape}"
         known: dict[str, int] = layout.world.on_main(lambda: folder.read("micro", {}) if folder else {})
         if key not in known:
@@ -53,7 +52,6 @@ class Preflight:
                 layout.world.on_main(lambda: folder.write("micro", known))
         log.info("--micro_batch_size auto is %d here.", known[key])
         self.loader.resize(known[key])
-        self.evaluator.rows_per_pass = known[key]
         return known[key]
 
     def try_longest_rows(self) -> None:
@@ -64,6 +62,6 @@ class Preflight:
     def check_split(self) -> None:
         task, splitter = self.executor.task, self.loader.splitter
         budget = splitter.planner.budget
-        may_accumulate = budget is not None and (budget < self.batch_size or task.prepares_steps)
+        may_accumulate = budget is not None and (budget < self.loader.share or task.prepares_steps)
         if task.couples_rows is None and (splitter.has_peers or may_accumulate):
-            split_check.check_split(DryRun(self.executor, self.loader, self.batch_size, sample=2 * split_check.ROWS))
+            split_check.check_split(DryRun(self.executor, self.loader, sample=2 * split_check.ROWS))

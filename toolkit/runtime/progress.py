@@ -8,7 +8,6 @@ from toolkit.checkpoint.save_state import Stateful, load_registered
 from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
 from toolkit.loader.loader import Loader
-from toolkit.loader.plan import Plan
 from toolkit.optim import Schedules
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.history import History
@@ -22,7 +21,6 @@ class Progress:
 
     engine: Engine
     loader: Loader
-    plan: Plan
     parts: Callable[[], Mapping[str, Stateful]]
     """The other things that have a state, under the names that they are stored by."""
     identity: Identity
@@ -80,7 +78,7 @@ class Progress:
         load_registered(self.engine.accelerator, saved.folder)
 
         self.loader.seek(state["step"], self.loader.start if restart_data else state["cursor"])
-        self.schedules.total = self.plan.last_step(self.loader.step, self.loader.cursor) or 0
+        self.schedules.total = self.loader.last_step() or 0
         for name, part in self._parts().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])

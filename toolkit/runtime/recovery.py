@@ -1,6 +1,6 @@
 """Connect the parts that save a run and bring it back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.checkpoint.saver import Saver
 from toolkit.core.guard import Guard
 from toolkit.evaluation.best import Best
+from toolkit.files import Access
 from toolkit.runtime.checkpointer import Checkpointer
 from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.progress import Progress
@@ -33,8 +34,7 @@ def connect_recovery(
     state: RunState,
     guard: Guard,
     best: Best,
-    *,
-    score: Callable[[int], Mapping[str, float]],
+    access: Access,
     on_checkpoint: Callable[[Path], None],
 ) -> Recovery:
     """Without a run folder there is no saver and no finder, so nothing is saved and there is no way back."""
@@ -44,8 +44,8 @@ def connect_recovery(
         remote = Remote(config.upload, folder.store) if config.upload and layout.world.is_main else None
         saver = Saver(layout, trained, folder.store, remote, folder.metrics)
         finder = Finder(layout.world, folder.store, remote)
-    checkpointer = Checkpointer(config, saver, progress, state, guard, best, on_checkpoint)
-    weights = Weights(config, layout.world, folder, finder, trained, identity, best, score)
+    checkpointer = Checkpointer(config, folder, saver, progress, state, guard, best, access, on_checkpoint)
+    weights = Weights(config, layout.world, folder, finder, trained, identity, best)
     resume = Resume(config, layout.world, folder, finder, progress, state, guard, weights, checkpointer)
     rollback = Rollback(progress.engine, folder, finder, guard, state, progress, weights, checkpointer)
     return Recovery(checkpointer, resume, rollback, weights)

@@ -2,15 +2,14 @@
 
 from toolkit.evaluation.best import Best
 from toolkit.loader.loader import Loader
-from toolkit.loader.plan import Plan
 from toolkit.optim import Schedules
 
 
 class RunState:
     """It is read off the parts that move, so it cannot fall out of step with them."""
 
-    def __init__(self, plan: Plan, loader: Loader, schedules: Schedules, best: Best, ends_with_best: bool) -> None:
-        self._plan, self._loader, self._schedules, self._best = plan, loader, schedules, best
+    def __init__(self, loader: Loader, schedules: Schedules, best: Best, ends_with_best: bool) -> None:
+        self._plan, self._loader, self._schedules, self._best = loader.plan, loader, schedules, best
         self._ends_with_best = ends_with_best
 
     @property

@@ -24,8 +24,8 @@ def say_summary(
     for name, module in engine.trained.extra.items():
         lines["model"] += f"\nwith {name}: {_model(module)}, not exported"
     if not config.eval.only:
-        lines["data"] = _data(config, loader, engine.scheduler.total or None)
-        lines["steps"] = _steps(config, loader, engine, engine.scheduler.total)
+        lines["data"] = _data(loader, engine.scheduler.total or None)
+        lines["steps"] = _steps(loader, engine.scheduler.total)
         lines["optimizer"] = _optimizer(engine.scheduler)
         if config.beta2.c:
             lines["beta2"] = engine.scheduler.describe_beta2()
@@ -56,24 +56,24 @@ def _model(model: nn.Module) -> str:
     return f"{text}, {count(trained)} of them trained" if trained < total else text
 
 
-def _data(config: TrainConfig, loader: Loader, last_step: int | None) -> str:
-    own = loader.info.describe_run(config.plan(loader.length), last_step)
+def _data(loader: Loader, last_step: int | None) -> str:
+    own = loader.info.describe_run(loader.plan, last_step)
     return own or (plural(loader.length, "row") if loader.length else "an iterable")
 
 
-def _steps(config: TrainConfig, loader: Loader, engine: Engine, last_step: int) -> str:
+def _steps(loader: Loader, last_step: int) -> str:
+    plan = loader.plan
     text = f"{last_step:,}" if last_step else "until the data ends,"
-    text += f" of {plural(config.batch_size, 'row')}"
+    text += f" of {plural(plan.full_batch_size, 'row')}"
     if seq_len := loader.info.seq_len:
-        text += f" x {seq_len} = {count(config.batch_size * seq_len)} tokens"
-    share = engine.layout.mesh.largest_share(config.batch_size)
-    passes = math.ceil(share / (config.rows_per_pass or share))
+        text += f" x {seq_len} = {count(plan.full_batch_size * seq_len)} tokens"
+    passes = math.ceil(loader.share / loader.micro_batch_size)
     if not loader.splitter.collates:
         text += ", which the task prepares"
     elif passes > 1:
         text += f", in {passes} passes"
-    if config.ramp.start:
-        text += f", ramping up from {config.ramp.start}"
+    if plan.ramp.start:
+        text += f", ramping up from {plan.ramp.start}"
     return text
 
 

@@ -1,9 +1,9 @@
 """Give the model stored weights alone: those to start from, the best ones, or the ones to score."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import nn
 
@@ -39,8 +39,6 @@ class Weights:
     trained: Trained
     identity: Identity
     best: Best
-    score: Callable[[int], Mapping[str, float]]
-    """Evaluates the weights of a step as they are compared for the best, without logging."""
 
     def _load(self, saved: Saved) -> None:
         saved.load_weights(self.trained.model)
@@ -68,7 +66,7 @@ class Weights:
             return
         if self.finder and not self.finder.problem(step):
             self._load(Saved(self.finder.store.path(step)))
-            scores = self.score(step)
+            scores = best.trial_scores(step)
             self._load(loaded)
             best.rescore(scores)
             log.info(
@@ -94,14 +92,14 @@ class Weights:
 
     # The weights to score, for a model that has not been trained in this process
 
-    def load_for_scoring(self, prefer_chosen: bool, hooks: Sequence[object], decisions: dict[str, Any]) -> int:
+    def load_for_scoring(self, prefer_chosen: bool, hooks: Sequence[object]) -> int:
         """The folder's result, or else its newest checkpoint, or else the chosen one. Returns the weights' step."""
         folder, finder, path = self.folder, self.finder, None
         if folder and finder and not (prefer_chosen and self.config.resume):
             path = finder.newest()
             step = self.world.on_main(lambda: _result_step(folder, path, self.config.ends_with_best))
             if step is not None and finder.problem(step):
-                self._load_export(folder, step, hooks, decisions)
+                self._load_export(folder, step, hooks)
                 return step
             if step is not None:
                 path = finder.store.path(step)
@@ -120,7 +118,7 @@ class Weights:
         log.info("Scoring the weights of %s.", path)
         return saved.manifest.step
 
-    def _load_export(self, folder: RunFolder, step: int, hooks: Sequence[object], decisions: dict[str, Any]) -> None:
+    def _load_export(self, folder: RunFolder, step: int, hooks: Sequence[object]) -> None:
         export = next((hook for hook in hooks if isinstance(hook, LoadsExport)), None)
         if export is None or not folder.model.exists() or self.trained.extra:  # An export has no extra modules.
             raise UsageError(
@@ -128,7 +126,7 @@ class Weights:
                 "To score another, name it with --checkpoint.resume."
             )
         self.identity.refuse_other_meaning(folder.model, folder.read("meaning", {}))
-        self.identity.decide(decisions, other_data=True)
+        self.identity.decide(self.identity.decisions, other_data=True)
         export.load_export(self.trained.model, folder.model)
         log.info("Scoring the weights of %s.", folder.model)
 
