@@ -7,7 +7,7 @@ from tests.recipes.support import save_model
 from tests.support import ROOT, contents, records, rows, trainer
 from toolkit import Run
 from toolkit.cli import main as toolkit
-from toolkit.runtime.folder import RunFolder
+from toolkit.experiment.folder import RunFolder
 
 
 def test_status_follows_a_run_through_its_states(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 
 import networkx
 
@@ -14,7 +15,8 @@ LAYERS = [
     {"migration"},
     {"checkpoint"},
     {"core"},
-    {"evaluation"},
+    {"evaluation", "experiment"},
+    {"recovery"},
     {"runtime"},
     {"core.trainer"},
     {"data"},
@@ -94,3 +96,8 @@ def test_only_distributed_touches_process_groups():
 def test_nothing_reaches_through_an_engine_from_above():
     above = [name for name in FILES if owner(name) in ("data", "losses", "models", "hooks", "tasks")]
     assert not [name for name in above if re.search(r"\b(engine|runner)\.layout\b", FILES[name].read_text())]
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {name for name, path in FILES.items() if path.name == "__init__.py"} <= set(listed)

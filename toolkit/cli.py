@@ -9,8 +9,8 @@ from pathlib import Path
 from toolkit.checkpoint.store import MANIFEST, damage
 from toolkit.console import plural, printable
 from toolkit.errors import TrainingError, UsageError
+from toolkit.experiment.folder import RunFolder
 from toolkit.run import Run
-from toolkit.runtime.folder import RunFolder
 from toolkit.starter import write_starter
 
 

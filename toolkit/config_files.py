@@ -10,8 +10,8 @@ from typing import Any
 
 from toolkit.console import log
 from toolkit.errors import UsageError
+from toolkit.experiment.precedence import Layer
 from toolkit.paths import SOURCES, in_home
-from toolkit.runtime.precedence import Layer
 from toolkit.settings import (
     CHANGED_MARK,
     CONFIG_FORMAT,

@@ -16,9 +16,9 @@ from toolkit.distributed.device import matrix_speed
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.links import link_speeds
 from toolkit.errors import TrainingError
+from toolkit.experiment.sharing import cut_off
 from toolkit.flags import CommandLine
 from toolkit.recipe import reporting
-from toolkit.runtime.sharing import cut_off
 from toolkit.settings import Settings, setting
 
 SLOW = 0.6  # A rank below this fraction of the others' median speed is named.

@@ -14,8 +14,8 @@ from typing import Any, Generic, Literal, NamedTuple, NoReturn, get_args, get_or
 from toolkit.config_files import by_flag, read_config
 from toolkit.console import log
 from toolkit.errors import UsageError
+from toolkit.experiment.precedence import Layer, Whole, let_later_win, overlay
 from toolkit.paths import SOURCES
-from toolkit.runtime.precedence import Layer, Whole, let_later_win, overlay
 from toolkit.settings import (
     S,
     SettingError,

@@ -17,17 +17,17 @@ from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import World, join, joined
 from toolkit.errors import TrainingError, UsageError
+from toolkit.experiment.code import Module, code_of, meaning_of, recipe_modules
+from toolkit.experiment.command import Command, default_folder, same
+from toolkit.experiment.effects import Effects
+from toolkit.experiment.record import as_stored
+from toolkit.experiment.stored import Stored, launching, read_stored
+from toolkit.experiment.usage import Usage
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
-from toolkit.runtime.code import Module, code_of, meaning_of, recipe_modules
 from toolkit.runtime.control import time_counts_from_here
-from toolkit.runtime.effects import Effects
-from toolkit.runtime.experiment import Command, default_folder, same
-from toolkit.runtime.record import as_stored
-from toolkit.runtime.stored import Stored, launching, read_stored
-from toolkit.runtime.usage import Usage
 from toolkit.settings import copied, flat, setting
 
 

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from toolkit.console import count, plural
 from toolkit.errors import UsageError
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.metrics_file import find_record
 from toolkit.metric_keys import is_test
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.records import find_record
 
 
 class Run:

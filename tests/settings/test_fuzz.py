@@ -7,11 +7,11 @@ import pytest
 
 from tests.settings.support import PRESETS, command_line, resolved
 from toolkit import UsageError
+from toolkit.experiment.command import Command
+from toolkit.experiment.record import config_text
 from toolkit.flags import flags_of
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
-from toolkit.runtime.experiment import Command
-from toolkit.runtime.record import config_text
 from toolkit.settings import flat
 from toolkit.yaml_text import BadYaml, dump_yaml, parse_yaml, untyped
 

@@ -9,8 +9,8 @@ import yaml
 from tests.settings.support import at, from_file, resolved
 from tests.support import ROOT
 from toolkit import UsageError
+from toolkit.experiment.record import config_text
 from toolkit.optim import build_optimizer
-from toolkit.runtime.record import config_text
 from toolkit.settings import flat
 from toolkit.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 

@@ -25,6 +25,9 @@ from toolkit.distributed.process import deterministic_kernels, keep_freed_memory
 from toolkit.errors import UsageError
 from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.history import History
+from toolkit.experiment.stored import open_run
 from toolkit.files import make_folder
 from toolkit.loader.data import access_to, indexed_length
 from toolkit.loader.loader import LoaderOptions
@@ -33,19 +36,16 @@ from toolkit.loader.splitter import Collate
 from toolkit.metrics.metric import Metric, as_metrics
 from toolkit.metrics.recorder import Reduce
 from toolkit.optim import Schedules, build_optimizer
+from toolkit.recovery.identity import Identity
+from toolkit.recovery.parts import connect_recovery
+from toolkit.recovery.progress import Progress
+from toolkit.recovery.state import RunState
 from toolkit.runtime.dry_run import DryRun
 from toolkit.runtime.final_scores import FinalScores
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.history import History
-from toolkit.runtime.identity import Identity
 from toolkit.runtime.launch import Launch
 from toolkit.runtime.logs import Logs, say_scores
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
-from toolkit.runtime.progress import Progress
-from toolkit.runtime.recovery import connect_recovery
-from toolkit.runtime.state import RunState
-from toolkit.runtime.stored import open_run
 from toolkit.runtime.summary import say_summary
 
 

@@ -10,7 +10,7 @@ from toolkit.data.config import DataConfig
 from toolkit.data.readers.shards import FORMATS, TEXT, TOKENS
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
-from toolkit.runtime.stored import current, decision, effects
+from toolkit.experiment.stored import current, decision, effects
 
 
 class Prepared(NamedTuple):

@@ -14,6 +14,7 @@ from torch import Tensor
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.errors import UsageError, import_extra
+from toolkit.experiment.folder import RunFolder
 from toolkit.loaded_info import Adapters, loaded_info
 from toolkit.model_info import ModelInfo
 from toolkit.models import pretrained, ties, trained_rows
@@ -21,7 +22,6 @@ from toolkit.models.export_check import WrongExport, compare_names
 from toolkit.models.loading import loading
 from toolkit.models.lora_targets import quietly
 from toolkit.models.vocabulary import grow_embeddings
-from toolkit.runtime.folder import RunFolder
 
 NOTE = "lora.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -21,12 +21,12 @@ from toolkit.core.trainer import Trainer
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
+from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import model_info
 from toolkit.models import adapters, plain_export, ties
 from toolkit.models.export_folder import Live, export_checkpoint
-from toolkit.runtime.folder import RunFolder
 
 Tensors = dict[str, Tensor]
 

@@ -20,6 +20,8 @@ from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
+from toolkit.experiment.command import Command
+from toolkit.experiment.stored import current, decision, read_stored
 from toolkit.files import fingerprint
 from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
@@ -28,8 +30,6 @@ from toolkit.models.generation import override_generation
 from toolkit.models.limits import length_limits
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
-from toolkit.runtime.experiment import Command
-from toolkit.runtime.stored import current, decision, read_stored
 from toolkit.settings import SettingError, Settings, setting
 
 

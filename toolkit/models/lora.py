@@ -15,11 +15,11 @@ from toolkit.console import log, plural
 from toolkit.distributed.stages import train_in_fp32
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra, some
+from toolkit.experiment.stored import decision
 from toolkit.loaded_info import loaded_info
 from toolkit.models import lora_targets, ties, trained_rows
 from toolkit.models.loading import ModelConfig
 from toolkit.models.trained_rows import lookalikes
-from toolkit.runtime.stored import decision
 from toolkit.settings import Settings, setting
 
 ROWS = "trained rows"

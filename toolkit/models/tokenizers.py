@@ -13,9 +13,9 @@ from torch import Tensor
 from toolkit.data.cache import cached
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
+from toolkit.experiment.stored import decision
 from toolkit.files import fingerprint
 from toolkit.models.loading import ModelConfig, describe_model, loading, will_be_restored
-from toolkit.runtime.stored import decision
 
 EOS = "<|endoftext|>"
 BPE_SIZE, BPE_SAMPLE = 4096, 32 * 2**20

@@ -1,1 +1,1 @@
-"""What a run stores of itself, and what a command makes of that."""
+"""What surrounds the loop in a launch: checks before it, signals, logs and status during it, and the last scores."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from toolkit.distributed.launcher import launcher
 from toolkit.distributed.world import World
-from toolkit.runtime.folder import RunFolder
+from toolkit.experiment.folder import RunFolder
 
 _POLL = 0.25  # Seconds between looks at the run's folder, which may be on a slow network.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)

@@ -7,10 +7,10 @@ from toolkit.console import log
 from toolkit.errors import TrainingError
 from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
-from toolkit.runtime.folder import RunFolder
+from toolkit.experiment.folder import RunFolder
+from toolkit.recovery.state import RunState
+from toolkit.recovery.weights import Weights
 from toolkit.runtime.logs import Logs, say_scores
-from toolkit.runtime.state import RunState
-from toolkit.runtime.weights import Weights
 
 
 @dataclass

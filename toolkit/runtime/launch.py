@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from toolkit.console import log, log_file
 from toolkit.core.engine import Engine
 from toolkit.errors import UsageError
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.metrics_file import find_record
+from toolkit.experiment.sharing import claim
 from toolkit.loader.loader import Loader
-from toolkit.runtime.checkpointer import Checkpointer
+from toolkit.recovery.checkpointer import Checkpointer
+from toolkit.recovery.state import RunState
 from toolkit.runtime.control import Control, Requests
-from toolkit.runtime.folder import RunFolder
 from toolkit.runtime.logs import Logs
-from toolkit.runtime.records import find_record
-from toolkit.runtime.sharing import claim
-from toolkit.runtime.state import RunState
 from toolkit.runtime.status import Status
 
 

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from toolkit.console import count, interactive, log, progress_bar
 from toolkit.core.config import LogConfig
 from toolkit.core.step import Step
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.metrics_file import find_record
+from toolkit.experiment.record import config_text
 from toolkit.files import write_atomically
 from toolkit.metric_keys import is_test
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.record import config_text
-from toolkit.runtime.records import find_record
 from toolkit.settings import Settings, flat
 
 

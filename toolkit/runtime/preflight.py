@@ -7,12 +7,12 @@ from toolkit.console import log
 from toolkit.core.executor import Executor
 from toolkit.distributed.agreement import refuse_disagreement
 from toolkit.evaluation.evaluator import Evaluator
+from toolkit.experiment.folder import RunFolder
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
+from toolkit.recovery.identity import Identity
 from toolkit.runtime import split_check
 from toolkit.runtime.dry_run import DryRun
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.identity import Identity
 
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it.
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from toolkit.console import printable
 from toolkit.distributed.world import World
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.state import RunState
+from toolkit.experiment.folder import RunFolder
+from toolkit.recovery.state import RunState
 
 _EVERY = 5.0  # Seconds between notes while the run trains.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
-from toolkit.runtime.stored import decision
+from toolkit.experiment.stored import decision
 
 PLACEHOLDER = (
     "example| with a placeholder for a label, such as -1 or NaN (to make it a class, name it in --data.labels)"

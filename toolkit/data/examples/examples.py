@@ -23,9 +23,9 @@ from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_not
 from toolkit.data.readers.records import Omissions, Record
 from toolkit.data.readers.sources import Source, reading
 from toolkit.errors import UsageError
+from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
 from toolkit.migration.examples import Trait
-from toolkit.runtime.stored import decision
 from toolkit.settings import copied
 
 

@@ -11,7 +11,7 @@ from toolkit.data.examples.fitting import Fitter
 from toolkit.data.examples.forms import Notes, Sets
 from toolkit.data.examples.store import Stored
 from toolkit.errors import UsageError
-from toolkit.runtime.stored import current
+from toolkit.experiment.stored import current
 
 _IN_INPUT = "have an input with characters that the tokenizer lacks"
 _IN_MOST_OF_INPUT = "have an input that is mostly unknown to the tokenizer"

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from toolkit.data.readers.shards import FORMATS, TEXT, suffixes
-from toolkit.runtime.folder import OWN_NAMES
+from toolkit.experiment.folder import OWN_NAMES
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -38,8 +38,8 @@ from toolkit.data.text.survey import Split, Survey, refuse_empty, source_documen
 from toolkit.data.text.tokens import Tokens, tokenized
 from toolkit.data.vocabulary import Tokenizer, Vocabulary
 from toolkit.errors import UsageError
+from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
-from toolkit.runtime.stored import decision
 from toolkit.settings import derive
 
 MOSTLY = 0.5  # Of a default holdout's sentences, the share in training beyond which it is refused.

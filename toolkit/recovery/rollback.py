@@ -11,11 +11,11 @@ from toolkit.core.engine import Engine
 from toolkit.core.guard import Guard
 from toolkit.core.step import Step
 from toolkit.errors import TrainingError
-from toolkit.runtime.checkpointer import Checkpointer
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.progress import Progress
-from toolkit.runtime.state import RunState
-from toolkit.runtime.weights import Weights
+from toolkit.experiment.folder import RunFolder
+from toolkit.recovery.checkpointer import Checkpointer
+from toolkit.recovery.progress import Progress
+from toolkit.recovery.state import RunState
+from toolkit.recovery.weights import Weights
 
 
 @dataclass

@@ -15,10 +15,10 @@ from toolkit.core.config import is_multiple
 from toolkit.core.guard import Guard
 from toolkit.errors import TrainingError, UsageError
 from toolkit.evaluation.best import Best
+from toolkit.experiment.folder import RunFolder
 from toolkit.files import Access
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.progress import Progress
-from toolkit.runtime.state import RunState
+from toolkit.recovery.progress import Progress
+from toolkit.recovery.state import RunState
 
 _WARM_UP_STEPS = 8  # So long before a save, the memory for its copy is made ready.
 

@@ -18,13 +18,13 @@ from toolkit.core.config import TrainConfig
 from toolkit.distributed.agreement import refuse_other_settings
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
+from toolkit.experiment.code import meaning_of
+from toolkit.experiment.command import Command, same
+from toolkit.experiment.effects import Effects
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.files import fingerprint
 from toolkit.paths import respelt
-from toolkit.runtime.code import meaning_of
-from toolkit.runtime.effects import Effects
-from toolkit.runtime.experiment import Command, same
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.settings import S, copied, flat
 from toolkit.urls import lacks_secret
 

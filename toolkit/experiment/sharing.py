@@ -9,7 +9,7 @@ from pathlib import Path
 
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
-from toolkit.runtime.folder import RunFolder
+from toolkit.experiment.folder import RunFolder
 
 PATIENCE = 10.0  # Seconds, for a network file system's cache to catch up.
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.console import log
-from toolkit.files import write_atomically
-from toolkit.runtime.code import edited_files
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.record import (
+from toolkit.experiment.code import edited_files
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.record import (
     LaunchRecord,
     Record,
     absolute,
@@ -19,7 +18,8 @@ from toolkit.runtime.record import (
     with_changes_noted,
     write_record,
 )
-from toolkit.runtime.stored import Stored
+from toolkit.experiment.stored import Stored
+from toolkit.files import write_atomically
 from toolkit.settings import Settings, flat
 
 _PASSING = {"stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume", "checkpoint.weights_only"}

@@ -10,14 +10,14 @@ from toolkit.console import log, plural
 from toolkit.core.guard import Guard
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
-from toolkit.runtime.checkpointer import Checkpointer
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.identity import differences
-from toolkit.runtime.progress import Progress
-from toolkit.runtime.record import as_stored
-from toolkit.runtime.records import find_record
-from toolkit.runtime.state import RunState
-from toolkit.runtime.weights import Weights
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.metrics_file import find_record
+from toolkit.experiment.record import as_stored
+from toolkit.recovery.checkpointer import Checkpointer
+from toolkit.recovery.identity import differences
+from toolkit.recovery.progress import Progress
+from toolkit.recovery.state import RunState
+from toolkit.recovery.weights import Weights
 from toolkit.settings import flat
 
 # These say how one launch goes, and are expected to differ from the last one's.

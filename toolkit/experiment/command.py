@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.console import log
+from toolkit.experiment.code import Code, edited_files, meaning_of
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.precedence import Displaced, displaced_by
+from toolkit.experiment.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.files import fingerprint
 from toolkit.migration.models import same_overrides
 from toolkit.paths import SOURCES, respelt
-from toolkit.runtime.code import Code, edited_files, meaning_of
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.precedence import Displaced, displaced_by
-from toolkit.runtime.record import LaunchRecord, Record, as_stored, read_record
 from toolkit.settings import Kind, Settings, merge, plain
 
 RUNS = Path("runs")

@@ -10,8 +10,8 @@ from typing import Any
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from toolkit.console import log
+from toolkit.experiment.usage import Usage
 from toolkit.optim.schedules import FALLING, resolve_schedule
-from toolkit.runtime.usage import Usage
 from toolkit.settings import SettingError, Settings
 
 # The released recipes name these only to pass them on, or to fill them in.

@@ -7,11 +7,11 @@ from typing import Any
 from toolkit.checkpoint.save_state import Stateful, load_registered
 from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
+from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.history import History
 from toolkit.loader.loader import Loader
 from toolkit.optim import Schedules
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.history import History
-from toolkit.runtime.identity import Identity, differences
+from toolkit.recovery.identity import Identity, differences
 from toolkit.settings import Settings, flat
 
 

@@ -17,8 +17,8 @@ from toolkit.console import log
 from toolkit.distributed.world import World
 from toolkit.errors import TrainingError, UsageError
 from toolkit.evaluation.best import Best
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.identity import Identity
+from toolkit.experiment.folder import RunFolder
+from toolkit.recovery.identity import Identity
 
 
 @runtime_checkable

@@ -10,14 +10,14 @@ from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.checkpoint.saver import Saver
 from toolkit.core.guard import Guard
 from toolkit.evaluation.best import Best
+from toolkit.experiment.folder import RunFolder
 from toolkit.files import Access
-from toolkit.runtime.checkpointer import Checkpointer
-from toolkit.runtime.folder import RunFolder
-from toolkit.runtime.progress import Progress
-from toolkit.runtime.resume import Resume
-from toolkit.runtime.rollback import Rollback
-from toolkit.runtime.state import RunState
-from toolkit.runtime.weights import Weights
+from toolkit.recovery.checkpointer import Checkpointer
+from toolkit.recovery.progress import Progress
+from toolkit.recovery.resume import Resume
+from toolkit.recovery.rollback import Rollback
+from toolkit.recovery.state import RunState
+from toolkit.recovery.weights import Weights
 
 
 class Recovery(NamedTuple):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import migration
+from toolkit.experiment.code import Code
+from toolkit.experiment.folder import RunFolder
 from toolkit.files import Access, make_folder, write_atomically
-from toolkit.runtime.code import Code
-from toolkit.runtime.folder import RunFolder
 from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings
 from toolkit.urls import without_secrets
 from toolkit.yaml_text import dump_yaml, parse_yaml, untyped

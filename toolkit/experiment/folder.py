@@ -14,8 +14,8 @@ from typing import Any
 from toolkit.checkpoint.store import Store
 from toolkit.console import log
 from toolkit.errors import UsageError
+from toolkit.experiment.metrics_file import find_record
 from toolkit.files import write_atomically
-from toolkit.runtime.records import find_record
 from toolkit.settings import CONFIG_HEADER
 
 LOCK_PATIENCE = 8.0  # Seconds, for workers whose launcher was killed to save and leave.
