@@ -20,6 +20,9 @@ GENERATED = "<!-- Written by `make docs`. Edit the docstrings instead. -->"
 MEMBERS = {
     "Trainer": "fit steps evaluate stop record file step updates epoch last_step finished export_step metrics listed",
     "Engine": "__call__ run accumulating backward step",
+    "Runner": "__call__ run gather",
+    "StepContext": "current run gather",
+    "CausalLM": "log_probs",
     "Task": " ".join(name for name, member in vars(Task).items() if inspect.isfunction(member)),
     "Hook": " ".join(name for name, member in vars(Hook).items() if inspect.isfunction(member)),
     "Settings": "from_dict to_dict",
