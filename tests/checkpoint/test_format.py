@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.scripts import contract
-from tests.support import flat, network, trainer
+from tests.support import ROOT, flat, network, trainer
 from toolkit import Engine, UsageError
 from toolkit.checkpoint import tensors
 from toolkit.checkpoint.contents import Trained
@@ -113,3 +113,10 @@ def test_a_trainers_checkpoint_has_registered_objects_and_its_weights_once(tmp_p
     files = json.loads((tmp_path / "checkpoints/step-00000006/manifest.json").read_text())["files"]
     kinds = {name.partition("-")[0] for name in files}
     assert kinds == {"weights", "optimizer", "state.json", "random_states_0.pkl", "custom_checkpoint_0.pkl"}
+
+
+def test_a_state_that_the_release_saved_gives_its_weights(said):
+    """Its `save_state` wrote the model alone."""
+    engine = sgd_engine(network(seed=1))
+    engine.accelerator.load_state(str(ROOT / "tests/checkpoint/format-1/state"))
+    assert torch.equal(flat(engine.model), flat(network(seed=7))) and "no state of the Engine's optimizer" in said()

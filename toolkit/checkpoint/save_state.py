@@ -4,7 +4,7 @@ In a loop of one's own, those calls carry an Engine through a hook, in the forma
 writes its Engine in the background, and calls them only for the generators and the objects that the user registered.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,14 +13,18 @@ from typing import Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 from accelerate import Accelerator
+from torch import Tensor
 
-from toolkit.checkpoint.contents import Trained
+from toolkit import migration
+from toolkit.checkpoint.contents import Trained, all_weights
 from toolkit.checkpoint.finder import verify
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.snapshot import Snapshot, write_shared
 from toolkit.checkpoint.store import MANIFEST, Manifest
+from toolkit.console import log
 from toolkit.distributed.internals import only_registered_objects
 from toolkit.distributed.layout import Layout
+from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import UsageError
 from toolkit.files import write_atomically
 
@@ -92,6 +96,9 @@ class _EngineHooks:
         if _by_trainer.get():
             return
         scheduler, trained, folder = self.scheduler(), self.trained, Path(input_dir, self.name)
+        if not folder.exists() and (earlier := migration.engine_weights(folder.parent)):
+            self._load_weights_alone(folder.parent, earlier)
+            return
         if problem := verify(self.layout.world, folder):
             raise UsageError(f"{folder} cannot be loaded: {problem}. Give a folder that save_state has written whole.")
         saved = Saved(folder)
@@ -108,3 +115,11 @@ class _EngineHooks:
             group.update({key: value for key, value in values.items() if key not in ("fused", "foreach")})
         if scheduler is not None:
             scheduler.load_state_dict(schedule)
+
+    def _load_weights_alone(self, folder: Path, stored: Mapping[str, Tensor]) -> None:
+        wanted = all_weights(self.trained.model)
+        if any(name not in stored or stored[name].shape != tensor.shape for name, tensor in wanted.items()):
+            raise UsageError(f"{folder} is of another model. Build the Engine as it was then.")
+        for name, tensor in wanted.items():
+            piece_of(tensor).fill(local(tensor), Piece.whole(tensor.shape), stored[name])
+        log.warning("%s has no state of the Engine's optimizer or scheduler, so they stay as they are.", folder)

@@ -90,8 +90,10 @@ class Engine(Runner):
         trained = nn.ModuleDict({"model": model, "extra": nn.ModuleDict(self._extra)})
         names = {parameter: name for name, parameter in trained.named_parameters()}
         super().__init__(model, precision=precision, parallel=parallel, accelerator=accelerator)
-        frozen = [each for each in extra_modules.values() if not each.trained]
-        self._runners = {each.module: Runner(each.module, shard=each.shard, layout=self.layout) for each in frozen}
+        self._runners: dict[nn.Module, Runner] = {}
+        for each in extra_modules.values():
+            if not each.trained:
+                self.add_frozen(each.module, each.shard)
 
         self.optimizer_was_passed = isinstance(optimizer, Optimizer)
         if isinstance(optimizer, Optimizer):
@@ -136,6 +138,12 @@ class Engine(Runner):
             result = self._root(function)
         self.layout.reshard(self._root)
         return result
+
+    def add_frozen(self, module: nn.Module, shard: bool = True) -> Runner:
+        """Place a module beside the model, unless it is there already. Every rank must call this."""
+        if module not in self._runners:
+            self._runners[module] = Runner(module, shard=shard, layout=self.layout)
+        return self._runners[module]
 
     def runner(self, module: nn.Module) -> Runner:
         """That of a frozen extra module."""

@@ -72,8 +72,7 @@ class Trainer:
         task, metrics = as_task(task), as_metrics(metrics)
         self.config, self.model, self.task, self.hooks = config, model, task, as_hooks(hooks)
         self.folder = RunFolder(config.output_dir) if config.output_dir else None
-        self.metrics: dict[str, float] = {}
-        """Those of the last logged step."""
+        self._metrics: dict[str, float] = {}
         data = [None] if data is None and config.eval.only else data
         plan, extra_modules = config.plan(indexed_length(data)), task.extra_modules()
 
@@ -134,7 +133,7 @@ class Trainer:
         """Train until the run finishes or is stopped. Returns the last step's metrics."""
         for _ in self.steps():
             pass
-        return self.metrics
+        return self._metrics
 
     def steps(self) -> Iterator[Step]:
         """The same loop as `fit`, a step at a time. After a `break`, calling it again carries on."""
@@ -169,7 +168,7 @@ class Trainer:
         launch, is_new = self._launch, not self._launch.is_under_way
         self._resume.run()
         if self.folder:
-            self.metrics = launch.last_record(self.folder)
+            self._metrics = launch.last_record(self.folder)
         if self.finished:
             log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", self.step)
         else:
@@ -240,7 +239,7 @@ class Trainer:
         if self._checkpointer.saved_step != self.step:  # A rollback or an interrupt came in the way.
             self._checkpointer.save(last=True)
         if self.finished:
-            self.metrics = self._final_scores.complete(self.metrics, trained_now=self._launch.steps > 0)
+            self._metrics = self._final_scores.complete(self._metrics, trained_now=self._launch.steps > 0)
         else:
             self._launch.say_stop(stop)
         self._meter.say_skips()
@@ -249,11 +248,11 @@ class Trainer:
         self._checkpointer.finish_uploads(must_succeed=True)
 
     def _log(self, scores: dict[str, float]) -> None:
-        self.metrics = self._meter.report() | scores
-        self._hooks.call("on_log", self.metrics)
-        self.metrics = {key: value if isinstance(value, int) else float(value) for key, value in self.metrics.items()}
-        self._logs.write(self.metrics)
-        self._logs.say(self.metrics, last=self.finished)
+        self._metrics = self._meter.report() | scores
+        self._hooks.call("on_log", self._metrics)
+        self._metrics = {key: value if isinstance(value, int) else float(value) for key, value in self._metrics.items()}
+        self._logs.write(self._metrics)
+        self._logs.say(self._metrics, last=self.finished)
 
     # Evaluation, and the launches that train nothing
 
@@ -277,15 +276,15 @@ class Trainer:
         self._preflight.compare_ranks(trains=False)
         step = self._load_for_scoring()
         self._say_summary()
-        self.metrics = {"step": step, **self._evaluator.evaluate(list(self._evaluator.sets), step)}
-        say_scores(step, self.metrics)
-        self.world.on_main(lambda: self._logs.write_alone(self.metrics))
+        self._metrics = {"step": step, **self._evaluator.evaluate(list(self._evaluator.sets), step)}
+        say_scores(step, self._metrics)
+        self.world.on_main(lambda: self._logs.write_alone(self._metrics))
 
     def _only_dry_run(self) -> None:
         self._best.check(rows=self.config.batch_size)
         self._size_and_try_steps(remember_in=None)
         self._say_summary()
-        self.metrics = self.dry_run().report(self.last_step)
+        self._metrics = self.dry_run().report(self.last_step)
 
     def _size_and_try_steps(self, remember_in: RunFolder | None) -> None:
         if self.config.micro_batch_size == "auto":
@@ -331,6 +330,11 @@ class Trainer:
     def export_step(self) -> int:
         """The step whose weights a finished run ends with."""
         return self._state.export_step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the last logged step."""
+        return self._metrics
 
     @property
     def listed(self) -> dict[str, dict[str, list[Any]]]:

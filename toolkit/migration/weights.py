@@ -41,3 +41,12 @@ def unindexed_tensors(
                 pieces = json.loads(file.metadata()["pieces"])
                 types = {key: str(file.get_tensor(key).dtype).removeprefix("torch.") for key in pieces}
             yield name, {key: (types[key], piece) for key, piece in pieces.items()}
+
+
+def engine_weights(state: Path) -> dict[str, Any] | None:
+    """The weights in a folder that `save_state` wrote while it had only the model of an Engine, under its root."""
+    path = state / "model.safetensors"
+    if not path.is_file():
+        return None
+    with safe_open(path, "pt") as file:
+        return {name.removeprefix("module.").removeprefix("model."): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

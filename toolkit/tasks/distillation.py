@@ -111,7 +111,7 @@ class Distillation(TaskWrapper):
         lines = self.task.setup(engine)
         if isinstance(self.teacher, TeacherCache):
             return {"teacher": self.teacher.summary(), **lines}
-        self._runner = engine.runner(self.teacher)
+        self._runner = engine.add_frozen(self.teacher, self.shard)
         size = sum(parameter.numel() for parameter in self.teacher.parameters())
         about = [f"{model_info(self.teacher).origin or name_of(self.teacher)}, {count(size)} parameters, live"]
         for name, text in self.task.choose_shortcuts(self._runner).items():
