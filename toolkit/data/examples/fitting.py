@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from transformers import BatchEncoding
 
@@ -41,15 +41,6 @@ def refuse_endless(length: int, limit: Limit, name: str) -> None:
         raise Broken(f"it has more than {MOST_TOKENS:,} tokens. Cut such rows with --data.{name}.")
 
 
-class _Part(NamedTuple):
-    """An end of a text, with the same tokens there as the whole."""
-
-    text: str
-    tokens: int
-    of_whole: float
-    """The tokens of the whole text, if the rest is as dense."""
-
-
 class Fitter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._loaded = tokenizer
@@ -79,40 +70,44 @@ class Fitter:
     def target(self, text: str, limit: Limit, config: SourceConfig) -> BatchEncoding:
         """The encoding of a target, or of a start of it that is longer than `limit`."""
         if len(text) > _SHORT:
-            text = self._part(text, min(limit.tokens, MOST_TOKENS) + 1, config, "right", "text_target").text
+            text = self._part(text, min(limit.tokens, MOST_TOKENS) + 1, config, "right", "text_target")
         encoding = self.encode(config, text_target=text, return_special_tokens_mask=True)
         refuse_endless(len(encoding["input_ids"]), limit, "target_len")
         return encoding
 
     def _kept_ends(self, texts: Sequence[str], tokens: int, config: SourceConfig) -> list[str]:
-        side = self.tokenizer.truncation_side
-        parts = [self._part(text, tokens, config, side) for text in texts]
-        if len(parts) == 2:  # An odd token goes to the longer text, or else to the second. So must it to their parts.
-            longer = 0 if parts[0].of_whole > parts[1].of_whole else 1
-            other = parts[1 - longer].tokens
-            if parts[longer].tokens <= other and tokens <= MOST_TOKENS:
-                parts[longer] = self._part(texts[longer], other + 1, config, side)
-        return [part.text for part in parts]
+        """Of a pair, an odd token goes to the text with more tokens. So that one must also give the larger part.
 
-    def _part(self, text: str, tokens: int, config: SourceConfig, cut_side: str, role: str = "text") -> _Part:
-        """Widens a window until its `tokens` ids at the kept end stay the same in one twice as wide."""
+        Where both are too long to count their tokens, it goes to the one with more characters.
+        """
+        side, parts = self.tokenizer.truncation_side, list(texts)
+        longer = 0 if len(texts[0]) > len(texts[-1]) else len(texts) - 1
+        if len(texts) == 2:
+            shorter = 1 - longer
+            if len(texts[shorter]) > _WIDEST:
+                parts[shorter] = self._part(texts[shorter], tokens, config, side)
+            tokens = max(tokens, len(self._ids(parts[shorter], config)) + 1)
+        parts[longer] = self._part(texts[longer], tokens, config, side)
+        return parts
+
+    def _ids(self, text: str, config: SourceConfig, role: str = "text") -> list[int]:
+        return self.encode(config, add_special_tokens=False, **{role: text})["input_ids"]
+
+    def _part(self, text: str, tokens: int, config: SourceConfig, cut_side: str, role: str = "text") -> str:
+        """An end of a text with the same `tokens` ids there as the whole: they stay in a window twice as wide."""
 
         def kept(values: Sliced, size: int) -> Sliced:
             return values[:size] if cut_side == "right" else values[-size:]
-
-        def ids_of(part: str) -> list[int]:
-            return self.encode(config, add_special_tokens=False, **{role: part})["input_ids"]
 
         size = 6 * ((tokens + _MARGIN) // 6)  # The two windows then differ in step with any grouping by 2 or 3.
         while 2 * size + 1 < len(text):
             if size > max(_WIDEST, 8 * tokens):
                 raise Broken(f"its text is too long to tokenize whole, and {size:,} characters do not tell its tokens.")
-            if len(first := ids_of(kept(text, size))) >= tokens:
-                if tokens > MOST_TOKENS:  # It will be refused.
-                    return _Part(kept(text, size), len(first), len(first) * len(text) / size)
-                wider = kept(text, 2 * size + 1)
-                if kept(ids := ids_of(wider), tokens) == kept(first, tokens):
-                    return _Part(wider, len(ids), len(ids) * len(text) / len(wider))
+            window, wider = kept(text, size), kept(text, 2 * size + 1)
+            if len(ids := self._ids(window, config, role)) >= tokens:
+                if tokens > MOST_TOKENS:  # So many are never all kept.
+                    return window
+                if kept(self._ids(wider, config, role), tokens) == kept(ids, tokens):
+                    return wider
             size *= 2
-        count = len(ids_of(text))
-        return _Part(text, count, count)
+        return text
