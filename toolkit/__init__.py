@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from toolkit.checkpoint.retention import CheckpointConfig
+    from toolkit.checkpoint.config import CheckpointConfig
     from toolkit.core.config import EvalConfig, LogConfig, TrainConfig
     from toolkit.core.context import StepContext
     from toolkit.core.engine import Engine, ExtraModule
@@ -53,7 +53,7 @@ __all__ = [
 
 # Imported on first use, so that the `toolkit` command answers without loading torch.
 _HOMES = {
-    "CheckpointConfig": "checkpoint.retention",
+    "CheckpointConfig": "checkpoint.config",
     "Engine": "core.engine",
     "EvalConfig": "core.config",
     "ExtraModule": "core.engine",

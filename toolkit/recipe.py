@@ -21,7 +21,7 @@ from toolkit.experiment.code import Module, code_of, meaning_of, recipe_modules
 from toolkit.experiment.command import Command, default_folder, same
 from toolkit.experiment.effects import Effects
 from toolkit.experiment.record import as_stored
-from toolkit.experiment.stored import Stored, launching, read_stored
+from toolkit.experiment.stored import StoredRun, launching, read_stored
 from toolkit.experiment.usage import Usage
 from toolkit.flags import CommandLine
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
@@ -96,7 +96,7 @@ def _check(config: RecipeConfig) -> None:
     resolve_schedule(config.schedule)
 
 
-def _effects(config: RecipeConfig, line: CommandLine[Any], stored: Stored, modules: Mapping[str, Module]) -> Effects:
+def _effects(config: RecipeConfig, line: CommandLine[Any], stored: StoredRun, modules: Mapping[str, Module]) -> Effects:
     command = stored.command
 
     def is_news(name: str) -> bool:
@@ -117,11 +117,11 @@ def _effects(config: RecipeConfig, line: CommandLine[Any], stored: Stored, modul
     return Effects(config, flags, files, Usage((each.tree for each in modules.values() if each.tree), sections))
 
 
-def _find_run(command: Command, upload: str | None, world: World) -> Stored:
+def _find_run(command: Command, upload: str | None, world: World) -> StoredRun:
     if command["precision"] in (None, "auto"):
         command.resolved["precision"] = resolve_precision(command["precision"], world)
 
-    def find() -> Stored:
+    def find() -> StoredRun:
         return read_stored(command, command["output_dir"] or default_folder(command, Path(sys.argv[0]).stem), upload)
 
     return world.on_main(find)

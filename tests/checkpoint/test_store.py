@@ -205,3 +205,12 @@ def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch
     settings = {"max_steps": 12, "eval.every": 2, "checkpoint": {"every": 2, "keep": 1, "best": "loss"}}
     (ours := trainer({**settings, "output_dir": tmp_path}, evals=rows(3), hooks=[Scores()])).fit()
     assert saved_steps(tmp_path) == [2, 12] and ours.export_step == 2
+
+
+def test_a_checkpoint_that_cannot_be_pruned_does_not_fail_the_save_after_it(tmp_path, monkeypatch, said):
+    def stuck(store, manifest):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    monkeypatch.setattr("toolkit.checkpoint.store.Store.remove", stuck)
+    assert run(tmp_path, **{"checkpoint.keep": 1}).finished and saved_steps(tmp_path) == [0, 2, 4, 6]
+    assert "could not be pruned" in said() and "could not be saved" not in said()

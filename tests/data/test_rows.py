@@ -21,7 +21,7 @@ from toolkit.data.rows import IGNORE
 from toolkit.data.text import documents, stream, tokens
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.loader.order import Epochs
-from toolkit.loader.planner import Planner
+from toolkit.loader.planner import MicroBatchPlanner
 from toolkit.loader.rows import Dealt
 from toolkit.loader.splitter import Splitter
 from toolkit.models import ModelConfig, load_tokenizer
@@ -61,8 +61,8 @@ def test_every_target_appears_once_per_epoch():
             seen = []
             while cursor["epoch"] == epoch:
                 indices, cursor = order.take(cursor, size, 0)
-                splitters = [Splitter(data, list, Planner(ranks, micro), rank, 0) for rank in range(ranks)]
-                dealt = [indices[places].tolist() for places in splitters[0].places(len(indices))]
+                splitters = [Splitter(data, list, MicroBatchPlanner(ranks, micro), rank, 0) for rank in range(ranks)]
+                dealt = splitters[0].deal(indices.tolist())
                 shares = [each[Dealt(1, len(indices), dealt[each.rank], [], cursor)] for each in splitters]
                 assert {share.passes for share in shares} == {max(len(share.micro_batches) for share in shares)}
                 seen += [row for share in shares for micro in share.micro_batches for row in micro.batch]

@@ -32,7 +32,7 @@ class Finder:
         problems = self._damaged = dict[Path, str]()
         steps = {int(path.name.removeprefix("step-")) for path in folders} | {manifest.step for manifest in uploaded}
         for step in sorted(steps, reverse=True):
-            path, problem = self.store.path(step), self.problem(step)
+            path, problem = self.store.path(step), self.fetch_and_verify(step)
             if problem is None and not read_manifest(path).weights_only:
                 for name, reason in problems.items():
                     log.warning("%s is damaged (%s), so %s is used instead.", name, reason, path.name)
@@ -47,7 +47,7 @@ class Finder:
             )
         return None
 
-    def problem(self, step: int) -> str | None:
+    def fetch_and_verify(self, step: int) -> str | None:
         """What is wrong with a step's checkpoint, after fetching it where the remote store may have it better."""
         path = self.store.path(step)
         problem = verify(self.world, path)

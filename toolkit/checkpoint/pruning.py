@@ -1,4 +1,4 @@
-"""After a save: prune the store, and mirror it to the remote one in the background."""
+"""Add each new checkpoint to the store, prune it, and mirror it to the remote one in the background."""
 
 import threading
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Pruner:
         self._upload: Future[str | None] | None = None
         self._uploading: int | None = None
 
-    def add(self, manifest: Manifest, retain: Retain) -> Path:
+    def commit_and_prune(self, manifest: Manifest, retain: Retain) -> Path:
         """Commit a finished draft, prune by the new rule, and start the upload."""
         with self._lock:  # The uploader must never judge the new set of checkpoints by the old rule.
             path = self.store.commit(manifest)
@@ -50,8 +50,11 @@ class Pruner:
             surplus = self._retain(self.store.manifests())
             for action, manifests in ((self.store.remove, surplus.remove), (self.store.strip, surplus.strip)):
                 for manifest in manifests:
-                    if manifest.step != self._uploading:
-                        action(manifest)
+                    try:
+                        if manifest.step != self._uploading:
+                            action(manifest)
+                    except OSError as error:  # The new checkpoint is safe all the same.
+                        log.warning("%s could not be pruned: %s", manifest.name, error)
 
     def _mirror(self, remote: Remote) -> str | None:
         """Upload what is missing, newest first. One that is pruned before its turn is never sent."""

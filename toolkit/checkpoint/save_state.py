@@ -88,7 +88,7 @@ class _EngineHooks:
         state = {"groups": self.trained.hyperparameters(), "scheduler": scheduler.state_dict() if scheduler else None}
         snapshot = Snapshot(self.trained, state, self.layout.mesh.owns)
         folder.mkdir(exist_ok=True)
-        ranks = world.collect(snapshot.write(folder, world.rank))
+        ranks = world.gather_to_main(snapshot.write(folder, world.rank))
         files = world.on_main(lambda: write_shared(folder, ranks))
         world.on_main(lambda: write_atomically(folder / MANIFEST, Manifest(0, files=files).to_json()))
 
@@ -108,9 +108,7 @@ class _EngineHooks:
         if len(groups) != len(trained.optimizer.param_groups) or (schedule is None) != (scheduler is None):
             raise UsageError(f"{folder} is of another optimizer or scheduler. Build the Engine as it was then.")
         self.discard()
-        saved.load_weights(trained.model)
-        saved.load_extra(trained)
-        saved.load_optimizer(trained)
+        saved.load_trained(trained)
         for group, values in zip(trained.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in values.items() if key not in ("fused", "foreach")})
         if scheduler is not None:

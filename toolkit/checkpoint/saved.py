@@ -62,6 +62,11 @@ class Saved:
         """The weights that the model has gained since."""
         return model_info(model).optional_weights.keys() - self.weights.names()
 
+    def load_trained(self, trained: Trained) -> None:
+        self.load_weights(trained.model)
+        self.load_extra(trained)
+        self.load_optimizer(trained)
+
     def load_weights(self, model: nn.Module) -> None:
         self._fill(model, self.weights, self._document["model"])
         for name in self.lacking(model):

@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,17 +24,25 @@ from toolkit.files import Access, make_folder, sync
 MAX_FAILURES = 3  # Saves in a row that may fail before training on is pointless.
 
 
+class Failure(NamedTuple):
+    """Handed on as a value, since the other ranks must hear of it."""
+
+    message: str
+
+
 class Saver:
     """Every rank makes the same calls. One save is under way at a time.
 
-    `log_file` is flushed before each checkpoint is committed, so that it does not fall behind one in a power cut.
+    `metrics_file` is flushed before each checkpoint is committed, so that it does not fall behind one in a power cut.
     """
 
-    def __init__(self, layout: Layout, trained: Trained, store: Store, remote: Remote | None, log_file: Path) -> None:
-        self.layout, self.trained, self.store, self.log_file = layout, trained, store, log_file
+    def __init__(
+        self, layout: Layout, trained: Trained, store: Store, remote: Remote | None, metrics_file: Path
+    ) -> None:
+        self.layout, self.trained, self.store, self.metrics_file = layout, trained, store, metrics_file
         self._pruner = Pruner(store, remote)
         self._thread, self._staging = ThreadPoolExecutor(1, "save"), Staging()
-        self._writing: Future[Path | str] | None = None
+        self._writing: Future[Path | Failure] | None = None
         self._warming: Future[None] | None = None
         self._failures = 0
 
@@ -55,12 +63,12 @@ class Saver:
         if self._warming:
             self._warming.result()
         self._staging.release()
-        taken: Snapshot | str
+        taken: Snapshot | Failure
         try:
             taken = Snapshot(self.trained, state, self.layout.mesh.owns, self._staging if background else None)
             save_registered(self.layout.accelerator, self.store.draft(manifest.step))
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
-            taken = str(error)
+            taken = Failure(str(error))
         self._writing = self._thread.submit(self._write, manifest, taken, retain)
         if not background:
             self.wait()
@@ -70,7 +78,7 @@ class Saver:
         if self._writing:
             self._writing.exception()
 
-    def collect(self, must_succeed: bool = False) -> Path | None:
+    def finish_save(self, must_succeed: bool = False) -> Path | None:
         """Wait for the save under way, if any, and return where it is."""
         if self._writing is None:
             return None
@@ -81,7 +89,7 @@ class Saver:
             return outcome
         self._failures += 1
         if must_succeed or self._failures >= MAX_FAILURES:
-            raise TrainingError(f"{outcome} Make room in {self.store.root}, and run the same command again.")
+            raise TrainingError(f"{outcome.message} Make room in {self.store.root}, and run the same command again.")
         return None
 
     def restrict_stores(self, access: Access) -> None:
@@ -103,11 +111,11 @@ class Saver:
         """Wait for the uploads. Returns the last one's error, on every rank."""
         return self.layout.world.on_main(self._pruner.finish_uploads)
 
-    def _write(self, manifest: Manifest, taken: Snapshot | str, retain: Retain) -> Path | str:
-        """In the thread. A text stands for a failure. Returns the checkpoint's folder, the same on every rank."""
+    def _write(self, manifest: Manifest, taken: Snapshot | Failure, retain: Retain) -> Path | Failure:
+        """In the thread. Returns the checkpoint's folder, the same on every rank."""
         world = self.layout.world.background or self.layout.world
         draft = self.store.draft(manifest.step)
-        ranks = world.collect(taken if isinstance(taken, str) else _write_own(taken, draft, world.rank))
+        ranks = world.gather_to_main(taken if isinstance(taken, Failure) else _write_own(taken, draft, world.rank))
         try:
             return world.on_main(lambda: self._commit(manifest, ranks, retain))
         except OSError as error:
@@ -115,29 +123,30 @@ class Saver:
                 shutil.rmtree(draft, ignore_errors=True)
             message = f"The checkpoint of step {manifest.step} could not be saved: {error}. Earlier ones are unharmed."
             log.error("%s", message)
-            return message
+            return Failure(message)
 
-    def _commit(self, manifest: Manifest, ranks: list[Written | str], retain: Retain) -> Path:
+    def _commit(self, manifest: Manifest, ranks: list[Written | Failure], retain: Retain) -> Path:
+        """On the main process, once all ranks have written: complete the draft, and give it its name."""
         written = []
         for each in ranks:
-            if isinstance(each, str):
-                raise OSError(each)
+            if isinstance(each, Failure):
+                raise OSError(each.message)
             written.append(each)
         draft = self.store.draft(manifest.step)
         files = write_shared(draft, written)
         for path in draft.iterdir():  # Objects registered with Accelerate.
             if path.name not in files:
                 files[path.name] = describe_file(path)
-        if self.log_file.exists():
-            sync(self.log_file)
-        return self._pruner.add(replace(manifest, files=files), retain)
+        if self.metrics_file.exists():
+            sync(self.metrics_file)
+        return self._pruner.commit_and_prune(replace(manifest, files=files), retain)
 
 
-def _write_own(snapshot: Snapshot, draft: Path, rank: int) -> Written | str:
+def _write_own(snapshot: Snapshot, draft: Path, rank: int) -> Written | Failure:
     try:
         written = snapshot.write(draft, rank)
         generators = draft / f"random_states_{rank}.pkl"  # From `save_state`. Only its writer can flush it.
         written.files[generators.name] = describe_file(generators)
-    except Exception as error:  # Whatever it is, the other ranks must hear of it.
-        return str(error)
+    except Exception as error:
+        return Failure(str(error))
     return written

@@ -26,7 +26,7 @@ class Damaged(Exception):
 class Manifest:
     step: int
     anchor: bool = False
-    """Whether a rollback may return here. Only saves that every launch of the run makes alike are such."""
+    """Whether it is a rollback target. Timed and requested saves are not, so that they cannot change the run."""
     milestone: bool = False
     weights_only: bool = False
     best_step: int | None = None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from toolkit.checkpoint.retention import CheckpointConfig
+from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.core.guard import GuardConfig, parse_ranges
 from toolkit.distributed.layout import ParallelConfig
 from toolkit.errors import UsageError, suggest

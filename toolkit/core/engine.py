@@ -16,7 +16,7 @@ from toolkit.checkpoint.save_state import join_save_state
 from toolkit.core.runner import Runner, evaluating
 from toolkit.devices import send
 from toolkit.distributed import launcher
-from toolkit.distributed.layout import ParallelConfig
+from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.pieces import local
 from toolkit.distributed.stages import Root, Split, Stages
 from toolkit.errors import UsageError
@@ -38,13 +38,14 @@ class ExtraModule:
     """Whether FSDP2 shards a frozen one."""
 
 
-class Reading(NamedTuple):
+class StepStats(NamedTuple):
     """The step's one read from the device. The same on every rank."""
 
     loss: float
     grad_norm: float
     loss_scale: float
-    counts: list[float]
+    weight: float
+    tokens: int
 
     @property
     def finite(self) -> bool:
@@ -83,13 +84,14 @@ class Engine(Runner):
         self.scheduler, self.max_grad_norm, self.handlers = scheduler, max_grad_norm, list(handlers)
         self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
         self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
-        self._split = split
-        extra_modules = extra_modules or {}
+        layout, extra_modules = Layout(parallel, precision, accelerator), extra_modules or {}
+        if layout.splits_layers and split is None:
+            raise UsageError("Tensor parallel needs split=, a function of the model and a mesh, such as Task.split.")
         _check_extra_modules(extra_modules, model)
-        self._extra = trained_modules(extra_modules)
-        trained = nn.ModuleDict({"model": model, "extra": nn.ModuleDict(self._extra)})
-        names = {parameter: name for name, parameter in trained.named_parameters()}
-        super().__init__(model, precision=precision, parallel=parallel, accelerator=accelerator)
+        extra = trained_modules(extra_modules)
+        root = Root(model, extra, layout.accelerator)
+        names = {parameter: name for name, parameter in root.named_parameters()}  # Placing makes new parameters.
+        self._place(root, layout, Stages(trained=True, split=split, recompute=self.recomputes, compile=self.compiled))
         self._runners: dict[nn.Module, Runner] = {}
         for each in extra_modules.values():
             if not each.trained:
@@ -97,15 +99,15 @@ class Engine(Runner):
 
         self.optimizer_was_passed = isinstance(optimizer, Optimizer)
         if isinstance(optimizer, Optimizer):
-            follow_parameters(optimizer, trained, names, self.layout.splits_weights)
+            follow_parameters(optimizer, root, names, self.layout.splits_weights)
             self.optimizer = optimizer
         else:
             self.optimizer = optimizer(model)
-        refuse_left_out(self.optimizer, self._extra)
+        refuse_left_out(self.optimizer, extra)
         if self.layout.splits_layers:  # Split and whole parameters cannot share one kernel launch.
             for group in self.optimizer.param_groups:
                 group.update(dict.fromkeys(group.keys() & {"fused", "foreach"}, False))
-        self.trained = Trained(model, self._extra, self.optimizer)
+        self.trained = Trained(model, extra, self.optimizer)
         join_save_state(self.layout, self.trained, lambda: self.scheduler, self.discard)
 
         self._widest = torch.float32 if self.device.type == "mps" else torch.float64
@@ -113,12 +115,6 @@ class Engine(Runner):
         self._buffer_names = [name for name, _ in self._root.named_buffers() if name in persistent]
         self._buffers_before: dict[str, Tensor] | None = None
         self._losses: list[Tensor] = []
-
-    def _assemble(self) -> tuple[Root, Stages]:
-        if self.layout.splits_layers and self._split is None:
-            raise UsageError("Tensor parallel needs split=, a function of the model and a mesh, such as Task.split.")
-        stages = Stages(trained=True, split=self._split, recompute=self.recomputes, compile=self.compiled)
-        return Root(self.model, self._extra, self.accelerator), stages
 
     # Forward
 
@@ -169,8 +165,8 @@ class Engine(Runner):
         self._losses.append(tensor.detach().sum(dtype=self._widest))
         self.accelerator.backward(tensor, gradient=gradient)
 
-    def read(self, counts: Sequence[float] = ()) -> Reading:
-        """Complete the gradients and run the handlers, then read the loss, the norm and the ranks' sums of `counts`."""
+    def finalize_gradients(self, weight: float = 0.0, tokens: float = 0.0) -> StepStats:
+        """Unscale them and run the handlers. Then read the loss and the norm, and add up the ranks' counts."""
         self.layout.finish_gradients(self._parameters())
         loss_scale = torch.ones((), device=self.device)
         if gradients := self._gradients():
@@ -179,26 +175,27 @@ class Engine(Runner):
                 torch._foreach_mul_([local(gradient) for gradient in gradients], loss_scale.reciprocal())
             for handler in self.handlers:
                 handler(self.model)
-        loss = sum(self._losses, self.tensor(0.0)) / self.layout.world.size
-        sums = self.sum(torch.cat([torch.stack([loss, self.squares(self._gradients())]), self.tensor(counts)]))
-        values = torch.cat([sums, loss_scale.to(self._widest)[None]]).tolist()
-        return Reading(loss=values[0], grad_norm=math.sqrt(values[1]), loss_scale=values[-1], counts=values[2:-1])
+        # The mean over processes, as for the gradients. Tensor-parallel peers have the same loss.
+        own_loss = sum(self._losses, self.tensor(0.0)) / self.world.size
+        own = torch.stack([own_loss, self.squares(self._gradients()), *self.tensor([weight, tokens])])
+        loss, squares, weight, tokens, scale = torch.cat([self.sum(own), loss_scale.to(self._widest)[None]]).tolist()
+        return StepStats(loss, math.sqrt(squares), scale, weight, round(tokens))
 
     # The update
 
     def step(self) -> tuple[bool, float]:
         """Update unless the loss or a gradient is not finite. Returns (updated, gradient norm before clipping)."""
-        reading = self.read()
-        if reading.finite:
-            self.update(reading)
+        stats = self.finalize_gradients()
+        if stats.finite:
+            self.update(stats)
         else:
-            self.skip(reading)
-        return reading.finite, reading.grad_norm
+            self.skip(stats)
+        return stats.finite, stats.grad_norm
 
-    def update(self, reading: Reading) -> None:
+    def update(self, stats: StepStats) -> None:
         """Clip, take the optimizer's step and advance the schedules."""
-        self._update_loss_scale(reading)
-        if (factor := self.clipping(reading.grad_norm)) < 1:
+        self._update_loss_scale(stats)
+        if (factor := self.clipping(stats.grad_norm)) < 1:
             torch._foreach_mul_([local(gradient) for gradient in self._gradients()], factor)
         self.optimizer.step()
         if self.scheduler:
@@ -206,9 +203,9 @@ class Engine(Runner):
         self._buffers_before = None
         self.discard()
 
-    def skip(self, reading: Reading) -> None:
+    def skip(self, stats: StepStats) -> None:
         """Leave everything but the loss scale as it was before the step."""
-        self._update_loss_scale(reading)
+        self._update_loss_scale(stats)
         self.discard()
 
     def discard(self) -> None:
@@ -219,11 +216,11 @@ class Engine(Runner):
         self._root.zero_grad()
         self.optimizer.zero_grad()
 
-    def _update_loss_scale(self, reading: Reading) -> None:
+    def _update_loss_scale(self, stats: StepStats) -> None:
         """The scaler would judge by this rank's pieces alone. It is shown the whole norm, so that all scales agree."""
-        if self.accelerator.scaler and self._losses and math.isfinite(reading.loss):
+        if self.accelerator.scaler and self._losses and math.isfinite(stats.loss):
             holder = torch.zeros((), device=self.device)
-            holder.grad = torch.full_like(holder, 0.0 if math.isfinite(reading.grad_norm) else math.inf)
+            holder.grad = torch.full_like(holder, 0.0 if math.isfinite(stats.grad_norm) else math.inf)
             self.accelerator.scaler.unscale_(torch.optim.SGD([holder]))
             self.accelerator.scaler.update()
 

@@ -103,8 +103,8 @@ class Executor:
                 with self.clock("forward"):
                     loss = self.forward(context, micro_batch, recorder, seed)
                 with self.clock("backward"):  # Gradients are averaged over data ranks, so multiply back to get the sum.
-                    share = micro_batch.weight * self.engine.data_size / total_weight
-                    self.engine.backward(loss * share.to(loss.dtype))
+                    fraction = micro_batch.weight * self.engine.data_size / total_weight
+                    self.engine.backward(loss * fraction.to(loss.dtype))
             yield micro_batch, loss.detach()
 
     def _loss(self, model: nn.Module, batch: Any, outputs: dict[str, Any]) -> Tensor:

@@ -3,12 +3,12 @@
 import re
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from toolkit.console import log, plural
-from toolkit.core.engine import Reading
+from toolkit.core.engine import StepStats
 from toolkit.errors import TrainingError
 from toolkit.settings import SettingError, Settings, setting
 
@@ -42,10 +42,14 @@ def parse_ranges(text: str, flag: str) -> list[tuple[int, int]]:
 
 
 class Verdict(NamedTuple):
-    kind: str
+    kind: Literal["updated", "overflow", "nonfinite", "spike"]
     """As in `Step`."""
     reason: str = ""
     """Why the step must not be applied, if so."""
+
+    @property
+    def should_update(self) -> bool:
+        return self.kind == "updated"
 
 
 class Guard:
@@ -77,38 +81,38 @@ class Guard:
             return "its batch led to a rollback"
         return ""
 
-    def judge(self, step: int, reading: Reading) -> Verdict:
-        if reading.overflow:
+    def judge(self, step: int, stats: StepStats) -> Verdict:
+        if stats.overflow:
             return Verdict("overflow", "its fp16 gradients overflowed, and the loss scale was lowered")
-        if not reading.finite:
+        if not stats.finite:
             self.streak, self.only_spikes = self.streak + 1, False
             return Verdict("nonfinite", "its loss or gradient is not finite")
-        if spike := self._spike(reading):
-            if self._may_be_rare_data(reading):
+        if spike := self._spike(stats):
+            if self._may_be_rare_data(stats):
                 log.debug("Step %d was applied, although %s.", step, spike)
                 self.unusual += 1
                 return Verdict("updated")
             if not self._is_new_level(step):
                 self.streak += 1
                 return Verdict("spike", spike)
-        self.history.append((reading.loss, reading.grad_norm))
+        self.history.append((stats.loss, stats.grad_norm))
         self.peaks = np.maximum(self.peaks, self.history[-1]).tolist()
         self.last_update, self.streak, self.unusual, self.only_spikes = step, 0, 0, True
         return Verdict("updated")
 
-    def _spike(self, reading: Reading) -> str:
+    def _spike(self, stats: StepStats) -> str:
         if not self.config.spikes or len(self.history) < WARM:
             return ""
         history = np.array(self.history)
         limits = history.mean(0) + self.config.sigmas * history.std(0)
-        values = zip(("loss", "gradient norm"), (reading.loss, reading.grad_norm), limits, strict=True)
+        values = zip(("loss", "gradient norm"), (stats.loss, stats.grad_norm), limits, strict=True)
         for name, value, limit in values:
             if value > limit:
                 return f"its {name} spiked to {value:.4g} (limit {limit:.4g})"
         return ""
 
-    def _may_be_rare_data(self, reading: Reading) -> bool:
-        within = np.less_equal((reading.loss, reading.grad_norm), np.multiply(self.peaks, BEYOND_DATA)).all()
+    def _may_be_rare_data(self, stats: StepStats) -> bool:
+        within = np.less_equal((stats.loss, stats.grad_norm), np.multiply(self.peaks, BEYOND_DATA)).all()
         return bool(within) and not self.streak and self.unusual < RARE
 
     def _is_new_level(self, step: int) -> bool:
@@ -183,4 +187,5 @@ class Guard:
         self.last_update = state.get("last_update", 0)
         self.peaks = state.get("peaks") or np.max([(0.0, 0.0), *self.history], axis=0).tolist()
         self.unusual = state.get("unusual", 0)
+        # The list in the run's folder may be newer than the checkpoint's.
         self.rollbacks = max(state.get("rollbacks", []), self.rollbacks, key=len)

@@ -86,7 +86,7 @@ class Hook:
         """Take back what `state_dict` gave."""
 
 
-class Hooks:
+class HookEvents:
     """Calls a trainer's hooks, in list order. What they `record` goes to `recorder`."""
 
     def __init__(self, trainer: "Trainer", recorder: Recorder) -> None:

@@ -32,20 +32,20 @@ class Runner:
         accelerator: Accelerator | None = None,
         layout: Layout | None = None,
     ) -> None:
-        self.model: Any = model
-        self.layout = layout or Layout(parallel, precision, accelerator)
-        self.accelerator, self.device, self.dtype = self.layout.accelerator, self.layout.device, self.layout.dtype
-        self.world, self.splits_weights = self.layout.world, self.layout.splits_weights
-        self.data_rank, self.data_size = self.layout.mesh.data_rank, self.layout.mesh.data_size
-        self.counts_rows = self.layout.mesh.counts_rows
-        self.sharded = self.layout.fsdp and shard
-        """Whether every rank must run the model's blocks equally often."""
-        self._root, stages = self._assemble()
-        self._wrapped = place(self._root, self.layout, stages)
+        layout = layout or Layout(parallel, precision, accelerator)
+        root = Root(model.eval().requires_grad_(False), {}, layout.accelerator)
+        self._place(root, layout, Stages(trained=False, shard=shard))
 
-    def _assemble(self) -> tuple[Root, Stages]:
-        self.model.eval().requires_grad_(False)
-        return Root(self.model, {}, self.accelerator), Stages(trained=False, shard=self.sharded)
+    def _place(self, root: Root, layout: Layout, stages: Stages) -> None:
+        """Put the model on its devices. An Engine calls this in place of the constructor, which would freeze it."""
+        self.model: Any = root.model
+        self.layout, self.accelerator, self.world = layout, layout.accelerator, layout.world
+        self.device, self.dtype, self.splits_weights = layout.device, layout.dtype, layout.splits_weights
+        self.data_rank, self.data_size = layout.mesh.data_rank, layout.mesh.data_size
+        self.counts_rows = layout.mesh.counts_rows
+        self.sharded = layout.fsdp and stages.shard
+        """Whether every rank must run the model's blocks equally often."""
+        self._root, self._wrapped = root, place(root, layout, stages)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward pass, with autocast and the layout's hooks."""

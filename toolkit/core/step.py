@@ -96,19 +96,19 @@ class TrainStep:
 
         seeds.reseed(seeds.derive(self.seed, share.step, "update"), engine.device)  # For hooks and optimizers.
         with self.clock("optimizer"):
-            reading = engine.read([weight, tokens])
-            all_weight, all_tokens = reading.counts
-            if not all_weight:
+            stats = engine.finalize_gradients(weight, tokens)
+            if not stats.weight:
                 engine.discard()
                 return _not_run(share.step, "it has no targets", "empty"), 0
-            kind, reason = self.guard.judge(share.step, reading)
-            if kind == "nonfinite":
+            verdict = self.guard.judge(share.step, stats)
+            reason = verdict.reason
+            if verdict.kind == "nonfinite":
                 reason += f" ({nonfinite.locate(engine, losses, share.indices)})"
-            if kind == "updated":
-                engine.update(reading)
+            if verdict.should_update:
+                engine.update(stats)
             else:
-                engine.skip(reading)
-        return Step(share.step, reading.loss, reading.grad_norm, kind == "updated", reason, kind), round(all_tokens)
+                engine.skip(stats)
+        return Step(share.step, stats.loss, stats.grad_norm, verdict.should_update, reason, verdict.kind), stats.tokens
 
     def _count(self, micro_batches: list[MicroBatch]) -> tuple[float, float]:
         """This rank's part of the step's weight and tokens."""

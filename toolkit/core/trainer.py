@@ -17,7 +17,7 @@ from toolkit.core.config import TrainConfig, is_multiple
 from toolkit.core.engine import Engine, trained_modules
 from toolkit.core.executor import Executor
 from toolkit.core.guard import Guard
-from toolkit.core.hook import Hook, Hooks, as_hooks
+from toolkit.core.hook import Hook, HookEvents, as_hooks
 from toolkit.core.step import Step, TrainStep
 from toolkit.core.task import Loss, Task, as_task
 from toolkit.distributed.device import explaining_memory
@@ -27,7 +27,7 @@ from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.history import History
-from toolkit.experiment.stored import open_run
+from toolkit.experiment.stored import inherit_stored_settings
 from toolkit.files import make_folder
 from toolkit.loader.data import access_to, indexed_length
 from toolkit.loader.loader import LoaderOptions
@@ -38,8 +38,8 @@ from toolkit.metrics.recorder import Reduce
 from toolkit.optim import Schedules, build_optimizer
 from toolkit.recovery.identity import Identity
 from toolkit.recovery.parts import connect_recovery
-from toolkit.recovery.progress import Progress
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
+from toolkit.recovery.trainer_state import TrainerState
 from toolkit.runtime.dry_run import DryRun
 from toolkit.runtime.final_scores import FinalScores
 from toolkit.runtime.launch import Launch
@@ -67,7 +67,7 @@ class Trainer:
         scheduler: Any = None,
         accelerator: Accelerator | None = None,
     ) -> None:
-        config, stored = open_run(config)
+        config, stored = inherit_stored_settings(config)
         config.refuse_overridden(optimizer, scheduler)
         task, metrics = as_task(task), as_metrics(metrics)
         self.config, self.model, self.task, self.hooks = config, model, task, as_hooks(hooks)
@@ -76,12 +76,12 @@ class Trainer:
         data = [None] if data is None and config.eval.only else data
         plan, extra_modules = config.plan(indexed_length(data)), task.extra_modules()
 
-        # The model, on its devices. The optimizer is built once it is there.
+        # The model, on its devices. The optimizer is built once it is there, and its schedules below.
         self.engine = engine = Engine(
             model,
             optimizer or (lambda model: build_optimizer(model, config.optim, trained_modules(extra_modules).values())),
             max_grad_norm=config.optim.max_grad_norm,
-            handlers=[lambda model: self._hooks.call("on_gradients")],
+            handlers=[lambda model: self._events.call("on_gradients")],
             precision=config.precision,
             compile=config.compile,
             activation_checkpointing=config.activation_checkpointing,
@@ -104,28 +104,29 @@ class Trainer:
         engine.scheduler = Schedules(engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler)
         metrics = [*metrics, *as_metrics(task.metrics)]
         self._meter = Meter(metrics, mesh, scales_loss=engine.accelerator.scaler is not None)
-        self._guard, self._hooks = Guard(config.guard, config.skip_batches), Hooks(self, self._meter.recorder)
-        self._train_step = TrainStep(executor, loader, self._guard, self._meter.metrics, self._hooks)
+        self._guard, self._events = Guard(config.guard, config.skip_batches), HookEvents(self, self._meter.recorder)
+        self._train_step = TrainStep(executor, loader, self._guard, self._meter.metrics, self._events)
 
         # Evaluation.
-        evaluator = Evaluator(evals, config.eval, executor, batching, metrics, self._hooks, loader, stored.code_digest)
+        evaluator = Evaluator(evals, config.eval, executor, batching, metrics, self._events, loader, stored.code_digest)
         if stored.effects:
-            stored.effects.check_evaluation(bool(evaluator.regular), bool(evaluator.tests), self._hooks.evaluate)
+            stored.effects.check_evaluation(bool(evaluator.regular), bool(evaluator.tests), self._events.evaluate)
         self._evaluator, self._best = evaluator, Best(config.checkpoint, evaluator)
 
         # Checkpoints, and the rest of the run's folder.
-        self._state = state = RunState(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best)
+        self._position = position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best)
         self._access = access_to([data, *evaluator.sets.values()])
-        identity = Identity(self.world, engine.trained, task.identity, loader, stored.decisions)
-        progress = Progress(engine, loader, self._stateful_parts, identity, History(stored), config)
-        on_checkpoint = partial(self._hooks.call, "on_checkpoint")
+        self._history = History(stored)
+        self._identity = identity = Identity(self.world, engine.trained, task.identity, loader, stored.decisions)
+        state = TrainerState(engine, loader, self._stateful_parts, identity, self._history, config)
+        on_checkpoint = partial(self._events.call, "on_checkpoint")
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
-            config.checkpoint, self.folder, progress, state, self._guard, self._best, self._access, on_checkpoint
+            config.checkpoint, self.folder, state, position, self._guard, self._best, self._access, on_checkpoint
         )
         self._logs = Logs(config.log, config, self.folder, engine.accelerator)
-        self._launch = Launch(self.folder, state, engine, loader, self._logs, self._checkpointer)
+        self._launch = Launch(self.folder, position, engine, loader, self._logs, self._checkpointer)
         self._preflight = Preflight(executor, loader, evaluator, identity)
-        self._final_scores = FinalScores(self.folder, state, self._best, evaluator, self._weights, self._logs)
+        self._final_scores = FinalScores(self.folder, position, self._best, evaluator, self._weights, self._logs)
 
     # The loop
 
@@ -151,7 +152,7 @@ class Trainer:
         if not self._launch.is_under_way:
             self._preflight.compare_ranks(trains=True)
             self._best.check(rows=self.config.batch_size)
-        with self._launch.holding_the_folder(on_leave=partial(self._hooks.call, "on_leave")):
+        with self._launch.holding_the_folder(on_leave=partial(self._events.call, "on_leave")):
             self._begin()
             stop = None
             while not self.finished and not stop:
@@ -165,36 +166,43 @@ class Trainer:
             self._end(stop)
 
     def _begin(self) -> None:
-        launch, is_new = self._launch, not self._launch.is_under_way
+        launch, after_a_break = self._launch, self._launch.is_under_way
         self._resume.run()
         if self.folder:
             self._metrics = launch.last_record(self.folder)
         if self.finished:
             log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", self.step)
-        else:
-            if is_new:
-                self._size_and_try_steps(remember_in=self.folder)
-                self._preflight.try_longest_rows()
+        elif after_a_break:
             launch.open_log_file()
-            if is_new:
-                self._say_summary()
             launch.open_for_training()
-        if is_new:
-            self._hooks.call("on_run_start")
+        else:
+            self._size_and_try_steps(remember_in=self.folder)
+            self._preflight.try_longest_rows()
+            launch.open_log_file()
+            self._say_summary()
+            launch.open_for_training()
+            for module in self.engine.trained.modules:
+                module.train()
+        if not after_a_break:
+            self._events.call("on_run_start")
         launch.accept()
+        if self.folder:
+            notes = self._identity.notes()
+            self._history.record_launch(self.world, self.folder, self.step, self.config, not self.finished, notes)
+        self._checkpointer.save_start_or_upload()
 
     def _take_step(self) -> Step:
-        self._hooks.reseed("start")
+        self._events.reseed("start")
         self.engine.use_training_weights()
-        if self._state.starts_epoch:
-            self._hooks.call("on_epoch_start")
-        self._hooks.call("on_step_start")
+        if self._position.starts_epoch:
+            self._events.call("on_epoch_start")
+        self._events.call("on_step_start")
         with explaining_memory("--micro_batch_size"):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()
         self._logs.tick(step, self._meter.speed)
-        self._hooks.call("on_update" if step.updated else "on_skip", step)
+        self._events.call("on_update" if step.updated else "on_skip", step)
         return step
 
     def _roll_back(self, checkpoint: Path) -> str | None:
@@ -202,8 +210,8 @@ class Trainer:
         origin = self.step
         self._rollback.go_back(checkpoint)
         self._logs.rewind(self.step)
-        self._hooks.call("on_rollback", origin)
-        return self._launch.requests(self.config.stop_after, self.config.time_limit).stop
+        self._events.call("on_rollback", origin)
+        return self._launch.sync_requests(self.config.stop_after, self.config.time_limit).stop
 
     def _evaluate_log_and_save(self, step: Step, ends_epoch: bool) -> str | None:
         """Each as it is due. Returns the reason to stop, if there is one."""
@@ -211,7 +219,7 @@ class Trainer:
         if not self.updates:
             self._guard.refuse_only_skipping(step.number, self._meter.counters.skipped, step.reason, self.finished)
         if ends_epoch:
-            self._hooks.call("on_epoch_end")
+            self._events.call("on_epoch_end")
 
         scores, is_best = {}, False
         evaluates = self._evaluator.is_due(step.number, ends_epoch, is_last=self.finished)
@@ -223,13 +231,13 @@ class Trainer:
         if logs:
             self._log(scores)
             self._meter.restart()
-        requests = self._launch.requests(config.stop_after, config.time_limit)
+        requests = self._launch.sync_requests(config.stop_after, config.time_limit)
         if requests.stop and not logs:
-            self._log({})  # Without a restart, so that later averages are those of an unbroken run.
+            self._log({})  # The meter keeps its totals, so that later averages are those of an unbroken run.
 
         with self.clock("saving"):
-            if not requests.is_writing:
-                self._checkpointer.collect()
+            if not requests.is_writing:  # Only then, so that no rank waits for a background save.
+                self._checkpointer.finish_save()
             self._checkpointer.save_if_due(wanted=is_best or requests.save, last=self.finished or bool(requests.stop))
         return requests.stop
 
@@ -244,12 +252,12 @@ class Trainer:
             self._launch.say_stop(stop)
         self._meter.say_skips()
         self._launch.end()
-        self._hooks.call("on_run_end")
+        self._events.call("on_run_end")
         self._checkpointer.finish_uploads(must_succeed=True)
 
     def _log(self, scores: dict[str, float]) -> None:
         self._metrics = self._meter.report() | scores
-        self._hooks.call("on_log", self._metrics)
+        self._events.call("on_log", self._metrics)
         self._metrics = {key: value if isinstance(value, int) else float(value) for key, value in self._metrics.items()}
         self._logs.write(self._metrics)
         self._logs.say(self._metrics, last=self.finished)
@@ -266,7 +274,7 @@ class Trainer:
 
     def _load_for_scoring(self) -> int:
         """Returns the step of the model's weights."""
-        if self._resume.is_done:
+        if self._resume.has_restored:
             return self.export_step if self.finished else self.step
         return self._weights.load_for_scoring(self.config.eval.only, self.hooks)
 
@@ -297,39 +305,39 @@ class Trainer:
     def _stateful_parts(self) -> dict[str, Stateful]:
         """Under the names that checkpoints have them by."""
         parts: dict[str, Stateful] = {"meter": self._meter, "guard": self._guard, "best": self._best, "task": self.task}
-        return {**parts, **self._hooks.by_name()}
+        return {**parts, **self._events.by_name()}
 
     # For hooks and notebooks
 
     @property
     def step(self) -> int:
         """Batches consumed so far."""
-        return self._state.step
+        return self._position.step
 
     @property
     def updates(self) -> int:
         """Steps that changed the weights."""
-        return self._state.updates
+        return self._position.updates
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
-        return self._state.epoch
+        return self._position.epoch
 
     @property
     def last_step(self) -> int | None:
         """The step that the run is planned to end with, where that is known."""
-        return self._state.last_step
+        return self._position.last_step
 
     @property
     def finished(self) -> bool:
         """Whether the run has reached its end, as opposed to having been stopped on the way."""
-        return self._state.finished
+        return self._position.finished
 
     @property
     def export_step(self) -> int:
         """The step whose weights a finished run ends with."""
-        return self._state.export_step
+        return self._position.export_step
 
     @property
     def metrics(self) -> dict[str, float]:

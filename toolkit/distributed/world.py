@@ -54,7 +54,7 @@ class World:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def gather_to_main(self, value: T) -> list[T]:
         """Every rank's value, on the main process. The others get nothing."""
         values = [value] * self.size if self.is_main else []
         if self.size > 1:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
-from toolkit.checkpoint.retention import CheckpointConfig
+from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint

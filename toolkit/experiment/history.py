@@ -1,10 +1,12 @@
 """Enter a launch in its run's record."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from toolkit.console import log
+from toolkit.distributed.world import World
 from toolkit.experiment.code import edited_files
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.record import (
@@ -18,17 +20,18 @@ from toolkit.experiment.record import (
     with_changes_noted,
     write_record,
 )
-from toolkit.experiment.stored import Stored
+from toolkit.experiment.stored import StoredRun
 from toolkit.files import write_atomically
 from toolkit.settings import Settings, flat
 
-_PASSING = {"stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume", "checkpoint.weights_only"}
+# These say how one launch goes, and are expected to differ from the last one's.
+PASSING = {"stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume", "checkpoint.weights_only"}
 
 
 class History:
     """Every rank has one, and only the main process writes it."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredRun) -> None:
         self.stored, self.record = stored, Record(uuid.uuid4().hex, [])
         self.given = stored.command.given
         """The settings that this launch's command names."""
@@ -41,7 +44,14 @@ class History:
         if noted and noted.id == self.record.id and len(noted.launches) > len(self.record.launches):
             self.record = noted
 
-    def enter(self, step: int, config: Settings, trains: bool) -> None:
+    def record_launch(
+        self, world: World, folder: RunFolder, step: int, config: Settings, trains: bool, notes: Mapping[str, Any]
+    ) -> None:
+        """`notes` are what scoring the run's export takes, once its checkpoints are gone."""
+        self._enter(step, config, trains)
+        world.on_main(lambda: self._write(folder, config, trains, notes))
+
+    def _enter(self, step: int, config: Settings, trains: bool) -> None:
         """Add this launch, unless it only carries the last one on. Of one that trains nothing, only upkeep counts."""
         command, settings = self.stored.command, as_stored(flat(config))
         asked = {name: value for name, value in self.stored.asked.items() if value != settings.get(name)}
@@ -62,13 +72,13 @@ class History:
                 is_new = bool(different & {*command.names("upkeep")})
             else:
                 moved_on = (launch.code, place, launch.versions) != (last.code, last.place, last.versions)
-                is_new = changed or moved_on or bool(different - _PASSING)
+                is_new = changed or moved_on or bool(different - PASSING)
             if not is_new:
                 return
         self.record.launches.append(launch)
         self._is_new = True
 
-    def write(self, folder: RunFolder, config: Settings, trains: bool) -> None:
+    def _write(self, folder: RunFolder, config: Settings, trains: bool, notes: Mapping[str, Any]) -> None:
         """A launch that trains nothing and brings nothing new leaves the folder as it is."""
         if not (self._is_new or trains):
             return
@@ -76,4 +86,6 @@ class History:
         if self._is_new or not folder.has("record"):
             write_record(folder, self.record, text, self.stored.command.recipe if trains else ())
         write_atomically(folder.config, with_changes_noted(text, self.record))
+        for name, note in notes.items() if trains else ():
+            folder.write(name, note)
         self._is_new = False

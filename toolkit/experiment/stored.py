@@ -30,7 +30,7 @@ from toolkit.urls import lacks_secret
 
 
 @dataclass
-class Stored:
+class StoredRun:
     """What a launch knows before its recipe runs."""
 
     command: Command
@@ -69,11 +69,11 @@ class Stored:
         return copied(config, changes)
 
 
-_current: ContextVar[Stored | None] = ContextVar("stored", default=None)
+_current: ContextVar[StoredRun | None] = ContextVar("stored", default=None)
 
 
 @contextmanager
-def launching(stored: Stored) -> Iterator[None]:
+def launching(stored: StoredRun) -> Iterator[None]:
     token = _current.set(stored)
     try:
         yield
@@ -81,7 +81,7 @@ def launching(stored: Stored) -> Iterator[None]:
         _current.reset(token)
 
 
-def current() -> Stored | None:
+def current() -> StoredRun | None:
     """That of the recipe which is running, if one is."""
     return _current.get()
 
@@ -96,8 +96,11 @@ def decision(name: str) -> Any:
     return stored.decisions.get(name) if stored else None
 
 
-def open_run(config: TrainConfig) -> tuple[TrainConfig, Stored]:
-    """A Trainer's own copy of its config, filled from the stored run unless `launch` has done that."""
+def inherit_stored_settings(config: TrainConfig) -> tuple[TrainConfig, StoredRun]:
+    """A Trainer's own copy of its config, filled from the stored run unless `launch` has done that.
+
+    Only the run's record is read here. Its weights are loaded when the loop begins.
+    """
     config, world = copied(config), join(config.parallel.timeout)
     refuse_other_settings(world, flat(config))
     if (stored := current()) and stored.output_dir == config.output_dir:
@@ -108,9 +111,9 @@ def open_run(config: TrainConfig) -> tuple[TrainConfig, Stored]:
     return config, stored
 
 
-def read_stored(command: Command, output_dir: str | None, upload: str | None) -> Stored:
+def read_stored(command: Command, output_dir: str | None, upload: str | None) -> StoredRun:
     """From the run's folder, its upload, or the checkpoint that it branches from. Nothing is written."""
-    stored, resume = Stored(command, output_dir), command["checkpoint.resume"]
+    stored, resume = StoredRun(command, output_dir), command["checkpoint.resume"]
     record = None
     if output_dir and not (resume and command["eval.only"]):
         record = _read_own(stored, RunFolder(output_dir), upload)
@@ -133,14 +136,14 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
     return stored
 
 
-def _inherit(stored: Stored, launch: LaunchRecord) -> None:
+def _inherit(stored: StoredRun, launch: LaunchRecord) -> None:
     stored.inherited, stored.kept = stored.command.inherited(launch), stored.command.kept(launch)
     stored.previous = {name: launch.value(name) for name in launch.settings}
     if stored.kept:
         log.info("The stored run has had %s beside these flags, and keeps that.", ", ".join(stored.kept))
 
 
-def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record | None:
+def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Record | None:
     command = stored.command
     if not (command["eval.only"] or command["dry_run"]):
         folder.refuse_foreign_files()
@@ -166,7 +169,7 @@ def _read_own(stored: Stored, folder: RunFolder, upload: str | None) -> Record |
     return record
 
 
-def _refuse_other_upload(stored: Stored, upload: str, ours: Record | None, theirs: Record) -> None:
+def _refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, theirs: Record) -> None:
     """This run would download, continue and prune the one that is there."""
     last = theirs.launches[-1]
     if ours and ours.id != theirs.id:

@@ -45,13 +45,13 @@ class IndexedLoader(Loader):
         for number in count(step + 1):
             taken, cursor = self._order.take(cursor, self.plan.batch_size(number), number)
             indices = taken.tolist()
-            own = [indices[place] for place in self.splitter.places(len(indices))[self.splitter.rank]]
+            own = self.splitter.deal(indices)[self.splitter.rank]
             yield Dealt(number, len(indices), own, indices, cursor)
 
     def _read(self) -> Generator[Share, None, None]:
         steps = self._deal(self.step, self.cursor)
         if not self.options.workers:
-            yield from (self.splitter[dealt] for dealt in steps)
+            yield from map(self.splitter.load_step, steps)
             return
         dataloader: Any = DataLoader(
             self.splitter,  # type: ignore[arg-type]

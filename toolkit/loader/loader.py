@@ -27,7 +27,7 @@ class LoaderOptions:
 
 
 class Loader(ABC):
-    """`cursor` is that of the last step trained on, however far loading has run ahead."""
+    """`cursor` is that of the last step consumed, however far loading has run ahead."""
 
     length: int | None = None
     """The number of rows, where the data is indexed."""
@@ -49,7 +49,7 @@ class Loader(ABC):
         return self._next
 
     def advance(self) -> None:
-        """Count the next step as trained on."""
+        """Count the next step as consumed, whether it was applied or skipped."""
         dealt = self.peek().dealt
         self.step, self.cursor, self._next = dealt.step, dealt.cursor, None
 
@@ -64,16 +64,16 @@ class Loader(ABC):
         self.splitter.planner = replace(self.splitter.planner, budget=micro_batch_size)
         self.stop_workers()
         if self._next:
-            self._next = self.splitter[self._next.dealt]
+            self._next = self.splitter.load_step(self._next.dealt)
 
     @property
-    def share(self) -> int:
+    def rows_per_rank(self) -> int:
         """The most rows that a rank gets of a full step."""
         return math.ceil(self.plan.full_batch_size / self.splitter.planner.ranks)
 
     @property
     def micro_batch_size(self) -> int:
-        return self.splitter.planner.budget or self.share
+        return self.splitter.planner.budget or self.rows_per_rank
 
     def last_step(self) -> int | None:
         """The step that the run will end with, seen from here, if that can be known."""

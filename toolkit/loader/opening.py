@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from toolkit.loader.data import data_info, indexed_length
 from toolkit.loader.indexed import IndexedLoader
 from toolkit.loader.loader import Loader, LoaderOptions
-from toolkit.loader.planner import Planner
+from toolkit.loader.planner import MicroBatchPlanner
 from toolkit.loader.splitter import Collate, Splitter
 from toolkit.loader.streamed import DataRanks, StreamedLoader
 
@@ -30,7 +30,7 @@ class Batching:
         splitter = Splitter(
             data if is_indexed else None,
             self.collate or default_collate,
-            Planner(self.ranks.data_size, micro_batch_size),
+            MicroBatchPlanner(self.ranks.data_size, micro_batch_size),
             self.ranks.data_rank,
             options.seed,
             self.collates_ahead,

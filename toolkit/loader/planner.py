@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Planner:
+class MicroBatchPlanner:
     """Its unit is a group of rows that stay together. It knows a group by its number and its cost, such as its rows."""
 
     ranks: int

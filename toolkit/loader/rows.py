@@ -1,6 +1,6 @@
 """What the loader hands to the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,7 +41,8 @@ class Dealt(NamedTuple):
     step: int
     size: int
     """The step's rows, over all ranks."""
-    items: Sequence[Any]
+    items: Mapping[int, Any]
+    """This rank's, by their places."""
     spares: Sequence[Any]
     """Items of the step from which a filler can be made."""
     cursor: Cursor
@@ -57,7 +58,7 @@ class Share:
     rows: list[Row]
     passes: int
     """The most micro-batches that any rank has."""
-    indices: dict[int, int]
+    indices: Mapping[int, int]
     """By its place, each row's index in the data. Empty for an iterable."""
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import seeds
-from toolkit.loader.planner import Planner
+from toolkit.loader.planner import MicroBatchPlanner
 from toolkit.loader.rows import Dealt, MicroBatch, Row, Share
 
 Collate = Callable[[list[Any]], Any]
@@ -19,7 +19,7 @@ class Splitter:
     data: Any
     """None for an iterable, whose items are the rows themselves."""
     collate: Collate
-    planner: Planner
+    planner: MicroBatchPlanner
     rank: int
     seed: int
     collates: bool = True
@@ -29,14 +29,12 @@ class Splitter:
     def has_peers(self) -> bool:
         return self.planner.ranks > 1
 
-    def places(self, size: int) -> list[list[int]]:
-        """For each rank, its places in a step of `size` rows."""
-        return self.planner.deal([1] * size)
+    def deal(self, items: Sequence[Any]) -> list[dict[int, Any]]:
+        """For each rank, its part of a step's items, by their places."""
+        return [{place: items[place] for place in places} for places in self.planner.deal([1] * len(items))]
 
-    def __getitem__(self, dealt: Dealt) -> Share:
-        plans = self.planner.plan([1] * dealt.size)
-        own = [place for places in plans[self.rank] for place in places]
-        items = dict(zip(own, dealt.items, strict=True))
+    def load_step(self, dealt: Dealt) -> Share:
+        plans, items = self.planner.plan([1] * dealt.size), dealt.items
         micro_batches: list[MicroBatch] = []
         rows: list[Row] = []
         for places in plans[self.rank]:
@@ -46,6 +44,8 @@ class Splitter:
             else:
                 rows += map(Row, places, loaded)
         return Share(dealt, micro_batches, rows, max(map(len, plans)), {} if self.data is None else items)
+
+    __getitem__ = load_step  # For torch's DataLoader.
 
     def load(self, items: Sequence[Any], step: int = 0, places: Sequence[int] = ()) -> Any:
         """The items as a batch, or as a list of rows where the task prepares them."""

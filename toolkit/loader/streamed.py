@@ -54,11 +54,10 @@ class StreamedLoader(Loader):
                 dealt = self._ranks.scatter_data_ranks(self._deal(step, cursor))._replace(cursor=cursor)
             else:
                 dealt = self._ranks.scatter_data_ranks(None)
-            yield self.splitter[dealt]
+            yield self.splitter.load_step(dealt)
 
     def _deal(self, step: int, cursor: Cursor) -> list[Dealt]:
         rows, splitter = self._rows, self.splitter
         spares = [splitter.spare(step, rows, self._weigh)] if splitter.has_peers and splitter.collates else []
         position = {key: value for key, value in cursor.items() if key != "state"}  # The state may be large.
-        shares = ([rows[place] for place in places] for places in splitter.places(len(rows)))
-        return [Dealt(step, len(rows), share, spares, position) for share in shares]
+        return [Dealt(step, len(rows), items, spares, position) for items in splitter.deal(rows)]

@@ -23,7 +23,7 @@ class Identity:
     ) -> None:
         self._world, self._trained, self._of_task, self._loader = world, trained, of_task, loader
         self.decisions = decisions
-        """What was chosen for the data and the model, as the run stores it. At first, what the stored run has."""
+        """Choices that the run keeps, such as its held-out rows. Until `decide`, those of the stored run."""
 
     def of_model(self) -> dict[str, Any]:
         """As this rank sees it."""
@@ -31,10 +31,12 @@ class Identity:
 
     @cached_property
     def meaning(self) -> dict[str, Any]:
+        """What the weights are worthless without, such as the tokenizer. Even loading them alone compares this."""
         return self._world.on_main(lambda: model_info(self._trained.model).meaning)
 
     @cached_property
-    def parts(self) -> dict[str, dict[str, Any]]:
+    def fingerprints(self) -> dict[str, dict[str, Any]]:
+        """Of the model, the optimizer and the data. A resume must find them unchanged."""
         optimizer = self._trained.optimizer
         kind = type(optimizer)
         package = kind.__module__.partition(".")[0] if kind.__name__ in vars(torch.optim) else None
@@ -43,8 +45,11 @@ class Identity:
             lambda: {"model": self.of_model(), "optimizer": of_optimizer, "data": self._loader.identity()}
         )
 
+    def notes(self) -> dict[str, Any]:
+        return {"decisions": self.decisions, "meaning": self.meaning}
+
     def data_changes(self, saved: Saved) -> list[str]:
-        return differences(saved.state["identity"]["data"], self.parts["data"])
+        return differences(saved.state["identity"]["data"], self.fingerprints["data"])
 
     def decide(self, before: dict[str, Any], other_data: bool) -> None:
         """Check what is decided for the data against what was for the weights that are loaded, and keep both."""
@@ -52,7 +57,7 @@ class Identity:
             before = origin.decide(before, other_data)
         self.decisions = before | model_info(self._trained.model).decisions
 
-    def decide_after(self, saved: Saved) -> None:
+    def adopt_decisions_of(self, saved: Saved) -> None:
         other_data = self._loader.info.origin is not None and bool(self.data_changes(saved))
         self.decide(saved.state["decisions"], other_data)
 
@@ -87,7 +92,10 @@ class Identity:
         self.refuse_other_weights(saved)
         self.refuse_other_extra_modules(saved)
         before = saved.state["identity"]
-        now = {"model": self.parts["model"], "optimizer": self.parts["optimizer"] | {"groups": optimizer_groups}}
+        now = {
+            "model": self.fingerprints["model"],
+            "optimizer": self.fingerprints["optimizer"] | {"groups": optimizer_groups},
+        }
         for part in now:
             if found := differences(before[part], now[part]):
                 what = "model or teacher" if "teacher" in before[part] else part

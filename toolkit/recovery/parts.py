@@ -4,19 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.finder import Finder
 from toolkit.checkpoint.remote import Remote
-from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.checkpoint.saver import Saver
 from toolkit.core.guard import Guard
 from toolkit.evaluation.best import Best
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import Access
 from toolkit.recovery.checkpointer import Checkpointer
-from toolkit.recovery.progress import Progress
+from toolkit.recovery.position import RunPosition
 from toolkit.recovery.resume import Resume
 from toolkit.recovery.rollback import Rollback
-from toolkit.recovery.state import RunState
+from toolkit.recovery.trainer_state import TrainerState
 from toolkit.recovery.weights import Weights
 
 
@@ -30,22 +30,24 @@ class Recovery(NamedTuple):
 def connect_recovery(
     config: CheckpointConfig,
     folder: RunFolder | None,
-    progress: Progress,
-    state: RunState,
+    state: TrainerState,
+    position: RunPosition,
     guard: Guard,
     best: Best,
     access: Access,
     on_checkpoint: Callable[[Path], None],
 ) -> Recovery:
     """Without a run folder there is no saver and no finder, so nothing is saved and there is no way back."""
-    layout, trained, identity = progress.engine.layout, progress.engine.trained, progress.identity
+    engine = state.engine
+    layout, trained = engine.layout, engine.trained
     saver = finder = None
     if folder:
         remote = Remote(config.upload, folder.store) if config.upload and layout.world.is_main else None
         saver = Saver(layout, trained, folder.store, remote, folder.metrics)
         finder = Finder(layout.world, folder.store, remote)
-    checkpointer = Checkpointer(config, folder, saver, progress, state, guard, best, access, on_checkpoint)
-    weights = Weights(config, layout.world, folder, finder, trained, identity, best)
-    resume = Resume(config, layout.world, folder, finder, progress, state, guard, weights, checkpointer)
-    rollback = Rollback(progress.engine, folder, finder, guard, state, progress, weights, checkpointer)
+    private_to = access if state.loader.length is None else None  # The state of a stream holds rows.
+    checkpointer = Checkpointer(config, saver, state, position, guard, best, private_to, on_checkpoint)
+    weights = Weights(config, layout.world, folder, finder, trained, state.identity, best)
+    resume = Resume(config, layout.world, folder, finder, state, position, guard, weights, checkpointer)
+    rollback = Rollback(engine, folder, finder, guard, position, state, weights, checkpointer)
     return Recovery(checkpointer, resume, rollback, weights)

@@ -3,25 +3,25 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.finder import Finder, chosen
-from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.checkpoint.saved import Saved
 from toolkit.console import log, plural
 from toolkit.core.guard import Guard
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.history import PASSING
 from toolkit.experiment.metrics_file import find_record
 from toolkit.experiment.record import as_stored
 from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.identity import differences
-from toolkit.recovery.progress import Progress
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
+from toolkit.recovery.trainer_state import TrainerState
 from toolkit.recovery.weights import Weights
 from toolkit.settings import flat
 
-# These say how one launch goes, and are expected to differ from the last one's.
-_UNREMARKABLE = ("output_dir", "stop_after", "time_limit", "checkpoint.restart_data", "checkpoint.resume")
+_UNREMARKABLE = {"output_dir", *PASSING}
 # A finished run may be given these anew: they say where something is, which is known by its content, or how long it is.
 _BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "max_steps", "epochs")
 
@@ -34,40 +34,46 @@ class Resume:
     world: World
     folder: RunFolder | None
     finder: Finder | None
-    progress: Progress
-    state: RunState
+    state: TrainerState
+    position: RunPosition
     guard: Guard
     weights: Weights
     checkpointer: Checkpointer
-    is_done: bool = False
+    has_restored: bool = False
 
     def __post_init__(self) -> None:
-        self.identity = self.progress.identity
+        state = self.state
+        self.identity, self.history, self.loader, self.schedules = (
+            state.identity,
+            state.history,
+            state.loader,
+            state.schedules,
+        )
 
     def run(self) -> None:
         """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
         if self.folder and self.finder:
             newest = max((manifest.step for manifest in self.finder.manifests()), default=0)
-            if self.is_done and newest <= self.state.step:  # No other process has trained here meanwhile.
+            if self.has_restored and newest <= self.position.step:  # No other process has trained here meanwhile.
                 return
-            if path := self._find_own(self.folder, self.finder):
+            self._clean_up_after_a_kill(self.folder, self.finder)
+            if path := self.finder.newest():
                 self._continue(Saved(path), self.folder)
                 self.finder.set_damaged_aside()
-                self.is_done = True
-        if not self.is_done:
+                self.has_restored = True
+        if not self.has_restored:
             self._start()
-            self.is_done = True
+            self.has_restored = True
 
-    def _find_own(self, folder: RunFolder, finder: Finder) -> Path | None:
+    def _clean_up_after_a_kill(self, folder: RunFolder, finder: Finder) -> None:
+        """It may have come within a save, or between deciding on a rollback and dropping the later checkpoints."""
         finder.clear_leftovers()
         self.guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
         finder.drop_abandoned(self.guard.returns)
-        return finder.newest()
 
     def _continue(self, saved: Saved, folder: RunFolder) -> None:
-        history = self.progress.history
-        history.continue_from(saved.state["record"], folder)
-        asked, (origin, _) = self.config.resume, history.record.origin
+        self.history.continue_from(saved.state["record"], folder)
+        asked, (origin, _) = self.config.resume, self.history.record.origin
         if asked and asked != origin and Path(asked).resolve() != saved.folder.resolve():
             raise UsageError(
                 f"{folder.path} already holds a run, which --checkpoint.resume would overwrite. "
@@ -76,7 +82,7 @@ class Resume:
         has_new_data = bool(self.identity.data_changes(saved))
         self._restore(saved, restart_data=has_new_data, branches=False)
         # New data is a new start: no rollback may go back across it.
-        self.progress.start = self.state.step if has_new_data else saved.state["start"]
+        self.state.start_step = self.position.step if has_new_data else saved.state["start"]
         self.checkpointer.loaded(is_saved_here=not has_new_data)
 
     def _start(self) -> None:
@@ -93,27 +99,27 @@ class Resume:
         if saved.manifest.weights_only:
             raise UsageError(f"{saved.folder} holds only weights. Start from them with --checkpoint.weights_only.")
         self._restore(saved, restart_data=self.config.restart_data, branches=True)
-        self.progress.start = self.state.step
+        self.state.start_step = self.position.step
         self.checkpointer.loaded(is_saved_here=False)
 
     def _restore(self, saved: Saved, restart_data: bool, branches: bool) -> None:
-        schedules, loader = self.progress.schedules, self.progress.loader
+        schedules, loader = self.schedules, self.loader
         planned_warmup = schedules.warmup
-        self.identity.refuse_other_run(saved, len(self.progress.groups_in(saved)), self.config.restart_data)
-        self.progress.load(saved, restart_data)
+        self.identity.refuse_other_run(saved, len(self.state.groups_in(saved)), self.config.restart_data)
+        self.state.load(saved, restart_data)
         if restart_data:
             self.guard.forget()
         if branches:
             self.weights.forget_best()  # It is in the other run's folder.
         else:
             self.weights.refresh_best(saved)
-        if flag := self.state.passed_length():
+        if flag := self.position.passed_length():
             raise UsageError(
-                f"{saved.folder} is at step {self.state.step}, which is past {flag}. Ask for more, or start a new run "
-                "in another --output_dir."
+                f"{saved.folder} is at step {self.position.step}, which is past {flag}. Ask for more, or start a new "
+                "run in another --output_dir."
             )
-        self.identity.decide_after(saved)
-        if self.state.finished:
+        self.identity.adopt_decisions_of(saved)
+        if self.position.finished:
             self._refuse_change_after_the_end(saved)
             return
 
@@ -130,29 +136,27 @@ class Resume:
             log.warning("The warm-up stays at %s, as first resolved.", plural(schedules.warmup, "update"))
 
     def _gives_other_warmup(self, saved: Saved) -> bool:
-        names = self.progress.history.given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
-        return any(self.progress.history.given[name] != saved.state["settings"][name] for name in names)
+        names = self.history.given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
+        return any(self.history.given[name] != saved.state["settings"][name] for name in names)
 
     def _say_changes(self, saved: Saved) -> None:
-        now = {name: value for name, value in flat(self.progress.settings).items() if name not in _UNREMARKABLE}
+        now = {name: value for name, value in flat(self.state.settings).items() if name not in _UNREMARKABLE}
         if now["micro_batch_size"] == "auto":
             del now["micro_batch_size"]
         changes = differences(as_stored(saved.state["settings"]), as_stored(now))
-        if self.progress.engine.optimizer_was_passed:  # Or the settings have told of it.
-            changes += self.progress.changed_groups(saved)
+        if self.state.engine.optimizer_was_passed:  # Or the settings have told of it.
+            changes += self.state.changed_groups(saved)
         if changes:
-            log.info("Changed settings apply from step %d: %s.", self.state.step + 1, "; ".join(changes))
-            planned, rate = saved.state["groups"]["now"][0].get("lr"), self.progress.schedules.current()["train/lr"]
+            log.info("Changed settings apply from step %d: %s.", self.position.step + 1, "; ".join(changes))
+            planned, rate = saved.state["groups"]["now"][0].get("lr"), self.schedules.current()["train/lr"]
             if planned != rate:
                 log.info("That step's learning rate was to be %.6g, and is %.6g.", planned, rate)
 
     def _refuse_change_after_the_end(self, saved: Saved) -> None:
         """The result would be that of the old settings."""
-        experiment = (leaf for leaf in self.progress.settings.leaves() if leaf.kind == "experiment")
+        experiment = (leaf for leaf in self.state.settings.leaves() if leaf.kind == "experiment")
         now = {leaf.name: leaf.value for leaf in experiment if not leaf.name.startswith(_BESIDE_TRAINING)}
-        if (
-            "checkpoint.best" not in self.progress.history.given
-        ):  # The recipe chose it among the metrics, which may change.
+        if "checkpoint.best" not in self.history.given:  # The recipe chose it among the metrics, which may change.
             del now["checkpoint.best"]
         if found := differences(as_stored(saved.state["settings"]), as_stored(now)):
             raise UsageError(

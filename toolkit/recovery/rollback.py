@@ -13,8 +13,8 @@ from toolkit.core.step import Step
 from toolkit.errors import TrainingError
 from toolkit.experiment.folder import RunFolder
 from toolkit.recovery.checkpointer import Checkpointer
-from toolkit.recovery.progress import Progress
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
+from toolkit.recovery.trainer_state import TrainerState
 from toolkit.recovery.weights import Weights
 
 
@@ -26,28 +26,28 @@ class Rollback:
     folder: RunFolder | None
     finder: Finder | None
     guard: Guard
-    state: RunState
-    progress: Progress
+    position: RunPosition
+    state: TrainerState
     weights: Weights
     checkpointer: Checkpointer
 
     def target(self, step: Step) -> Path | None:
         """After a step: the checkpoint to go back to, or None to carry on. It raises where neither will do."""
         guard = self.guard
-        if self.state.finished and not self.engine.weights_are_finite():
+        if self.position.finished and not self.engine.weights_are_finite():
             return self._find_target()
-        if self.state.finished and self.state.updates and guard.fails_to_the_end(step.number):
-            self.checkpointer.collect()
+        if self.position.finished and self.position.updates and guard.fails_to_the_end(step.number):
+            self.checkpointer.finish_save()
             raise self._failed_end(step)
         return self._find_target() if guard.in_trouble else None
 
     def _find_target(self) -> Path | None:
-        guard, step = self.guard, self.state.step
+        guard, step = self.guard, self.position.step
         only_spikes = guard.in_trouble and guard.only_spikes
         if only_spikes and guard.is_shift(step):
             guard.accept_shift(step)
             return None
-        self.checkpointer.collect()
+        self.checkpointer.finish_save()
         target = self._way_back(self.finder) if self.finder and guard.config.rollbacks else None
         if target is None and only_spikes:
             guard.accept_shift(step)
@@ -57,9 +57,9 @@ class Rollback:
         return target
 
     def _way_back(self, finder: Finder) -> Path | None:
-        manifests, before = finder.manifests(), self.guard.needs_before(self.progress.start)
+        manifests, before = finder.manifests(), self.guard.needs_before(self.state.start_step)
         while target := way_back(manifests, before):
-            if (problem := finder.problem(target.step)) is None:
+            if (problem := finder.fetch_and_verify(target.step)) is None:
                 return finder.store.path(target.step)
             log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
             before = target.step
@@ -68,7 +68,7 @@ class Rollback:
     def go_back(self, target: Path) -> None:
         """The decision is written first, so that a kill from here on still skips the same batches."""
         assert self.folder and self.finder  # They have found the target.
-        folder, guard, step, saved = self.folder, self.guard, self.state.step, Saved(target)
+        folder, guard, step, saved = self.folder, self.guard, self.position.step, Saved(target)
         trouble, rollback = self._trouble(), guard.decide_rollback(step, saved.manifest.step)
         self.engine.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
         log.warning(
@@ -77,7 +77,7 @@ class Rollback:
         )
         self.checkpointer.finish_uploads(must_succeed=False)
         self.finder.drop_abandoned(guard.returns)
-        self.progress.load(saved)
+        self.state.load(saved)
         self.weights.refresh_best(saved)
         self.checkpointer.loaded(is_saved_here=True)
 
@@ -90,7 +90,7 @@ class Rollback:
         rollbacks = len(self.guard.rollbacks)
         after = f", after {plural(rollbacks, 'rollback')}" if rollbacks else ""
         sentences = [
-            f"Training stopped at step {self.state.step}, with {self._trouble()}{after}.",
+            f"Training stopped at step {self.position.step}, with {self._trouble()}{after}.",
             f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to.",
             "Look at the data of these steps (--skip_batches passes over them), or lower --optim.lr.",
         ]

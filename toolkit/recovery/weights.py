@@ -8,9 +8,9 @@ from typing import Protocol, runtime_checkable
 from torch import nn
 
 from toolkit import migration
+from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.contents import Trained
 from toolkit.checkpoint.finder import Finder, chosen
-from toolkit.checkpoint.retention import CheckpointConfig
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
@@ -30,7 +30,7 @@ class LoadsExport(Protocol):
 
 @dataclass
 class Weights:
-    """Every rank makes the same calls. Nothing is written."""
+    """Every rank makes the same calls."""
 
     config: CheckpointConfig
     world: World
@@ -46,7 +46,7 @@ class Weights:
 
     def start_from(self, saved: Saved) -> None:
         self.identity.refuse_other_weights(saved)
-        self.identity.decide_after(saved)
+        self.identity.adopt_decisions_of(saved)
         saved.load_weights(self.trained.model)
         log.info("Starting from the weights of %s.", saved.folder)
         if not saved.extra_mismatch(self.trained):
@@ -64,7 +64,7 @@ class Weights:
         best, step = self.best, self.best.step
         if step is None or not best.is_outdated:
             return
-        if self.finder and not self.finder.problem(step):
+        if self.finder and not self.finder.fetch_and_verify(step):
             self._load(Saved(self.finder.store.path(step)))
             scores = best.trial_scores(step)
             self._load(loaded)
@@ -80,7 +80,7 @@ class Weights:
         best = self.best
         if not self.finder or best.step is None:
             return
-        if problem := self.finder.problem(best.step):
+        if problem := self.finder.fetch_and_verify(best.step):
             raise TrainingError(
                 f"The best checkpoint, of step {best.step}, cannot be used: {problem}. "
                 "Run again with --checkpoint.export last."
@@ -98,7 +98,7 @@ class Weights:
         if folder and finder and not (prefer_chosen and self.config.resume):
             path = finder.newest()
             step = self.world.on_main(lambda: _result_step(folder, path, self.config.ends_with_best))
-            if step is not None and finder.problem(step):
+            if step is not None and finder.fetch_and_verify(step):
                 self._load_export(folder, step, hooks)
                 return step
             if step is not None:
@@ -113,7 +113,7 @@ class Weights:
         self.identity.refuse_other_weights(saved)
         if self.trained.extra:
             self.identity.refuse_other_extra_modules(saved)
-        self.identity.decide_after(saved)
+        self.identity.adopt_decisions_of(saved)
         self._load(saved)
         log.info("Scoring the weights of %s.", path)
         return saved.manifest.step

@@ -53,9 +53,9 @@ class DryRun:
             if len(self.groups) > 1:
                 break
         growth = sum(map(len, self.groups)) / len(rows)
-        self.share = max(1, math.ceil(growth * loader.share))
+        self.rows_per_rank = max(1, math.ceil(growth * loader.rows_per_rank))
         """The rows that a rank has in a step."""
-        self.micro_batch_size = min(self.splitter.planner.budget or self.share, self.share)
+        self.micro_batch_size = min(self.splitter.planner.budget or self.rows_per_rank, self.rows_per_rank)
 
     def _read(self, items: list[Any]) -> list[Row]:
         places = range(len(items))
@@ -182,12 +182,12 @@ class DryRun:
                     fits = size + math.floor(room / bytes_per_row)
                 else:
                     fits = 2 if room > 0 else 1
-                wanted = min(self.world.gather(min(2 * size, self.share, fits)))
+                wanted = min(self.world.gather(min(2 * size, self.rows_per_rank, fits)))
                 if wanted <= size:
                     break
                 size, size_before, peak_before = wanted, size, peak
-        passes = math.ceil(self.share / max(1, wanted))
-        return math.ceil(self.share / passes)  # The same number of passes, evenly filled.
+        passes = math.ceil(self.rows_per_rank / max(1, wanted))
+        return math.ceil(self.rows_per_rank / passes)  # The same number of passes, evenly filled.
 
     def report(self, last_step: int | None) -> dict[str, float]:
         """For --dry_run."""
@@ -195,10 +195,10 @@ class DryRun:
         with self.undone():
             forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
-                self.passes(self.worst(size), count=2 if self.share > size else 1)
+                self.passes(self.worst(size), count=2 if self.rows_per_rank > size else 1)
                 update_seconds = self.update()
             pass_seconds = min(self.passes(self.usual(size)) for _ in range(2))
-            own_seconds = pass_seconds * self.share / size + update_seconds
+            own_seconds = pass_seconds * self.rows_per_rank / size + update_seconds
             ranks = self.world.gather(_Figures(peak_memory(device), memory_limit(device), own_seconds))
         fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
         seconds = max(rank.step_seconds for rank in ranks)

@@ -8,7 +8,7 @@ from toolkit.errors import TrainingError
 from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
 from toolkit.recovery.weights import Weights
 from toolkit.runtime.logs import Logs, say_scores
 
@@ -18,7 +18,7 @@ class FinalScores:
     """Every rank makes the same calls."""
 
     folder: RunFolder | None
-    state: RunState
+    position: RunPosition
     best: Best
     evaluator: Evaluator
     weights: Weights
@@ -26,7 +26,7 @@ class FinalScores:
 
     def complete(self, logged: Mapping[str, float], trained_now: bool) -> dict[str, float]:
         """Leave the model with the weights that the run ends with. Returns the last `logged` record, completed."""
-        step, export_step, evaluator = self.state.step, self.state.export_step, self.evaluator
+        step, export_step, evaluator = self.position.step, self.position.export_step, self.evaluator
         self._explain_early_end()
         record = dict(logged) if logged.get("step") == step else {"step": step}
         missing = [name for name in evaluator.sets if f"eval/{name}/loss" not in record]
@@ -59,9 +59,9 @@ class FinalScores:
     def _explain_early_end(self) -> None:
         if self.best.out_of_patience:
             log.info("Finished early: %s has not improved since step %s.", self.best.key, self.best.step)
-        elif not self.state.reached_its_length:
+        elif not self.position.reached_its_length:
             raise TrainingError(
-                f"The data ran out at step {self.state.step}, short of the run's length, and cannot be read again. "
+                f"The data ran out at step {self.position.step}, short of the run's length, and cannot be read again. "
                 "Pass data that each iter() starts anew, or let it end the run with epochs=1."
             )
 

@@ -11,7 +11,7 @@ from toolkit.experiment.metrics_file import find_record
 from toolkit.experiment.sharing import claim
 from toolkit.loader.loader import Loader
 from toolkit.recovery.checkpointer import Checkpointer
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
 from toolkit.runtime.control import Control, Requests
 from toolkit.runtime.logs import Logs
 from toolkit.runtime.status import Status
@@ -23,16 +23,18 @@ class Launch:
     def __init__(
         self,
         folder: RunFolder | None,
-        state: RunState,
+        position: RunPosition,
         engine: Engine,
         loader: Loader,
         logs: Logs,
         checkpointer: Checkpointer,
     ) -> None:
-        self.folder, self.state, self.engine, self.loader = folder, state, engine, loader
+        self.folder, self.position, self.engine, self.loader = folder, position, engine, loader
         self.logs, self.checkpointer, self.world = logs, checkpointer, engine.world
-        self.control, self.status = Control(self.world, folder), Status(self.world, folder, state)
-        self.is_under_way, self.steps = False, 0
+        self.control, self.status = Control(self.world, folder), Status(self.world, folder, position)
+        self.is_under_way = False
+        """From the first `accept` until the run finishes or is stopped, through any `break` in between."""
+        self.steps = 0
         self._is_accepted, self._open = False, ExitStack()
 
     @contextmanager
@@ -58,47 +60,49 @@ class Launch:
         elif error:
             self.status.write("failed", error)
         else:
-            self.status.write("finished" if self.state.finished and not self.is_under_way else "stopped")
+            self.status.write("finished" if self.position.finished and not self.is_under_way else "stopped")
 
     def last_record(self, folder: RunFolder) -> dict[str, float]:
         """The metrics that were last logged, up to the step that the run stands at."""
-        return self.world.on_main(lambda: find_record(folder.metrics, self.state.step)[0])
+        return self.world.on_main(lambda: find_record(folder.metrics, self.position.step)[0])
 
     def open_log_file(self) -> None:
         if self.folder:
             self._open.enter_context(log_file(self.folder.path / "logs" / f"rank-{self.world.rank}.log"))
 
     def open_for_training(self) -> None:
-        if not self.is_under_way:
-            for module in self.engine.trained.modules:
-                module.train()
+        """Listen for signals, and open the logs. What an earlier launch logged beyond this step is dropped."""
         self._open.enter_context(self.control.listening())
-        self._open.callback(lambda: self.logs.close(for_good=not self.is_under_way))
-        self._open.callback(self.checkpointer.wait)
-        self._open.callback(self.loader.stop_workers)
-        self._open.callback(self.engine.use_evaluation_weights)
-        self._open.callback(self.engine.discard)
-        self.logs.open(self.state.step)
-        self.logs.show_progress(self.state.step, self.state.last_step)
+        self._open.callback(self._close_after_training)
+        self.logs.open(self.position.step)
+        self.logs.show_progress(self.position.step, self.position.last_step)
+
+    def _close_after_training(self) -> None:
+        try:
+            self.engine.discard()
+            self.engine.use_evaluation_weights()
+        finally:  # A device that has failed must not cost a checkpoint that is being written.
+            self.loader.stop_workers()
+            self.checkpointer.wait()
+            self.logs.close(for_good=not self.is_under_way)
 
     def accept(self) -> None:
-        """Nothing refuses the launch any more, so from here on it may write."""
+        """From here on, an error counts as a failure of the run, and no longer as a refusal of the launch."""
         if not self.is_under_way:
             self.is_under_way, self.steps = True, 0
         self._is_accepted = True
         self.status.start_timing()
-        if not self.state.finished:
+        if not self.position.finished:
             self.status.write("running")
-        self.checkpointer.begin()
 
     def count_step(self) -> None:
         self.steps += 1
         self.status.refresh()
 
-    def requests(self, stop_after: int | None, time_limit: float | None) -> Requests:
-        """Once after each step, on every rank."""
+    def sync_requests(self, stop_after: int | None, time_limit: float | None) -> Requests:
+        """Take the requests to stop or save that have reached any rank. Every rank calls it once after each step."""
         return self.control.agree(
-            self.state.step,
+            self.position.step,
             out_of_steps=stop_after is not None and self.steps >= stop_after,
             minutes=time_limit,
             save=self.checkpointer.is_overdue,
@@ -107,8 +111,8 @@ class Launch:
 
     def say_stop(self, reason: str | None) -> None:
         how = "Run the same command again" if self.folder else "Call fit() again"
-        log.info("Stopped after step %d, by %s. %s to carry on.", self.state.step, reason, how)
+        log.info("Stopped after step %d, by %s. %s to carry on.", self.position.step, reason, how)
 
     def end(self) -> None:
-        self.control.obeyed(self.state.step)
+        self.control.obeyed(self.position.step)
         self.is_under_way = False

@@ -62,6 +62,6 @@ class Preflight:
     def check_split(self) -> None:
         task, splitter = self.executor.task, self.loader.splitter
         budget = splitter.planner.budget
-        may_accumulate = budget is not None and (budget < self.loader.share or task.prepares_steps)
+        may_accumulate = budget is not None and (budget < self.loader.rows_per_rank or task.prepares_steps)
         if task.couples_rows is None and (splitter.has_peers or may_accumulate):
             split_check.check_split(DryRun(self.executor, self.loader, sample=2 * split_check.ROWS))

@@ -39,7 +39,7 @@ class _Comparison(NamedTuple):
 
 def check_split(dry_run: DryRun) -> None:
     """Every rank calls this. Nothing is changed."""
-    accumulates = dry_run.share > dry_run.micro_batch_size
+    accumulates = dry_run.rows_per_rank > dry_run.micro_batch_size
     if not accumulates and dry_run.engine.data_size == 1:
         return
     try:

@@ -7,18 +7,18 @@ from typing import Any
 from toolkit.console import printable
 from toolkit.distributed.world import World
 from toolkit.experiment.folder import RunFolder
-from toolkit.recovery.state import RunState
+from toolkit.recovery.position import RunPosition
 
 _EVERY = 5.0  # Seconds between notes while the run trains.
 
 
 class Status:
-    def __init__(self, world: World, folder: RunFolder | None, state: RunState) -> None:
-        self.world, self.folder, self.state = world, folder, state
+    def __init__(self, world: World, folder: RunFolder | None, position: RunPosition) -> None:
+        self.world, self.folder, self.position = world, folder, position
         self._first_step, self._began, self._written = 0, 0.0, 0.0
 
     def start_timing(self) -> None:
-        self._first_step, self._began = self.state.step, time.monotonic()
+        self._first_step, self._began = self.position.step, time.monotonic()
 
     def refresh(self) -> None:
         if time.monotonic() - self._written > _EVERY:
@@ -29,10 +29,10 @@ class Status:
         self._written = time.monotonic()
         if not self.folder or not (self.world.is_first("error note") if error else self.world.is_main):
             return
-        note: dict[str, Any] = {"state": word, "step": self.state.step, "last_step": self.state.last_step}
+        note: dict[str, Any] = {"state": word, "step": self.position.step, "last_step": self.position.last_step}
         if error:
             note["error"] = printable(f"{type(error).__name__} on rank {self.world.rank}: {error}")
-        steps = self.state.step - self._first_step
+        steps = self.position.step - self._first_step
         if word != "finished" and steps > 0:
             note["step_seconds"] = (self._written - self._began) / steps
         with suppress(OSError):  # A full disk is reported by the next save.

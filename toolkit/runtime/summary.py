@@ -67,7 +67,7 @@ def _steps(loader: Loader, last_step: int) -> str:
     text += f" of {plural(plan.full_batch_size, 'row')}"
     if seq_len := loader.info.seq_len:
         text += f" x {seq_len} = {count(plan.full_batch_size * seq_len)} tokens"
-    passes = math.ceil(loader.share / loader.micro_batch_size)
+    passes = math.ceil(loader.rows_per_rank / loader.micro_batch_size)
     if not loader.splitter.collates:
         text += ", which the task prepares"
     elif passes > 1:

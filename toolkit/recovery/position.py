@@ -5,8 +5,8 @@ from toolkit.loader.loader import Loader
 from toolkit.optim import Schedules
 
 
-class RunState:
-    """It is read off the parts that move, so it cannot fall out of step with them."""
+class RunPosition:
+    """The step, the epoch and whether the run has finished. It is read off the parts that move."""
 
     def __init__(self, loader: Loader, schedules: Schedules, best: Best, ends_with_best: bool) -> None:
         self._plan, self._loader, self._schedules, self._best = loader.plan, loader, schedules, best

@@ -7,7 +7,6 @@ from typing import Any
 from toolkit.checkpoint.save_state import Stateful, load_registered
 from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
-from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.history import History
 from toolkit.loader.loader import Loader
 from toolkit.optim import Schedules
@@ -16,7 +15,7 @@ from toolkit.settings import Settings, flat
 
 
 @dataclass
-class Progress:
+class TrainerState:
     """Every rank makes the same calls."""
 
     engine: Engine
@@ -26,7 +25,7 @@ class Progress:
     identity: Identity
     history: History
     settings: Settings
-    start: int = 0
+    start_step: int = 0
     """The step that this folder's run began after: 0, unless it is a branch or its data was restarted."""
     _first_groups: list[dict[str, Any]] = field(init=False)
 
@@ -34,25 +33,14 @@ class Progress:
         self.schedules: Schedules = self.engine.scheduler
         self._first_groups = self.engine.trained.hyperparameters()
 
-    def record_launch(self, folder: RunFolder, trains: bool) -> None:
-        """Enter this launch in the run's record, and leave what scoring the export takes once checkpoints are gone."""
-        self.history.enter(self.loader.step, self.settings, trains)
-        meaning = self.identity.meaning
-
-        def write() -> None:
-            self.history.write(folder, self.settings, trains)
-            if trains:
-                folder.write("decisions", self.identity.decisions)
-                folder.write("meaning", meaning)
-
-        self.engine.world.on_main(write)
-
     def state_dict(self) -> dict[str, Any]:
+        """It leaves the Engine with the weights that a checkpoint holds."""
+        self.engine.use_evaluation_weights()
         return {
             "step": self.loader.step,
-            "start": self.start,
+            "start": self.start_step,
             "cursor": self.loader.cursor,
-            "identity": self.identity.parts,
+            "identity": self.identity.fingerprints,
             "meaning": self.identity.meaning,
             "settings": flat(self.settings),
             "record": asdict(self.history.record),
@@ -69,11 +57,9 @@ class Progress:
 
     def load(self, saved: Saved, restart_data: bool = False) -> None:
         """Put everything back. The checkpoint must be known to fit."""
-        state, trained = saved.state, self.engine.trained
+        state = saved.state
         self.engine.discard()
-        saved.load_weights(trained.model)
-        saved.load_extra(trained)
-        saved.load_optimizer(trained)
+        saved.load_trained(self.engine.trained)
         self._load_groups(saved)
         load_registered(self.engine.accelerator, saved.folder)
 
