@@ -1,9 +1,12 @@
 """What a model tells the loop, beyond being a module."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 _ATTRIBUTE = "_toolkit_info"
 
@@ -54,5 +57,23 @@ def model_info(model: nn.Module) -> ModelInfo:
 
 def reloaded_weights(model: nn.Module) -> set[nn.Parameter]:
     """The frozen parameters that need no place in a checkpoint."""
-    owners = [model.get_submodule(name) for name, info in infos_within(model).items() if info.reloads_frozen_weights]
-    return {parameter for owner in owners for parameter in owner.parameters() if not parameter.requires_grad}
+    reloaded: set[nn.Parameter] = set()
+    for name, info in infos_within(model).items():
+        parameters = list(model.get_submodule(name).parameters())
+        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        # A wrapper's wholly frozen copy, such as a moving average, has frozen adapters that nothing loads again.
+        is_frozen_copy = name != "" and len(frozen) == len(parameters)
+        if info.reloads_frozen_weights and not is_frozen_copy:
+            reloaded.update(frozen)
+    return reloaded
+
+
+def sampled_digest(model: nn.Module) -> str | None:
+    """Of about 64 values of each weight, rounded so that fp32 and bf16 agree. None for fp16, which would not."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        if parameter.dtype == torch.float16 or parameter.is_meta or isinstance(parameter, DTensor):
+            return None
+        values = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
+        digest.update(values.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]

@@ -1,6 +1,8 @@
 """Format 2's index, and `save_state` in a loop of one's own."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -120,3 +122,20 @@ def test_a_state_that_the_release_saved_gives_its_weights(said):
     engine = sgd_engine(network(seed=1))
     engine.accelerator.load_state(str(ROOT / "tests/checkpoint/format-1/state"))
     assert torch.equal(flat(engine.model), flat(network(seed=7))) and "no state of the Engine's optimizer" in said()
+
+
+def test_an_engine_is_freed_when_it_is_dropped_or_by_free_memory(tmp_path):
+    sgd_engine(network())  # What a first call imports may keep its frames.
+    gc.disable()
+    try:
+        optimizer = weakref.ref(sgd_engine(network()).optimizer)
+        assert optimizer() is None
+    finally:
+        gc.enable()
+    accelerator = Accelerator(cpu=True)
+    optimizer = weakref.ref(sgd_engine(network(seed=1), accelerator=accelerator).optimizer)
+    accelerator.save_state(str(tmp_path))
+    accelerator.free_memory()
+    assert optimizer() is None
+    sgd_engine(model := network(), accelerator=accelerator).accelerator.load_state(str(tmp_path))
+    assert torch.equal(flat(model), flat(network(seed=1)))

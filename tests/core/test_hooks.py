@@ -1,5 +1,6 @@
 """What hooks may rely on."""
 
+import copy
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from tests.support import Tagging, contents, flat, network, records, rows, saved_steps, trainer
 from toolkit import Hook, UsageError
+from toolkit.checkpoint.saved import Saved
 from toolkit.model_info import ModelInfo
 
 
@@ -25,9 +27,12 @@ class Scoring(Hook):
     def __init__(self, key):
         self.key, self.steps = key, []
 
+    def on_run_start(self, trainer):
+        self.peak = 4
+
     def on_eval_end(self, trainer, metrics):
         self.steps.append(trainer.step)
-        metrics[self.key] = -abs(trainer.step - 4)
+        metrics[self.key] = -abs(trainer.step - self.peak)
 
     def state_dict(self):
         return {"steps": self.steps}
@@ -73,6 +78,26 @@ def test_a_misspelt_metric_of_a_hook_is_refused_before_training(tmp_path):
     with pytest.raises(UsageError, match="Did you mean closeness"):
         trainer(settings, hooks=[Scoring("closeness")]).fit()
     assert not contents(tmp_path)
+    with pytest.raises(UsageError, match="set --eval.every"):
+        trainer({**settings, "eval.every": 0}, hooks=[Scoring("closenes")])
+
+
+def test_the_best_by_a_hooks_metric_is_scored_again_on_a_changed_set(tmp_path, said):
+    class Size(Scoring):
+        def on_eval_end(self, trainer, metrics):
+            metrics[self.key] = self.peak * flat(trainer.model).norm().item()
+
+    def run(folder, count, **more):
+        checkpoint = {"best": "size", "best_mode": "min", "export": "last"}
+        settings = {"eval.every": 2, "checkpoint": checkpoint, "output_dir": tmp_path / folder, **more}
+        (ours := trainer(settings, evals=rows(count), hooks=[Size("size")])).fit()
+        return flat(ours.model)
+
+    run("parts", 3, stop_after=3)
+    assert torch.equal(run("parts", 4), run("whole", 4))
+    assert (
+        f"of step 2, were scored again: eval/validation/size is {records(tmp_path / 'whole')[1]['size']:.4f}" in said()
+    )
 
 
 def test_with_no_set_an_evaluation_hook_runs_only_where_an_interval_asks():
@@ -98,9 +123,12 @@ def test_a_wrapped_model_keeps_what_it_tells(tmp_path):
         inner = network()
         inner[0].requires_grad_(False)
         ModelInfo(meaning={"tokenizer": tokenizer}, reloads_frozen_weights=True).give_to(inner)
-        trainer({"output_dir": tmp_path, **more}, nn.Sequential(inner)).fit()
+        wrapper = nn.Sequential(inner, nn.Identity())
+        wrapper[1].average = copy.deepcopy(inner).requires_grad_(False)
+        trainer({"output_dir": tmp_path, **more}, wrapper).fit()
 
     run("one", stop_after=2)
-    assert "0.0.weight" not in (tmp_path / "checkpoints/step-00000002/weights-index.json").read_text()
+    names = Saved(tmp_path / "checkpoints/step-00000002").weights.names()
+    assert "0.0.weight" not in names and {"0.3.weight", "1.average.3.weight"} <= set(names)
     with pytest.raises(UsageError, match="tokenizer of 0 was one, is another"):
         run("another")

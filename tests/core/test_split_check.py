@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 from tests.support import Tagging, contents, flat, network, rows, trainer
-from toolkit import Task, UsageError, record
+from toolkit import Hook, Task, UsageError, record
 
 SPLIT = {"batch_size": 8, "micro_batch_size": 2, "max_steps": 2}
 
@@ -91,7 +92,7 @@ def test_the_check_changes_nothing_and_leaves_batch_statistics_and_a_routers_los
         trainer(SPLIT, model, Counting(checked)).fit()
         runs.append(model), lengths.append(len(seen))
         assert max(seen) == 2
-    assert lengths[0] == lengths[1] + 3 and torch.equal(*map(flat, runs))
+    assert lengths[0] == lengths[1] + 6 and torch.equal(*map(flat, runs))
     torch.testing.assert_close(runs[0].state_dict(), runs[1].state_dict(), rtol=0, atol=0)
 
 
@@ -100,3 +101,119 @@ def test_a_loss_that_cannot_be_tried_on_other_sizes_trains_with_a_warning(said):
         return model(batch["x"].view(2, 3, 6)).square().mean()
 
     assert trainer(SPLIT, task=fixed).fit()["step"] == 2 and "could not be checked (RuntimeError" in said()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_transformers_own_loss_on_padded_rows_is_refused_at_the_first_launch(precision):
+    """A new model gives every token nearly the same loss, so the difference is small."""
+
+    class Counting(Task):
+        def loss(self, model, batch):
+            return model(**batch).loss
+
+        def weight(self, batch):
+            return int((batch["labels"][:, 1:] >= 0).sum())
+
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=500, n_embd=32, n_layer=1, n_head=2))
+    ids, masks = torch.randint(500, (32, 24)), torch.arange(24) < torch.randint(4, 25, (32, 1))
+    data = [
+        {"input_ids": x, "attention_mask": on.long(), "labels": x.where(on, -100)}
+        for x, on in zip(ids, masks, strict=True)
+    ]
+    settings = {**SPLIT, "micro_batch_size": 4, "precision": precision}
+    with pytest.raises(UsageError, match=r"a weight\(\) that counts them"):
+        trainer(settings, model, lambda model, batch: model(**batch).loss, data).fit()
+    assert trainer(settings, model, Counting(), data).fit()["step"] == 2
+
+
+def test_a_small_coupled_term_in_bf16_and_one_beside_a_gradient_penalty_are_found():
+    def penalised(model, batch):
+        x = batch["x"].requires_grad_()
+        (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return contrastive(model, batch) + gradient.square().mean()
+
+    def slight(model, batch):
+        return (model(batch["x"]) - 3).square().mean() + 0.1 * contrastive(model, batch)
+
+    for loss in (penalised, slight):
+        with pytest.raises(UsageError, match="changes with the split"):
+            trainer({**SPLIT, "precision": "bf16"}, task=loss).fit()
+
+
+def test_the_rounding_of_a_teacher_in_bf16_is_not_taken_for_coupling():
+    def rounded(model, batch):  # Its last bits depend on the batch, as those of a matrix product may.
+        wanted = batch["x"][..., :4].bfloat16() * (1 + 2**-7 * (len(batch["x"]) > 1))
+        return F.mse_loss(model(batch["x"]), wanted.float())
+
+    assert trainer(SPLIT, task=rounded).fit()["step"] == 2
+
+
+def test_a_model_that_moves_its_own_state_is_put_back_and_a_requeue_is_not_checked_again(tmp_path):
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.online, self.target = network(), network(seed=1).requires_grad_(False)
+            self.register_buffer("centre", torch.zeros(()))
+
+        def forward(self, x):
+            calls.append(torch.is_grad_enabled())
+            if self.training:
+                self.centre = 0.9 * self.centre + 0.1
+                for slow, fast in zip(self.target.parameters(), self.online.parameters(), strict=True):
+                    slow.data.lerp_(fast.detach(), 1e-6)
+            return self.online(x) + self.target(x) - self.centre
+
+    unchecked, calls, settings = Tagging(), [], {**SPLIT, "max_steps": 3}
+    unchecked.couples_rows = False
+    (expected := trainer(settings, Averaging(), unchecked)).fit()
+    trainer({**settings, "output_dir": tmp_path, "stop_after": 1}, Averaging()).fit()
+    assert calls.count(False) == 6
+    (resumed := trainer({**settings, "output_dir": tmp_path}, Averaging())).fit()
+    torch.testing.assert_close(resumed.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0)
+    assert calls.count(False) == 6
+
+
+def test_data_is_first_read_after_the_hooks_have_set_it_up():
+    class Curriculum:
+        first = None
+
+        def __iter__(self):
+            return iter(rows()[self.first :])
+
+    class Teacher(Hook):
+        def on_epoch_start(self, trainer):
+            data.first = 6
+
+        def on_batch_start(self, trainer, batch):
+            seen.extend(batch["index"].tolist())
+
+    data, seen = Curriculum(), []
+    trainer(SPLIT, data=data, hooks=[Teacher()]).fit()
+    assert seen == list(range(6, 22))
+
+
+def test_a_loss_that_is_constant_at_the_start_is_still_checked():
+    class Preferring(Tagging):
+        """ln 2 for every row at first. It is a mean over rows, and inherits a weight that counts targets."""
+
+        reference = network().requires_grad_(False)
+
+        def loss(self, model, batch):
+            return -F.logsigmoid((model(batch["x"]) - self.reference(batch["x"])).sum((1, 2))).mean()
+
+    with pytest.raises(UsageError, match="changes with the split"):
+        trainer(SPLIT, task=Preferring()).fit()
+    counted = type("Counted", (Preferring,), {"weight": Task.weight})
+    assert trainer(SPLIT, task=counted()).fit()["step"] == 2
+
+
+def test_a_loss_of_zero_is_checked_again_later():
+    class Late(Task):
+        def loss(self, model, batch):
+            return contrastive(model, batch) * (ours.step > 1)
+
+    ours = trainer({**SPLIT, "max_steps": 9}, task=Late())
+    with pytest.raises(UsageError, match="changes with the split"):
+        ours.fit()
+    assert ours.step == 2

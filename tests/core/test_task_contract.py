@@ -173,6 +173,47 @@ def test_each_engine_keeps_its_precision_when_another_is_made():
     assert seen == {torch.bfloat16}
 
 
+def test_a_runner_takes_the_precision_in_use_and_leaves_it():
+    accelerator = trainer({"precision": "bf16"}).accelerator
+    assert Runner(network()).dtype == torch.bfloat16 and accelerator.mixed_precision == "bf16"
+    trainer({"precision": "fp32"})
+    with pytest.raises(UsageError, match="lost its precision"):
+        trainer({}, accelerator=accelerator)
+
+
+def test_nested_runs_leave_autocast_off():
+    class Nesting(Projected):
+        def prepare_step(self, context, rows):
+            context.run(context.model, lambda model: context.run(self.projection, id))
+            return rows
+
+    trainer({"precision": "bf16", "max_steps": 1}, task=Nesting()).fit()
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_reference_that_weights_only_would_leave_behind_is_refused(tmp_path):
+    def run(reference):
+        task = mistaken(extra_modules=lambda self: {"reference": ExtraModule(reference, trained=False)})
+        settings = {"checkpoint": {"resume": tmp_path / "checkpoints/step-00000006", "weights_only": True}}
+        return trainer(settings, network(), task).fit()
+
+    trainer({"output_dir": tmp_path}).fit()
+    with pytest.raises(UsageError, match="'reference' is a copy of the model"):
+        run(network())
+    assert run(network(seed=1))["step"] == 6
+
+
+def test_a_resume_with_another_frozen_module_is_refused(tmp_path):
+    def run(reference, **more):
+        task = mistaken(extra_modules=lambda self: {"reference": ExtraModule(reference, trained=False)})
+        return trainer({"output_dir": tmp_path, **more}, network(), task).fit()
+
+    run(network(seed=1), stop_after=2)
+    with pytest.raises(UsageError, match="frozen module 'reference' was"):
+        run(network(seed=2))
+    assert run(network(seed=1).bfloat16())["step"] == 6
+
+
 def mistaken(**methods):
     return type("Mistaken", (Tagging,), methods)()
 
@@ -201,6 +242,8 @@ def test_extra_modules_that_would_go_wrong_silently_are_refused():
     model = network()
     with pytest.raises(UsageError, match="shares weights"):
         trainer({}, model, mistaken(extra_modules=lambda self: {"same": ExtraModule(model, trained=False)}))
+    shared = mistaken(extra_modules=lambda self: {"first": ExtraModule(model[0].requires_grad_(False), trained=False)})
+    assert trainer({}, model, shared).fit()["step"] == 6
     with pytest.raises(UsageError, match="optimizer has none of its parameters"):
         trainer({}, model, Projected(), optimizer=torch.optim.SGD(model.parameters(), 0.1))
 

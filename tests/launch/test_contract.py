@@ -30,6 +30,8 @@ def test_ranks_equal_one_process(config, processes, tensor, reference, tmp_path)
         assert report["resumed"] == report["uneven"]
         if tensor == 1:
             assert report["own loop resumed"] == report["own loop"]
+            assert report["batch statistics"][0] == report["batch statistics"][1]
+            assert report["from an equal teacher"] == pytest.approx(0, abs=1e-7)
             by_ranks, one_row_each, accumulated = report["refusals"]
             assert "gather the other ranks' rows" in by_ranks and "drop --micro" not in by_ranks
             assert "changes with the split" in one_row_each and "drop --micro_batch_size" in accumulated

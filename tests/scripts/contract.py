@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import schedulefree
@@ -13,8 +14,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tests.support import network, rows, trainer
+from tests.tasks.plain import Plain
 from toolkit import Engine, ExtraModule, Row, Runner, StepContext, Task, UsageError
+from toolkit.data import answer_row, collate_rows
 from toolkit.optim import Beta2Config, ScheduleConfig, Schedules
+from toolkit.tasks import CausalLM, Distillation
 
 SGD = {"name": "sgd", "lr": 0.1, "args": {"momentum": 0.5}}
 
@@ -116,6 +120,33 @@ def run_all(out, tensor=1):
     report["own loop"] = whole(own_loop("schedules", range(8)).model)
     own_loop("schedules", range(3)).accelerator.save_state(str(out / "state"))
     report["own loop resumed"] = whole(own_loop("schedules", range(3, 8), out / "state").model)
+
+    engine = own_loop("schedules", range(1))
+    if engine.accelerator.is_main_process and not engine.splits_weights:  # As many scripts do.
+        engine.accelerator.save_state(str(out / "main alone"))
+
+    def normed(folder, **more):
+        settings = {"batch_size": 6, "optim": SGD, "output_dir": out / folder, **more}
+        ours = trainer(settings, nn.Sequential(nn.BatchNorm1d(3), blocks()), Uneven(), rows(24))
+        ours.fit()
+        return whole(ours.model)
+
+    normed("normed in parts", stop_after=2)
+    report["batch statistics"] = [normed("normed"), normed("normed in parts")]
+
+    @dataclass
+    class Local:  # It cannot be pickled.
+        x: torch.Tensor
+
+    data, stack = [Local(row["x"]) for row in rows()], lambda rows: torch.stack([row.x for row in rows])
+    trainer({"max_steps": 1}, blocks(), lambda model, x: model(x).mean(), data, collate=stack).fit()
+
+    student, teacher, answers = Plain(), Plain(), [answer_row([1, 2], [3, 4])] * 2
+    for each in (student, teacher):
+        each.shift = nn.Parameter(torch.zeros(97))  # The start-up check puts noise into such weights for a moment.
+        each.register_forward_hook(lambda module, args, logits: logits + module.shift)
+    distilling = trainer({}, student, Distillation(CausalLM(), teacher), answers, collate=collate_rows)
+    report["from an equal teacher"] = distilling.fit()["train/kd_loss"]
 
     gathering = trainer({"batch_size": 6, "max_steps": 3, "optim": SGD}, blocks(), lambda *a: contrastive(*a, True))
     gathering.fit()

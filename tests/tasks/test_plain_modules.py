@@ -22,7 +22,7 @@ from toolkit.data import Chat, ChatConfig, Corpus, DataConfig, Examples, answer_
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer
-from toolkit.tasks import CausalLM
+from toolkit.tasks import CausalLM, Distillation
 
 
 class OneLength(Plain):
@@ -75,7 +75,7 @@ def time_first():
         (time_first, "batch_first=True"),
         (lambda: altered(lambda logits: logits / logits.shape[1]), "padding would change"),
         (lambda: nn.Sequential(Plain(), nn.BatchNorm1d(6)), "batch norm"),
-        (lambda: altered(lambda logits: logits[:, [-1]]), r"returns shape \(2, 1, 97\)"),
+        (lambda: altered(lambda logits: logits[:, [-1]]), r"^For ids.*returns shape \(2, 1, 97\).*not only the last"),
         (OneLength, "give it that as an attribute, context_length"),
         (lambda: nn.Linear(3, 3), "fails on a few token ids"),
     ],
@@ -187,3 +187,51 @@ def test_an_extra_module_is_not_exported(tmp_path):
     settings = {"max_steps": 1, "output_dir": str(tmp_path)}
     trainer(settings, model, Projected(), rows, collate=collate_rows, hooks=[Export()]).fit()
     assert load_file(tmp_path / "model/model.safetensors").keys() == model.state_dict().keys()
+
+
+def test_a_look_ahead_that_is_slight_is_found_in_bf16():
+    class Peeking(Plain):
+        def forward(self, ids):
+            logits = super().forward(ids)
+            return logits + 0.02 * logits.roll(-1, dims=1)
+
+    with pytest.raises(UsageError, match="see later ones"):
+        trainer({"precision": "bf16"}, Peeking(), CausalLM(), [answer_row([1], [2])], collate=collate_rows)
+
+
+def test_a_modules_auxiliary_loss_is_added_or_refused():
+    batch, expected = example()[0], prepared(plain := Plain())[0].loss(plain, example()[0])[0]
+    extra = torch.tensor(0.25, requires_grad=True)
+    named = altered(lambda logits: {"logits": logits, "aux_loss": extra})
+    torch.testing.assert_close(prepared(named)[0].loss(named, batch)[0].cpu(), expected.cpu() + 0.25)
+    unnamed = altered(lambda logits: (logits, logits.mean()))
+    with pytest.raises(UsageError, match="aux_loss"):
+        prepared(unnamed)[0].loss(unnamed, batch)
+
+
+def test_rows_as_people_make_them_by_hand():
+    model, ids = Plain(), torch.arange(1, 13)
+    task = prepared(model)[0]
+
+    def loss(**fields):
+        rows = [{"input_ids": ids[:n], "targets": ids[:n] + 1, "position_ids": ids[:n] - 1} for n in (12, 9)]
+        rows = [row | {name: make(row["input_ids"]) for name, make in fields.items()} for row in rows]
+        return task.loss(model, collate_rows(rows))[0]
+
+    assert loss(attention_mask=torch.ones_like) == loss()
+    for fields, message in (
+        ({"targets": lambda inputs: inputs}, "Shift them"),
+        ({"targets": lambda inputs: inputs - 2}, "target -1. Mark a position that has no target with -100"),
+        ({"attention_mask": lambda inputs: inputs > 2}, "attention_mask"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            loss(**fields)
+    assert answer_row([1], [2], answer="18")["answer"] == "18"
+    with pytest.raises(UsageError, match='its own "length"'):
+        answer_row([1], [2], length=1)
+
+
+def test_a_teacher_of_another_vocabulary_is_refused():
+    task, data = Distillation(CausalLM(), Plain(vocabulary=5000)), [answer_row([1], [2])]
+    with pytest.raises(UsageError, match="97 logits and the teacher 5,000"):
+        trainer({}, Plain(), task, data, collate=collate_rows).fit()

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
-from weakref import WeakKeyDictionary
+from weakref import WeakMethod, WeakSet, ref
 
 from accelerate import Accelerator
 from torch import Tensor
@@ -22,14 +22,14 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.snapshot import Snapshot, write_shared
 from toolkit.checkpoint.store import MANIFEST, Manifest
 from toolkit.console import log
-from toolkit.distributed.internals import only_registered_objects
-from toolkit.distributed.layout import Layout
+from toolkit.distributed.internals import held_as_prepared, only_registered_objects
+from toolkit.distributed.mesh import Mesh
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import UsageError
 from toolkit.files import write_atomically
 
 _by_trainer = ContextVar("by_trainer", default=False)
-_engines: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
+_hooked: WeakSet[Accelerator] = WeakSet()
 
 
 @runtime_checkable
@@ -39,16 +39,28 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-def join_save_state(
-    layout: Layout, trained: Trained, scheduler: Callable[[], Any], discard: Callable[[], None]
-) -> None:
-    """`scheduler` gives the Engine's, which may be set later. `discard` drops its pending gradients."""
-    accelerator = layout.accelerator
-    earlier = _engines.get(accelerator, 0)
-    _engines[accelerator] = earlier + 1
-    hooks = _EngineHooks(f"engine_{earlier}" if earlier else "engine", layout, trained, scheduler, discard)
-    accelerator.register_save_state_pre_hook(hooks.save)
-    accelerator.register_load_state_pre_hook(hooks.load)
+def join_save_state(accelerator: Accelerator, state: "EngineState") -> None:
+    """The accelerator keeps `state` until `free_memory`, as it keeps what it has prepared."""
+    held_as_prepared(accelerator).append(state)
+    if accelerator in _hooked:
+        return
+    _hooked.add(accelerator)
+    owner = ref(accelerator)  # Weak, so that dropping an Engine frees its memory at once.
+
+    def engines(directory: str) -> Iterator[tuple[EngineState, Path]]:
+        for number, each in enumerate([] if _by_trainer.get() else held_as_prepared(owner())):
+            yield each, Path(directory, f"engine_{number}" if number else "engine")
+
+    def save(models: Any, weights: Any, output_dir: str) -> None:
+        for each, folder in engines(output_dir):
+            each.save(folder)
+
+    def load(models: Any, input_dir: str) -> None:
+        for each, folder in engines(input_dir):
+            each.load(folder)
+
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
 
 
 def save_registered(accelerator: Accelerator, folder: Path) -> None:
@@ -72,34 +84,37 @@ def _without_engines(accelerator: Accelerator) -> Iterator[None]:
 
 
 @dataclass
-class _EngineHooks:
-    name: str
-    layout: Layout
-    trained: Trained
-    scheduler: Callable[[], Any]
-    discard: Callable[[], None]
+class EngineState:
+    """What `save_state` carries of an Engine."""
 
-    def save(self, models: Any, weights: Any, output_dir: str) -> None:
-        if _by_trainer.get():
-            return
-        scheduler, world, folder = self.scheduler(), self.layout.world, Path(output_dir, self.name)
+    trained: Trained
+    scheduler: Any
+    mesh: Mesh
+    splits_weights: bool
+    discard: WeakMethod[Callable[[], None]]
+    """Drops the Engine's pending gradients."""
+
+    def save(self, folder: Path) -> None:
+        """Where no weights are split, the main process has all of them, and needs no other."""
+        scheduler, world = self.scheduler, self.mesh.world
         if scheduler is not None and not isinstance(scheduler, Stateful):
             raise UsageError(f"save_state needs {type(scheduler).__name__} to have state_dict and load_state_dict.")
-        state = {"groups": self.trained.hyperparameters(), "scheduler": scheduler.state_dict() if scheduler else None}
-        snapshot = Snapshot(self.trained, state, self.layout.mesh.owns)
-        folder.mkdir(exist_ok=True)
-        ranks = world.gather_to_main(snapshot.write(folder, world.rank))
-        files = world.on_main(lambda: write_shared(folder, ranks))
-        world.on_main(lambda: write_atomically(folder / MANIFEST, Manifest(0, files=files).to_json()))
-
-    def load(self, models: Any, input_dir: str) -> None:
-        if _by_trainer.get():
+        if not (self.splits_weights or world.is_main):
             return
-        scheduler, trained, folder = self.scheduler(), self.trained, Path(input_dir, self.name)
+        state = {"groups": self.trained.hyperparameters(), "scheduler": scheduler.state_dict() if scheduler else None}
+        folder.mkdir(exist_ok=True)
+        written = Snapshot(self.trained, state, self.mesh.owns).write(folder, world.rank)
+        ranks = world.gather_to_main(written) if self.splits_weights else [written]
+        if world.is_main:
+            write_atomically(folder / MANIFEST, Manifest(0, files=write_shared(folder, ranks)).to_json())
+
+    def load(self, folder: Path) -> None:
+        scheduler, trained = self.scheduler, self.trained
+        self.mesh.world.barrier()  # The main process may still be saving.
         if not folder.exists() and (earlier := migration.engine_weights(folder.parent)):
             self._load_weights_alone(folder.parent, earlier)
             return
-        if problem := verify(self.layout.world, folder):
+        if problem := verify(self.mesh.world, folder):
             raise UsageError(f"{folder} cannot be loaded: {problem}. Give a folder that save_state has written whole.")
         saved = Saved(folder)
         groups, schedule = saved.state["groups"], saved.state["scheduler"]
@@ -107,7 +122,8 @@ class _EngineHooks:
             raise UsageError(f"{folder} is of another model: {problem}. Build the Engine as it was then.")
         if len(groups) != len(trained.optimizer.param_groups) or (schedule is None) != (scheduler is None):
             raise UsageError(f"{folder} is of another optimizer or scheduler. Build the Engine as it was then.")
-        self.discard()
+        if discard := self.discard():
+            discard()
         saved.load_trained(trained)
         for group, values in zip(trained.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in values.items() if key not in ("fused", "foreach")})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakMethod
 
 import torch
 from accelerate import Accelerator
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.checkpoint.contents import Trained
-from toolkit.checkpoint.save_state import join_save_state
+from toolkit.checkpoint.save_state import EngineState, join_save_state
 from toolkit.core.runner import Runner, evaluating
 from toolkit.devices import send
 from toolkit.distributed import launcher
@@ -20,6 +21,7 @@ from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.pieces import local
 from toolkit.distributed.stages import Root, Split, Stages
 from toolkit.errors import UsageError
+from toolkit.model_info import sampled_digest
 from toolkit.optim import modes
 from toolkit.optim.adopting import follow_parameters, refuse_left_out
 
@@ -81,21 +83,23 @@ class Engine(Runner):
         accelerator: Accelerator | None = None,
         extra_modules: Mapping[str, ExtraModule] | None = None,
     ) -> None:
-        self.scheduler, self.max_grad_norm, self.handlers = scheduler, max_grad_norm, list(handlers)
+        self.max_grad_norm, self.handlers = max_grad_norm, list(handlers)
         self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
         self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
         layout, extra_modules = Layout(parallel, precision, accelerator), extra_modules or {}
         if layout.splits_layers and split is None:
             raise UsageError("Tensor parallel needs split=, a function of the model and a mesh, such as Task.split.")
-        _check_extra_modules(extra_modules, model)
+        _check_extra_modules(extra_modules, model, layout.splits_weights)
         extra = trained_modules(extra_modules)
+        self.frozen = {name: each.module for name, each in extra_modules.items() if not each.trained}
+        self.first_weights = layout.world.on_main(lambda: _digests(model, self.frozen)) if self.frozen else {}
+        """Where there are frozen modules, a digest of each by its name, and of the model under an empty one."""
         root = Root(model, extra, layout.accelerator)
         names = {parameter: name for name, parameter in root.named_parameters()}  # Placing makes new parameters.
         self._place(root, layout, Stages(trained=True, split=split, recompute=self.recomputes, compile=self.compiled))
         self._runners: dict[nn.Module, Runner] = {}
-        for each in extra_modules.values():
-            if not each.trained:
-                self.add_frozen(each.module, each.shard)
+        for name, module in self.frozen.items():
+            self.add_frozen(module, extra_modules[name].shard)
 
         self.optimizer_was_passed = isinstance(optimizer, Optimizer)
         if isinstance(optimizer, Optimizer):
@@ -108,13 +112,23 @@ class Engine(Runner):
             for group in self.optimizer.param_groups:
                 group.update(dict.fromkeys(group.keys() & {"fused", "foreach"}, False))
         self.trained = Trained(model, extra, self.optimizer)
-        join_save_state(self.layout, self.trained, lambda: self.scheduler, self.discard)
+        self._state = EngineState(self.trained, scheduler, layout.mesh, self.splits_weights, WeakMethod(self.discard))
+        join_save_state(self.accelerator, self._state)
 
         self._widest = torch.float32 if self.device.type == "mps" else torch.float64
         persistent = self._root.state_dict().keys()
         self._buffer_names = [name for name, _ in self._root.named_buffers() if name in persistent]
         self._buffers_before: dict[str, Tensor] | None = None
         self._losses: list[Tensor] = []
+        self._is_inferring = False
+
+    @property
+    def scheduler(self) -> Any:
+        return self._state.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self._state.scheduler = scheduler
 
     # Forward
 
@@ -125,15 +139,26 @@ class Engine(Runner):
             self._buffers_before = {name: self._root.get_buffer(name).clone() for name in self._buffer_names}
         result = self._wrapped(function)
         if not torch.is_grad_enabled():
-            self.layout.reshard(self._root)
+            self.reshard()
         return result
 
     def infer(self, function: Callable[[Any], T]) -> T:
         """`run` with no gradients and no dropout. It goes past DDP, so only a `sharded` model needs the other ranks."""
-        with evaluating(*self.trained.modules):
-            result = self._root(function)
-        self.layout.reshard(self._root)
-        return result
+        if self._is_inferring:  # The wrappers cannot be entered twice.
+            return function(self.model)
+        self._is_inferring = True
+        try:
+            with evaluating(*self.trained.modules):
+                return self._root(function)
+        finally:
+            self._is_inferring = False
+            self.reshard()
+
+    def share_buffers(self) -> None:
+        """Give every rank the main process's batch statistics, which are those that a checkpoint has."""
+        for name in self._buffer_names if self.world.size > 1 else ():
+            buffer = self._root.get_buffer(name)
+            buffer.copy_(self.world.broadcast(buffer, buffer.dtype))
 
     def add_frozen(self, module: nn.Module, shard: bool = True) -> Runner:
         """Place a module beside the model, unless it is there already. Every rank must call this."""
@@ -260,13 +285,18 @@ def trained_modules(extra: Mapping[str, ExtraModule]) -> dict[str, nn.Module]:
     return {name: each.module for name, each in extra.items() if each.trained}
 
 
-def _check_extra_modules(extra: Mapping[str, ExtraModule], model: nn.Module) -> None:
+def _check_extra_modules(extra: Mapping[str, ExtraModule], model: nn.Module, splits_weights: bool) -> None:
     taken = set(model.parameters())
     for name, each in extra.items():
         if not isinstance(each, ExtraModule) or not name.isidentifier():
             raise UsageError('extra_modules maps plain names to modules: {"head": ExtraModule(head, trained=True)}.')
-        if not taken.isdisjoint(each.module.parameters()):
+        shared = taken.intersection(each.module.parameters())
+        if any(splits_weights or parameter.requires_grad for parameter in shared):  # Frozen and whole, they may be.
             raise UsageError(
                 f"The extra module {name!r} shares weights with the model or another module. Give it a copy.deepcopy."
             )
         taken.update(each.module.parameters())
+
+
+def _digests(model: nn.Module, frozen: Mapping[str, nn.Module]) -> dict[str, str | None]:
+    return {name: sampled_digest(module) for name, module in {"": model, **frozen}.items()}

@@ -65,6 +65,7 @@ class Executor:
 
     def prepare(self, context: StepContext, rows: list[Row], recorder: Recorder) -> list[list[Row]]:
         """The groups of rows that the task makes of this rank's."""
+        self.engine.share_buffers()
         first_place = rows[0].place if rows else -1
         seed = seeds.derive(context.seed, context.step, "prepare", first_place)
         with seeds.seeded(seed, self.engine.device), recorder.listening(weight=None):

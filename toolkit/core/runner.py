@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.distributed.layout import Layout, ParallelConfig
+from toolkit.distributed.precision import precision_in_use
 from toolkit.distributed.stages import Root, Stages, place
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ T = TypeVar("T")
 class Runner:
     """Freezes `model`, and runs it without gradients or dropout: a teacher, or a reference. It needs no Trainer.
 
-    Under FSDP2 the model is sharded, unless `shard` is false.
+    Under FSDP2 the model is sharded, unless `shard` is false. Its precision is by default that of the last Engine.
     """
 
     compiled = False
@@ -32,6 +33,8 @@ class Runner:
         accelerator: Accelerator | None = None,
         layout: Layout | None = None,
     ) -> None:
+        if precision is None and accelerator is None:
+            precision = precision_in_use()
         layout = layout or Layout(parallel, precision, accelerator)
         root = Root(model.eval().requires_grad_(False), {}, layout.accelerator)
         self._place(root, layout, Stages(trained=False, shard=shard))
@@ -56,6 +59,10 @@ class Runner:
         # FSDP2 leaves the outermost unit gathered, so the head is still there when a student's loss needs it.
         with torch.no_grad():
             return self._wrapped(function)
+
+    def reshard(self) -> None:
+        """Drop the weights that FSDP2 has gathered."""
+        self.layout.reshard(self._root)
 
     def gather(self, value: T) -> list[T]:
         """One value from each data rank, on every rank. Every rank must call it."""

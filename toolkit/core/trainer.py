@@ -46,6 +46,7 @@ from toolkit.runtime.launch import Launch
 from toolkit.runtime.logs import Logs, say_scores
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
+from toolkit.runtime.split_check import SplitCheck
 from toolkit.runtime.summary import say_summary
 
 
@@ -105,6 +106,7 @@ class Trainer:
         metrics = [*metrics, *as_metrics(task.metrics)]
         self._meter = Meter(metrics, mesh, scales_loss=engine.accelerator.scaler is not None)
         self._guard, self._events = Guard(config.guard, config.skip_batches), HookEvents(self, self._meter.recorder)
+        self._split_check = SplitCheck(executor, loader, stored.code_digest)
         self._train_step = TrainStep(executor, loader, self._guard, self._meter.metrics, self._events)
 
         # Evaluation.
@@ -117,7 +119,7 @@ class Trainer:
         self._position = position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best)
         self._access = access_to([data, *evaluator.sets.values()])
         self._history = History(stored)
-        self._identity = identity = Identity(self.world, engine.trained, task.identity, loader, stored.decisions)
+        self._identity = identity = Identity(engine, task.identity, loader, stored.decisions)
         state = TrainerState(engine, loader, self._stateful_parts, identity, self._history, config)
         on_checkpoint = partial(self._events.call, "on_checkpoint")
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
@@ -152,6 +154,8 @@ class Trainer:
         if not self._launch.is_under_way:
             self._preflight.compare_ranks(trains=True)
             self._best.check(rows=self.config.batch_size)
+        if self.config.checkpoint.weights_only and not self._resume.has_restored:
+            self._preflight.refuse_copies_of_the_model()
         with self._launch.holding_the_folder(on_leave=partial(self._events.call, "on_leave")):
             self._begin()
             stop = None
@@ -176,7 +180,7 @@ class Trainer:
             launch.open_log_file()
             launch.open_for_training()
         else:
-            self._size_and_try_steps(remember_in=self.folder)
+            self._choose_micro_batch_size(remember_in=self.folder)
             self._preflight.try_longest_rows()
             launch.open_log_file()
             self._say_summary()
@@ -185,11 +189,19 @@ class Trainer:
                 module.train()
         if not after_a_break:
             self._events.call("on_run_start")
+            self._check_what_hooks_may_prepare()
         launch.accept()
         if self.folder:
             notes = self._identity.notes()
             self._history.record_launch(self.world, self.folder, self.step, self.config, not self.finished, notes)
         self._checkpointer.save_start_or_upload()
+
+    def _check_what_hooks_may_prepare(self) -> None:
+        if self._best.is_from_hooks:
+            self._best.check_hooks(self.step, rows=self.config.batch_size)
+            self._weights.refresh_best(self.step)
+        if self._loader.length and not self.finished:
+            self._split_check.run()
 
     def _take_step(self) -> Step:
         self._events.reseed("start")
@@ -197,6 +209,7 @@ class Trainer:
         if self._position.starts_epoch:
             self._events.call("on_epoch_start")
         self._events.call("on_step_start")
+        self._split_check.run()  # An iterable is first read here, once the hooks have set its epoch up.
         with explaining_memory("--micro_batch_size"):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
@@ -290,14 +303,14 @@ class Trainer:
 
     def _only_dry_run(self) -> None:
         self._best.check(rows=self.config.batch_size)
-        self._size_and_try_steps(remember_in=None)
+        self._choose_micro_batch_size(remember_in=None)
+        self._split_check.run()
         self._say_summary()
         self._metrics = self.dry_run().report(self.last_step)
 
-    def _size_and_try_steps(self, remember_in: RunFolder | None) -> None:
+    def _choose_micro_batch_size(self, remember_in: RunFolder | None) -> None:
         if self.config.micro_batch_size == "auto":
             self.config.micro_batch_size = self._preflight.choose_micro_batch_size(remember_in)
-        self._preflight.check_split()
 
     def _say_summary(self) -> None:
         say_summary(self.config, self.engine, self._loader, self._evaluator.sets, self._task_summary)
@@ -305,7 +318,7 @@ class Trainer:
     def _stateful_parts(self) -> dict[str, Stateful]:
         """Under the names that checkpoints have them by."""
         parts: dict[str, Stateful] = {"meter": self._meter, "guard": self._guard, "best": self._best, "task": self.task}
-        return {**parts, **self._events.by_name()}
+        return {**parts, "split check": self._split_check, **self._events.by_name()}
 
     # For hooks and notebooks
 

@@ -34,7 +34,7 @@ def make_row(tokens: np.ndarray, starts: np.ndarray) -> Row:
     return {"input_ids": tokens[:-1] & ID, "targets": targets, "position_ids": positions[:-1]}
 
 
-def answer_row(prompt: Sequence[int], answer: Sequence[int], **fields: Any) -> Row:
+def answer_row(prompt: Sequence[int], answer: Sequence[int], /, **fields: Any) -> Row:
     """A row for `collate_rows` whose targets are the ids of `answer`. `fields`, such as an advantage, go with it."""
     if not len(prompt):
         raise UsageError("A prompt needs at least one token, from which the answer's first is predicted.")
@@ -42,6 +42,8 @@ def answer_row(prompt: Sequence[int], answer: Sequence[int], **fields: Any) -> R
     targets = np.append(tokens[1:], IGNORE)
     targets[: len(prompt) - 1] = IGNORE
     length = max(1, len(tokens) - 1)  # The last token predicts nothing, but a row cannot be empty.
+    if taken := fields.keys() & {*TOKEN_FIELDS, "length"}:
+        raise UsageError(f'A row has its own "{min(taken)}". Give your field another name.')
     return {"input_ids": tokens[:length], "targets": targets[:length], "position_ids": np.arange(length), **fields}
 
 

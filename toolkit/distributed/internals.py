@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
@@ -20,6 +21,23 @@ def has_state() -> bool:
 def forget_precision() -> None:
     """Accelerate keeps the first precision of a process for good, and a notebook may well want another."""
     AcceleratorState._reset_state()
+
+
+def precision_in_use() -> str | None:
+    """That of the Accelerator which this process made last, if any."""
+    return AcceleratorState._shared_state.get("_mixed_precision")
+
+
+class _Prepared(list[Any]):
+    beside: list[Any]
+
+
+def held_as_prepared(accelerator: Accelerator) -> list[Any]:
+    """A list that the accelerator keeps as long as the objects that it has prepared: until `free_memory`."""
+    if not isinstance(accelerator._dataloaders, _Prepared):
+        accelerator._dataloaders = _Prepared(accelerator._dataloaders)
+        accelerator._dataloaders.beside = []
+    return accelerator._dataloaders.beside
 
 
 def prepare(accelerator: Accelerator, root: nn.Module) -> nn.Module:

@@ -23,12 +23,23 @@ def resolve_precision(asked: str | None, world: World, accelerator: Accelerator 
         asked = told if accelerator else "bf16" if all(world.gather(has_bf16(world.device))) else "fp32"
     if accelerator and asked not in (None, told):
         raise UsageError(f"--precision is {asked}, but the Accelerator that was passed has {told}. Set only one.")
+    if accelerator and accelerator.native_amp != (told != "fp32"):
+        raise UsageError(
+            "The Accelerator that was passed has lost its precision to a later one, since all in a process share it. "
+            "Pass the same Accelerator to every Trainer, Engine and Runner."
+        )
     precision = asked or told
     if precision not in DTYPES:
         raise UsageError(f"Precision {precision} is not supported. Use --precision bf16.")
     if precision == "fp16" and world.device.type == "cpu":
         raise UsageError("fp16 does not work on a CPU, where Accelerate would run fp32 instead. Use --precision bf16.")
     return cast(Precision, precision)
+
+
+def precision_in_use() -> str | None:
+    """That of the Engine or Accelerator which this process made last, if any."""
+    used = internals.precision_in_use()
+    return "fp32" if used == "no" else used
 
 
 def make_accelerator(precision: str, world: World) -> Accelerator:

@@ -8,6 +8,7 @@ shard           DDP or FSDP2, around the root
 fill            each rank's pieces
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,7 @@ class Root(nn.Module):
         self._no_split_modules = sorted({type(block).__name__ for block in blocks(model) if list(block.children())})
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
-        with self._autocast:
+        with copy.copy(self._autocast):  # It keeps what to go back to, so a nested call needs its own.
             return function(self.model)
 
 

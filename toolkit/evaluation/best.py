@@ -29,8 +29,11 @@ class Best:
         self.name = None if config.only else checkpoint.best or ("loss" if self.patience else None)
         self.key, self.set, self.mode = self.name, None, checkpoint.best_mode
         if self.name:
-            if not (evaluator.regular or evaluator.hooks.evaluate):
-                raise UsageError("--checkpoint.best and --eval.patience need a validation set. Give one.")
+            if not evaluator.has_work:
+                raise UsageError(
+                    "--checkpoint.best and --eval.patience need a validation set. Give one, or for a metric that a "
+                    "hook adds, set --eval.every."
+                )
             if self.patience and not config.is_regular:
                 raise UsageError(
                     "--eval.patience needs evaluations during the run. Set --eval.every or --eval.each_epoch."
@@ -39,6 +42,8 @@ class Best:
                 self.key = f"eval/{evaluator.regular[0]}/{self.name}"
             self.set = next((name for name in evaluator.regular if f"{self.key}".startswith(f"eval/{name}/")), None)
             self.mode = self.mode or _usual_mode(self.name)
+        self.is_from_hooks = False
+        """Whether the metric is not among the task's, so that a hook must add it."""
         self.load_state_dict({})
 
     def score_in(self, scores: Mapping[str, float]) -> float | None:
@@ -47,10 +52,10 @@ class Best:
         return next(found, None)
 
     def trial_scores(self, step: int, limit: int | None = None) -> dict[str, float]:
-        """An evaluation that is not logged. Hooks take part only where the metric is not among the task's."""
+        """An evaluation that is not logged."""
         evaluator = self._evaluator
         scores = evaluator.score(evaluator.regular, step, limit)
-        if self.score_in(scores) is None:
+        if self.is_from_hooks:
             evaluator.hooks.add_trial_scores(scores)
         return evaluator.world.on_main(lambda: scores)
 
@@ -58,7 +63,17 @@ class Best:
         """On a few rows, so that a misspelt name does not wait for the first real evaluation."""
         if not self.key:
             return
-        scores = self.trial_scores(step=0, limit=rows)
+        scores = self._evaluator.score(self._evaluator.regular, step=0, limit=rows)
+        self.is_from_hooks = self.score_in(scores) is None and self._evaluator.hooks.evaluate
+        if not self.is_from_hooks:
+            self._refuse_unknown(scores)
+
+    def check_hooks(self, step: int, rows: int) -> None:
+        """The same for a hook's metric, once the hooks have started. One that has chosen a best is known."""
+        if self.step is None or self.is_outdated:
+            self._refuse_unknown(self.trial_scores(step, limit=rows))
+
+    def _refuse_unknown(self, scores: Mapping[str, float]) -> None:
         if self.score_in(scores) is None:
             raise UsageError(
                 f"--checkpoint.best {self.name} is not among the metrics. {suggest(f'{self.key}', scores)}"

@@ -64,10 +64,15 @@ class Evaluator:
         # An iterable with a state would otherwise go on from wherever its last evaluation left it.
         self._starts = {name: snapshot(data) for name, data in self.sets.items() if self.world.is_main}
 
+    @property
+    def has_work(self) -> bool:
+        """During training."""
+        return bool(self.regular) or (self.hooks.evaluate and self.config.is_regular)
+
     def is_due(self, step: int, ends_epoch: bool, is_last: bool) -> bool:
-        if self.regular or (self.hooks.evaluate and self.config.is_regular):
-            return is_last or is_multiple(step, self.config.every) or (ends_epoch and self.config.each_epoch)
-        return False
+        if not self.has_work:
+            return False
+        return is_last or is_multiple(step, self.config.every) or (ends_epoch and self.config.each_epoch)
 
     def evaluate(self, names: Sequence[str], step: int) -> dict[str, float]:
         """`score`, for the hooks to see and add to."""

@@ -28,6 +28,12 @@ def input_names(model: nn.Module) -> set[str]:
     return _names[model]
 
 
+def own_input_names(model: nn.Module) -> Collection[str]:
+    """Those that the outermost transformers model names, past a wrapper such as peft's."""
+    outermost = next((part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)), model)
+    return inspect.signature(outermost.forward).parameters
+
+
 def other_fields(batch: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in batch.items() if name not in known}
 

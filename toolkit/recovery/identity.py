@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from toolkit.checkpoint.contents import Trained
 from toolkit.checkpoint.saved import Saved
-from toolkit.distributed.world import World
+from toolkit.core.engine import Engine
 from toolkit.errors import UsageError
 from toolkit.loader.loader import Loader
 from toolkit.model_info import model_info
@@ -18,10 +17,10 @@ from toolkit.model_info import model_info
 class Identity:
     """Every rank makes the same calls. The main process speaks for all, since it alone may have loaded the weights."""
 
-    def __init__(
-        self, world: World, trained: Trained, of_task: Mapping[str, Any], loader: Loader, decisions: dict[str, Any]
-    ) -> None:
-        self._world, self._trained, self._of_task, self._loader = world, trained, of_task, loader
+    def __init__(self, engine: Engine, of_task: Mapping[str, Any], loader: Loader, decisions: dict[str, Any]) -> None:
+        self._world, self._trained, self._loader = engine.world, engine.trained, loader
+        frozen = {name: engine.first_weights[name] for name in engine.frozen}
+        self._of_task = {**of_task, **{f"frozen module {name!r}": digest for name, digest in frozen.items() if digest}}
         self.decisions = decisions
         """Choices that the run keeps, such as its held-out rows. Until `decide`, those of the stored run."""
 

@@ -111,8 +111,8 @@ class Resume:
             self.guard.forget()
         if branches:
             self.weights.forget_best()  # It is in the other run's folder.
-        else:
-            self.weights.refresh_best(saved)
+        elif not self.weights.best.is_from_hooks:  # Those have not started yet.
+            self.weights.refresh_best(self.position.step)
         if flag := self.position.passed_length():
             raise UsageError(
                 f"{saved.folder} is at step {self.position.step}, which is past {flag}. Ask for more, or start a new "

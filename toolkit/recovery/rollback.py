@@ -78,7 +78,7 @@ class Rollback:
         self.checkpointer.finish_uploads(must_succeed=False)
         self.finder.drop_abandoned(guard.returns)
         self.state.load(saved)
-        self.weights.refresh_best(saved)
+        self.weights.refresh_best(saved.manifest.step)
         self.checkpointer.loaded(is_saved_here=True)
 
     def _trouble(self) -> str:

@@ -59,7 +59,7 @@ class Weights:
     def forget_best(self) -> None:
         self.best.load_state_dict({})
 
-    def refresh_best(self, loaded: Saved) -> None:
+    def refresh_best(self, loaded_step: int) -> None:
         """After loading a checkpoint. If its best score measured something else than today's, it is taken again."""
         best, step = self.best, self.best.step
         if step is None or not best.is_outdated:
@@ -67,7 +67,7 @@ class Weights:
         if self.finder and not self.finder.fetch_and_verify(step):
             self._load(Saved(self.finder.store.path(step)))
             scores = best.trial_scores(step)
-            self._load(loaded)
+            self._load(Saved(self.finder.store.path(loaded_step)))
             best.rescore(scores)
             log.info(
                 "The best weights, of step %d, were scored again: %s is %.4f.", step, best.key, best.score_in(scores)

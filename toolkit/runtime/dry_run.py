@@ -67,7 +67,9 @@ class DryRun:
             return [[row] for row in rows]
         with self.undone():
             groups = self.executor.prepare(self.context, rows, Recorder())
-        return self.world.on_main(lambda: groups)
+        if len({tuple(sizes) for sizes in self.world.gather([len(group) for group in groups])}) > 1:
+            return self.world.on_main(lambda: groups)  # The task has made something else of them on each rank.
+        return groups
 
     def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
         return self.splitter.collate_rows(step, [row for group in groups for row in group])
@@ -155,7 +157,8 @@ class DryRun:
     def _try_evaluation(self, name: str, row: Row) -> None:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False)
         with evaluating(*self.engine.trained.modules):
-            if groups := self.executor.prepare(context, [row], Recorder()):
+            groups = self.executor.prepare(context, [row], Recorder()) if self.task.prepares_steps else [[row]]
+            if groups:
                 micro_batch = self.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
                 with explaining_memory("--eval.micro_batch_size", cause):

@@ -6,12 +6,12 @@ from typing import Any
 from toolkit.console import log
 from toolkit.core.executor import Executor
 from toolkit.distributed.agreement import refuse_disagreement
+from toolkit.errors import UsageError
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
 from toolkit.recovery.identity import Identity
-from toolkit.runtime import split_check
 from toolkit.runtime.dry_run import DryRun
 
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it.
@@ -59,9 +59,14 @@ class Preflight:
         if any(data_info(data).longest > _LONG_ROW for data in (self.loader.data, *sets.values())):
             self.dry_run().try_longest_rows(sets)
 
-    def check_split(self) -> None:
-        task, splitter = self.executor.task, self.loader.splitter
-        budget = splitter.planner.budget
-        may_accumulate = budget is not None and (budget < self.loader.rows_per_rank or task.prepares_steps)
-        if task.couples_rows is None and (splitter.has_peers or may_accumulate):
-            split_check.check_split(DryRun(self.executor, self.loader, sample=2 * split_check.ROWS))
+    def refuse_copies_of_the_model(self) -> None:
+        """Before other weights are loaded into it. A task that has an identity knows what its frozen modules are."""
+        engine = self.executor.engine
+        if self.executor.task.identity:
+            return
+        for name in engine.frozen:
+            if engine.first_weights[name] and engine.first_weights[name] == engine.first_weights[""]:
+                raise UsageError(
+                    f"The frozen module {name!r} is a copy of the model, and --checkpoint.weights_only would replace "
+                    "only the model's weights. Run `toolkit export` on the checkpoint, and build both from that."
+                )

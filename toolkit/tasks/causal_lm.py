@@ -24,6 +24,7 @@ Batch = Mapping[str, Any]
 
 _REQUIRED = (*TOKEN_FIELDS, "length")
 _ON_THE_CPU = (*_REQUIRED, "source")  # The documents are laid out there, and only what the model needs is sent.
+_DISTINCT = 8  # With fewer kinds of token, targets may equal their inputs by chance or in a run of one token.
 
 
 class CausalLM(ScoringTask):
@@ -57,13 +58,14 @@ class CausalLM(ScoringTask):
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
         _require_rows(batch)
-        return {**batch, **super().to_device(other_fields(batch, _ON_THE_CPU), device)}
+        return {**batch, **super().to_device(other_fields(batch, (*_ON_THE_CPU, "attention_mask")), device)}
 
     def scores(self, model: Any, batch: Batch) -> Scores:
         self._refuse_inputs(model, batch)
         if model not in self.decoders:
             self.decoders[model] = unchecked_decoder(model)
         wanted = batch["targets"] != IGNORE
+        _check_targets(batch["input_ids"][wanted], batch["targets"][wanted])
         logits, auxiliary = self.decoders[model](model, batch, wanted)
         targets = send(batch["targets"][wanted], logits.states.device)
         return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary)
@@ -83,12 +85,14 @@ class CausalLM(ScoringTask):
     def _refuse_inputs(self, model: nn.Module, batch: Batch) -> None:
         """Documents are laid out anew for the model, and nothing tells how another input would follow them."""
         others = other_fields(batch, (*_ON_THE_CPU, *TEACHER_FIELDS))
+        if "attention_mask" in others and _only_marks_padding(others["attention_mask"], batch["length"]):
+            del others["attention_mask"]
         if others and (taken := others.keys() & input_names(model)):
             raise UsageError(
                 f'The batch has "{min(taken)}", and CausalLM gives {name_of(model)} only token ids. Remove or rename '
                 "it, or write a Task whose loss calls the model with it."
             )
-        if not self.has_own_loss:
+        if not self.has_own_loss and type(self).scores is CausalLM.scores:
             refuse_unused(model, others, harmless=())
 
 
@@ -98,6 +102,23 @@ def _require_rows(batch: object) -> None:
             "CausalLM needs batches with input_ids, targets, position_ids and length. Give the Trainer "
             "collate=toolkit.data.collate_rows, and rows from Corpus, Examples or toolkit.data.answer_row."
         )
+
+
+def _check_targets(inputs: Tensor, targets: Tensor) -> None:
+    if len(targets) and (lowest := int(targets.min())) < 0:
+        raise UsageError(f"A row has the target {lowest}. Mark a position that has no target with {IGNORE}.")
+    if torch.equal(inputs, targets) and len(targets.unique()) >= _DISTINCT:
+        raise UsageError(
+            "Each target in a batch is its own input token, so the model would learn to copy. Shift them: a "
+            "position's target is the token that follows it."
+        )
+
+
+def _only_marks_padding(mask: object, lengths: Tensor) -> bool:
+    """As a tokenizer's does. It tells nothing that `length` does not."""
+    if not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return False
+    return torch.equal(mask.cpu().bool(), torch.arange(mask.shape[1]) < lengths[:, None])
 
 
 def _is_causal_lm(module: Any) -> bool:

@@ -83,11 +83,11 @@ class Distillation(TaskWrapper):
     def metrics(self) -> list[Metric]:  # type: ignore[override]
         return [*self.task.metrics, self._teacher_scores]
 
-    @property
+    @cached_property
     def scoring(self) -> Mapping[str, Any]:  # type: ignore[override]
         return {**self.task.scoring, **self.config.to_dict()}
 
-    @property
+    @cached_property
     def identity(self) -> Mapping[str, Any]:  # type: ignore[override]
         return {**self.task.identity, **self._teacher_identity}
 
@@ -163,8 +163,19 @@ class Distillation(TaskWrapper):
         teacher = live or _cached_answers(batch, scores.targets.device)
         if len(teacher.states if isinstance(teacher, Logits) else teacher.ids) != len(scores.targets):
             raise UsageError("The teacher's outputs are not for this batch's targets. A hook must not change those.")
+        if live:
+            _refuse_other_vocabulary(scores.logits.width, live.width)
         entropy = self.task.cross_entropy(model, scores)
         return Distilling(entropy, teacher, self.config, self.function, model.training, ce_weight)
+
+
+def _refuse_other_vocabulary(student: int, teacher: int) -> None:
+    """From Python, no tokenizer is at hand. Padding and added tokens explain only a small difference."""
+    if abs(student - teacher) > 1024 + 0.1 * min(student, teacher):
+        raise UsageError(
+            f"The student gives {student:,} logits and the teacher {teacher:,}, so an id cannot mean the same to both. "
+            "Build the student for the teacher's tokenizer."
+        )
 
 
 def _identity_of(teacher: nn.Module | TeacherCache) -> dict[str, Any]:

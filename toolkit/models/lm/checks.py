@@ -1,6 +1,5 @@
 """Try each shortcut on the actual model, against its plain forward pass."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from toolkit.core.runner import Runner, evaluating
 from toolkit.data.rows import collate_rows, make_row
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
+from toolkit.models.inputs import own_input_names
 from toolkit.models.lm import attention
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.head import Head, head_logits, run_to_head
@@ -150,7 +150,7 @@ def _fit_head(model: Any, tolerance: float) -> Head:
 
 
 def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if "position_ids" not in own_input_names(model):
         raise Fails("it takes no position_ids")
 
     def outputs(decoder: Decoder, first_seed: int) -> Tensor:

@@ -1,7 +1,6 @@
 """The next token's logits, for a batch of sequences that grow by a token at a time."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from toolkit.console import log
 from toolkit.data.rows import answer_row, collate_rows
 from toolkit.devices import send
+from toolkit.models.inputs import own_input_names
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
@@ -66,7 +66,7 @@ class _Cached:
 
     def __init__(self, model: Any, prompts: list[list[int]]) -> None:
         self.model, self.device = model, model.get_input_embeddings().weight.device
-        self.options = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
+        self.options = {"logits_to_keep": 1} if "logits_to_keep" in own_input_names(model) else {}
         distinct = {ids: index for index, ids in enumerate(dict.fromkeys(map(tuple, prompts)))}
         width = max(map(len, distinct))
         self.ids = self._tensor([[0] * (width - len(ids)) + list(ids) for ids in distinct])
@@ -94,13 +94,9 @@ class _Cached:
         return send(torch.tensor(values), self.device)
 
 
-def _parameters(model: nn.Module) -> Collection[str]:
-    return inspect.signature(model.forward).parameters
-
-
 def _try_cache(model: Any, uncached: Start) -> bool:
     """On prompts of unlike lengths, of which one is doubled and one ends early."""
-    if "position_ids" not in _parameters(model) or switching_length(model):  # A short probe would not show these.
+    if "position_ids" not in own_input_names(model) or switching_length(model):  # A short probe would not show these.
         return False
     weight = model.get_input_embeddings().weight
     device = weight.device.type

@@ -13,6 +13,8 @@ from toolkit.errors import UsageError
 from toolkit.models.lm.plain import PROBE_LENGTH, PlainDecoder, context_length, device_of, name_of, plain_decoder
 from toolkit.models.lm.probes import relative_error, tolerance_for
 
+_SAME_SHAPE = 1e-4  # Two calls of one shape have the same rounding, in any precision.
+
 
 def checked_plain_decoder(runner: Runner) -> PlainDecoder:
     model, name = runner.model, name_of(runner.model)
@@ -25,6 +27,7 @@ def checked_plain_decoder(runner: Runner) -> PlainDecoder:
     with evaluating(model), _without_zeros(model):
         decoder = runner.run(lambda model: plain_decoder(model, runner.sharded))
         fault = runner.run(lambda model: _fault(model, decoder, tolerance_for(runner.dtype)))
+    runner.reshard()  # Or FSDP2 would go on with the gathered copy, which still has the noise.
     if fault := next(filter(None, runner.gather(fault)), None):
         raise UsageError(f"{name} {fault}")
     return decoder
@@ -41,8 +44,8 @@ def _fault(model: nn.Module, decoder: PlainDecoder, tolerance: float) -> str | N
         return allowed < relative_error(decoder.logits(model, probe)[0, :half], expected) < math.inf
 
     # Every rank must run all three, whatever it finds.
-    mixes_rows = changes(torch.stack([ids[0], others[1]]), tolerance / 4)
-    sees_ahead = changes(torch.cat([ids[:, :half], others[:, half:]], dim=1), tolerance / 4)
+    mixes_rows = changes(torch.stack([ids[0], others[1]]), _SAME_SHAPE)
+    sees_ahead = changes(torch.cat([ids[:, :half], others[:, half:]], dim=1), _SAME_SHAPE)
     sees_length = changes(ids[:, :half], tolerance)
     if mixes_rows:
         return "lets one row of a batch change another. Check that rows are its first dimension (batch_first=True)."
