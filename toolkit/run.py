@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from toolkit.checkpoint.store import Manifest
 from toolkit.console import count, plural
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
@@ -75,9 +76,16 @@ class Run:
             )
         manifests = folder.store.manifests()
         best = manifests[-1].best_step if manifests else None
-        marks = [f"{m.step:,}" + " (best)" * (m.step == best) + " (weights only)" * m.weights_only for m in manifests]
+        marks = [_mark(manifest, best) for manifest in manifests]
         lines["checkpoints"] = "; ".join(marks) or "none"
         if folder.model.exists():
             lines["model"] = str(folder.model)
         width = max(map(len, lines)) + 2
         return "\n".join(f"{name:<{width}}{text}" for name, text in lines.items())
+
+
+def _mark(manifest: Manifest, best_step: int | None) -> str:
+    text = f"{manifest.step:,}"
+    if manifest.step == best_step:
+        text += " (best)"
+    return f"{text} (weights only)" if manifest.weights_only else text

@@ -54,13 +54,8 @@ class TrainStep:
         self, executor: Executor, loader: Loader, guard: Guard, metrics: Sequence[Metric], hooks: BatchHooks
     ) -> None:
         self.executor, self.engine, self.task, self.clock = executor, executor.engine, executor.task, executor.clock
-        self.loader, self.seed, self.guard, self.metrics, self.hooks = (
-            loader,
-            loader.options.seed,
-            guard,
-            metrics,
-            hooks,
-        )
+        self.loader, self.guard, self.metrics, self.hooks = loader, guard, metrics, hooks
+        self.seed = loader.options.seed
 
     def take(self) -> tuple[Step, Measured]:
         """Consume the next batch. Every rank calls this, and gets the same `Step`."""

@@ -117,7 +117,7 @@ class Alerts(Hook):
             self._held[kind] += 1
             return
         self._sent[kind], held = now, self._held.pop(kind, 0)
-        self._tell(trainer, kind, text + f" ({held} more since the last alert.)" * bool(held))
+        self._tell(trainer, kind, f"{text} ({held} more since the last alert.)" if held else text)
 
     def _tell(self, trainer: Trainer, event: str, text: str, from_any_rank: bool = False) -> None:
         if self._apprise and (from_any_rank or (trainer.accelerator.is_main_process and not self._idle)):

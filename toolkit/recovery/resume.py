@@ -42,13 +42,8 @@ class Resume:
     has_restored: bool = False
 
     def __post_init__(self) -> None:
-        state = self.state
-        self.identity, self.history, self.loader, self.schedules = (
-            state.identity,
-            state.history,
-            state.loader,
-            state.schedules,
-        )
+        self.identity, self.history = self.state.identity, self.state.history
+        self.loader, self.schedules = self.state.loader, self.state.schedules
 
     def run(self) -> None:
         """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
