@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not soak and not matrix"
 
 test-matrix: install
-	$(BIN)/pytest -m matrix
+	$(BIN)/pytest -n 2 --dist worksteal -m "matrix and not soak"
 
 test-gpu: install
 	$(BIN)/pytest --gpu tests/test_gpu.py tests/tasks

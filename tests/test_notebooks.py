@@ -57,6 +57,7 @@ def test_own_loop(tmp_path):
     assert float(result(execute("own_loop", tmp_path)[-1])) > 0.85
 
 
+@pytest.mark.matrix
 def test_two_processes(tmp_path):
     assert float(result(execute("two_processes", tmp_path)[-1])) < 0.02
     assert "DDP x 2" in (tmp_path / "runs/two/logs/rank-1.log").read_text()

@@ -56,6 +56,7 @@ def test_every_diagnostic_on_and_off_gives_the_same_weights(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_figures_hold_under_sharding_and_a_slow_rank_is_named(recipe, tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(

@@ -73,6 +73,7 @@ def test_what_is_unsupported_is_refused(variables, message, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_one_process_where_two_were_asked_for_is_refused(tmp_path):
     job = start("accelerate", "launch", "--cpu", "--num_processes", 2, SMALL, cwd=tmp_path, fresh=True)
     output = finish(job, succeeds=False)
@@ -89,6 +90,7 @@ def test_two_processes_that_both_believe_they_are_rank_0_write_nothing(tmp_path)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.matrix
 def test_the_recipe_shards_a_pretrained_model_in_bf16(recipe, tmp_path):
     assert recipe(f"{TINY} --data.train prose.txt --max_steps 20 --output_dir first") == 0
     (tmp_path / "short.txt").write_text("\n".join(prose(5, seed).replace("\n", "") for seed in range(200)))
@@ -113,6 +115,7 @@ def test_an_error_on_one_node_ends_both_and_names_its_rank(tmp_path):
     assert "a fault on one rank" in (tmp_path / "logs/rank-1.log").read_text()
 
 
+@pytest.mark.matrix
 def test_nodes_that_do_not_share_the_folder_are_caught(tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     for folder in folders:
@@ -137,6 +140,7 @@ def test_ranks_that_were_given_different_things_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(
@@ -173,6 +177,7 @@ def test_a_signal_to_one_worker_stops_all_at_the_same_step(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["SIGTERM to the launcher", "Ctrl-C", "SIGKILL to the launcher"])
+@pytest.mark.matrix
 def test_a_signal_saves_with_loader_workers_running(how, tmp_path):
     job = start_launcher("cpu", SMALL, *ENDLESS, "--workers", 2, "--output_dir", tmp_path, fresh="SIGKILL" in how)
     wait_for(lambda: logged_steps(tmp_path) > 3, job)
@@ -208,6 +213,7 @@ def test_commands_steer_a_live_run_and_a_second_run_is_kept_out(tmp_path, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
     tools, run = tmp_path / "bin", tmp_path / "run"
     tools.mkdir()

@@ -42,7 +42,7 @@ def sample(run):
 
 def case(name):
     marks = [pytest.mark.quick if name == "ddp-2" else pytest.mark.slow]
-    if LAYOUTS[name][1] > 2:
+    if name not in ("ddp-2", "fsdp"):
         marks.append(pytest.mark.matrix)
     return pytest.param(name, marks=marks)
 

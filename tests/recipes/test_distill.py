@@ -56,6 +56,7 @@ def last(run):
 
 @pytest.mark.parametrize(("config", "cached"), [("cpu_ddp", False), ("cpu_fsdp", False), ("cpu_fsdp", True)])
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_two_ranks_equal_one(distill, tmp_path, config, cached):
     def flags(name):
         return (

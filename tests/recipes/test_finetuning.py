@@ -88,6 +88,7 @@ def test_lora_keeps_small_checkpoints_and_exports_both_ways(recipe, chats, capsy
     )
 
 
+@pytest.mark.matrix
 def test_lora_in_bf16_under_fsdp_resumes_in_one_process(recipe, chats, tmp_path):
     chats.lm_head.weight.data[250:] = chats.lm_head.weight.data[258].clone()  # So the turn's end gets a trained row.
     chats.save_pretrained("base")
@@ -123,6 +124,7 @@ class Shorter(evaluate.Metric):
 """
 
 
+@pytest.mark.matrix
 def test_seq2seq_scores_equal_the_scorers_on_one_and_two_ranks(recipe, tmp_path):
     model = save_model("base", "t5", "Seq2SeqLM")
     write_lines("pairs.jsonl", [{"translation": {"de": word.upper(), "en": f"{word} was here"}} for word in WORDS])
@@ -185,6 +187,7 @@ def test_a_wrong_metric_is_refused_before_training(recipe, capsys):
         assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
+@pytest.mark.matrix
 def test_classification_keeps_its_labels_and_scores_alike_on_two_ranks(recipe, tmp_path, capsys):
     save_model("base", "bert", "")
     rows = [

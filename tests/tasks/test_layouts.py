@@ -20,6 +20,7 @@ def reference(tmp_path_factory):
 @pytest.mark.parametrize(
     ("config", "tensor"), [("cpu_fsdp", 1), ("cpu_ddp", 1), pytest.param("cpu_ddp", 2, marks=pytest.mark.soak)]
 )
+@pytest.mark.matrix
 def test_two_ranks_equal_one(config, tensor, reference, tmp_path):
     options = ["--num_processes", 2, "--mixed_precision", "no"]
     finish(start_launcher(config, *options, on_ranks.__file__, tmp_path, tensor, CUDA_VISIBLE_DEVICES=""))

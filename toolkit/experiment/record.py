@@ -5,6 +5,7 @@ import platform
 import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,7 @@ def absolute(folder: str | None) -> str:
     return str(Path(folder or "").expanduser().resolve())
 
 
+@cache
 def library_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in _PACKAGES:
