@@ -87,7 +87,7 @@ class Finder:
 
 def verify(world: World, path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. The ranks share the reading."""
-    return next(filter(None, world.gather(damage(path, world.rank, world.size))), None)
+    return world.first_problem(damage(path, world.rank, world.size))
 
 
 def chosen(world: World, given: str) -> Path:

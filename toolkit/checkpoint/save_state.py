@@ -24,7 +24,7 @@ from toolkit.checkpoint.store import MANIFEST, Manifest
 from toolkit.console import log
 from toolkit.distributed.internals import held_as_prepared, only_registered_objects
 from toolkit.distributed.mesh import Mesh
-from toolkit.distributed.pieces import Piece, local, piece_of
+from toolkit.distributed.pieces import fill_from_whole
 from toolkit.errors import UsageError
 from toolkit.files import write_atomically
 
@@ -135,5 +135,5 @@ class EngineState:
         if any(name not in stored or stored[name].shape != tensor.shape for name, tensor in wanted.items()):
             raise UsageError(f"{folder} is of another model. Build the Engine as it was then.")
         for name, tensor in wanted.items():
-            piece_of(tensor).fill(local(tensor), Piece.whole(tensor.shape), stored[name])
+            fill_from_whole(tensor, stored[name])
         log.warning("%s has no state of the Engine's optimizer or scheduler, so they stay as they are.", folder)

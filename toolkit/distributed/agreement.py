@@ -20,7 +20,7 @@ def refuse_disagreement(world: World, facts: Mapping[str, Any], advice: str) -> 
     names = [name for name in first | facts if repr(first.get(name)) != repr(facts.get(name))]
     found = "; ".join(f"{name} is {facts.get(name)} there and {first.get(name)} on rank 0" for name in names)
     own = f"Rank {world.rank} on {socket.gethostname()} differs from rank 0: {found}. {advice}"
-    if problem := next(filter(None, world.gather(own if names else None)), None):
+    if problem := world.first_problem(own if names else None):
         raise UsageError(problem)
 
 

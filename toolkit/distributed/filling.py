@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from toolkit.distributed.pieces import Piece, local, piece_of
+from toolkit.distributed.pieces import fill_from_whole
 from toolkit.distributed.world import World
 
 
@@ -22,14 +22,14 @@ class MainProcessWeights:
         self._dtypes = world.on_main(lambda: {name: t.dtype for name, t in (self._whole | self._buffers).items()})
         for name in dict.fromkeys(self._aliases.values()):
             empty = torch.empty_like(self._whole[name], device="meta", dtype=self._dtypes[name])
-            _assign(module, name, nn.Parameter(empty, module.get_parameter(name).requires_grad))
+            assign(module, name, nn.Parameter(empty, module.get_parameter(name).requires_grad))
         self.tie()
 
     def tie(self) -> None:
         """Make the names that shared a parameter share one again."""
         for alias, name in self._aliases.items():
             if self.module.get_parameter(alias) is not self.module.get_parameter(name):
-                _assign(self.module, alias, self.module.get_parameter(name))
+                assign(self.module, alias, self.module.get_parameter(name))
 
     @torch.no_grad()
     def fill(self) -> None:
@@ -38,9 +38,9 @@ class MainProcessWeights:
         self.tie()
         for name, parameter in self.module.named_parameters():
             whole = self.world.broadcast(self._whole.pop(name), self._dtypes[name])
-            piece_of(parameter).fill(local(parameter), Piece.whole(whole.shape), whole)
+            fill_from_whole(parameter, whole)
         for name, buffer in self._buffers.items():
-            _assign(self.module, name, self.world.broadcast(buffer, self._dtypes[name]))
+            assign(self.module, name, self.world.broadcast(buffer, self._dtypes[name]))
 
 
 @torch.no_grad()
@@ -56,6 +56,6 @@ def _aliases(module: nn.Module) -> dict[str, str]:
     return {name: first_names[parameter] for name, parameter in module.named_parameters(remove_duplicate=False)}
 
 
-def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:
+def assign(module: nn.Module, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(module.get_submodule(owner), attribute, tensor)

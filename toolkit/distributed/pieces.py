@@ -53,6 +53,11 @@ def piece_of(tensor: Tensor) -> Piece:
     return Piece(list(tensor.shape), runs)
 
 
+def fill_from_whole(tensor: Tensor, whole: Tensor) -> None:
+    """Give this rank's piece of `tensor` its values."""
+    piece_of(tensor).fill(local(tensor), Piece.whole(whole.shape), whole)
+
+
 def _along(placement: Any, dim: int, ndim: int) -> Any:
     """The placement as it acts on one dimension alone."""
     if placement.is_replicate() or placement.dim % ndim != dim:

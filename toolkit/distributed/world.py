@@ -54,6 +54,10 @@ class World:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first_problem(self, own: str | None) -> str | None:
+        """That of the lowest rank which has one, on every rank."""
+        return next(filter(None, self.gather(own)), None)
+
     def gather_to_main(self, value: T) -> list[T]:
         """Every rank's value, on the main process. The others get nothing."""
         values = [value] * self.size if self.is_main else []

@@ -18,7 +18,7 @@ from toolkit.checkpoint.store import read_manifest
 from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
-from toolkit.distributed.pieces import Piece, local, piece_of
+from toolkit.distributed.pieces import fill_from_whole
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
@@ -77,7 +77,7 @@ class Export(Hook):
         for name, tensor in wanted.items():
             if name not in stored or stored[name].shape != tensor.shape:
                 raise UsageError(f"{folder} is of another model, from {name} on. Give that run's model settings.")
-            piece_of(tensor).fill(local(tensor), Piece.whole(tensor.shape), stored[name])
+            fill_from_whole(tensor, stored[name])
 
 
 def _describe(model: Any, folder: Path) -> None:

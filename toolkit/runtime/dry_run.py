@@ -74,13 +74,17 @@ class DryRun:
     def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
         return self.splitter.collate_rows(step, [row for group in groups for row in group])
 
+    def sizes(self) -> list[tuple[int, float]]:
+        """The tokens and the weight of each group."""
+        batches = (self.collate([group]).batch for group in self.groups)
+        return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
+
     @cached_property
     def _longest(self) -> tuple[Group, Group]:
         """By input and by target. A batch is padded to both, which may be in different rows."""
         if not self.groups:
             raise UsageError("prepare_step kept none of the rows that a dry run gave it. Set --micro_batch_size.")
-        batches = [self.collate([group]).batch for group in self.groups]
-        sizes = [(self.task.tokens(batch), self.task.weight(batch)) for batch in batches]
+        sizes = self.sizes()
         usable = [number for number, (_, weight) in enumerate(sizes) if weight] or [0]
         by_input = max(usable, key=lambda number: sizes[number])
         by_target = max(usable, key=lambda number: (sizes[number][1], sizes[number][0]))

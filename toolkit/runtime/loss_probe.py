@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.core.runner import evaluating
 from toolkit.core.task import Loss, Task
+from toolkit.distributed.filling import assign
 from toolkit.distributed.pieces import local
 from toolkit.distributed.world import World
 from toolkit.metrics.recorder import Recorder
@@ -45,7 +46,7 @@ def agreed(world: World, action: Callable[[], T]) -> T:
         results.append(action())
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
-    if problem := next(filter(None, world.gather(problem)), None):
+    if problem := world.first_problem(problem):
         raise ProbeFailed(problem)
     return results[0]
 
@@ -93,12 +94,7 @@ class LossProbe(ExitStack):
 
     def groups_by_length(self) -> list[Group]:
         """Those of the dry run that have weight."""
-
-        def sizes() -> list[tuple[int, float]]:
-            batches = (self.dry_run.collate([group]).batch for group in self.dry_run.groups)
-            return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
-
-        own = agreed(self.world, sizes)
+        own = agreed(self.world, self.dry_run.sizes)
         found = self.world.on_main(lambda: own)
         order = sorted(range(len(found)), key=found.__getitem__)
         return [self.dry_run.groups[number] for number in order if found[number][1]]
@@ -116,10 +112,8 @@ class LossProbe(ExitStack):
     def _loss(self, groups: Sequence[Group], draw: int, way: _Way) -> Weighed:
         self.task.load_state_dict(copy.deepcopy(self._task_state))
         micro_batch, recorder = self.dry_run.collate(groups, step=draw), Recorder()
-        weight, tried = (
-            float(self.task.weight(micro_batch.batch)),
-            _Tried(self.task, way, self._watch, self.engine.device),
-        )
+        weight = float(self.task.weight(micro_batch.batch))
+        tried = _Tried(self.task, way, self._watch, self.engine.device)
         executor = replace(self.dry_run.executor, task=tried)
         loss = executor.forward(self.dry_run.context, replace(micro_batch, weight=1.0), recorder, seed=draw)
         if tried.error:
@@ -174,5 +168,4 @@ def _put_back(model: nn.Module) -> Iterator[None]:
         for tensor, before in copies:
             tensor.detach().copy_(before)
         for name, buffer in buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer)
+            assign(model, name, buffer)
