@@ -1,5 +1,6 @@
 """A model's repeated blocks: the units of sharding, compilation and activation checkpointing."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,9 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 def checkpoint_activations(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.activation_checkpointing_enable()
+        with warnings.catch_warnings():  # This name is in every transformers 5, and its successor is not.
+            warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated", FutureWarning)
+            model.gradient_checkpointing_enable()
         return
     if not (found := blocks(model)):
         raise UsageError(

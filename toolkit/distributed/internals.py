@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import fsdp2_prepare_model
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -68,7 +69,7 @@ def prepare_fsdp2(accelerator: Accelerator, root: nn.Module, devices: DeviceMesh
     plugin.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32)
     policy = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
     try:
-        return prepare(accelerator, root)
+        return fsdp2_prepare_model(accelerator, root)  # Before 1.16, `prepare` refuses a model with no optimizer.
     finally:  # It fills in this model's blocks, and a teacher has others.
         plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap = policy
 

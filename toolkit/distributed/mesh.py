@@ -61,7 +61,7 @@ class Mesh:
         shape = tuple(math.prod(self.sizes[name] for name in names) for names in _DEVICE_DIMENSIONS.values())
         devices = init_device_mesh(self.world.device.type, shape, mesh_dim_names=tuple(_DEVICE_DIMENSIONS))
         for group in devices.get_all_groups():
-            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+            group.set_timeout(self._timeout)
         return devices
 
     def along(self, dimension: str) -> DeviceMesh:
