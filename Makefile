@@ -23,8 +23,8 @@ test: install
 test-matrix: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "matrix and not soak"
 
-test-gpu: install
-	$(BIN)/pytest --gpu tests/test_gpu.py tests/tasks
+test-gpu:
+	$(PYTHON) -m tests.gpu $(PART) $(if $(DEVICE),--device $(DEVICE)) $(if $(LIMIT),--seconds $(LIMIT))
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,10 @@ ROOT = Path(__file__).parent.parent
 _STEP = re.compile(r"step (\d+)\S*\s+loss (\S+)")
 
 
+class Failed(SystemExit):
+    """With the script's output. Uncaught, it prints that and ends the benchmark."""
+
+
 class Finished(NamedTuple):
     output: str
     times: dict[int, float]
@@ -38,7 +42,7 @@ def run(arguments: Sequence[object], **environment: str) -> Finished:
             if step := _STEP.match(line):
                 times[int(step[1])], losses[int(step[1])] = time.perf_counter(), float(step[2])
     if job.returncode:
-        sys.exit("".join(lines))
+        raise Failed("".join(lines))
     return Finished("".join(lines), times, losses, figure("".join(lines), "peak bytes") / 1e9)
 
 

@@ -17,7 +17,7 @@ QUICK_TESTS_PER_FILE = 2
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="Let the tests see the GPU, as `make test-gpu` does.")
+    parser.addoption("--device", choices=("cuda", "cpu"), help="Run tests/gpu there, as `make test-gpu` does.")
     parser.addoption("--fresh", action="store_true", help="Start a new interpreter for every process, not a fork.")
     parser.addoption("--quick", action="store_true", help="Run a few tests of each file, as `make quick` does.")
 
@@ -26,10 +26,21 @@ def pytest_configure(config):
     modules = tempfile.TemporaryDirectory()  # A process can import `evaluate` scripts from only one such folder.
     config.add_cleanup(modules.cleanup)
     os.environ["HF_MODULES_CACHE"] = modules.name
-    if not config.getoption("--gpu"):  # Most tests compare exactly with a reference on the CPU.
+    device = config.getoption("--device")
+    if device != "cuda":  # Most tests compare exactly with a reference on the CPU.
         os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
-    forks = sys.platform == "linux" and not config.getoption("--gpu") and not config.getoption("--fresh")
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device cuda: torch {torch.__version__} sees no CUDA GPU.")
+    if device:  # A GPU machine need not have these, so nothing in the check may come to rely on them.
+        sys.modules.update(datasets=None, evaluate=None)
+    forks = sys.platform == "linux" and not device and not config.getoption("--fresh")
     os.environ["TESTS_FORK"] = str(int(forks))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.path.is_relative_to(ROOT / "tests/gpu") and not item.config.getoption("--device"):
+        pytest.skip("run by `make test-gpu`")
 
 
 @pytest.hookimpl(trylast=True)

@@ -16,6 +16,7 @@ def flags() -> argparse.Namespace:
     for name, kind in {"model": str, "data": Path, "rows": int, "length": int, "steps": int, "lr": float}.items():
         parser.add_argument(f"--{name}", type=kind, required=True)
     parser.add_argument("--precision", choices=("fp32", "bf16"), required=True)
+    parser.add_argument("--micro_rows", type=int, help="For Trainer. Default: the whole step.")
     parser.add_argument("--teacher")
     parser.add_argument("--variant", choices=("padded", "flattened", "trl"))
     parser.add_argument("--compile", action="store_true")

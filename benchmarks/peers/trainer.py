@@ -13,6 +13,8 @@ from peers.common import DECAY, DEVICE, flags, windows
 class Report(transformers.TrainerCallback):
     def on_log(self, arguments: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs:
+            if DEVICE.type == "cuda":  # The step is timed by this line.
+                torch.cuda.synchronize()
             print(f"step {state.global_step} loss {logs['loss']:.4f}")
 
 
@@ -49,11 +51,13 @@ def main() -> None:
     else:
         data = [{"input_ids": row[:-1], "labels": row[:-1], "shift_labels": row[1:]} for row in windows(args)]
 
+    micro_rows = args.micro_rows or args.rows
     with tempfile.TemporaryDirectory() as folder:
         arguments = arguments_class(
             output_dir=folder,
             max_steps=args.steps,
-            per_device_train_batch_size=args.rows,
+            per_device_train_batch_size=micro_rows,
+            gradient_accumulation_steps=args.rows // micro_rows,
             learning_rate=args.lr,
             weight_decay=DECAY,
             lr_scheduler_type="constant",
@@ -65,6 +69,7 @@ def main() -> None:
             train_sampling_strategy="sequential",
             remove_unused_columns=False,
             logging_steps=1,
+            logging_nan_inf_filter=False,  # It would wait for the device in every micro-batch.
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,

@@ -1,0 +1,49 @@
+"""Running out of memory, and finding what fits. These fill the GPU, so nothing else may use it meanwhile."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.gpu.support import ON_CUDA, only_on_cuda
+from tests.support import ROOT, finish, prose, records, start
+
+# On a GPU, the whole step would take several hundred GB.
+HIDDEN, LAYERS, LENGTH, ROWS = (1024, 16, 1024, 768) if ON_CUDA else (64, 2, 64, 16)
+RUN = (
+    f"--model.tokenizer bytes --model.overrides.hidden_size {HIDDEN} --model.overrides.num_hidden_layers {LAYERS} "
+    f"--model.overrides.num_attention_heads {HIDDEN // 64} --data.seq_len {LENGTH} --batch_size {ROWS} "
+    "--data.train long.txt --max_steps 2 --sample.tokens 0 --monitor.speed"
+)
+
+
+@pytest.fixture(autouse=True)
+def _corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("long.txt").write_text(prose(ROWS * LENGTH))
+
+
+def pretrain(flags, status=0):
+    """In a process of its own, since a traceback would keep its tensors alive in this one."""
+    process = start(sys.executable, ROOT / "recipes/pretrain.py", *f"{RUN} {flags}".split())
+    output = finish(process, succeeds=None)
+    print(output)
+    assert process.returncode == status
+    return output
+
+
+@only_on_cuda("an allocation that fails")
+def test_running_out_of_memory_names_the_flag():
+    output = pretrain("--output_dir run", status=2)
+    assert "Out of memory" in output and "--micro_batch_size" in output and "Traceback" not in output
+
+
+def test_auto_uses_most_of_the_memory_and_a_dry_run_foretells_the_peak():
+    size = int(re.search(r"auto is (\d+)", pretrain("--micro_batch_size auto --output_dir run"))[1])
+    foretold = re.search(r"Peak memory: ([\d.]+) GB", pretrain(f"--micro_batch_size {size} --dry_run"))[1]
+    peak = records("run")[-1]["memory/peak_gb"]
+    assert float(foretold) == pytest.approx(peak, rel=0.2)
+    if ON_CUDA:
+        assert size < ROWS and peak > 0.5 * torch.cuda.get_device_properties(0).total_memory / 1e9

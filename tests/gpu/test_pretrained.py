@@ -1,0 +1,76 @@
+"""Every recipe from a pretrained folder: bf16 without a flag, the same run as in fp32, and no wait for the device."""
+
+import pytest
+import torch
+import transformers
+
+from tests.gpu.models import GROUPED, save
+from tests.gpu.recipes import CASES, Case
+from tests.gpu.support import (
+    BF16,
+    CHUNKED,
+    PRETRAIN,
+    TEXT,
+    VARIABLE_LENGTH,
+    NoWaiting,
+    assert_same_run,
+    only_on_cuda,
+    precision_in,
+    write_data,
+)
+from tests.support import records
+from toolkit import Hook
+
+AUTO = {"seq2seq": transformers.AutoModelForSeq2SeqLM, "classify": transformers.AutoModelForSequenceClassification}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_follows_fp32(recipe, said, name):
+    case = Case(name)
+    assert recipe(case.flags("half", BF16), case.recipe) == 0
+    summary = said()
+    assert recipe(case.flags("full", "--precision fp32"), case.recipe) == 0
+    assert_same_run("half", "full")
+    assert (precision_in(summary), precision_in(said())) == ("bf16", "fp32")
+    assert case.recipe == "classify" or CHUNKED in summary
+    assert case.recipe in AUTO or VARIABLE_LENGTH in summary
+    exported = AUTO.get(name, transformers.AutoModelForCausalLM).from_pretrained("half/model")
+    assert all(parameter.isfinite().all() for parameter in exported.parameters())
+
+
+def test_a_student_cut_from_its_teacher_learns_with_the_default_optimizer(recipe):
+    write_data()
+    save("teacher", num_hidden_layers=4, **GROUPED)
+    flags = f"{TEXT} {BF16} --teacher.name teacher --student.layers 2 --max_steps 20 --log.every 1 --output_dir run"
+    assert recipe(f"{flags} --optim.lr 1e-3 --activation_checkpointing", "distill") == 0
+    assert records("run")[-1]["train/loss"] < 0.9 * records("run")[0]["train/loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, "") for name in CASES),
+        ("finetune", "--micro_batch_size 1"),
+        ("window", "--micro_batch_size 1"),
+        ("lora", "--activation_checkpointing"),
+        ("pretrain", "--model.overrides.attn_pdrop 0.1"),
+        ("pretrain", "--data.train prose.txt"),  # One document, so rows of one length.
+    ],
+)
+def test_no_micro_batch_waits_for_the_device(recipe, hooks, name, flags):
+    case = Case(name)
+    hooks.append(NoWaiting())
+    assert recipe(case.flags("run", f"{BF16} {flags}"), case.recipe) == 0
+    assert hooks[0].watched_steps == 2
+
+
+@only_on_cuda("a wait")
+def test_a_wait_would_be_noticed(recipe, hooks, capsys):
+    class Reads(Hook):
+        def on_batch_end(self, trainer, batch, loss):
+            loss.item()
+
+    write_data()
+    hooks += [NoWaiting(), Reads()]
+    assert recipe(f"{PRETRAIN} --output_dir run") == 1
+    assert "synchronizing CUDA operation" in capsys.readouterr().err and torch.cuda.get_sync_debug_mode() == 0
