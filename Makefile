@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo quick test test-matrix test-gpu lint wheel docs soak bench
+.PHONY: install demo quick test test-matrix test-oldest test-newest test-gpu lint wheel docs soak bench
 
 install: $(INSTALLED)
 
@@ -22,6 +22,10 @@ test: install
 
 test-matrix: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "matrix and not soak"
+
+# VENV names the environment's folder, and TORCH another version of torch.
+test-oldest test-newest: test-%:
+	PYTHON=$(PYTHON) bash tests/check_versions.sh $* $(or $(VENV),.venv-$*) $(TORCH)
 
 test-gpu:
 	$(PYTHON) -m tests.gpu $(PART) $(if $(DEVICE),--device $(DEVICE)) $(if $(LIMIT),--seconds $(LIMIT))

@@ -8,6 +8,7 @@ import torch
 
 from tests.scripts import contract
 from tests.support import ROOT, final_weights, finish, records, start_launcher, without_speed
+from tests.versions import TENSOR_PARALLEL
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,11 @@ def reference(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("config", "processes", "tensor"),
-    [("cpu_ddp", 2, 1), ("cpu_fsdp", 2, 1), pytest.param("cpu_fsdp", 4, 2, marks=pytest.mark.matrix)],
+    [
+        ("cpu_ddp", 2, 1),
+        ("cpu_fsdp", 2, 1),
+        pytest.param("cpu_fsdp", 4, 2, marks=[pytest.mark.matrix, TENSOR_PARALLEL]),
+    ],
 )
 def test_ranks_equal_one_process(config, processes, tensor, reference, tmp_path):
     finish(start_launcher(config, "--num_processes", processes, ROOT / "tests/scripts/contract.py", tmp_path, tensor))

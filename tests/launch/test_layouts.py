@@ -8,6 +8,7 @@ import transformers
 
 from tests.scripts import layouts
 from tests.support import ROOT, final_weights, finish, flat, free_port, records, start_launcher, without_speed
+from tests.versions import TENSOR_PARALLEL
 
 SCRIPT = ROOT / "tests/scripts/layouts.py"
 LAYOUTS = {  # config, processes, tensor size, nodes, share of the parameters on a rank
@@ -44,6 +45,8 @@ def case(name):
     marks = [pytest.mark.quick if name == "ddp-2" else pytest.mark.slow]
     if name not in ("ddp-2", "fsdp"):
         marks.append(pytest.mark.matrix)
+    if "tensor" in name:
+        marks.append(TENSOR_PARALLEL)
     return pytest.param(name, marks=marks)
 
 

@@ -8,6 +8,7 @@ import transformers
 
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import ROOT, contents, finish, prose, records, start_launcher
+from tests.versions import TENSOR_PARALLEL
 from toolkit.checkpoint.saved import Saved
 from toolkit.models import teacher_cache
 
@@ -161,6 +162,7 @@ def test_a_cache_refuses_what_it_was_not_made_for(distill, capsys):
     assert distill(flags) == 2 and "format 3" in capsys.readouterr().err
 
 
+@TENSOR_PARALLEL
 @pytest.mark.soak
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_student_that_tensor_parallel_splits_equals_a_whole_one(distill, tmp_path, cached):

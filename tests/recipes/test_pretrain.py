@@ -28,14 +28,15 @@ def test_the_main_job_through_the_launcher(tmp_path):
         "parameters",
         "tokens/s",
         "left",
-        "in chunks",
+        "head and loss in chunks",
+        "documents packed without padding, each attending to itself",
         "perplexity",
         "accuracy",
         "Sample:",
         f"{run.name}/model",
     ):
         assert word in output
-    assert "Warning" not in output and "\r" not in output
+    assert "Warning" not in output and "deprecated" not in output and "\r" not in output
     assert "1 thread\n" not in output or psutil.cpu_count(logical=False) == 1
     assert {path.name for path in run.iterdir()} >= {
         "config.yaml",

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from tests.launch.test_layouts import agree, sample
 from tests.support import final_weights, finish, records, start_launcher
 from tests.tasks import on_ranks
+from tests.versions import TENSOR_PARALLEL
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,8 @@ def reference(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "tensor"), [("cpu_fsdp", 1), ("cpu_ddp", 1), pytest.param("cpu_ddp", 2, marks=pytest.mark.soak)]
+    ("config", "tensor"),
+    [("cpu_fsdp", 1), ("cpu_ddp", 1), pytest.param("cpu_ddp", 2, marks=[pytest.mark.soak, TENSOR_PARALLEL])],
 )
 @pytest.mark.matrix
 def test_two_ranks_equal_one(config, tensor, reference, tmp_path):

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from tests.recipes.support import tokenizer
+from tests.versions import SWITCH_TRANSFORMERS
 from toolkit import Engine
 from toolkit.tasks import LossConfig, Seq2Seq
 
@@ -64,7 +65,9 @@ def gradients(model):
 
 
 @pytest.mark.parametrize(("chunked", "recompute"), [(True, False), (False, False), (True, True)])
-@pytest.mark.parametrize(("kind", "fields"), [("switch_transformers", SWITCH), ("nllb-moe", NLLB)])
+@pytest.mark.parametrize(
+    ("kind", "fields"), [pytest.param("switch_transformers", SWITCH, marks=SWITCH_TRANSFORMERS), ("nllb-moe", NLLB)]
+)
 def test_a_mixture_of_experts_trains_on_the_loss_of_transformers(kind, fields, chunked, recompute):
     model = build(kind, **fields)
     plain = copy.deepcopy(model)

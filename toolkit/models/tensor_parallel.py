@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-import transformers
-from accelerate.utils import compare_versions
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -12,8 +10,8 @@ from toolkit.distributed.mesh import sum_over
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models.lm.plain import is_plain
+from toolkit.models.versions import require_transformers
 
-_OLDEST_TRANSFORMERS = "5.27"
 _SUMMED = "replicated_with_grad_allreduce"
 _STYLES = {"colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", _SUMMED}
 _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
@@ -27,11 +25,7 @@ def split_model(model: Any, mesh: DeviceMesh) -> None:
         raise UsageError(f"--parallel.tensor does not work with LoRA. {_INSTEAD}")
     if not getattr(model.base_model, "tp_plan", None):
         raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")
-    if compare_versions("transformers", "<", _OLDEST_TRANSFORMERS):
-        raise UsageError(
-            f"--parallel.tensor needs transformers {_OLDEST_TRANSFORMERS} or newer, and {transformers.__version__} is "
-            f"installed. {_INSTEAD} Or run: pip install 'transformers>={_OLDEST_TRANSFORMERS}'"
-        )
+    require_transformers("5.27", "--parallel.tensor", _INSTEAD)
     from transformers.distributed import DistributedConfig
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 

@@ -22,6 +22,7 @@ from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_head
 from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.plain import is_plain, name_of
+from toolkit.models.versions import require_transformers
 from toolkit.settings import Settings, setting
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
@@ -55,6 +56,8 @@ class Seq2Seq(ScoringTask):
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
         if is_plain(runner.model) or not runner.model.config.is_encoder_decoder:
             raise UsageError(f"Seq2Seq needs a transformers encoder-decoder, and {name_of(runner.model)} is none.")
+        if runner.model.config.model_type == "switch_transformers":  # Older ones have no working router loss.
+            require_transformers("5.27", "Switch Transformers")
         self.heads[runner.model], about = choose_head(runner, self.config.chunked)
         return {"fast path": about, **describe_limits(runner.model)}
 

@@ -74,12 +74,13 @@ class _Cached:
         self.rows = [distinct[tuple(ids)] for ids in prompts]
         """Each sequence's row in the cache."""
         self.cache: Any = None
+        self.cache_name = "cache" if "cache" in own_input_names(model) else "past_key_values"  # It was renamed.
 
     def next_logits(self) -> Tensor:
         positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
         inputs = {"input_ids": self.ids, "attention_mask": self.mask, "position_ids": positions}
-        output = self.model(**inputs, cache=self.cache, use_cache=True, **self.options)
-        self.cache = output.cache
+        output = self.model(**inputs, **{self.cache_name: self.cache}, use_cache=True, **self.options)
+        self.cache = getattr(output, self.cache_name)
         return output.logits[:, -1][self._tensor(self.rows)]
 
     def extend(self, kept: list[int], tokens: list[int]) -> None:
