@@ -1,4 +1,4 @@
-"""Marks for the tests of what docs/versions.md lists as refused on the oldest libraries."""
+"""Marks for the tests that the oldest supported libraries cannot run."""
 
 import pytest
 from accelerate.utils import compare_versions
@@ -10,3 +10,5 @@ def needs(library, version, reason):
 
 TENSOR_PARALLEL = needs("transformers", "5.27", "tensor parallel")
 SWITCH_TRANSFORMERS = needs("transformers", "5.27", "Switch Transformers")
+PACKED_GPT_OSS = needs("transformers", "5.27", "packing GPT-OSS")
+JSON_FEATURE = needs("datasets", "4.7", "writing the Json feature")

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import TINY
+from tests.versions import JSON_FEATURE
 from toolkit import UsageError
 from toolkit.data.config import SourceConfig
 from toolkit.data.readers import json_files, plain_text
@@ -79,6 +80,7 @@ def call(**arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 
 
+@JSON_FEATURE
 def test_tool_conversations_come_back_from_parquet_as_they_were_written():
     rows = [
         {"messages": [{"role": "user", "content": "007"}, call(z=None, a=0.1, b=[1, None])], "tools": [{"b": 1}]},

@@ -17,6 +17,7 @@ import pytest
 
 from tests.data.test_files import CHAT, call, read
 from tests.data.test_token_files import ENDED, TEXTS, TOKENIZER, llm_c, megatron
+from tests.versions import JSON_FEATURE
 from toolkit import TrainingError, UsageError
 from toolkit.data import Corpus, DataConfig
 from toolkit.data.readers import plain_text
@@ -154,6 +155,7 @@ def campaign(seeds, monkeypatch):
     assert min(outcomes.values()) > len(seeds) / 8, outcomes
 
 
+@JSON_FEATURE
 def test_damaged_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     campaign(range(200), monkeypatch)
@@ -161,6 +163,7 @@ def test_damaged_files(tmp_path, monkeypatch):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(1000, 21_000, 2000))
+@JSON_FEATURE
 def test_many_damaged_files(tmp_path, monkeypatch, first):
     monkeypatch.chdir(tmp_path)
     campaign(range(first, first + 2000), monkeypatch)

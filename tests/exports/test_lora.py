@@ -10,6 +10,7 @@ import transformers
 from tests.exports.support import ANSWERS, CHATS, END, FAMILIES, LORA, answer_loss, load, prepare, prompt_ids
 from tests.recipes.support import save_model, write_lines
 from tests.support import ROOT, final_weights, finish, records, start_launcher
+from tests.versions import PACKED_GPT_OSS
 from toolkit.checkpoint.saved import Saved
 from toolkit.cli import main as toolkit
 from toolkit.errors import UsageError
@@ -112,6 +113,7 @@ def test_targets_are_spelt_as_in_peft(recipe):
     assert adapted("qwen2_moe") == {name.partition(".lora_")[0] for name in theirs.state_dict() if ".lora_" in name}
 
 
+@PACKED_GPT_OSS
 def test_experts_learn_alike_packed_or_not_and_beside_dropout(recipe, said):
     prepare("gpt_oss", router_aux_loss_coef=0.0)
     flags = f"{LORA} --optim.name sgd --optim.lr 0.5"
