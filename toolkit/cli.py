@@ -54,11 +54,14 @@ def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int
     print(printable(generate_text(loaded, tokenizer, prompt, tokens, temperature, chat=not raw)))
 
 
-def stop(run: str, at: int | None) -> None:
+def stop(run: str, at: int | None, requeue: bool) -> None:
     """Make a run save and exit, now or after a given step."""
     if at is not None and at < 1:
         raise UsageError(f"--at must be a step number from 1, not {at}.")
-    _run_folder(run, live=at is None).write("stop", at or 0)
+    if requeue:
+        _run_folder(run, live=True).write("requeue", True)
+    else:
+        _run_folder(run, live=at is None).write("stop", at or 0)
     print(f"The run will save and stop after {f'step {at}' if at else 'its current step'}.")
 
 
@@ -86,10 +89,10 @@ def export(checkpoint: str, folder: str) -> None:
 
 
 def _run_folder(path: str, live: bool) -> RunFolder:
-    folder = RunFolder(path)
-    if Run(path).state != "running" and live:
+    run = Run(path)
+    if live and run.state != "running":
         raise UsageError(f"No run is live in {path}, so there is nothing to ask.")
-    return folder
+    return RunFolder(path)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -104,7 +107,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for command in (status, stop, save):
         parsers[command].add_argument("run", metavar="RUN", help="The run's folder.")
     parsers[init].add_argument("folder", metavar="DIR", help="Where to work; it is made if need be.")
-    parsers[stop].add_argument("--at", type=int, metavar="STEP", help="The last step to take; it outlasts a restart.")
+    add = parsers[stop].add_mutually_exclusive_group().add_argument
+    add("--at", type=int, metavar="STEP", help="The last step to take; it outlasts a restart.")
+    add("--requeue", action="store_true", help="Leave uploads to the next launch, which must find the same disk.")
     parsers[export].add_argument("checkpoint", metavar="CHECKPOINT", help="Such as RUN/checkpoints/step-00000100.")
     parsers[export].add_argument("folder", metavar="DIR", help="A new or empty folder.")
     parsers[plot].add_argument("runs", nargs="+", metavar="RUN", help="The runs' folders.")

@@ -214,7 +214,11 @@ def test_commands_steer_a_live_run_and_a_second_run_is_kept_out(tmp_path, monkey
 
 @pytest.mark.slow
 @pytest.mark.matrix
-def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
+@pytest.mark.parametrize(
+    "script", ["accelerate_configs/slurm.sh", pytest.param("tests/scripts/slurm-0.1.0.sh", marks=pytest.mark.soak)]
+)
+def test_the_slurm_script_stops_requeues_and_resumes(script, tmp_path):
+    """On a file system without locks."""
     tools, run = tmp_path / "bin", tmp_path / "run"
     tools.mkdir()
     (tools / "scontrol").write_text(
@@ -225,8 +229,12 @@ def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
         "#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\n"
         'SLURM_NODEID=1 "$@" & other=$!\nSLURM_NODEID=0 "$@" && wait $other\n'
     )
+    (tools / "squeue").write_text("#!/bin/bash\nexit 1\n")
     for tool in tools.iterdir():
         tool.chmod(0o755)
+    (tools / "sitecustomize.py").write_text(
+        "import errno, os\ndef lockf(*arguments):\n    raise OSError(errno.ENOSYS, 'no locks')\nos.lockf = lockf\n"
+    )
 
     def submit(*flags):
         port = next(
@@ -238,14 +246,15 @@ def test_the_slurm_script_stops_requeues_and_resumes(tmp_path):
             "SLURM_JOB_ID": str(port - 20000),
             "CUDA_VISIBLE_DEVICES": "",
         }
-        configs = ROOT / "accelerate_configs"
-        command = (configs / "slurm.sh", configs / "multi_node.yaml", run, SMALL, *ENDLESS, *flags)
-        return start("bash", "-c", f'PATH="{tools}:$PATH" exec "$@"', "sbatch", *command, **variables)
+        command = ("bash", ROOT / script, ROOT / "accelerate_configs/multi_node.yaml", run, SMALL, *ENDLESS, *flags)
+        shell = f'PATH="{tools}:$PATH" PYTHONPATH="{tools}:$PYTHONPATH" exec "$@"'
+        return start("bash", "-c", shell, "sbatch", *command, **variables)
 
     job = submit()
     wait_for(lambda: logged_steps(run) > 3, job)
     job.send_signal(signal.SIGUSR1)
-    assert "2 processes" in finish(job)
+    output = finish(job)
+    assert "2 processes" in output and "by `toolkit stop`" in output
     stopped = saved_steps(run)[-1]
     assert stopped == records(run)[-1]["step"] and (tmp_path / "calls").read_text().startswith("requeue ")
     finish(submit("--max_steps", stopped + 2))

@@ -1,8 +1,9 @@
 """Add each new checkpoint to the store, prune it, and mirror it to the remote one in the background."""
 
+import atexit
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from toolkit.checkpoint.remote import Remote
@@ -20,10 +21,14 @@ class Pruner:
 
     def __init__(self, store: Store, remote: Remote | None) -> None:
         self.store, self.remote = store, remote
-        self._thread, self._lock = ThreadPoolExecutor(1, "upload"), threading.Lock()
+        self.is_postponed = False
+        """While it is set, no upload begins, and nothing waits for one that is under way: not even Python's exit."""
+        self._lock = threading.Lock()
         self._retain: Retain = lambda manifests: Surplus([], [])
         self._upload: Future[str | None] | None = None
         self._uploading: int | None = None
+        if remote:
+            atexit.register(self.finish_uploads)  # A program that fails, or breaks out of the loop, waits too.
 
     def commit_and_prune(self, manifest: Manifest, retain: Retain) -> Path:
         """Commit a finished draft, prune by the new rule, and start the upload."""
@@ -36,14 +41,26 @@ class Pruner:
         return path
 
     def upload(self, retain: Retain) -> None:
-        if self.remote:
+        if self.remote and not self.is_postponed:
             self._retain = retain
-            self._upload = self._thread.submit(self._mirror, self.remote)
+            earlier, self._upload = self._upload, Future()
+            arguments = (self.remote, earlier, self._upload)
+            threading.Thread(target=self._mirror_in_turn, args=arguments, daemon=True, name="upload").start()
 
     def finish_uploads(self) -> str | None:
         """Wait for them. Returns the last one's error."""
+        if self.is_postponed:
+            return None
         upload, self._upload = self._upload, None
         return upload.result() if upload else None
+
+    def _mirror_in_turn(self, remote: Remote, earlier: Future[str | None] | None, own: Future[str | None]) -> None:
+        if earlier:
+            earlier.exception()
+        try:
+            own.set_result(self._mirror(remote))
+        except BaseException as error:
+            own.set_exception(error)
 
     def _prune(self) -> None:
         with self._lock:
@@ -61,6 +78,8 @@ class Pruner:
         try:
             there = remote.manifests()
             while True:
+                if self.is_postponed:
+                    return None
                 with self._lock:
                     missing = [manifest for manifest in self.store.manifests() if manifest not in there]
                     retain = self._retain

@@ -107,6 +107,9 @@ class Saver:
         """Send on what the remote store lacks."""
         self._pruner.upload(retain)
 
+    def postpone_uploads(self, is_postponed: bool) -> None:
+        self._pruner.is_postponed = is_postponed
+
     def finish_uploads(self) -> str | None:
         """Wait for the uploads. Returns the last one's error, on every rank."""
         return self.layout.world.on_main(self._pruner.finish_uploads)

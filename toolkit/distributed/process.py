@@ -3,12 +3,49 @@
 import ctypes
 import os
 import platform
+import resource
+import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
+from toolkit.distributed.launcher import launcher
+
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From glibc's malloc.h.
+OPEN_FILES = 65_536 if sys.platform == "linux" else 10_240  # macOS refuses more, whatever its hard limit says.
+_FILES_BESIDE_GLOO = 128  # Python, the data, a loader's workers and the device.
+
+
+def allow_open_files() -> None:
+    """Raise a low soft limit, in the launcher too: the first node's holds two connections for each rank."""
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, _raised(*resource.getrlimit(resource.RLIMIT_NOFILE)))
+    if sys.platform == "linux" and (parent := launcher()):
+        with suppress(OSError):
+            limits = resource.prlimit(parent.pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(parent.pid, resource.RLIMIT_NOFILE, _raised(*limits))
+
+
+def _raised(soft: int, hard: int) -> tuple[int, int]:
+    if soft == resource.RLIM_INFINITY:
+        return soft, hard
+    most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    return max(soft, most), hard
+
+
+def lack_of_open_files(ranks: int, backend: str) -> str | None:
+    """Each gloo group takes a connection to every rank. A job has two, and on CPUs the default group as well."""
+    needed = (3 if backend == "gloo" else 2) * (ranks + 3) + _FILES_BESIDE_GLOO
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if ranks == 1 or limit == resource.RLIM_INFINITY or limit >= needed:
+        return None
+    return (
+        f"Each of {ranks:,} ranks needs at least {needed:,} open files, and {socket.gethostname()} allows {limit:,}. "
+        f"Have its hard limit (ulimit -Hn) raised to {OPEN_FILES}: that is `nofile` in /etc/security/limits.conf, "
+        "LimitNOFILE in slurmd's service, or --ulimit nofile for a container."
+    )
 
 
 def keep_freed_memory() -> None:

@@ -18,7 +18,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from toolkit.console import log, printable
-from toolkit.distributed import internals, launcher
+from toolkit.distributed import internals, launcher, process
+from toolkit.distributed.exit_barrier import ExitBarrier
+from toolkit.distributed.meeting import Meeting, launcher_has_store, spans_nodes
 from toolkit.errors import TrainingError, UsageError
 
 T = TypeVar("T")
@@ -140,14 +142,20 @@ def join(timeout_minutes: float = 30) -> World:
     if known and (known.size == 1 or dist.is_initialized()) and internals.has_state():
         return known
     launcher.refuse_unsupported()
+    process.allow_open_files()
     expected = int(os.environ.get("WORLD_SIZE", "1"))
     found = torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPU has no collectives, so a rehearsal there runs on the CPU.
     cpu = launcher.is_set("ACCELERATE_USE_CPU") or found is None or (found.type == "mps" and expected > 1)
 
-    store = None
+    store, timeout = None, timedelta(minutes=timeout_minutes)
     if "LOCAL_RANK" in os.environ and not dist.is_initialized() and not internals.has_state():
-        store = _meet("gloo" if cpu or not found else dist.get_default_backend_for_device(found), timeout_minutes)
+        backend = "gloo" if cpu or not found else dist.get_default_backend_for_device(found)
+        meeting = _meet(backend, timeout)
+        store = meeting.store
+        dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size, timeout=timeout)
+    elif dist.is_initialized() and launcher_has_store() and spans_nodes():
+        _meet("gloo", _PATIENT)  # The program has made the default group, and ours need a network too.
     # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
     os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
     if cpu and store is not None and "OMP_NUM_THREADS" not in os.environ:  # From notebook_launcher, which forks.
@@ -169,31 +177,38 @@ def join(timeout_minutes: float = 30) -> World:
         if found is None and torch.backends.cuda.is_built() and world.size > 1:
             log.warning("No GPU is visible, so all %d processes run on CPUs.", world.size)
     if store is not None and world.size > 1:
-
-        def report(*error: Any) -> None:
-            world.report_failure(printable("".join(traceback.format_exception(*error)).rstrip()), 1)
-
-        sys.excepthook = report  # For scripts that do not go through `launch`.
-        leaving = threading.Event()
-        watcher = threading.Thread(target=_watch, args=(world.store.clone(), leaving), daemon=True, name="watch-peers")
-        watcher.start()
-        # A thread that returns from the store while Python shuts down aborts the process. These run last to first.
-        atexit.register(watcher.join, 10)
-        atexit.register(leaving.set)
+        _end_together_on_failure(world)
     _worlds[os.getpid()] = world
     return world
 
 
-def _meet(backend: str, timeout_minutes: float) -> dist.Store:
-    timeout = timedelta(minutes=timeout_minutes)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # The launcher's store outlives a restart, with the dead processes' addresses in it.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-    if store.add(f"claims-of-rank-{rank}", 1) > 1:
-        message = f"Two processes both believe they are rank {rank}. Give each node its own --machine_rank."
-        raise UsageError(message)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    return store
+def _meet(backend: str, timeout: timedelta) -> Meeting:
+    try:
+        meeting = Meeting(timeout)
+        meeting.hold(backend)
+    except dist.DistError as error:
+        cause = str(error).partition("\n")[0]
+        raise TrainingError(f"The first node's launcher does not answer ({cause}). Its output may say why.") from None
+    atexit.register(ExitBarrier(meeting.launchers_store, meeting.rank, meeting.size).leave)
+    return meeting
+
+
+def _end_together_on_failure(world: World) -> None:
+    pid, earlier_hook = os.getpid(), sys.excepthook
+
+    def report(*error: Any) -> None:
+        if os.getpid() == pid:
+            world.report_failure(printable("".join(traceback.format_exception(*error)).rstrip()), 1)
+        else:  # A loader's worker. It shares this rank's connection, and its error may only follow from the rank's.
+            earlier_hook(*error)
+
+    sys.excepthook = report  # For scripts that do not go through `launch`.
+    leaving = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(world.store.clone(), leaving), daemon=True, name="watch-peers")
+    watcher.start()
+    # A thread that returns from the store while Python shuts down aborts the process. These run last to first.
+    atexit.register(watcher.join, 10)
+    atexit.register(leaving.set)
 
 
 def _watch(store: dist.Store, leaving: threading.Event) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.checkpoint.store import Store
-from toolkit.console import log
 from toolkit.errors import UsageError
+from toolkit.experiment.heartbeat import Heartbeat, Holder
 from toolkit.experiment.metrics_file import find_record
 from toolkit.files import write_atomically
 from toolkit.settings import CONFIG_HEADER
@@ -24,6 +24,7 @@ LOCK_PATIENCE = 8.0  # Seconds, for workers whose launcher was killed to save an
 _REPLACED = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "launches", "predictions")
 OWN_NAMES = (*_REPLACED, "exports", "logs", "tensorboard", "dumps", "profile", ".toolkit")
 
+_LOCKED = (errno.EACCES, errno.EAGAIN)
 _held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
 
 
@@ -35,6 +36,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model"
         self.store = Store(self.path / "checkpoints")
+        self.heartbeat = Heartbeat(self.private / "heartbeat.json")
         self.refused = False
         """Set by a launch that is refused while it holds the folder. A folder that was no run's is then put back."""
 
@@ -84,8 +86,8 @@ class RunFolder:
             with (self.private / "lock").open("rb") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except OSError as error:
-            return error.errno in (errno.EACCES, errno.EAGAIN)
-        return False
+            return error.errno in _LOCKED or self.heartbeat.is_alive(lock_is_free=False)
+        return self.heartbeat.is_alive(lock_is_free=True)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -102,10 +104,10 @@ class RunFolder:
             file = (self.private / "lock").open("ab")
         except OSError as error:
             raise UsageError(f"--output_dir {self.path} cannot be written: {error.strerror}. Choose another.") from None
-        with file:
-            self._lock(file.fileno())
+        with file, self.heartbeat.beating(self._take(file.fileno())):
             _held.add(key)
-            if self.read("stop") == 0:  # "Stop now" was meant for a launch that is gone.
+            self.erase("requeue")  # Like "stop now", it was meant for a launch that is gone.
+            if self.read("stop") == 0:
                 self.erase("stop")
             try:
                 yield
@@ -114,17 +116,20 @@ class RunFolder:
                 if self.refused and not was_run:  # Or the next launch would resume what this one downloaded.
                     _remove(absent, then_if_empty=made)
 
-    def _lock(self, descriptor: int) -> None:
+    def _take(self, lock: int) -> Holder:
         deadline = time.monotonic() + LOCK_PATIENCE
-        while True:
-            try:
-                return os.lockf(descriptor, os.F_TLOCK, 0)
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    return log.warning("%s has no file locks, so a second run there would go unnoticed.", self.path)
-                if time.monotonic() > deadline:
-                    raise self._in_use() from None
-                time.sleep(0.1)
+        while not (holder := self._try_to_take(lock)):
+            if time.monotonic() > deadline:
+                raise self._in_use()
+            time.sleep(0.1)
+        return holder
+
+    def _try_to_take(self, lock: int) -> Holder | None:
+        try:
+            os.lockf(lock, os.F_TLOCK, 0)
+        except OSError as error:
+            return None if error.errno in _LOCKED else self.heartbeat.take(lock_is_free=False)
+        return self.heartbeat.take(lock_is_free=True)
 
     def sign(self) -> None:
         self.write("owner", f"process {os.getpid()} on {socket.gethostname()}")

@@ -12,6 +12,7 @@ from toolkit.checkpoint.pruning import Retain
 from toolkit.checkpoint.retention import surplus
 from toolkit.checkpoint.saver import Saver
 from toolkit.checkpoint.store import Manifest
+from toolkit.console import log
 from toolkit.core.config import is_multiple
 from toolkit.core.guard import Guard
 from toolkit.errors import TrainingError, UsageError
@@ -57,6 +58,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         if self.saver is None:
             return
+        self.saver.postpone_uploads(False)
         if self.access:
             self.saver.restrict_stores(self.access)
         if self.saved_step is None and (self.config.at_start or self.guard.config.rollbacks):
@@ -135,6 +137,12 @@ class Checkpointer:
         """Let a write end, without the other ranks."""
         if self.saver:
             self.saver.wait()
+
+    def postpone_uploads(self) -> None:
+        """Leave them to the next launch, which will find this disk."""
+        if self.saver and self.config.upload:
+            self.saver.postpone_uploads(True)
+            log.info("What is not uploaded yet is left to the next launch.")
 
     def finish_uploads(self, must_succeed: bool) -> None:
         error = self.saver.finish_uploads() if self.saver else None

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from toolkit.distributed.launcher import launcher
 from toolkit.distributed.world import World
+from toolkit.errors import TrainingError
 from toolkit.experiment.folder import RunFolder
 
 _POLL = 0.25  # Seconds between looks at the run's folder, which may be on a slow network.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+REQUEUE = "`toolkit stop`, for a requeue"
 _launched: ContextVar[float] = ContextVar("launched")
 
 
@@ -49,11 +51,12 @@ class Control:
         self._signalled = self._stopped_by_signal = False
         self._polled = self._interrupted = 0.0
         self._stop_at: int | None = None
+        self._is_requeued = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         self._polled = self._interrupted = 0.0
-        self._stop_at, self._stopped_by_signal = None, False
+        self._stop_at, self._stopped_by_signal, self._is_requeued = None, False, False
         self._launcher = launcher()
         if self.folder:
             self.folder.sign()
@@ -79,7 +82,10 @@ class Control:
         """`minutes` is the launch's time limit."""
         now = time.monotonic()
         if self.folder and now - self._polled > _POLL:
+            if self.folder.heartbeat.is_displaced:
+                raise TrainingError(f"This launch fell silent, and another has taken over {self.folder.path}.")
             self._polled, self._stop_at = now, self.folder.read("stop")
+            self._is_requeued = self.folder.has("requeue")
             if self.folder.read("save"):
                 self.folder.erase("save")
                 save = True
@@ -90,6 +96,7 @@ class Control:
             "`toolkit stop`": self._stop_at is not None and step >= self._stop_at,
             "the launcher's end": self._launcher is not None and os.getppid() != self._launcher.pid,
             "trainer.stop()": self.stop_called,
+            REQUEUE: self._is_requeued,  # Last, since a stop for any other reason waits for its upload.
         }
         save, is_writing, *anywhere = self.world.any([save, is_writing, *stops.values()])
         reasons = [reason for reason, is_raised in zip(stops, anywhere, strict=True) if is_raised]
@@ -99,6 +106,8 @@ class Control:
         """The run has stopped or finished: the next call to `fit` is a new launch."""
         if self.folder and self.folder.read("stop", step + 1) <= step:
             self.folder.erase("stop")
+        if self.folder:
+            self.folder.erase("requeue")
         self._stopped_by_signal = self._signalled
         self._signalled = self.stop_called = False
         self._began = time.monotonic()

@@ -12,7 +12,7 @@ from toolkit.experiment.sharing import claim
 from toolkit.loader.loader import Loader
 from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.position import RunPosition
-from toolkit.runtime.control import Control, Requests
+from toolkit.runtime.control import REQUEUE, Control, Requests
 from toolkit.runtime.logs import Logs
 from toolkit.runtime.status import Status
 
@@ -101,13 +101,16 @@ class Launch:
 
     def sync_requests(self, stop_after: int | None, time_limit: float | None) -> Requests:
         """Take the requests to stop or save that have reached any rank. Every rank calls it once after each step."""
-        return self.control.agree(
+        requests = self.control.agree(
             self.position.step,
             out_of_steps=stop_after is not None and self.steps >= stop_after,
             minutes=time_limit,
             save=self.checkpointer.is_overdue,
             is_writing=self.checkpointer.is_writing,
         )
+        if requests.stop == REQUEUE and not self.position.finished:
+            self.checkpointer.postpone_uploads()
+        return requests
 
     def say_stop(self, reason: str | None) -> None:
         how = "Run the same command again" if self.folder else "Call fit() again"
