@@ -97,7 +97,8 @@ def run_part(part: str, arguments: list[str], outcomes: Path, device: str, secon
     elif checked_nothing:
         details.append("nothing was checked")
     failures = "".join(f"\n    {line}" for line in lines if line.startswith("failed "))
-    return Result(part, status == 0 and not checked_nothing, time.monotonic() - began, ", ".join(details) + failures)
+    is_good = status == 0 and not counts["failed"] and not checked_nothing
+    return Result(part, is_good, time.monotonic() - began, ", ".join(details) + failures)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

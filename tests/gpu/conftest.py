@@ -3,8 +3,18 @@ import gc
 import pytest
 import torch
 
-from tests.gpu.support import ON_CUDA
+from tests.gpu.support import ON_CUDA, shares_of_limits
 from toolkit import RecipeConfig
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    shares_of_limits.clear()
+    try:
+        return (yield)
+    finally:
+        if shares_of_limits:
+            item.user_properties.append(("error", f"{max(shares_of_limits):.0%} of its limit"))
 
 
 @pytest.fixture(autouse=True)

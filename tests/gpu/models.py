@@ -8,15 +8,15 @@ import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.support import DEVICE, assert_near
+from tests.gpu.support import DEVICE, HIDDEN, assert_near
 from tests.recipes.support import save_model
 from toolkit import Engine
 from toolkit.data import collate_rows
 from toolkit.tasks import CausalLM
 
 LAYERS = 2
-SIZES = {"hidden_size": 128, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
-GROUPED = {"intermediate_size": 256, "num_key_value_heads": 2}
+SIZES = {"hidden_size": HIDDEN, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+GROUPED = {"intermediate_size": 2 * HIDDEN, "num_key_value_heads": 2}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 # The lengths of the documents in each row. They lie on both sides of the kernels' tiles of 64 and 128 tokens.
 ROWS = ((130, 2, 67), (200,), (3, 64, 9, 33))

@@ -5,7 +5,7 @@ from tests.gpu.support import SGD, TEXT, write_data
 
 CHAT = "--data.train pairs.jsonl"
 NO_SCORERS = "--eval.metrics []"  # They need `evaluate`.
-# The recipe, its flags, and how to make the folder `base`.
+# The recipe, its flags, and the model that it starts from.
 CASES = {
     "pretrain": ("pretrain", TEXT, {"kind": "gpt2", **NO_DROPOUT}),
     "finetune": ("finetune", f"{CHAT} --sample.prompts Hello --sample.tokens 5", GROUPED),
@@ -21,12 +21,13 @@ CASES = {
 class Case:
     """Making one writes its folders and data into the working directory."""
 
-    def __init__(self, name, **fields):
+    def __init__(self, name, folder="base", **fields):
         self.recipe, self._flags, model = CASES[name]
+        self._folder = folder
         write_data()
-        save("base", **model | fields)
+        save(folder, **model | fields)
         if self.recipe == "distill":
             save("teacher", seed=1, **GROUPED)
 
     def flags(self, run, more=""):
-        return f"{SGD} --model.name base {self._flags.replace('RUN', run)} --output_dir {run} {more}"
+        return f"{SGD} --model.name {self._folder} {self._flags.replace('RUN', run)} --output_dir {run} {more}"

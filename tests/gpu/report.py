@@ -46,7 +46,7 @@ class Reporter:
         line = f"{report.outcome:<7} {report.duration:5.1f} s  {report.head_line}"
         if report.skipped:
             line += f" ({report.longrepr[2].removeprefix('Skipped: ')})"
-        self.say(line)
+        self.say(line + "".join(f" ({name} {value})" for name, value in report.user_properties))
         if report.failed:
             for title, text in report.sections:
                 if title.startswith("Captured std"):

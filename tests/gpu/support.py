@@ -18,6 +18,7 @@ ON_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_CUDA else "cpu")
 BF16 = "" if ON_CUDA else "--precision bf16"  # On a GPU, no flag must mean bf16.
 FP16 = "fp16" if ON_CUDA else "bf16"  # A CPU refuses fp16.
+HIDDEN = 128 if ON_CUDA else 32
 DEFAULT_PRECISION = "bf16" if ON_CUDA else "fp32"
 
 CHUNKED = "head and loss in chunks"
@@ -26,10 +27,16 @@ VARIABLE_LENGTH = "documents packed without padding, each attending to itself"
 # SGD without clipping, since Adam and clipping would hide a wrongly scaled gradient.
 SGD = (
     "--optim.name sgd --optim.lr 0.01 --optim.max_grad_norm 0 --schedule.name constant --schedule.warmup_steps 0 "
-    "--batch_size 8 --micro_batch_size 3 --max_steps 4 --log.every 1 --checkpoint.at_start"
+    "--batch_size 8 --micro_batch_size 3 --max_steps 4 --log.every 1 --checkpoint.at_start --eval.max_rows 6"
 )
-TEXT = "--data.train documents.jsonl --data.seq_len 128 --sample.tokens 5"
+if not ON_CUDA:
+    SGD += " --workers 0 --log.tensorboard false"
+TEXT = f"--data.train documents.jsonl --data.seq_len {128 if ON_CUDA else 48} --sample.tokens 5"
 PRETRAIN = f"{SGD} {TEXT} --model.tokenizer bytes --model.overrides.num_key_value_heads 2"
+PRETRAIN += f" --model.overrides.hidden_size {HIDDEN} --model.overrides.num_hidden_layers 2"
+
+shares_of_limits = []
+"""Each error of the test under way, over its limit."""
 
 
 def only_on_cuda(reason):
@@ -74,8 +81,8 @@ def error(found, expected):
 
 def assert_near(found, expected, limit, what):
     distance = error(found, expected)
-    print(f"{what}: relative error {distance:.2g}, limit {limit}")
-    assert distance < limit, f"{what} differ by {distance:.3g}"
+    shares_of_limits.append(distance / limit)
+    assert distance < limit, f"{what} differ by {distance:.3g}, and the limit is {limit}"
 
 
 def change_of_weights(run):

@@ -56,6 +56,9 @@ def test_the_start_up_check_takes_many_experts_for_no_leak():
     assert VARIABLE_LENGTH in summary and CHUNKED in summary
 
 
+@pytest.mark.skipif(
+    ON_CUDA and torch.cuda.get_device_capability()[0] not in (9, 10), reason="torch has no grouped kernel for this GPU"
+)
 @pytest.mark.parametrize("name", ["finetune", "lora"])
 def test_no_micro_batch_waits_for_the_device(recipe, hooks, name):
     case = Case(name, kind="qwen3_moe", num_experts_per_tok=2, **FAMILIES["qwen3_moe"])

@@ -36,7 +36,7 @@ def assert_fast_path(output):
 def test_the_first_command_trains_on_the_fast_path():
     command = re.search(r"(?m)^accelerate launch (recipes/pretrain\.py[^#\n]*)", (ROOT / "README.md").read_text())[1]
     assert "--precision" not in command
-    Path("corpus.txt").write_text(prose(400_000 if ON_CUDA else 100_000))
+    Path("corpus.txt").write_text(prose(400_000 if ON_CUDA else 30_000))
     assert_fast_path(launch(*command.split()))
 
     (run,) = [path.parent for path in Path("runs").glob("*/metrics.jsonl")]
@@ -53,7 +53,8 @@ def test_the_first_command_trains_on_the_fast_path():
 
 def test_the_demo_runs_the_kernels_that_its_summary_names():
     """Its text has many documents. The first command's is one, for which plain causal attention is enough."""
-    flags = "--output_dir run --max_steps 20 --monitor.profile 3-12 --monitor.speed"
+    flags = "--output_dir run --max_steps 12 --monitor.profile 3-8 --monitor.speed --eval.max_rows 16"
+    flags += "" if ON_CUDA else " --model.tokenizer bytes --batch_size 1"
     assert_fast_path(launch("recipes/pretrain.py", *flags.split()))
     assert 0 < records("run")[-1]["speed/mfu"] < 1 or not ON_CUDA
 

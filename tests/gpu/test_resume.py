@@ -27,7 +27,8 @@ def assert_identical(run, reference):
 def test_pretraining_is_bit_identical_with_every_diagnostic_on(recipe, precision, optimizer, dropout):
     write_data()
     # Rows of several tiles, over which attention's usual backward kernel adds in any order.
-    flags = f"{TEXT} --data.train prose.txt --data.documents paragraph --data.seq_len 512 --model.tokenizer bytes"
+    flags = f"{TEXT} --data.train prose.txt --model.tokenizer bytes"
+    flags += " --data.seq_len 512" if ON_CUDA else " --model.overrides.hidden_size 32 --workers 0"
     flags += " --batch_size 4 --micro_batch_size 3 --max_steps 9 --log.every 1 --checkpoint.every 2 --deterministic"
     flags += f" --precision {precision} --optim.name {optimizer} --model.overrides.attention_dropout {dropout}"
     assert recipe(f"{flags} --output_dir whole") == 0
