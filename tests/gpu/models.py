@@ -97,7 +97,7 @@ class Training:
         return loss.detach(), outputs["losses"]
 
     def backward(self, loss):
-        scale = 256  # Enough that fp16 neither underflows nor overflows here. A real scaler starts too high for that.
+        scale = 8192  # With it, fp16 neither underflows nor overflows here. A scaler would need some steps to find it.
         (loss * scale).backward()
         for parameter in self.model.parameters():
             if parameter.grad is not None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.gpu.support import ON_CUDA, NoWaiting, launch
+from tests.gpu.support import ON_CUDA, WAIT, NoWaiting, launch
 from tests.support import ROOT
 from toolkit import Hook, RecipeConfig
 
@@ -28,7 +28,7 @@ def run_on_ranks(layout, flags, recipe="pretrain"):
 
 
 def waits_in(output):
-    return [line for line in output.splitlines() if "called a synchronizing CUDA operation" in line]
+    return [line for line in output.splitlines() if WAIT in line]
 
 
 class SayLayout(Hook):

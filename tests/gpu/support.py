@@ -23,6 +23,7 @@ DEFAULT_PRECISION = "bf16" if ON_CUDA else "fp32"
 
 CHUNKED = "head and loss in chunks"
 VARIABLE_LENGTH = "documents packed without padding, each attending to itself"
+WAIT = "called a synchronizing CUDA operation"
 
 # SGD without clipping, since Adam and clipping would hide a wrongly scaled gradient.
 SGD = (
@@ -31,7 +32,7 @@ SGD = (
 )
 if not ON_CUDA:
     SGD += " --workers 0 --log.tensorboard false"
-TEXT = f"--data.train documents.jsonl --data.seq_len {128 if ON_CUDA else 48} --sample.tokens 5"
+TEXT = f"--data.train documents.jsonl --data.seq_len {128 if ON_CUDA else 48} --sample.prompts The --sample.tokens 5"
 PRETRAIN = f"{SGD} {TEXT} --model.tokenizer bytes --model.overrides.num_key_value_heads 2"
 PRETRAIN += f" --model.overrides.hidden_size {HIDDEN} --model.overrides.num_hidden_layers 2"
 
@@ -98,7 +99,8 @@ def assert_same_run(run, reference, limit=0.05):
     assert_near(change_of_weights(run), change_of_weights(reference), limit, "the changes of the weights")
     ours, theirs = records(run)[-1], records(reference)[-1]
     for key in ("train/loss", "eval/validation/loss"):
-        assert ours[key] == pytest.approx(theirs[key], rel=0.02), key
+        if theirs[key] is not None:  # A step that was left out has no loss.
+            assert ours[key] == pytest.approx(theirs[key], rel=0.02), key
 
 
 def overflowed_steps(run):
@@ -118,13 +120,13 @@ def traced_operators(run):
 
 
 class NoWaiting(Hook):
-    """Has CUDA object to any wait for the device in a step's micro-batches, from the third step on."""
+    """Has CUDA object to any wait for the device in a step's micro-batches, once `after` steps are done."""
 
-    def __init__(self, mode="error"):
-        self.mode, self.watched_steps = mode, 0
+    def __init__(self, mode="error", after=2):  # Libraries set themselves up in the first steps.
+        self.mode, self.after, self.watched_steps = mode, after, 0
 
     def on_step_start(self, trainer):
-        if trainer.step >= 2:  # Libraries set themselves up in the first steps.
+        if trainer.step >= self.after:
             self.watched_steps += 1
             self._set(self.mode)
 

@@ -119,11 +119,11 @@ def with_seed(training, seed):
 def test_dropout_keeps_the_kernel_and_drops_as_much_as_the_reference(name):
     model = model_of(name, attention_dropout=0.2)
     plain, training = reference_of(model), Training(model, "bf16")
-    first, again, other = (with_seed(training, seed) for seed in (0, 0, 1))
-    assert torch.equal(first, again)
+    ours = [with_seed(training, seed) for seed in range(6)]
+    assert torch.equal(with_seed(training, 0), ours[0])
     with torch.no_grad():
-        theirs = [F.cross_entropy(*logits_apart(plain.train(), documents()), reduction="none") for _ in range(2)]
-    assert 0.75 < (first - other).norm() / (theirs[0] - theirs[1]).norm() < 1.33
+        theirs = [F.cross_entropy(*logits_apart(plain.train(), documents()), reduction="none") for _ in range(6)]
+    assert 0.8 < torch.stack(ours).std(0).mean() / torch.stack(theirs).std(0).mean() < 1.25
     assert VARIABLE_LENGTH in training.summary
     assert_the_summary_is_true(training)
 

@@ -4,7 +4,7 @@ import pytest
 from torch._dynamo.utils import counters
 
 from tests.gpu.recipes import Case
-from tests.gpu.support import BF16, ON_CUDA, PRETRAIN, NoWaiting, assert_same_run, precision_in, write_data
+from tests.gpu.support import BF16, ON_CUDA, PRETRAIN, WAIT, NoWaiting, assert_same_run, precision_in, write_data
 from toolkit import Hook
 
 pytestmark = pytest.mark.usefixtures("compiler")
@@ -30,10 +30,10 @@ class Graphs(Hook):
         self.at_end = self.count()
 
 
-def test_pretraining_follows_fp32_and_compiles_only_its_steps(recipe, said, hooks):
+def test_pretraining_follows_fp32_and_compiles_only_its_steps(recipe, said, hooks, recwarn):
     write_data()
     flags, graphs = f"{PRETRAIN} --max_steps 10", Graphs()
-    hooks.append(graphs)
+    hooks += [graphs, NoWaiting("warn", after=6)]  # Making a graph may wait.
     assert recipe(f"{flags} {BF16} --compile --output_dir compiled") == 0
     summary, breaks = said(), dict(counters["graph_break"])
     hooks.clear()
@@ -45,9 +45,7 @@ def test_pretraining_follows_fp32_and_compiles_only_its_steps(recipe, said, hook
     assert graphs.before_step[-1] == graphs.before_step[-4], f"late steps still compile: {graphs.before_step}"
     assert graphs.at_end == graphs.after_evaluation, "the sample was compiled"
     assert not breaks or not ON_CUDA, "a block is not one graph"  # A CPU attends to each document outside the graph.
-
-    hooks.append(NoWaiting())  # The graphs are there now: making one does wait.
-    assert recipe(f"{flags} {BF16} --compile --output_dir again") == 0
+    assert not [f"{each.filename}:{each.lineno}" for each in recwarn if WAIT in str(each.message)]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tests.gpu.support import (
     PRETRAIN,
     TEXT,
     VARIABLE_LENGTH,
+    WAIT,
     NoWaiting,
     assert_same_run,
     only_on_cuda,
@@ -73,4 +74,4 @@ def test_a_wait_would_be_noticed(recipe, hooks, capsys):
     write_data()
     hooks += [NoWaiting(), Reads()]
     assert recipe(f"{PRETRAIN} --output_dir run") == 1
-    assert "synchronizing CUDA operation" in capsys.readouterr().err and torch.cuda.get_sync_debug_mode() == 0
+    assert WAIT in capsys.readouterr().err and torch.cuda.get_sync_debug_mode() == 0

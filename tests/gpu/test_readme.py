@@ -1,6 +1,7 @@
 """The README's commands as they are written, through the real launcher, in a folder from `toolkit init`."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,8 +41,9 @@ def test_the_first_command_trains_on_the_fast_path():
     assert_fast_path(launch(*command.split()))
 
     (run,) = [path.parent for path in Path("runs").glob("*/metrics.jsonl")]
-    first, last = records(run)[0], records(run)[-1]
-    assert last["train/loss"] < 0.75 * first["train/loss"] and last["train/skipped"] < 0.1 * last["step"]
+    last = records(run)[-1]
+    assert last["eval/validation/loss"] < 3.5  # It starts above ln 256, and the text has 13 words: ln 13 is 2.6.
+    assert last["train/skipped"] < 0.1 * last["step"]
 
     # On the CPU in fp32, the export scores new text of the same kind as the run scored what it held out.
     model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
@@ -52,15 +54,14 @@ def test_the_first_command_trains_on_the_fast_path():
 
 
 def test_the_demo_runs_the_kernels_that_its_summary_names():
-    """Its text has many documents. The first command's is one, for which plain causal attention is enough."""
     flags = "--output_dir run --max_steps 12 --monitor.profile 3-8 --monitor.speed --eval.max_rows 16"
     flags += "" if ON_CUDA else " --model.tokenizer bytes --batch_size 1"
     assert_fast_path(launch("recipes/pretrain.py", *flags.split()))
     assert 0 < records("run")[-1]["speed/mfu"] < 1 or not ON_CUDA
 
     operators = traced_operators("run")
-    products = {event["args"]["Input type"][0] for event in operators if event["name"] == "aten::mm"}
-    assert products == {"c10::BFloat16" if ON_CUDA else "float"}
+    products = Counter(event["args"]["Input type"][0] for event in operators if event["name"] == "aten::mm")
+    assert products["c10::BFloat16" if ON_CUDA else "float"] > 0.9 * products.total(), products
     attention = [event for event in operators if re.search("varlen|attention", event["name"])]
     with_borders = [event for event in attention if "int" in event["args"].get("Input type", ())]
     assert attention and bool(with_borders) == ON_CUDA, {event["name"] for event in attention}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu.recipes import Case
-from tests.gpu.support import BF16, FP16, PRETRAIN, TEXT, assert_same_run, launch, precision_in, write_data
+from tests.gpu.support import BF16, FP16, ON_CUDA, PRETRAIN, TEXT, assert_same_run, launch, precision_in, write_data
 from tests.support import ROOT, final_weights, records
 
 DIAGNOSTICS = (
