@@ -6,6 +6,7 @@ They are joined by a bridge, in a namespace of its own, and reach nothing else. 
 import shutil
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -60,9 +61,11 @@ class Host:
         for job in self.jobs:
             if job.poll() is None:
                 kill_tree(job)
-        for process in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        while left := self.processes():
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.1)
 
 
 class Hosts(list):
@@ -74,8 +77,8 @@ class Hosts(list):
             host.names.write_text("\n".join(lines) + "\n")
 
     def launch_on(self, node, config, *arguments, main=None, per_node=1, **variables):
-        """`config` is a shipped one's name, or a path. `main` is the first node's address or name."""
-        path = config if isinstance(config, Path) else ROOT / "accelerate_configs" / f"{config}.yaml"
+        """`main` is the first node's address or name."""
+        path = ROOT / "accelerate_configs" / f"{config}.yaml"
         options = ["--config_file", path, "--mixed_precision", "no", "--machine_rank", node]
         options += ["--num_machines", len(self), "--num_processes", per_node * len(self)]
         options += ["--main_process_ip", main or self[0].address, "--main_process_port", PORT]

@@ -5,7 +5,7 @@ import socket
 import statistics
 import sys
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,17 @@ def examine(layout: Layout) -> dict[str, Any]:
         "rank": world.rank,
         "host": socket.gethostname(),
         "device": f"{device} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device),
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "matrix": matrix_speed(device, layout.dtype) / 1e9,
         **link_speeds(world),
     }
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # As for a clone on PYTHONPATH.
+        return "(not installed)"
 
 
 def findings(ranks: list[dict[str, Any]]) -> list[str]:

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 soak, hosts, LINK = pytest.mark.soak, namespaces.hosts, namespaces.LINK
 DOCTOR = ("-m", "toolkit.doctor", "--output_dir")
 BEFORE_THE_BARRIER_ENDS = 150  # Seconds. A launcher that misses another would wait for 300.
+C10D = ("--rdzv_backend", "c10d")  # Accelerate ignores that key of a config file.
 SHARDED = ("--parallelism_config_dp_replicate_size", 1)
 
 
@@ -23,13 +24,6 @@ def small_after(folder, lines):
     """The small recipe, with some lines before it."""
     path = folder / "recipe.py"
     path.write_text(f"from tests.scripts.small import *\n{lines}\nlaunch(main, Config, DEFAULTS)\n")
-    return path
-
-
-def c10d(folder):
-    path = folder / "c10d.yaml"
-    static = (ROOT / "accelerate_configs/multi_node.yaml").read_text()
-    path.write_text(static.replace("static", "c10d").replace("same_network: true", "same_network: false"))
     return path
 
 
@@ -59,8 +53,8 @@ def test_two_hosts_equal_one_process(config, options, to_loopback, per_node, lay
 @pytest.mark.parametrize("how", ["by address", "by name", "c10d"])
 def test_the_doctor_joins_wherever_names_resolve_to_loopback(how, to_loopback, hosts, tmp_path):
     hosts.resolve(to_loopback, knows_others=how != "by address")
-    config = c10d(tmp_path) if how == "c10d" else "multi_node"
-    nodes = hosts.launch(config, *DOCTOR, tmp_path, main=None if how == "by address" else "node0")
+    options = C10D if how == "c10d" else ()
+    nodes = hosts.launch("multi_node", *options, *DOCTOR, tmp_path, main=None if how == "by address" else "node0")
     output = "".join(finish(node, succeeds=None) for node in nodes)  # On a busy machine, it finds a rank slow.
     assert "2 ranks joined, on 2 hosts" in output and ("All is well" in output or "is slow" in output)
 
@@ -92,7 +86,7 @@ def test_an_interface_that_the_user_set_is_kept_and_every_node_says_what_is_wron
 @soak
 def test_c10d_with_a_name_that_others_cannot_resolve_says_what_to_set(hosts, tmp_path):
     hosts.resolve(knows_others=False)
-    command = (c10d(tmp_path), SMALL, "--max_steps", 2, "--parallel.timeout", 0.5, "--output_dir", tmp_path / "run")
+    command = ("multi_node", *C10D, SMALL, "--max_steps", 2, "--parallel.timeout", 0.5, "--output_dir", tmp_path)
     for node in hosts.launch(*command):
         assert "set PET_LOCAL_ADDR" in finish(node, succeeds=False)
     for node in [hosts.launch_on(number, *command, PET_LOCAL_ADDR=hosts[number].address) for number in (0, 1)]:
@@ -136,20 +130,21 @@ del os.environ["GLOO_SOCKET_IFNAME"]"""
 
 
 @pytest.mark.parametrize(
-    ("victim", "number"),
+    ("victim", "number", "is_static"),
     [
-        (1, signal.SIGKILL),
-        pytest.param(1, signal.SIGTERM, marks=soak),
-        pytest.param(0, signal.SIGKILL, marks=soak),
-        pytest.param(0, signal.SIGTERM, marks=soak),
+        (1, signal.SIGKILL, True),
+        pytest.param(1, signal.SIGTERM, True, marks=soak),
+        pytest.param(0, signal.SIGKILL, True, marks=soak),
+        pytest.param(0, signal.SIGTERM, True, marks=soak),
+        pytest.param(1, signal.SIGKILL, False, marks=soak),
     ],
 )
-def test_a_job_that_loses_a_launcher_ends_and_is_launched_again(victim, number, hosts, tmp_path):
-    command = ("multi_node", SMALL, *ENDLESS, "--output_dir", tmp_path)
+def test_a_job_that_loses_a_launcher_ends_and_is_launched_again(victim, number, is_static, hosts, tmp_path):
+    command = ("multi_node", *(() if is_static else C10D), SMALL, *ENDLESS, "--output_dir", tmp_path)
     nodes = hosts.launch(*command)
     wait_for(lambda: logged_steps(tmp_path) > 3, nodes[0])
     nodes[victim].send_signal(number)
-    finish(nodes[1 - victim], timeout=BEFORE_THE_BARRIER_ENDS)
+    finish(nodes[1 - victim], succeeds=is_static, timeout=BEFORE_THE_BARRIER_ENDS)
     stopped = saved_steps(tmp_path)[-1]
     assert stopped == records(tmp_path)[-1]["step"] > 3
     finish(nodes[victim], succeeds=False)
