@@ -1,12 +1,30 @@
 """What differs between kinds of device, outside a run's layout."""
 
+from typing import TypeVar
+
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting on CUDA, which stages the source at once. MPS would read it later, perhaps after it is freed."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+def send(batch: T, device: torch.device) -> T:
+    """A tensor, or all those in a batch, without waiting for a CUDA device.
+
+    MPS is waited for, since it would read the source later, perhaps after it is freed.
+    """
+    if device.type != "cuda":
+        return send_to_device(batch, device)
+    return send_to_device(tree_map_only(Tensor, _pinned, batch), device, non_blocking=True)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """From pageable memory, CUDA may first finish its queue. torch keeps pinned blocks, and reuses them when safe."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_pinned():
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -33,7 +33,7 @@ MODELS = {
     "phi": (LLAMA, Packing.FLAT),
     "granite": ({**LLAMA, "logits_scaling": 8.0}, Packing.FLAT),
     "mixtral": ({**LLAMA, "num_local_experts": 4, "router_aux_loss_coef": 0.0}, Packing.FLAT),
-    "mistral": ({**LLAMA, "sliding_window": 8}, Packing.MASKED),
+    "mistral": ({**LLAMA, "sliding_window": 8}, Packing.FLAT),
     "bloom": ({}, Packing.APART),
     "lfm2": ({**LLAMA, "layer_types": ["conv", "full_attention"]}, Packing.APART),
 }

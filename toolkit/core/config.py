@@ -93,8 +93,8 @@ class TrainConfig(Settings):
     workers: int = setting(0, minimum=0, per_launch=True)
     """Processes per rank that load batches ahead. A stream reads ahead by itself."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
-    """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it. Unset: what
-    Accelerate was told."""
+    """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it, a CPU too. Unset:
+    Accelerate's bf16 or fp16 if it was given one, or else bf16 on a CUDA GPU that has it, or else fp32."""
     compile: bool = setting(False, per_launch=True)
     """Compile the model's blocks and a language model's loss with torch.compile, which slows the first steps."""
     activation_checkpointing: bool = setting(False, per_launch=True)

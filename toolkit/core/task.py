@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from toolkit.core.context import StepContext
 from toolkit.core.engine import Engine, ExtraModule
+from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.loader.rows import Row
 from toolkit.metrics import Metric
@@ -45,7 +45,7 @@ class Task:
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         """The batch as `loss` receives it."""
-        return send_to_device(batch, device, non_blocking=device.type == "cuda")
+        return send(batch, device)
 
     def prepare_step(self, context: StepContext, rows: list[Row]) -> Sequence[Row | list[Row]]:
         """The rows to collate, given this data rank's: sample, score or augment here. There may be more, or fewer.

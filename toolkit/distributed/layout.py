@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.console import plural
 from toolkit.distributed import launcher
+from toolkit.distributed.agreement import refuse_disagreement
 from toolkit.distributed.mesh import Mesh
 from toolkit.distributed.pieces import local
 from toolkit.distributed.precision import DTYPES, adopt_accelerator, make_accelerator, resolve_precision
@@ -46,6 +47,7 @@ class Layout:
         self.device = self.world.device
         self.world.barrier()  # The patient wait for a rank that is still preparing data, before any that can time out.
         self.precision = resolve_precision(precision, self.world, accelerator)
+        refuse_disagreement(self.world, {"the precision": self.precision}, "Give every node the same --precision.")
         self.dtype = DTYPES[self.precision]
         self.accelerator = accelerator or make_accelerator(self.precision, self.world)
         adopt_accelerator(self.accelerator)

@@ -17,7 +17,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_precision(asked: str | None, world: World, accelerator: Accelerator | None = None) -> Precision:
-    told = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    told = accelerator.mixed_precision if accelerator else _default(world.device)
     told = "fp32" if told == "no" else told
     if asked == "auto":
         asked = told if accelerator else "bf16" if all(world.gather(has_bf16(world.device))) else "fp32"
@@ -34,6 +34,15 @@ def resolve_precision(asked: str | None, world: World, accelerator: Accelerator 
     if precision == "fp16" and world.device.type == "cpu":
         raise UsageError("fp16 does not work on a CPU, where Accelerate would run fp32 instead. Use --precision bf16.")
     return cast(Precision, precision)
+
+
+def _default(device: torch.device) -> str:
+    """Accelerate says "no" when it was told nothing, so that counts only where it was typed."""
+    told = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    parent = launcher.launcher()
+    if told != "no" or (parent and parent.option("mixed_precision") == "no"):
+        return told
+    return "bf16" if device.type == "cuda" and has_bf16(device) else "no"
 
 
 def precision_in_use() -> str | None:

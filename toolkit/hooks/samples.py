@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from toolkit import seeds
@@ -52,7 +53,7 @@ class Samples(Hook):
     def on_run_start(self, trainer: Trainer) -> None:
         self._is_plain = is_plain(trainer.model)
         if self._is_plain and self.prompts:  # A module that is no language model is refused now, and not at the end.
-            with evaluating(trainer.model):
+            with evaluating(trainer.model), torch.compiler.set_stance("force_eager"):
                 trainer.engine.run(unchecked_decoder)
 
     def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:

@@ -119,7 +119,7 @@ class Distilling(Objective):
     def begin(self, rows: slice) -> None:
         if isinstance(self.teacher, Logits):
             if self._buffer is None:  # The first chunk is the largest.
-                self._buffer = self.teacher.states.new_empty(rows.stop - rows.start, self.teacher.width)
+                self._buffer = self.teacher.new_chunk(rows.stop - rows.start)
             self._chunk, self._start = self.teacher.project(rows, self._buffer), rows.start
 
     def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:

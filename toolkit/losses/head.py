@@ -12,7 +12,14 @@ from torch import Tensor
 # Logits per matrix product, and per pass of elementwise work. On a CPU the latter should stay in the cache.
 CHUNK = {"cpu": 2**25, "other": 2**27}
 BLOCK = {"cpu": 2**19, "other": 2**27}
+# Each chunk adds a whole product to the weight's gradient. On a GPU, that costs as much as multiplying 500 positions.
+_FEWEST_ROWS = {"cpu": 1, "other": 4096}
+_ALIGNMENT = {"cpu": 1, "other": 8}  # Of a chunk's rows. Tensor cores are several times slower on GPT-2's 50,257.
 _TILE = 2048  # Rows of the weight's gradient that a CPU adds at a time, for the same reason.
+
+
+def _kind(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "other"
 
 
 class Shift(NamedTuple):
@@ -57,6 +64,11 @@ class Logits:
 
     def at_temperature(self, temperature: float) -> "Logits":
         return replace(self, scale=self.scale / temperature, cap=self.cap / temperature if self.cap else None)
+
+    def new_chunk(self, rows: int) -> Tensor:
+        """Room for `project` to write to."""
+        step = _ALIGNMENT[_kind(self.states.device)]
+        return self.states.new_empty(rows, step * math.ceil(self.width / step))[:, : self.width]
 
     def project(self, rows: slice, out: Tensor) -> Tensor:
         states = self.states[rows]
@@ -191,13 +203,14 @@ def _sweep(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The summed loss and the wanted gradients. Those are multiplied by `factor`: one number, or one for each row."""
     states, weight, width = logits.states, logits.weight, logits.width
-    kind = "cpu" if states.device.type == "cpu" else "other"
+    kind = _kind(states.device)
     exact = torch.promote_types(states.dtype, torch.float32)
-    chunks = max(1, math.ceil(len(states) * width / CHUNK[kind]))
+    most_rows = max(CHUNK[kind] / width, _FEWEST_ROWS[kind] if wanted.weight else 1)
+    chunks = max(1, math.ceil(len(states) / most_rows))
     size = max(1, math.ceil(len(states) / chunks))
     score = _compiled_score() if compiled else _score
-    block = size if compiled else max(1, BLOCK[kind] // width)
-    buffer, sums = states.new_empty(size, width), [states.new_zeros((), dtype=exact)]
+    block = size if compiled and kind == "cpu" else max(1, BLOCK[kind] // width)
+    buffer, sums = logits.new_chunk(size), [states.new_zeros((), dtype=exact)]
     d_states = torch.empty_like(states, dtype=exact) if wanted.states else None
     d_weight = torch.zeros_like(weight, dtype=exact) if wanted.weight and weight is not None else None
     d_bias = states.new_zeros(width, dtype=exact) if wanted.bias else None

@@ -89,7 +89,7 @@ class BitsPerByte(Metric):
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         losses, counted = _counted_losses("BitsPerByte", outputs)
-        self.token_bytes = self.token_bytes.to(losses.device)
+        self.token_bytes = send(self.token_bytes, losses.device)
         sizes = self.token_bytes[outputs["targets"].flatten().clamp(min=0)]
         return {"nats": losses.sum(), "bytes": (sizes * counted).sum()}
 

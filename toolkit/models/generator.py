@@ -41,7 +41,8 @@ def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options
 
     With `sharded`, a rank that has finished still lends its shards to the others.
     """
-    output = model.generate(**inputs, **options, synced_gpus=sharded)
+    with torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile again for each new shape.
+        output = model.generate(**inputs, **options, synced_gpus=sharded)
     first = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     stops = stop_ids(model.generation_config)
     # A batch's rows go on with padding after their end, which need not be a special token.
@@ -71,7 +72,8 @@ def generate_text(
     if is_plain(model):
         stops = {tokenizer.eos_token_id, *(chat.turn_ends() if is_chat and isinstance(chat, Chat) else ())}
         draw = Draw(Sample(ids), tokens, seed=int(torch.randint(2**62, ())))
-        Sampler(stops, temperature).fill(choose_continuation(model), [draw])
+        with torch.compiler.set_stance("force_eager"):
+            Sampler(stops, temperature).fill(choose_continuation(model), [draw])
         written = draw.sample.tokens
     else:
         row = torch.tensor([ids], device=model.get_input_embeddings().weight.device)

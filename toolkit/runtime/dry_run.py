@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from tqdm import tqdm
 
 from toolkit import seeds
@@ -175,7 +176,8 @@ class DryRun:
         """
         device = self.engine.device
         size, size_before, peak_before = 1, 0, 0
-        with self.undone():
+        # Uncompiled, which takes more memory if anything: each size would spend a graph, and make the last one dynamic.
+        with self.undone(), torch.compiler.set_stance("force_eager"):
             self.passes(self.worst(1))
             self.update()
             while True:

@@ -17,6 +17,7 @@ from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_decoder, unchecked_decoder
 from toolkit.models.lm.decoder import Decoder
+from toolkit.models.lm.experts import choose_experts
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
@@ -45,8 +46,9 @@ class CausalLM(ScoringTask):
         return lines
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        experts = choose_experts(runner)
         self.decoders[runner.model], about = choose_decoder(runner, self.config.chunked, self.config.packed)
-        return {"fast path": about, **describe_limits(runner.model), **describe_generation(runner.model)}
+        return {"fast path": about, **experts, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:
         _require_rows(batch)

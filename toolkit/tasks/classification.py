@@ -11,6 +11,7 @@ from toolkit.core.runner import Runner
 from toolkit.losses.head import Logits
 from toolkit.models.inputs import other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
+from toolkit.models.lm.experts import choose_experts
 from toolkit.models.lm.padding import choose_padding, padded_logits
 from toolkit.models.lm.plain import is_plain
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
@@ -29,11 +30,12 @@ class Classification(ScoringTask):
         self._padded: dict[nn.Module, Callable[[Any, Mapping[str, Any]], Tensor]] = {}
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
+        experts = choose_experts(runner)
         if not (padding := choose_padding(runner)):
-            return {}
+            return experts
         gather = runner.gather if runner.sharded else None
         self._padded[runner.model] = partial(padded_logits, padding=padding, gather=gather)
-        return {"padding": padding.value, **describe_limits(runner.model)}
+        return {"padding": padding.value, **experts, **describe_limits(runner.model)}
 
     def weight(self, batch: Any) -> float:
         return int((batch["labels"] >= 0).sum()) if _has_unlabelled(batch) else super().weight(batch)

@@ -70,7 +70,8 @@ class ScoringTask(Task):
 
     def setup(self, engine: Engine) -> Mapping[str, str]:
         self.compiled = engine.compiled
-        return self.choose_shortcuts(engine)
+        with torch.compiler.set_stance("force_eager"):  # The probes' small shapes would each take a graph.
+            return self.choose_shortcuts(engine)
 
     def split(self, model: Any, mesh: DeviceMesh) -> None:
         split_model(model, mesh)

@@ -21,6 +21,7 @@ from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_head
 from toolkit.models.lm.head import Head, head_logits, run_to_head
+from toolkit.models.lm.masks import unread_masks
 from toolkit.models.lm.plain import is_plain, name_of
 from toolkit.models.versions import require_transformers
 from toolkit.settings import Settings, setting
@@ -96,7 +97,8 @@ class Seq2Seq(ScoringTask):
             inputs["output_router_logits"] = True
             _restore_expert_capacity(model)
         head = self.heads.get(model)
-        states, output = run_to_head(model, head, inputs)
+        with unread_masks():
+            states, output = run_to_head(model, head, inputs)
         logits = head_logits(model, head, states.flatten(0, 1)[batch["places"]])
         auxiliary = _router_loss(model.config, output, batch["attention_mask"]) if routes else None
         return Scores(logits, batch["labels"].flatten()[batch["places"]], auxiliary=auxiliary)

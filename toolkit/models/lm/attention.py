@@ -3,16 +3,16 @@
 It is registered with transformers, and acts as `sdpa` unless the forward pass is given `documents`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -21,7 +21,26 @@ from toolkit.devices import send
 
 NAME = "by_document"
 
+_UNSERVED = {"softcap": "caps its scores", "position_bias": "adds a bias to its scores", "s_aux": "has sinks"}
+
 _unmasked: ContextVar[bool] = ContextVar("unmasked", default=False)
+
+
+class Unserved(ValueError):
+    """A layer wants more than causal attention in a window."""
+
+
+class Window(NamedTuple):
+    """Stands in for a sliding-window mask, so that the model itself hands it to the layers that have the window."""
+
+    size: int
+    """The tokens that one sees, itself included."""
+
+
+class Options(NamedTuple):
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None
 
 
 class Documents:
@@ -29,15 +48,69 @@ class Documents:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
-        self.longest = 1 << (max(lengths) - 1).bit_length()  # A bound that seldom changes, for compiled blocks.
+        # A bound that seldom changes, for compiled blocks. At 1, the kernel would take a path meant for decoding.
+        self.longest = max(128, 1 << (max(lengths) - 1).bit_length())
         self.borders = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+        if takes_flash(query.device) and query.dtype != torch.float32:
+            return self.all_at_once(query, key, value, options)
+        return self.one_by_one(query, key, value, options)
 
-def has_fast_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    def all_at_once(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """In torch's flash kernel. `varlen_attn` wraps it without dropout or, in 2.11, grouped queries."""
+        size = 8 * math.ceil(max(query.shape[3], value.shape[3]) / 8)  # It takes one head size, a multiple of 8.
+        tensors = (_widened(each[0].transpose(0, 1), size).contiguous() for each in (query, key, value))
+        output = torch.ops.aten._flash_attention_forward(
+            *tensors,
+            self.borders,
+            self.borders,
+            self.longest,
+            self.longest,
+            options.dropout,
+            True,  # Causal.
+            False,  # No debug mask.
+            scale=options.scale,
+            window_size_left=-1 if options.window is None else options.window - 1,
+            window_size_right=0,
+        )[0]
+        return output[None, :, :, : value.shape[3]]
+
+    @torch.compiler.disable  # The lengths differ in every batch.
+    def one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        documents = zip(*(each.split(self.lengths, dim=2) for each in (query, key, value)), strict=True)
+        return torch.cat([_attend_alone(*document, options).transpose(1, 2) for document in documents], dim=1)
+
+
+def _widened(tensor: Tensor, size: int) -> Tensor:
+    return tensor if tensor.shape[-1] == size else F.pad(tensor, (0, size - tensor.shape[-1]))
+
+
+def _attend_alone(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    length, band = query.shape[2], None
+    if options.window is not None and length > options.window:
+        band = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - options.window)
+    grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, band, options.dropout, is_causal=band is None, scale=options.scale, enable_gqa=grouped
+    )
+
+
+def takes_flash(device: torch.device) -> bool:
+    """Whether all documents go through one kernel there. A CPU makes a call for each."""
+    return device.type != "cpu"
+
+
+def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     """On a GPU, a call for each document would cost more than the mask that it saves."""
-    if device.type == "cuda":
-        return dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU from Ampere on"
+    if device.type not in ("cpu", "cuda"):
+        return f"{device.type} has no such kernel"
+    if takes_flash(device) and dtype == torch.float32:
+        return "it needs --precision bf16 or fp16"
+    return None
 
 
 @contextmanager
@@ -49,8 +122,10 @@ def without_mask() -> Iterator[None]:
         _unmasked.reset(token)
 
 
-def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
-    return None if _unmasked.get() else sdpa_mask(*args, **kwargs)
+def _mask(*args: Any, local_size: int | None = None, **kwargs: Any) -> Tensor | Window | None:
+    if not _unmasked.get():
+        return sdpa_mask(*args, local_size=local_size, **kwargs)
+    return None if local_size is None else Window(local_size)
 
 
 def _attend(
@@ -58,7 +133,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     documents: Documents | None = None,
@@ -66,34 +141,16 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if documents is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **kwargs)
-    return _by_document(query, key, value, documents, dropout, scaling), None
-
-
-def _by_document(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, dropout: float, scale: float | None
-) -> Tensor:
-    """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
-    grouped, device = query.shape[1] != key.shape[1], query.device.type
+    if isinstance(attention_mask, Tensor):
+        raise Unserved("its attention makes masks of its own")
+    for name, what in _UNSERVED.items():
+        if kwargs.get(name) is not None:
+            raise Unserved(f"its attention {what}")
+    device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    inputs = [tensor.to(dtype) for tensor in (query, key, value)]
-    if device == "cuda" and not dropout and dtype != torch.float32:
-        q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in inputs)
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) if grouped else tensor for tensor in (k, v))
-        borders, longest = documents.borders, documents.longest
-        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
-        return varlen_attn(q, k, v, borders, borders, longest, longest, **options)[None]  # type: ignore[call-overload]
-    return _one_by_one(inputs, documents, dropout, scale, grouped)
-
-
-@torch.compiler.disable  # The lengths differ in every batch.
-def _one_by_one(
-    inputs: list[Tensor], documents: Documents, dropout: float, scale: float | None, grouped: bool
-) -> Tensor:
-    outputs = [
-        F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)
-        for q, k, v in zip(*(tensor.split(documents.lengths, dim=2) for tensor in inputs), strict=True)
-    ]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    options = Options(scale, dropout, attention_mask.size if attention_mask else None)
+    return documents.attend(query.to(dtype), key.to(dtype), value.to(dtype), options), None
 
 
 AttentionInterface.register(NAME, _attend)

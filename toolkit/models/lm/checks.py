@@ -1,8 +1,6 @@
 """Try each shortcut on the actual model, against its plain forward pass."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,24 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.core.runner import Runner, evaluating
-from toolkit.data.rows import collate_rows, make_row
 from toolkit.errors import UsageError
-from toolkit.loaded_info import loaded_info
-from toolkit.models.inputs import own_input_names
-from toolkit.models.lm import attention
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.packing import Packing
+from toolkit.models.lm.packing_checks import choose_packing
 from toolkit.models.lm.plain import PlainDecoder, is_plain, plain_decoder
 from toolkit.models.lm.plain_checks import checked_plain_decoder
-from toolkit.models.lm.probes import MODEL_ERRORS, probe_ids, relative_error, tolerance_for
+from toolkit.models.lm.probes import Fails, attempt, probe_ids, relative_error, tolerance_for
 from toolkit.models.trained_rows import is_plain_head
-
-_LENGTHS = (5, 3, 6)
-
-
-class Fails(Exception):
-    """Why a shortcut does not hold."""
 
 
 def choose_decoder(runner: Runner, chunked: bool = True, packed: bool = True) -> tuple[Decoder | PlainDecoder, str]:
@@ -38,7 +27,7 @@ def choose_decoder(runner: Runner, chunked: bool = True, packed: bool = True) ->
     head, about_head = choose_head(runner, chunked)
     with evaluating(runner.model):
         runner.run(partial(_refuse_lookahead, tolerance=tolerance_for(runner.dtype)))
-    decoder, about_packing = _choose_packing(runner, Decoder(head=head, one_call=runner.sharded), packed)
+    decoder, about_packing = choose_packing(runner, Decoder(head=head, one_call=runner.sharded), packed)
     return decoder, f"{about_head}\n{about_packing}"
 
 
@@ -52,57 +41,10 @@ def unchecked_decoder(model: nn.Module) -> Decoder | PlainDecoder:
 
 def choose_head(runner: Runner, wanted: bool) -> tuple[Head | None, str]:
     """What follows the model's head, if the chunked loss can reproduce it, and a line that says so."""
-    head, reason = _attempt(runner, _fit_head) if wanted else (None, "it was turned off")
+    head, reason = attempt(runner, _fit_head) if wanted else (None, "it was turned off")
     if reason:
         return None, f"full logits, not the chunked head: {reason}"
     return head, "head and loss in chunks"
-
-
-def _choose_packing(runner: Runner, decoder: Decoder, wanted: bool) -> tuple[Decoder, str]:
-    model = runner.model
-    usual, reason = model.config._attn_implementation, "it was turned off"
-    candidates = _candidates(runner) if wanted else []
-    for packing in candidates:
-        if packing is Packing.FLAT:
-            model.set_attn_implementation(attention.NAME)
-        trial = replace(decoder, packing=packing)
-        _, reason = _attempt(runner, partial(_check_packing, decoder=trial))
-        if not reason:
-            return trial, packing.value
-        model.set_attn_implementation("sdpa" if usual == attention.NAME else usual)
-    return decoder, f"{decoder.packing.value}, not packed: {reason}"
-
-
-def _attempt(runner: Runner, check: Callable[..., Any]) -> tuple[Any, str]:
-    """A check's result, and why it failed if it did on any rank."""
-
-    def guarded(model: Any) -> tuple[Any, str]:
-        try:
-            return check(model, tolerance=tolerance_for(runner.dtype)), ""
-        except Fails as failure:
-            return None, str(failure)
-        except MODEL_ERRORS as error:
-            first_line = str(error).partition("\n")[0]
-            return None, f"trying it raised {type(error).__name__}: {first_line[:120]}"
-
-    with evaluating(runner.model):
-        result, reason = runner.run(guarded)
-    return result, next(filter(None, runner.gather(reason)), "")
-
-
-def _candidates(runner: Runner) -> list[Packing]:
-    """The packings to try, the fastest first."""
-    model = runner.model
-    implementation, config = model.config._attn_implementation, model.config.get_text_config()
-    if "flash" in implementation:
-        return [Packing.JOINED]
-    # A short probe would not show a window that the model's own masks apply.
-    if any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")):
-        return [Packing.MASKED]
-    may_change = implementation in ("sdpa", attention.NAME) and not loaded_info(model).attention_is_chosen
-    if may_change and model._can_set_attn_implementation() and attention.has_fast_kernel(runner.device, runner.dtype):
-        return [Packing.FLAT, Packing.MASKED]
-    return [Packing.MASKED]
 
 
 def _refuse_lookahead(model: Any, tolerance: float) -> None:
@@ -147,22 +89,3 @@ def _fit_head(model: Any, tolerance: float) -> Head:
     if relative_error(chunked.finish(projected), model(**inputs).logits[0]) > tolerance / 4:
         raise Fails("its head does not give the model's own logits")
     return head
-
-
-def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
-    if "position_ids" not in own_input_names(model):
-        raise Fails("it takes no position_ids")
-
-    def outputs(decoder: Decoder, first_seed: int) -> Tensor:
-        seeds = (first_seed, 1, 2)
-        tokens = torch.cat([probe_ids(model, length, seed)[0] for length, seed in zip(_LENGTHS, seeds, strict=True)])
-        batch = collate_rows([make_row(tokens.cpu().numpy(), np.cumsum(_LENGTHS[:-1]))] * 2)
-        logits, _ = decoder(model, batch, torch.ones_like(batch["input_ids"], dtype=torch.bool))
-        return logits.states.unflatten(0, (2, -1))
-
-    packed = outputs(decoder, 0)
-    # These two calls have the same shapes and so the same rounding, in any precision.
-    if relative_error(outputs(decoder, 3)[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
-        raise Fails("one document would leak into the next")
-    if relative_error(packed, outputs(replace(decoder, packing=Packing.APART), 0)) > tolerance:
-        raise Fails("packed documents give other outputs than separate ones")

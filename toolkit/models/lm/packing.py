@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.models.lm.attention import Documents
+from toolkit.models.lm.attention import Documents, takes_flash
 
 
 class Packing(Enum):
@@ -55,10 +55,11 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         return Call({name: send(tensor, device) for name, tensor in inputs.items()}, tokens, slots)
 
     flat, everything = ids.flatten()[real], torch.arange(len(real))
-    if (lengths == lengths[0]).all():  # No padding and no mask: every model's fastest case.
+    # Equal lengths need no padding and no mask. But transformers then waits for the device, to search for borders.
+    if (lengths == lengths[0]).all() and not (packing is Packing.FLAT and takes_flash(device)):
         return [call(real, everything, input_ids=flat.view(len(lengths), -1))]
     if packing is Packing.FLAT:
-        # The mask of ones only spares transformers its own search for borders.
+        # The mask of ones only spares it that search.
         row = {"input_ids": flat, "position_ids": positions.flatten()[real], "attention_mask": torch.ones_like(flat)}
         only = call(real, everything, **{name: tensor[None] for name, tensor in row.items()})
         only.inputs["documents"] = Documents(lengths.tolist(), device)

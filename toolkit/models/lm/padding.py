@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from toolkit.core.runner import Runner, evaluating
+from toolkit.models.lm.masks import unread_masks
 from toolkit.models.lm.probes import MODEL_ERRORS, probe_ids, relative_error, tolerance_for
 from toolkit.models.lm.rotary import own_frequencies, switching_length
 
@@ -77,7 +78,7 @@ def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, gathe
     if switch := switching_length(model):
         scope = own_frequencies(model, mask.sum(dim=1, keepdim=True).expand_as(mask), switch)
         inputs = {"position_ids": (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0), **inputs}
-    with scope:
+    with scope, unread_masks():
         return model(**inputs).logits
 
 
