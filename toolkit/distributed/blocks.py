@@ -43,3 +43,6 @@ def compile_model(model: nn.Module) -> None:
     for module in blocks(model) if getattr(model, "_no_split_modules", None) else [model]:
         module.compile()
     torch._dynamo.config.allow_unspec_int_on_nn_module = True  # Or each layer's index makes a new graph.
+    # Each kind of block, with a window or a frozen input, takes graphs for training and for evaluation. Beyond the
+    # limit, which is 8 by default, it would run uncompiled.
+    torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)

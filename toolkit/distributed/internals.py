@@ -59,8 +59,9 @@ def prepare_fsdp2(accelerator: Accelerator, root: nn.Module, devices: DeviceMesh
     plugin = getattr(state, "fsdp_plugin", None) or FullyShardedDataParallelPlugin()
     state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
     state.fsdp_plugin, state.device_mesh = plugin, devices
+    # It is not told of the replicas, which `Replicas` averages.
     state.parallelism_config = ParallelismConfig(
-        dp_replicate_size=devices["dp_replicate"].size(), dp_shard_size=devices["dp_shard_cp"].size(), tp_size=1
+        dp_replicate_size=1, dp_shard_size=devices["dp_shard_cp"].size(), tp_size=1
     )
     plugin.auto_wrap_policy = plugin.auto_wrap_policy or transformer_auto_wrap_policy
     # Both are stages of `place`. The model's own recomputation keeps dropout's generator, and Accelerate's does not.

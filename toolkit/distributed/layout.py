@@ -16,8 +16,8 @@ from toolkit.console import plural
 from toolkit.distributed import launcher
 from toolkit.distributed.agreement import refuse_disagreement
 from toolkit.distributed.mesh import Mesh
-from toolkit.distributed.pieces import local
 from toolkit.distributed.precision import DTYPES, adopt_accelerator, make_accelerator, resolve_precision
+from toolkit.distributed.replicas import Replicas
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.settings import SettingError, Settings, setting
@@ -56,6 +56,7 @@ class Layout:
         self.mesh = Mesh(self.world, _mesh_sizes(config, self.world.size, self.fsdp), config.timeout)
         self.splits_layers = self.mesh.sizes["tensor"] > 1
         self.splits_weights = self.fsdp or self.splits_layers
+        self.replicas = Replicas(self.mesh) if self.splits_weights and self.mesh.sizes["replicate"] > 1 else None
 
     def describe(self) -> str:
         if self.device.type == "cpu":
@@ -74,23 +75,14 @@ class Layout:
         return f"{device}; {self.world.size} processes ({', '.join(used)})" if used else device
 
     def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
-        # FSDP2 reduces after every pass: holding back would keep unsharded gradients in memory.
-        return self.accelerator.no_sync(wrapped) if isinstance(wrapped, DistributedDataParallel) else nullcontext()
+        # Within a replica, FSDP2 reduces after every pass: holding back would keep unsharded gradients in memory.
+        if isinstance(wrapped, DistributedDataParallel):
+            return self.accelerator.no_sync(wrapped)
+        return self.replicas.accumulating() if self.replicas else nullcontext()
 
     def finish_gradients(self, parameters: list[Tensor]) -> None:
-        """Average over replicas where no wrapper does: DDP refuses a model that tensor parallel has split."""
-        replicas = self.mesh.sizes["replicate"]
-        if self.fsdp or not self.splits_layers or replicas == 1:
-            return
-        group, pending = self.mesh.along("replicate").get_group(), []
-        used = self.world.any([parameter.grad is not None for parameter in parameters])
-        for parameter, is_used in zip(parameters, used, strict=True):
-            if is_used:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                pending.append(dist.all_reduce(local(parameter.grad).div_(replicas), group=group, async_op=True))
-        for work in pending:
-            work.wait()
+        if self.replicas:
+            self.replicas.finish(parameters)
 
     def reshard(self, root: nn.Module) -> None:
         """After a pass with no backward, FSDP2 would keep the gathered weights."""

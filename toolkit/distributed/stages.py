@@ -78,6 +78,8 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
         weights.fill()
     elif not stages.trained and layout.world.size > 1:
         copy_from_main(root, layout.world)
+    if stages.trained and layout.fsdp and layout.replicas:
+        layout.replicas.overlap_with_backward(root.parameters())
     return wrapped
 
 

@@ -51,6 +51,7 @@ class Documents:
         # A bound that seldom changes, for compiled blocks. At 1, the kernel would take a path meant for decoding.
         self.longest = max(128, 1 << (max(lengths) - 1).bit_length())
         self.borders = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+        torch._dynamo.maybe_mark_dynamic(self.borders, 0)  # Or the second batch would compile again.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
