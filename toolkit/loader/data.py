@@ -1,6 +1,7 @@
 """What a data set tells the loop, beyond its rows."""
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -56,6 +57,23 @@ class DataInfo:
     def describe_run(self, plan: Plan, last_step: int | None) -> str | None:
         """The summary's lines on what a run will take from it."""
         return None
+
+
+class PackedStream(DataInfo, ABC):
+    """An iterable that uses no global generator and that no hook changes, so a thread may read it ahead."""
+
+    collate: Callable[[list[Any]], Any]
+    """Its own, which uses no global generator either."""
+
+    @abstractmethod
+    def packed_rows(self) -> Iterator[bytes]:
+        """What iterating it gives, in a form that is cheap to make and to send."""
+
+    @abstractmethod
+    def unpack(self, packed: bytes) -> Any: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.unpack, self.packed_rows())
 
 
 @runtime_checkable

@@ -3,14 +3,18 @@
 import atexit
 import gc
 import math
+import pickle
 import signal
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from toolkit.errors import TrainingError, UsageError
+from toolkit.loader import handover
 from toolkit.loader.digests import ends_digest, sample_digest
 from toolkit.loader.loader import Loader, LoaderOptions
 from toolkit.loader.order import Epochs
@@ -54,7 +58,7 @@ class IndexedLoader(Loader):
             yield from map(self.splitter.load_step, steps)
             return
         dataloader: Any = DataLoader(
-            self.splitter,  # type: ignore[arg-type]
+            _Steps(self.splitter),  # type: ignore[arg-type]
             batch_size=None,
             sampler=steps,
             num_workers=self.options.workers,
@@ -65,10 +69,32 @@ class IndexedLoader(Loader):
         shares = iter(dataloader)
         atexit.register(shares._shutdown_workers)  # They ignore the SIGTERM that Python's own exit relies on.
         try:
-            yield from shares
+            for share in map(handover.unpack, shares):
+                if isinstance(share, Exception):
+                    raise share
+                yield share
         finally:
             atexit.unregister(shares._shutdown_workers)
             shares._shutdown_workers()
+
+
+@dataclass
+class _Steps:
+    """What a worker loads from."""
+
+    splitter: Splitter
+
+    def __getitem__(self, dealt: Dealt) -> handover.Packed:
+        try:
+            return handover.pack(self.splitter.load_step(dealt))
+        except (UsageError, TrainingError) as error:  # torch would put a traceback into the message.
+            return handover.pack(UsageError(str(error)) if isinstance(error, UsageError) else TrainingError(str(error)))
+        except Exception as error:
+            try:
+                pickle.dumps(type(error))
+            except (pickle.PicklingError, AttributeError):  # torch sends the class, and would drop the error with it.
+                raise RuntimeError(repr(error)) from error
+            raise
 
 
 def _unchanged(share: Any) -> Any:

@@ -26,6 +26,8 @@ class Reader:
     seed: int
     limit: int | None
     checks_order: bool
+    packed: bool = False
+    """Whether to take the packed rows of a `PackedStream`."""
 
     def steps(self, sizes: Callable[[int], int], step: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
         """Each step's rows and the cursor after them. It looks one row ahead, to know a pass's last step."""
@@ -57,7 +59,9 @@ class Reader:
             _tell(self.data, "set_epoch", epoch)
             rewind(self.data, state)
             _tell(self.data, "set_step", step)
-            return _Pass(self.data, seeds.derive(self.seed, "pass", epoch), self.limit)
+            if self.packed:
+                return _Pass(self.data.packed_rows(), self.limit)
+            return _SeededPass(self.data, seeds.derive(self.seed, "pass", epoch), self.limit)
 
         reader = start(state)
         if not offset:
@@ -100,19 +104,31 @@ def _tell(data: Any, method: str, value: int) -> None:
 
 
 class _Pass:
+    once = False
+    """Whether the data cannot be read again."""
+
+    def __init__(self, rows: Iterator[Any], limit: int | None) -> None:
+        self.rows = islice(rows, limit)
+
+    def take(self, number: int) -> list[Any]:
+        return list(islice(self.rows, number))
+
+
+class _SeededPass(_Pass):
     """One pass, with global generators of its own: what it draws is the same when it is read again."""
 
     def __init__(self, data: Any, seed: int, limit: int | None) -> None:
         with seeds.seeded(seed):
             rows = iter(data)
             self.randomness = seeds.capture()
-        self.once, self.rows = rows is data, islice(rows, limit)
+        super().__init__(rows, limit)
+        self.once = rows is data
 
     def take(self, number: int) -> list[Any]:
         outside = seeds.capture()
         seeds.restore(self.randomness)
         try:
-            return list(islice(self.rows, number))
+            return super().take(number)
         finally:
             self.randomness = seeds.capture()
             seeds.restore(outside)

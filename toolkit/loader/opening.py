@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from toolkit.loader.data import data_info, indexed_length
+from toolkit.loader.ahead import AheadLoader
+from toolkit.loader.data import PackedStream, data_info, indexed_length
 from toolkit.loader.indexed import IndexedLoader
 from toolkit.loader.loader import Loader, LoaderOptions
 from toolkit.loader.planner import MicroBatchPlanner
@@ -37,4 +38,6 @@ class Batching:
         )
         if is_indexed:
             return IndexedLoader(data, splitter, options)
+        if isinstance(data, PackedStream) and options.resumable:
+            return AheadLoader(data, splitter, options, self.ranks, self.weigh)
         return StreamedLoader(data, splitter, options, self.ranks, self.weigh)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ class Splitter:
     seed: int
     collates: bool = True
     """False where the task prepares the rows first."""
+    seeds_generators: bool = True
+    """False in a thread, which must leave the global generators to the step that is running."""
 
     @property
     def has_peers(self) -> bool:
@@ -45,12 +48,11 @@ class Splitter:
                 rows += map(Row, places, loaded)
         return Share(dealt, micro_batches, rows, max(map(len, plans)), {} if self.data is None else items)
 
-    __getitem__ = load_step  # For torch's DataLoader.
-
     def load(self, items: Sequence[Any], step: int = 0, places: Sequence[int] = ()) -> Any:
         """The items as a batch, or as a list of rows where the task prepares them."""
         places = places or range(len(items))
-        with seeds.seeded(seeds.derive(self.seed, "batch", step, places[0])):
+        seed = seeds.derive(self.seed, "batch", step, places[0])
+        with seeds.seeded(seed) if self.seeds_generators else nullcontext():
             rows = self.read(items, step, places)
             return self.collate(rows) if self.collates else rows
 

@@ -51,13 +51,16 @@ class StreamedLoader(Loader):
         for step in count(self.step + 1):
             if self._ranks.is_main:
                 self._rows, cursor = next(steps)
-                dealt = self._ranks.scatter_data_ranks(self._deal(step, cursor))._replace(cursor=cursor)
+                dealt = self._ranks.scatter_data_ranks(self._deal(step, self._rows, cursor))._replace(cursor=cursor)
             else:
                 dealt = self._ranks.scatter_data_ranks(None)
             yield self.splitter.load_step(dealt)
 
-    def _deal(self, step: int, cursor: Cursor) -> list[Dealt]:
-        rows, splitter = self._rows, self.splitter
-        spares = [splitter.spare(step, rows, self._weigh)] if splitter.has_peers and splitter.collates else []
+    def _deal(self, step: int, rows: list[Any], cursor: Cursor) -> list[Dealt]:
+        splitter = self.splitter
+        spares = [self._spare(step, rows)] if splitter.has_peers and splitter.collates else []
         position = {key: value for key, value in cursor.items() if key != "state"}  # The state may be large.
         return [Dealt(step, len(rows), items, spares, position) for items in splitter.deal(rows)]
+
+    def _spare(self, step: int, rows: list[Any]) -> Any:
+        return self.splitter.spare(step, rows, self._weigh)

@@ -14,10 +14,10 @@ from toolkit.data.origin import Origin
 from toolkit.data.readers.records import MOST_UNREAD, Omissions, unread_note
 from toolkit.data.readers.shards import TOKENS, Shard
 from toolkit.data.readers.sources import Source, reading
-from toolkit.data.rows import Row, make_row
+from toolkit.data.rows import Row, collate_rows, make_row
 from toolkit.data.text.documents import Encoder, batched, documents
 from toolkit.errors import UsageError
-from toolkit.loader.data import DataInfo
+from toolkit.loader.data import PackedStream
 from toolkit.loader.order import permute
 from toolkit.loader.plan import Plan
 from toolkit.retries import retried
@@ -187,7 +187,7 @@ def _ahead(items: Iterator[T], pool: ThreadPoolExecutor) -> Iterator[T]:
         wait([coming])
 
 
-class Stream(DataInfo):
+class Stream(PackedStream):
     """Sources without weights share one lane, which has passes. Weighted ones each cycle in a lane of their own."""
 
     origin: Origin
@@ -202,6 +202,7 @@ class Stream(DataInfo):
         origin: Origin,
     ) -> None:
         self.sources, self.seq_len, self.origin = list(readers), seq_len, origin
+        self.collate = collate_rows
         self.weights = weights_of(self.sources)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless, "shuffle_buffer": buffer}
@@ -228,13 +229,13 @@ class Stream(DataInfo):
         for lane, own in zip(self.lanes, state["lanes"], strict=True):
             lane.load_state_dict(own)
 
-    def __iter__(self) -> Iterator[Row]:
+    def packed_rows(self) -> Iterator[bytes]:
         loaded, self._loaded = self._loaded, False
         if not loaded or not (self.endless or self.lanes[0].epoch == self._epoch):
             self.turns = {"offset": 0}
             for lane in self.lanes:
                 lane.begin(self._epoch)
-        return map(self._row, iter(self._blended if self.endless else self.lanes[0].draw, None))
+        return iter(self._blended if self.endless else self.lanes[0].draw, None)
 
     def _blended(self) -> bytes:
         sources, _, self.turns = take_turns(self.turns, 1, self.weights, self._step)
@@ -245,8 +246,8 @@ class Stream(DataInfo):
                 raise UsageError(f"{source.flag}: {source.label} is empty: it holds no text. Check the file.")
         return row
 
-    def _row(self, stored: bytes) -> Row:
-        values = np.frombuffer(stored, np.int32)
+    def unpack(self, packed: bytes) -> Row:
+        values = np.frombuffer(packed, np.int32)
         row = make_row(*Chunk.from_signed(values[1:]))
         return {**row, "source": int(values[0])} if len(self.sources) > 1 else row
 

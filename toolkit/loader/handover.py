@@ -1,0 +1,104 @@
+"""Bring a step from a worker process, with at most one file descriptor however many tensors it has.
+
+torch's own way takes two descriptors for each tensor. It also pickles in a queue's thread, which drops an item that it
+cannot send, and so leaves the trainer waiting for ever.
+"""
+
+import io
+import math
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.errors import TrainingError, UsageError
+
+_LARGE = 2**16  # Bytes from which an array goes through shared memory, and not through the worker's pipe.
+_ALIGNMENT = 64  # That of torch's own tensors. A kernel may round otherwise at another.
+
+
+class Packed(NamedTuple):
+    """It holds only bytes and numbers, so sending it cannot fail."""
+
+    pickled: bytes
+    block: bytes
+    """The handle of the shared memory that has the large arrays. Empty if there are none."""
+    spans: list[tuple[int, int]]
+    """Where each of them starts and stops."""
+
+
+def pack(value: object) -> Packed:
+    large: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE or buffer.raw().readonly:
+            return True
+        large.append(buffer.raw())
+        return False
+
+    file = io.BytesIO()
+    try:
+        _Pickler(file, protocol=5, buffer_callback=is_small).dump(value)
+    except Exception as error:  # An object's own __reduce__ may raise anything.
+        raise UsageError(
+            f"A loader worker cannot hand its batch over: {error}. Put only what can be pickled into rows and "
+            "batches, or use --workers 0."
+        ) from None
+    if not large:
+        return Packed(file.getvalue(), b"", [])
+    return Packed(file.getvalue(), *_share(large))
+
+
+def unpack(packed: Packed) -> Any:
+    if not packed.block:
+        return pickle.loads(packed.pickled)
+    block = pickle.loads(packed.block).numpy()
+    return pickle.loads(packed.pickled, buffers=[block[start:stop] for start, stop in packed.spans])
+
+
+def _share(buffers: list[memoryview]) -> tuple[bytes, list[tuple[int, int]]]:
+    spans, size = [], 0
+    for buffer in buffers:
+        spans.append((size, size + buffer.nbytes))
+        size += _ALIGNMENT * math.ceil(buffer.nbytes / _ALIGNMENT)
+    try:
+        block = torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_()
+        handle = bytes(ForkingPickler.dumps(block))
+    except (OSError, RuntimeError) as error:
+        raise TrainingError(
+            f"A loader worker cannot hand over a step of {size / 1e6:,.1f} MB: {error}. Give the job more shared "
+            "memory (/dev/shm; with Docker, --shm-size) and open files (ulimit -n), or use --workers 0."
+        ) from None
+    for buffer, (start, stop) in zip(buffers, spans, strict=True):
+        block.numpy()[start:stop] = buffer
+    return handle, spans
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """A plain tensor goes as its bytes. Any other is pickled as usual, which is slower and needs no descriptor."""
+        if type(value) is not Tensor or not _is_plain(value):
+            return NotImplemented
+        order = None
+        if not value.is_contiguous():  # Such as channels-last images, which keep their layout.
+            order = sorted(range(value.dim()), key=value.stride, reverse=True)
+            value = value.permute(order).contiguous()
+        flat = value.as_strided([value.numel()], [1])
+        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy()), value.dtype, tuple(value.shape), order)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    has_more_than_values = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or bool(vars(tensor))
+    return is_dense and not has_more_than_values and tensor.numel() > 0
+
+
+def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
+    tensor = torch.frombuffer(buffer, dtype=dtype).view(shape)
+    if isinstance(buffer, bytearray):  # It came through the pipe, and is not aligned.
+        tensor = tensor.clone()
+    if order is None:
+        return tensor
+    return tensor.permute([order.index(dimension) for dimension in range(len(order))])
