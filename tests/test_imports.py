@@ -11,7 +11,8 @@ from tests.support import ROOT
 # From the bottom up. A module may import those of its own package, and of the layers below.
 LAYERS = [
     {"shared"},
-    {"distributed", "loader", "metrics", "optim"},
+    {"distributed"},
+    {"loader", "metrics", "optim"},
     {"migration"},
     {"checkpoint"},
     {"core"},

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
-import time
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -84,16 +86,37 @@ def write_atomically(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+@cache
+def machine() -> str:
+    """The same for those processes that know each other by their ids. Containers may share a host's name."""
+    marks = [socket.gethostname()]
+    with suppress(OSError):
+        marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return fingerprint(marks)[:8]
+
+
+def own_name() -> str:
+    """For a draft. No other writer has it, on any host, and it tells whose the draft is."""
+    return f"{machine()}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """Yield a draft that takes the place of `path` once the block has written it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def whole_file(path: Path, replaces: bool = True) -> Iterator[Path]:
+    """Yield a draft that takes the name `path` once the block has written it.
+
+    Unless it `replaces`, a file that has the name by then stays, since it may have readers.
+    """
+    draft = path.with_name(f".{path.name}.{own_name()}.partial")
     try:
         draft.touch()
         take_access(draft, like=path)
         yield draft
         sync(draft)
-        draft.replace(path)
+        if not replaces:
+            with suppress(OSError):  # The name is taken, or the file system has no links.
+                path.hardlink_to(draft)
+        if replaces or not path.exists():
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     sync(path.parent)
@@ -139,20 +162,6 @@ def file_system(url: str, **options: object) -> tuple[Any, str]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def file_digest(path: Path, notes: Path) -> str:
-    """Reading a large file at every start could take hours, so its digest stands while it is untouched."""
-    stat = path.stat()
-    note = notes / fingerprint(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    if note.exists():
-        return note.read_text()
-    digest = sha256(path)
-    if stat.st_size > 2**24 and time.time() - stat.st_ctime > 2:  # An edit within the clock's tick would not show.
-        with suppress(OSError):
-            notes.mkdir(parents=True, exist_ok=True)
-            write_atomically(note, digest)
-    return digest
 
 
 def user_cache() -> Path:

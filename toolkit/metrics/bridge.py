@@ -1,17 +1,21 @@
 """Metrics from the `evaluate` library, computed once over a whole set's predictions."""
 
+import importlib
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from toolkit.distributed.once import download_once
 from toolkit.errors import UsageError, suggest
 from toolkit.metrics.metric import Metric
 
 # The keys and indices that lead to a part of a metric's result. None stands for every entry of a list.
 _Place = tuple[str | None, ...]
+_OPTIONS: dict[str, Any] = {"keep_in_memory": True, "seed": 0}
 
 
 class Scored(Metric):
@@ -160,17 +164,42 @@ def _is_built_in(name: str) -> bool:
 
 
 def _load(name: str) -> Any:
-    import evaluate  # It takes seconds.
+    try:
+        import evaluate  # It takes seconds.
+    except ImportError as error:
+        raise UsageError(f"--eval.metrics {name} needs {error.name}. Run: pip install evaluate") from None
 
     from toolkit.metrics.scorers import BUILT_IN
 
     if _is_built_in(name):
-        return BUILT_IN[name.lower()](keep_in_memory=True, seed=0)
+        return BUILT_IN[name.lower()](**_OPTIONS)
     hint = suggest(name, BUILT_IN)
     if name.endswith(".py") and not Path(name).is_file():
         raise UsageError(f"--eval.metrics {name} does not exist. Check the path.")
     evaluate.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        return evaluate.load(name, keep_in_memory=True, seed=0)
+        if Path(name).exists():
+            return evaluate.load(name, **_OPTIONS)
+        return download_once(["metric", name], lambda _: evaluate.load(name, **_OPTIONS), _class_of, _from_cache)
     except Exception as error:  # A script's own errors, or the network's.
         raise UsageError(f"--eval.metrics {name} is not built in, and does not load: {error!s:.200} {hint}") from None
+
+
+def _class_of(metric: Any) -> tuple[str, str]:
+    """The module's name has the digest of its script."""
+    return type(metric).__module__, type(metric).__name__
+
+
+def _from_cache(names: tuple[str, str]) -> Any:
+    """A metric whose script another process has downloaded. None if this host lacks it."""
+    import evaluate
+
+    evaluate.loading.init_dynamic_modules()
+    importlib.invalidate_caches()
+    try:
+        metric = getattr(importlib.import_module(names[0]), names[1])(**_OPTIONS)
+    except (ImportError, AttributeError, SyntaxError):  # It may also be in the midst of being copied.
+        sys.modules.pop(names[0], None)
+        return None
+    metric.download_and_prepare()
+    return metric

@@ -16,6 +16,7 @@ from toolkit import migration, seeds
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.data.config import DataConfig
+from toolkit.data.hub import from_hub
 from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
 from toolkit.distributed.world import join
@@ -198,8 +199,7 @@ def _architecture(
         fields["max_position_embeddings"] = max(2048, seq_len or 0)
         known, stored, source = transformers.LlamaConfig(), {}, "small Llama"
     else:
-        known = transformers.AutoConfig.from_pretrained(config.name)
-        stored = type(known).get_config_dict(config.name)[0]
+        known, stored = pretrained.read_config(config.name)
         source = pretrained.architecture_name(config.name)
     stored |= {known.attribute_map.get(name, name): value for name, value in (fields | dict(options)).items()}
     changes, generation = split_overrides(known, config.overrides)
@@ -239,7 +239,7 @@ def head_labels(config: ModelConfig) -> list[str]:
     if not (config.pretrained and config.name):
         return []
     with loading("--model.name", config.name):
-        return pretrained.stored_labels(transformers.AutoConfig.from_pretrained(config.name))
+        return pretrained.stored_labels(pretrained.read_config(config.name)[0])
 
 
 def describe_model(config: ModelConfig, tokenizer: Any) -> None:
@@ -251,10 +251,11 @@ def describe_model(config: ModelConfig, tokenizer: Any) -> None:
     if config.name:
         # Loading the model will say what is wrong. In distillation, the overrides may be for another model.
         with suppress(UsageError), loading("--model.name", config.name):
-            architecture = transformers.AutoConfig.from_pretrained(config.name)
+            architecture = pretrained.read_config(config.name)[0]
             architecture = _architecture(config, tokenizer, None, {}, {}).config
         with suppress(OSError, ValueError):
-            ends.append(transformers.GenerationConfig.from_pretrained(config.name).eos_token_id)
+            generation = from_hub(config.name, "generation", transformers.GenerationConfig.from_pretrained)
+            ends.append(generation.eos_token_id)
     ends += [getattr(part, "eos_token_id", None) for part in (architecture, architecture.get_text_config())]
     ends = [config.overrides.get("eos_token_id"), *ends]
     info = tokenizer_info(tokenizer)

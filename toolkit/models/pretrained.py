@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from toolkit.console import log
+from toolkit.data.hub import from_hub
 from toolkit.errors import UsageError, some
 from toolkit.files import fingerprint
 
@@ -24,8 +25,10 @@ def load_weights(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
     try:
-        model, report = auto_class.from_pretrained(
+        model, report = from_hub(
             name,
+            "weights",
+            auto_class.from_pretrained,
             config=architecture,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -112,8 +115,17 @@ def weights_digest(model: nn.Module, loaded_as: torch.dtype | None = None, witho
         return fingerprint(list(pool.map(digest, parameters)))[:12]
 
 
+def read_config(name: str) -> tuple[Any, dict[str, Any]]:
+    """A model's config, and the fields of its config.json."""
+
+    def load(name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+        known = transformers.AutoConfig.from_pretrained(name, **options)
+        return known, type(known).get_config_dict(name, **options)[0]
+
+    return from_hub(name, "config", load)
+
+
 def architecture_name(name: str) -> str:
     """Of a model's config.json, whatever its folder or the version of transformers."""
-    known = transformers.AutoConfig.from_pretrained(name)
-    stored = type(known).get_config_dict(name)[0]
+    known, stored = read_config(name)
     return f"{known.model_type} {fingerprint({k: v for k, v in stored.items() if not k.startswith('_')})[:12]}"

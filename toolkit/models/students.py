@@ -12,8 +12,10 @@ from torch import nn
 
 from toolkit import migration
 from toolkit.core.config import TrainConfig
+from toolkit.data.hub import from_hub
+from toolkit.digests import file_digest
 from toolkit.errors import UsageError
-from toolkit.files import file_digest, fingerprint, user_cache
+from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
 from toolkit.models.loading import ModelConfig, build_model, load_model, loading
 from toolkit.models.vocabulary import spare_ids
@@ -48,7 +50,7 @@ def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_le
     if not config.name:
         raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
     with loading("--teacher.name", config.name):
-        theirs = transformers.AutoTokenizer.from_pretrained(config.name).get_vocab()
+        theirs = from_hub(config.name, "tokenizer", transformers.AutoTokenizer.from_pretrained).get_vocab()
     meanings, spare = {index: token for token, index in theirs.items()}, spare_ids(tokenizer)
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
         is_unused = index in spare and index not in meanings and token not in theirs

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from torch.utils.data import Subset
 from tqdm import tqdm
 
@@ -21,8 +22,9 @@ from toolkit.data.text.packing import WindowRows
 from toolkit.devices import send
 from toolkit.distributed.device import explaining_memory
 from toolkit.distributed.world import join
+from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import UsageError
-from toolkit.files import Access, fingerprint, make_folder, whole_file, write_atomically
+from toolkit.files import Access, fingerprint, make_folder, whole_file
 from toolkit.loaded_info import loaded_info
 from toolkit.loader.data import data_info
 from toolkit.losses.divergences import TopTokens
@@ -39,7 +41,6 @@ from toolkit.models.teacher_answers import (
 )
 
 FORMAT = 2
-_LOCK = ".lock"
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
 
 
@@ -167,7 +168,7 @@ class TeacherCache:
         return RowsWithAnswers(rows, [each.store for each in cached], places)
 
     def _complete(self, sets: list[_CachedSet]) -> None:
-        missing = self.world.on_main(lambda: [each.store.missing(self.entry) for each in sets])
+        missing = self.world.on_main(lambda: [self._missing(each.store) for each in sets])
         if not any(missing):
             return
         self._load()
@@ -178,6 +179,17 @@ class TeacherCache:
         for each, parts in zip(sets, missing, strict=True):
             with explaining_memory("--micro_batch_size"):
                 self._fill(each.rows, each.store, parts)
+
+    def _missing(self, store: AnswerStore) -> list[int]:
+        """The parts to compute. Their names are then free, since a part that another run may read is never replaced."""
+        parts = store.missing(self.entry)
+        if parts and not self.run.dry_run:
+            remove_abandoned(store.folder)
+            there = [part for part in parts if store.path(part).exists()]
+            for part in set(there).intersection(store.missing(self.entry)):  # Another run may have just written it.
+                with _writing(store.path(part)):
+                    store.path(part).unlink(missing_ok=True)
+        return parts
 
     def _other_rows(self) -> UsageError:
         return UsageError(
@@ -218,8 +230,7 @@ class TeacherCache:
         def make() -> None:
             if not (folder / "rows.json").exists():
                 make_folder(self.folder, self._access)
-                with FileLock(self.folder / _LOCK):
-                    self._begin(folder, digest, rows)
+                self._begin(folder, digest, rows)
 
         self.world.on_main(make)
         self.world.on_main(lambda: self._open(self.meta["temperature"]))  # Another run may have been the first here.
@@ -228,19 +239,24 @@ class TeacherCache:
         return store
 
     def _begin(self, folder: Path, digest: str, rows: Rows) -> None:
-        if (self.folder / "teacher.json").exists():
-            self._open(self.meta["temperature"])
-        else:
-            write_atomically(self.folder / "teacher.json", json.dumps(self.meta, indent=1))
-        if (folder / "rows.json").exists():
-            return
-        make_folder(folder, Access.to_all([self._access, data_info(rows).access]))
-        counts = np.fromiter(
-            ((rows[index]["targets"] != IGNORE).sum() for index in range(len(rows))), np.int64, len(rows)
-        )
-        _save(folder / "ends.npy", np.concatenate([[0], counts.cumsum()]))
-        size = max(1, len(rows) * PART_TARGETS // max(1, int(counts.sum())), len(rows) // MAX_PARTS)
-        write_atomically(folder / "rows.json", json.dumps({"digest": digest, "rows per part": size}))
+        """Of runs that begin together, the first to finish a file or a folder decides what it holds."""
+        remove_abandoned(self.folder)
+        with whole_file(self.folder / "teacher.json", replaces=False) as file:
+            file.write_text(json.dumps(self.meta, indent=1), encoding="utf-8")
+        self._open(self.meta["temperature"])
+        with drafting(folder, (folder / "rows.json").exists) as draft:
+            if draft is None:
+                return
+            Access.to_all([self._access, data_info(rows).access]).restrict(draft)
+            counts = np.fromiter(
+                ((rows[index]["targets"] != IGNORE).sum() for index in range(len(rows))), np.int64, len(rows)
+            )
+            _save(draft / "ends.npy", np.concatenate([[0], counts.cumsum()]))
+            size = max(1, len(rows) * PART_TARGETS // max(1, int(counts.sum())), len(rows) // MAX_PARTS)
+            (draft / "rows.json").write_text(json.dumps({"digest": digest, "rows per part": size}))
+            if not publish(draft, folder) and not (folder / "rows.json").exists():
+                for name in ("ends.npy", "rows.json"):  # The folder has lost that file, or never got it.
+                    (draft / name).replace(folder / name)
 
     def _fill(self, rows: Rows, store: AnswerStore, parts: list[int]) -> None:
         """In rounds, where each rank answers one part."""
@@ -280,9 +296,14 @@ def _short_key(row: Row) -> bytes:
 
 
 def _save(path: Path, values: np.ndarray) -> None:
+    with _writing(path), whole_file(path, replaces=False) as draft, draft.open("wb") as file:
+        np.save(file, values)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with whole_file(path) as draft, draft.open("wb") as file:
-            np.save(file, values)
+        yield
     except OSError as error:
         raise UsageError(
             f"{path} cannot be written: {error}. Make room and run again; finished parts are kept."

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from toolkit.data.cache import cached
+from toolkit.data.hub import from_hub
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.experiment.stored import decision
@@ -44,7 +45,7 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
 
 def _named(flag: str, name: str) -> Any:
     with loading(flag, name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = from_hub(name, "tokenizer", transformers.AutoTokenizer.from_pretrained)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # What transformers makes up when it finds no files.
         raise UsageError(f"{name} holds no tokenizer. Name the one that it was trained with, as --model.tokenizer.")
     return tokenizer
@@ -75,7 +76,7 @@ def _bpe(corpus: Corpus | None, size: int) -> Any:
         if size < 257:
             raise UsageError(f"--model.overrides.vocab_size {size} is below the 257 tokens that bytes and EOS need.")
         folder = corpus.config.cache / "tokenizers" / fingerprint(corpus.fingerprint(), size)
-        folder = cached(folder, lambda draft: _train_bpe(corpus, size, draft), corpus.access)
+        folder = cached(folder, lambda draft: _train_bpe(corpus, size, draft), corpus.train, corpus.config.cache)
         learnt = {
             "json": (folder / "tokenizer.json").read_text("utf-8"),
             "saw held-out text": bool(corpus.holdouts.places),

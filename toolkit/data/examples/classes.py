@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
@@ -36,12 +37,15 @@ def names_in_files(sources: Iterable[Source]) -> list[list[str]]:
     """Each distinct list of class names that the sources hold, for their label column."""
     found: list[list[str]] = []
     for source in sources:
-        columns = [source.config.label_column] if source.config.label_column else ["label", "labels"]
-        for shard in source.shards:
-            names = next(filter(None, map(shard.class_names, columns)), None)
+        for names in source.read_once("classes", partial(_names_in_shards, source)):
             if names and names not in found:
                 found.append(names)
     return found
+
+
+def _names_in_shards(source: Source) -> list[list[str] | None]:
+    columns = [source.config.label_column] if source.config.label_column else ["label", "labels"]
+    return [next(filter(None, map(shard.class_names, columns)), None) for shard in source.shards]
 
 
 def stored_classes() -> list[str]:

@@ -88,7 +88,7 @@ class Examples:
     def _stored(self, source: Source, form: Form) -> Stored:
         cache = self.config.cache
         key = fingerprint(content_key(source, cache), LAYOUT, form.key, source.role == "train")
-        entry = Entry(cached(cache / "examples" / key, partial(_encode_all, source, form), source.access))
+        entry = Entry(cached(cache / "examples" / key, partial(_encode_all, source, form), [source], cache))
         stored = Stored(entry)
         Omissions.from_dict(entry.meta).report(source.label)
         for notice, number in stored.notices.items():

@@ -13,6 +13,7 @@ from toolkit.data.config import ReadConfig
 from toolkit.data.readers import columns
 from toolkit.data.readers.records import Omissions, Record, Schema
 from toolkit.data.readers.shards import Shard
+from toolkit.digests import Stamp, while_untouched
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
@@ -27,20 +28,26 @@ _ROW_BY_ROW += ["SelectColumnsIterable"]
 _ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
 
 
-def dataset_shards(dataset: Dataset, name: str, streaming: bool) -> list[Shard]:
+def dataset_shards(dataset: Dataset, name: str, streaming: bool, split: str | None = None) -> list[Shard]:
+    """`split` is given where the data set is that split of its files as they were loaded, with no transform."""
     parts = 1
     if streaming and _is_table(dataset):
         parts = max(1, len(dataset) // _ROWS_PER_PART)
     elif streaming and _has_independent_shards(dataset):
         parts = dataset.num_shards
-    return [DatasetShard(dataset, name, part, parts) for part in range(parts)]
+    return [DatasetShard(dataset, name, part, parts, split) for part in range(parts)]
+
+
+def dataset_identity(dataset: Dataset) -> str | None:
+    """Of one that Python code gave: the same on the ranks that made it alike from files. None for any other."""
+    return dataset._fingerprint if _is_table(dataset) and dataset.cache_files else None
 
 
 class DatasetShard(Shard):
     """One of the `parts` of a data set."""
 
-    def __init__(self, dataset: Dataset, name: str, part: int, parts: int) -> None:
-        self.dataset, self.part, self.parts = dataset, part, parts
+    def __init__(self, dataset: Dataset, name: str, part: int, parts: int, split: str | None) -> None:
+        self.dataset, self.part, self.parts, self._split = dataset, part, parts, split
         self.name = name if parts == 1 else f"{name}, part {part + 1}"
         self.size = dataset.data.nbytes // parts if _is_table(dataset) else 0
 
@@ -78,22 +85,41 @@ class DatasetShard(Shard):
         """The library's own fingerprint changes with the folder, and with how the same rows were made."""
         if not _is_table(self.dataset):
             raise UsageError(f"{self.name} is an IterableDataset, which cannot be prepared. Add --data.streaming.")
-        content = hashlib.sha256()
-        dataset, names = _as_iterated(self.dataset)
-        if names is None:
-            for row in dataset:
-                content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
-        elif names:
-            for table in dataset.select_columns(names).with_format("arrow").iter(1024):
-                for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
-                    content.update(batch.serialize())
-        return fingerprint(repr(self.dataset.features), content.hexdigest())
+        if self._split is None:
+            return _rows_digest(self.dataset)
+        stamps = [Stamp.of(path) for path in self.local_files()]
+        form = repr(self.dataset.features), repr(self.dataset.format), len(self.dataset)
+        note = cache / "digests" / fingerprint(stamps, self._split, form)
+        return while_untouched(stamps, note, lambda: _rows_digest(self.dataset))
+
+    def local_files(self) -> list[Path]:
+        return [Path(file["filename"]) for file in self.dataset.cache_files] if _is_table(self.dataset) else []
+
+    def sample(self, blocks: int) -> object:
+        """Rows, and not bytes, since each host may have converted the same data by itself."""
+        if not _is_table(self.dataset):
+            return None
+        places = np.linspace(0, len(self.dataset) - 1, min(blocks, len(self.dataset))).astype(int).tolist()
+        return len(self.dataset), places and _rows_digest(self.dataset.select(places, keep_in_memory=True))
 
     def class_names(self, column: str) -> list[str]:
         return columns.names_of(self._classes(), column)
 
     def glance(self) -> object:
         return self.parts, repr(next(iter(_as_iterated(self.dataset)[0]), None))
+
+
+def _rows_digest(dataset: Dataset) -> str:
+    content = hashlib.sha256()
+    shown, names = _as_iterated(dataset)
+    if names is None:
+        for row in shown:
+            content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
+    elif names:
+        for table in shown.select_columns(names).with_format("arrow").iter(1024):
+            for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
+                content.update(batch.serialize())
+    return fingerprint(repr(dataset.features), content.hexdigest())
 
 
 def _is_table(dataset: Dataset) -> bool:

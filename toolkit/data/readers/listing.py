@@ -2,22 +2,45 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from fsspec import AbstractFileSystem
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
+from toolkit.distributed.once import once
 from toolkit.errors import UsageError
+from toolkit.urls import without_secrets
+
+T = TypeVar("T")
 
 Listing = dict[str, int | None]
 """Each file's size by its path. None where it must be asked for, as a link's."""
 
 
+def is_remote(fs: AbstractFileSystem) -> bool:
+    """Whether it is a server's, and so the same for every host. An archive's or one in memory is not."""
+    return isinstance(fs, AsyncFileSystem) or fs.protocol == "hf"
+
+
+def ask(fs: AbstractFileSystem, method: Callable[[str], T], path: str) -> T:
+    """`method(path)`. One process asks a server for all, unless the answer could hold a secret of the path."""
+    if not is_remote(fs) or without_secrets(path) != path:
+        return method(path)
+    return once([method.__name__, fs.unstrip_protocol(path)], lambda: method(path))
+
+
 def in_folder(fs: AbstractFileSystem, folder: str) -> Listing:
     if isinstance(fs, LocalFileSystem):
         return dict.fromkeys(_walk(folder, None))
-    return {path: info["size"] for path, info in fs.find(folder, detail=True).items()}
+
+    def find(folder: str) -> Listing:
+        return {path: info["size"] for path, info in fs.find(folder, detail=True).items()}
+
+    return ask(fs, find, folder)
 
 
 def glob_root(pattern: str) -> str:
@@ -25,10 +48,12 @@ def glob_root(pattern: str) -> str:
 
 
 def matching(fs: AbstractFileSystem, pattern: str) -> Listing:
+    def glob(pattern: str) -> Listing:
+        found = fs.glob(pattern, detail=True)
+        return {path: info["size"] for path, info in found.items() if info["type"] != "directory"}
+
     if not isinstance(fs, LocalFileSystem):
-        return {
-            path: info["size"] for path, info in fs.glob(pattern, detail=True).items() if info["type"] != "directory"
-        }
+        return ask(fs, glob, pattern)
     if not Path(root := glob_root(pattern)).is_dir():
         return {}
     levels = None if "**" in pattern else PurePosixPath(pattern).relative_to(root).parts

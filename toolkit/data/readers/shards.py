@@ -5,26 +5,29 @@ import hashlib
 import io
 import shutil
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.data.config import ReadConfig
-from toolkit.data.readers import columns, signatures, token_files
+from toolkit.data.readers import columns, listing, signatures, token_files
 from toolkit.data.readers.json_files import read_json, read_json_lines
 from toolkit.data.readers.plain_text import read_text
 from toolkit.data.readers.records import BOM, Omissions, Record, Schema
 from toolkit.data.readers.tables import read_table
 from toolkit.data.readers.unpacking import COMPRESSION, HEAD, unpacked
+from toolkit.digests import WORTH_REMEMBERING, file_digest, remembered, sampled_blocks
 from toolkit.errors import UsageError
-from toolkit.files import PRIVATE, Access, file_digest, fingerprint
+from toolkit.files import PRIVATE, Access, fingerprint
 from toolkit.urls import without_secrets
 
 _READERS: dict[str, Callable[..., Iterator[Record]]] = {
@@ -39,6 +42,7 @@ INDEXES = {".bin": ".idx", ".npy": ".csv.gz"}
 """By the suffix of a file of token ids, that of the index which Megatron or Dolma writes beside it."""
 TOKENS = set(INDEXES)
 FORMATS = {*_READERS, *TOKENS, ".parquet"}
+_SETTLED = 600  # Seconds for which a file on a server must have been unchanged, whatever that server's clock says.
 
 
 def _without_query(path: str) -> tuple[str, str]:
@@ -68,6 +72,8 @@ class Shard(ABC):
     compression: str | None = None
     access = PRIVATE
     """Who else may read it. For anything but a local file, that cannot be known."""
+    is_remote = False
+    """Whether a server has it, so that every host reads the same."""
 
     @abstractmethod
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]: ...
@@ -79,6 +85,14 @@ class Shard(ABC):
     @abstractmethod
     def glance(self) -> object:
         """A cheap stand-in for the digest, for streams."""
+
+    def local_files(self) -> list[Path]:
+        """Those that hold it, of which each host may have its own copy."""
+        return []
+
+    def sample(self, blocks: int) -> object:
+        """What tells such copies apart cheaply: the size, and a digest of so many blocks."""
+        return self.size
 
     def class_names(self, column: str) -> list[str]:
         """The classes of a column in order, where the shard holds their names. Its records then give those names."""
@@ -97,18 +111,22 @@ class FileShard(Shard):
         self.format, self.compression = suffixes(path)
         self._raw: BinaryIO | None = None
         self._is_packed = False
-        self.is_local = isinstance(fs, LocalFileSystem)
+        self.is_local, self.is_remote = isinstance(fs, LocalFileSystem), listing.is_remote(fs)
         self.place = str(Path(path).resolve()) if self.is_local else without_secrets(fs.unstrip_protocol(path))
         self.access = Access.of(Path(path)) if self.is_local else PRIVATE
 
     @cached_property
     def index(self) -> token_files.Index | None:
         """The file beside token ids that says where their documents are."""
-        if self.format not in TOKENS or not self.fs.isfile(path := _index_path(self.path)):
+        if self.format not in TOKENS or not listing.ask(self.fs, self.fs.isfile, path := _index_path(self.path)):
             return None
-        if self.format == ".npy" and (self.compression or self._start().startswith(token_files.NUMPY)):
+        if self.format == ".npy" and (self.compression or listing.ask(self.fs, self._is_numpy, self.path)):
             return None
         return token_files.Index(self.fs, path, without_secrets(PurePosixPath(_without_query(path)[0]).name))
+
+    def _is_numpy(self, path: str) -> bool:
+        with self.fs.open(path, "rb") as file:
+            return file.read(len(token_files.NUMPY)) == token_files.NUMPY
 
     def _start(self) -> bytes:
         with self.fs.open(self.path, "rb") as file:
@@ -193,9 +211,17 @@ class FileShard(Shard):
         with self._parquet() as parquet:
             return columns.names_of(parquet.classes, column)
 
+    def _paths(self) -> list[str]:
+        return [self.path, self.index.path] if self.index else [self.path]
+
+    def local_files(self) -> list[Path]:
+        return [Path(path) for path in self._paths()] if self.is_local else []
+
+    def sample(self, blocks: int) -> object:
+        return self.size, [sampled_blocks(path, blocks) for path in self.local_files() if blocks]
+
     def digest(self, cache: Path) -> str:
-        paths = [self.path, self.index.path] if self.index else [self.path]
-        return fingerprint(self.format, *(self._digest(path, cache) for path in paths))
+        return fingerprint(self.format, *(self._digest(path, cache) for path in self._paths()))
 
     def _digest(self, path: str, cache: Path) -> object:
         if self.is_local:
@@ -203,6 +229,14 @@ class FileShard(Shard):
         info = self.fs.info(path)
         if tag := info.get("ETag") or info.get("md5Hash") or info.get("blob_id"):
             return tag, info.get("size")
+        if not (self.is_remote and _is_dated(info)):
+            return self._read_digest(path)
+        with self.fs.open(path, "rb") as file:
+            start = hashlib.sha256(file.read(2**16)).hexdigest()
+        note = fingerprint(self.fs.unstrip_protocol(path), info["size"], info["Last-Modified"], start)
+        return remembered(cache / "digests" / note, lambda: self._read_digest(path))
+
+    def _read_digest(self, path: str) -> str:
         with self.fs.open(path, "rb") as file:
             content = hashlib.sha256()
             for block in iter(lambda: file.read(2**22), b""):
@@ -216,6 +250,13 @@ class FileShard(Shard):
         if self._raw is None:
             return 0
         return self.size if self._raw.closed else self._raw.tell()
+
+
+def _is_dated(info: dict[str, Any]) -> bool:
+    """Whether a server says when a large file last changed. A page that is made on request always has just now."""
+    modified = parsedate_tz(info.get("Last-Modified", ""))
+    is_large = (info.get("size") or 0) > WORTH_REMEMBERING
+    return modified is not None and is_large and time.time() - mktime_tz(modified) > _SETTLED
 
 
 class MemoryShard(Shard):

@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +17,15 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from toolkit.console import log, plural
-from toolkit.data.config import SourceConfig
-from toolkit.data.readers import folders, listing
-from toolkit.data.readers.dataset_shards import Dataset, dataset_shards
+from toolkit.data.config import ReadConfig, SourceConfig
+from toolkit.data.readers import folders, library, listing
+from toolkit.data.readers.dataset_shards import Dataset, dataset_identity, dataset_shards
 from toolkit.data.readers.shards import FORMATS, TOKENS, FileShard, Shard, suffixes
+from toolkit.distributed.once import once
 from toolkit.errors import UsageError, some, suggest
 from toolkit.files import Access, file_system
+
+T = TypeVar("T")
 
 _NOT_TEXT = {".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".7z", ".pt", ".pkl", ".arrow"}
 _READ = f"{' '.join(sorted(FORMATS))}, also as .gz, .zst or .xz"
@@ -52,6 +58,8 @@ class Source:
         self.is_trained_on = False
         """Of an evaluation set, whether a training source names one of its files too."""
         self._split, self._cache, self._trained = config.split or role, cache, trained
+        self._names: list[str | None] = []
+        """For each thing that it was given, what other processes know that by, if they can."""
         paths = config.path if isinstance(config.path, list | tuple) else [config.path]
         self.shards = [shard for path in paths for shard in self._resolve(path)]
         self._drop_indexes()
@@ -65,6 +73,20 @@ class Source:
                 some(self.ignored),
             )
         self.access = Access.to_all(shard.access for shard in self.shards)
+
+    @property
+    def identity(self) -> object | None:
+        """The same on every rank that was given this source. None for data that only this process can see."""
+        if None in self._names:
+            return None
+        settings = [repr(getattr(self.config, each.name)) for each in fields(ReadConfig)]
+        return [self.flag, self._names, settings, self.streaming]
+
+    def read_once(self, question: object, read: Callable[[], T]) -> T:
+        """Something small from its data. Where a server has that, one process reads for all."""
+        if self.identity is None or not all(shard.is_remote for shard in self.shards):
+            return read()
+        return once([self.identity, question], read)
 
     def _drop_indexes(self) -> None:
         """An index is read along with its token ids, however it came to be named."""
@@ -83,7 +105,7 @@ class Source:
         files = [shard for shard in self.shards if isinstance(shard, FileShard) and shard.format in TOKENS]
         for shard in files[:1] if self.streaming else files:
             with reading(shard, self.config):
-                stated = shard.stated_dtype(self.config)
+                stated = self.read_once(["dtype", shard.name], partial(shard.stated_dtype, self.config))
             if stated is not None and stated.itemsize != np.dtype(given).itemsize:
                 raise UsageError(
                     f"{shard.name} holds {stated.name} ids, as its header or index says, and --data.token_dtype is "
@@ -111,18 +133,21 @@ class Source:
 
     def _resolve(self, given: object) -> list[Shard]:
         if isinstance(given, Shard):
+            self._names.append(None)
             return [given]
         if hasattr(given, "column_names"):
-            return self._dataset(given, f"the {self.name} data set")
+            self._names.append(dataset_identity(dataset := self._of_own_split(given, f"the {self.name} data set")))
+            return dataset_shards(dataset, f"the {self.name} data set", self.streaming)
         if not isinstance(given, str | int | os.PathLike) or not str(given).strip():
             raise UsageError(f"{self.flag} must be a path, a URL or a data set, not {given!r}.")
         text = str(given)
         try:
             fs, path = file_system(text)
             self.paths.add(path)
-            if fs.isfile(path):
-                return [self._file(fs, path, text, fs.size(path), breadth=1)]
-            if fs.isdir(path):
+            self._names.append(text if isinstance(fs, LocalFileSystem) or listing.is_remote(fs) else None)
+            if listing.ask(fs, fs.isfile, path):
+                return [self._file(fs, path, text, listing.ask(fs, fs.size, path), breadth=1)]
+            if listing.ask(fs, fs.isdir, path):
                 return self._folder(fs, path, text)
             if has_magic(path) and not re.match(r"https?://[^*]*$", text):  # On the web, `?` starts a query.
                 found, root = listing.matching(fs, path), listing.glob_root(path)
@@ -136,7 +161,7 @@ class Source:
                 raise
             raise UsageError(f"{self.flag} {text} cannot be opened: {error}. Check the path and access.") from None
         if self._is_hub_name(text):
-            return self._from_library(text)
+            return self._from_hub(text)
         nearby = [each.name for each in Path(path).parent.glob("*")] if "://" not in text else []
         hint = suggest(Path(path).name, nearby)
         raise UsageError(f"{self.flag} {text} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
@@ -157,11 +182,10 @@ class Source:
         return shard
 
     def _folder(self, fs: AbstractFileSystem, path: str, text: str) -> list[Shard]:
-        is_saved = fs.exists(f"{path}/state.json") and fs.exists(f"{path}/dataset_info.json")
-        if is_saved or fs.exists(f"{path}/dataset_dict.json"):
-            import datasets
-
-            return self._dataset(datasets.load_from_disk(text), text)
+        exists = partial(listing.ask, fs, fs.exists)
+        is_saved = exists(f"{path}/state.json") and exists(f"{path}/dataset_info.json")
+        if is_saved or exists(f"{path}/dataset_dict.json"):
+            return self._loaded(library.import_datasets(f"{self.flag} {text}").load_from_disk(text), text)
         if self.config.config or (self.config.split and _declares_splits(fs, path)):
             return self._configured(text)
         return self._files(fs, listing.in_folder(fs, path), path, text, any_format=False)
@@ -201,7 +225,7 @@ class Source:
             path = paths[name]
             if isinstance(fs, LocalFileSystem):
                 listing.refuse_unfetched(path, f"{self.flag} {shown}/{name}")
-            size = fs.size(path) if found[path] is None else found[path]
+            size = listing.ask(fs, fs.size, path) if found[path] is None else found[path]
             shards.append(self._file(fs, path, f"{shown}/{name}", size, breadth=len(chosen)))
         return shards
 
@@ -249,13 +273,20 @@ class Source:
         with self._loading(name) as datasets:
             dataset = datasets.load_dataset(name, self.config.config, split=self._split, streaming=self.streaming)
         self.has_splits = True
-        return self._dataset(dataset, name)
+        return self._loaded(dataset, name)
+
+    def _from_hub(self, name: str) -> list[Shard]:
+        with self._loading(name) as datasets:
+            dataset = library.load_from_hub(datasets, name, self.config.config, self._split, self.streaming)
+        self.has_splits = True
+        shards = self._loaded(dataset, name)
+        for shard in shards:
+            shard.is_remote = self.streaming
+        return shards
 
     @contextmanager
     def _loading(self, name: str) -> Iterator[ModuleType]:
-        import datasets
-
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        datasets = library.import_datasets(f"{self.flag} {name} is not a file, and loading it as a data set")
         try:
             yield datasets
         except Exception as error:  # The library has many errors for a wrong name, config or split.
@@ -264,13 +295,16 @@ class Source:
                 "Check the path, or the name with --data.config and --data.split."
             ) from None
 
-    def _dataset(self, dataset: Dataset, name: str) -> list[Shard]:
+    def _loaded(self, dataset: Dataset, name: str) -> list[Shard]:
+        return dataset_shards(self._of_own_split(dataset, name), name, self.streaming, self._split)
+
+    def _of_own_split(self, dataset: Dataset, name: str) -> Dataset:
         if isinstance(dataset, dict):
             if self._split not in dataset:
                 raise _no_split(name, self._split, dataset)
             dataset, self.has_splits = dataset[self._split], True
         self.has_splits |= str(dataset.split) == self.config.split
-        return dataset_shards(dataset, name, self.streaming)
+        return dataset
 
 
 def _no_split(name: str, split: str, known: Iterable[str]) -> UsageError:
@@ -279,7 +313,8 @@ def _no_split(name: str, split: str, known: Iterable[str]) -> UsageError:
 
 def _declares_splits(fs: AbstractFileSystem, folder: str) -> bool:
     """As a data set's card does, in its front matter."""
-    return fs.exists(card := f"{folder}/README.md") and b"\nconfigs:" in fs.cat_file(card)
+    card = f"{folder}/README.md"
+    return listing.ask(fs, fs.exists, card) and b"\nconfigs:" in listing.ask(fs, fs.cat_file, card)
 
 
 @contextmanager

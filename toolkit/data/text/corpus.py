@@ -1,18 +1,18 @@
 """Documents to pretrain on: found, held out, tokenized and cut into rows."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit.console import log
 from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
-from toolkit.data.holdout import NATURAL, Choice, Holdouts, say_misread
+from toolkit.data.holdout import NATURAL, Choice, Head, Holdouts, say_misread
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import (
@@ -44,6 +44,17 @@ from toolkit.settings import derive
 
 MOSTLY = 0.5  # Of a default holdout's sentences, the share in training beyond which it is refused.
 TEXT_ROW = 512  # Tokens in a row, for a config whose default length is meant for examples.
+
+
+class _Start(NamedTuple):
+    """What reading the start of a stream's source has shown."""
+
+    key: str
+    held: stream_head.Held | None
+    heads: list[Head]
+    choices: list[Choice]
+    """Both as the holdouts have them afterwards."""
+    unread: set[str]
 
 
 class Corpus:
@@ -90,13 +101,16 @@ class Corpus:
             return {source: Split() for source in self.train}
         if not self.config.streaming:
             return {survey.source: split for survey, split in self._splits(self.train, None).items()}
-        return {source: stream_head.text_split(source, self.holdouts) for source in self.train}
+        question = ["split", self.holdouts.fraction]
+        return {
+            each: each.read_once(question, partial(stream_head.text_split, each, self.holdouts)) for each in self.train
+        }
 
     def _key(self, source: Source) -> str:
         if not source.streaming:
             return content_key(source, self.config.cache)
         with reading(source.shards[0], source.config):
-            ends = source.shards[0].glance(), source.shards[-1].glance()
+            ends = source.read_once("ends", lambda: (source.shards[0].glance(), source.shards[-1].glance()))
         return fingerprint(ends, [shard.size for shard in source.shards], reading_settings(source.config))
 
     # Rows
@@ -227,27 +241,36 @@ class Corpus:
     ) -> tuple[Stream, dict[str, WindowRows]]:
         """The training rows, and the held-out sets."""
         config, by_source, keys, evals = self.config, {}, [], {}
-        self.holdouts.trained.bound = 0  # What a stream has trained on is not remembered.
+        holdouts = self.holdouts
+        holdouts.trained.bound = 0  # What a stream has trained on is not remembered.
         for index, source in enumerate(self.train):
             readers = [ShardReader(index, source, encoders[source], shard) for shard in source.shards]
             key = partial(fingerprint, self._key(source), encoders[source].fingerprint)
-            if not sum(map(len, stream_head.first_tokens(readers, 2))):
-                raise refuse_empty(source, Omissions())
-            size = 0
-            if self.holdouts.wanted:
-                head = stream_head.find(readers, self.holdouts, key)
-                readers, span = stream_head.hold_out(readers, head["cut"])
-                size = head["size"]
-                evals[held_name(source, self.train)] = self._rows(source, span, "held out: its start")
-            if key(size) in self.holdouts.places and (source.has_index or stream_head.is_marked(readers)):
-                say_misread(source.label, " Those in its checkpoint's shuffle buffer stay as they were read.")
+            question = [key(), holdouts.wanted, holdouts.fraction, holdouts.heads, holdouts.places]
+            start = source.read_once(question, partial(self._read_start, readers, key))
+            holdouts.heads, holdouts.choices, source.unread = start.heads, start.choices, start.unread
+            if start.held:
+                readers = start.held.taken_from(readers)
+                evals[held_name(source, self.train)] = self._rows(source, start.held.span, "held out: its start")
             by_source[source] = readers
-            keys.append(key(size))
+            keys.append(start.key)
         copies = frozenset(document for readers in by_source.values() for document in readers[0].copies)
         for source, readers in by_source.items():
             by_source[source] = [reader._replace(copies=copies) for reader in readers]
         identity = {"seq_len": config.seq_len, "sources": keys}
         return Stream(by_source, config.seq_len, config.shuffle_buffer, seed, identity, origin), evals
+
+    def _read_start(self, readers: list[ShardReader], key: Callable[[int], str]) -> _Start:
+        source, holdouts = readers[0].source, self.holdouts
+        if not sum(map(len, stream_head.first_tokens(readers, 2))):
+            raise refuse_empty(source, Omissions())
+        size, held = 0, None
+        if holdouts.wanted:
+            head = stream_head.find(readers, holdouts, key)
+            size, held = head["size"], stream_head.hold_out(readers, head["cut"])
+        if key(size) in holdouts.places and (source.has_index or stream_head.is_marked(readers)):
+            say_misread(source.label, " Those in its checkpoint's shuffle buffer stay as they were read.")
+        return _Start(key(size), held, holdouts.heads, holdouts.choices, source.unread)
 
 
 def _divided(source: Source, split: Split) -> Iterator[tuple[Document, bool]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -132,8 +133,20 @@ def _first_kept(readers: list[ShardReader], wanted: int) -> tuple[np.ndarray, np
         limit *= 4
 
 
-def hold_out(readers: list[ShardReader], cut: int) -> tuple[list[ShardReader], Span]:
-    """The readers without the first `cut` tokens and without later copies of those documents, and the held-out span."""
+class Held(NamedTuple):
+    span: Span
+    counts: list[int]
+    """For each shard, the tokens that it gives to the span."""
+    copies: frozenset[bytes]
+
+    def taken_from(self, readers: list[ShardReader]) -> list[ShardReader]:
+        """The readers without these tokens, and without later copies of their documents."""
+        pairs = zip(readers, self.counts, strict=True)
+        return [reader._replace(held_out=count, copies=self.copies) for reader, count in pairs]
+
+
+def hold_out(readers: list[ShardReader], cut: int) -> Held:
+    """The first `cut` tokens."""
     heads = first_tokens(readers, cut + 1)
     own, after = np.split(np.concatenate(heads), [cut])
     tokens = kept_signed(np.concatenate([own, after[after >= 0]]))  # Inside a document, one more is a target.
@@ -145,4 +158,4 @@ def hold_out(readers: list[ShardReader], cut: int) -> tuple[list[ShardReader], S
     span = Span(Chunk(ids, starts), 0, len(ids))
     skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
     counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(readers) - len(heads))]
-    return [reader._replace(held_out=count, copies=copies) for reader, count in zip(readers, counts, strict=True)], span
+    return Held(span, counts, copies)

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -125,7 +126,7 @@ class Survey:
         self.source, self.cache = source, cache
         for known in (None, vocabulary):  # Text is the same for every tokenizer, and ids are not.
             self.key = fingerprint(content_key(source, cache), known)
-            folder = cached(cache / "surveys" / self.key, lambda draft: self._build(vocabulary, draft), source.access)
+            folder = cached(cache / "surveys" / self.key, partial(self._build, vocabulary), [source], cache)
             entry = Entry(folder)
             if entry.meta.get("read with") in ("any", fingerprint(vocabulary)):
                 break
@@ -161,7 +162,7 @@ class Survey:
         if len(self.keys) <= _STRETCH // 16:
             return np.flatnonzero(np.isin(self.keys, keys))
         name = fingerprint(self.key, hashlib.sha256(keys.tobytes()).hexdigest())
-        return np.load(cached(self.cache / "surveys" / name, search, self.source.access) / "found.npy")
+        return np.load(cached(self.cache / "surveys" / name, search, [self.source], self.cache) / "found.npy")
 
     def split(self, holdouts: Holdouts) -> Split:
         """What is held out of this source, whichever source it was chosen from."""

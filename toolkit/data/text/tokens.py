@@ -64,7 +64,7 @@ def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_pl
     reading = encoder.fingerprint, encoder.vocabulary, in_place
     key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
     build = partial(_build, source, encoder, split, in_place)
-    return Tokens(Entry(cached(cache / "tokens" / key, build, source.access)))
+    return Tokens(Entry(cached(cache / "tokens" / key, build, [source], cache)))
 
 
 def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:

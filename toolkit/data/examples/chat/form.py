@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +35,7 @@ from toolkit.data.examples.forms import (
 from toolkit.data.examples.generation import stop_ids
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows
+from toolkit.data.hub import from_hub
 from toolkit.data.previews import show_row
 from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, is_unicode
 from toolkit.data.rows import IGNORE, Row, collate_rows
@@ -226,10 +228,10 @@ class Chat(Form):
 def _find_template(name: str) -> str | dict[str, str]:
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
-    try:
-        template = transformers.AutoTokenizer.from_pretrained(name).chat_template if not name.endswith(_FILES) else None
-    except (OSError, ValueError):
-        template = None
+    template = None
+    if not name.endswith(_FILES):
+        with suppress(OSError, ValueError):
+            template = from_hub(name, "tokenizer", transformers.AutoTokenizer.from_pretrained).chat_template
     if not template:
         raise UsageError(f"--data.chat_template {name} is no file, and no model with a template. Try plain.")
     return template

@@ -55,9 +55,13 @@ def holds_conversations(config: DataConfig) -> bool:
         return not own.text_column
     documents, flags = text_schema(own), "--data.text_column or --data.prompt_column"
     either = Schema([*_LISTS, *PAIRS, *documents.choices, *_RARER], flags, (), "text")
-    with reading(shard, own):
-        first = next(shard.records(either, own, Omissions(own.skip_broken)), None)
-    return first is not None and not documents.match(first.values)
+
+    def read() -> bool:
+        with reading(shard, own):
+            first = next(shard.records(either, own, Omissions(own.skip_broken)), None)
+        return first is not None and not documents.match(first.values)
+
+    return source.read_once("holds conversations", read)
 
 
 def is_tokenized(values: Values, config: SourceConfig) -> bool:

@@ -1,0 +1,78 @@
+"""As much of the Hub as transformers, datasets and evaluate ask for, on loopback. It records every request."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee00" * 5
+_FILE = re.compile(r"/(?:datasets/|spaces/)?[\w-]+/(?P<name>[\w-]+)/resolve/[^/]+/(?P<path>.+)")
+_API = re.compile(r"/api/\w+/(?P<owner>[\w-]+)/(?P<name>[\w-]+)(?:/(?P<call>[\w-]+)/[^/]+/?(?P<path>.*))?")
+
+
+@contextmanager
+def serving(folder):
+    """`ANY/name` is the repository in `folder / name`. Yields the address, and the list of requests."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = unquote(urlsplit(self.path).path)
+            requests.append(f"{self.command} {url}")
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            found = _FILE.fullmatch(url) or _API.fullmatch(url)
+            if not found or not (folder / found["name"]).is_dir():
+                self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            elif not (folder / found["name"] / (found["path"] or "")).exists():
+                self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+            elif found.re is _FILE:
+                self.send_file((folder / found["name"] / found["path"]).read_bytes())
+            else:
+                self.reply(200, json.dumps(_describe(folder / found["name"], found, unquote(sent.decode()))).encode())
+
+        do_HEAD = do_POST = do_GET
+
+        def send_file(self, content):
+            headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+            if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                return self.reply(200, content, headers)
+            return self.reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
+
+        def reply(self, status, body, headers=None):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **(headers or {})}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+
+
+def _describe(repository, call, sent):
+    files = [
+        {
+            "type": "file",
+            "path": path.name,
+            "size": path.stat().st_size,
+            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+        }
+        for path in sorted(repository.iterdir())
+    ]
+    if call["call"] == "tree":
+        return files
+    if call["call"] == "paths-info":
+        return [file for file in files if file["path"] in sent]
+    siblings = [{"rfilename": file["path"]} for file in files]
+    return {"id": f"{call['owner']}/{call['name']}", "sha": COMMIT, "siblings": siblings, "tags": []}
