@@ -95,7 +95,7 @@ def _remove_if_abandoned(path: Path) -> None:
     """`path` is a marker, or the draft of a single file."""
     with suppress(OSError):
         drafts = _drafts_in(path)
-        is_old = time.time() - path.stat().st_mtime > _ABANDONED
+        is_old = time.time() - max(each.stat().st_mtime for each in (path, *drafts)) > _ABANDONED
         if path.is_file() and (is_old or _has_died(path)):
             path.unlink()
         elif is_old or (drafts and all(map(_has_died, drafts))):

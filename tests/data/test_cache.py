@@ -54,6 +54,11 @@ def _content(folder):
     return (folder / "first.bin").read_text() + (folder / "second.bin").read_text()
 
 
+def _make_old(marker):
+    for path in (*marker.iterdir(), marker):
+        os.utime(path, (time.time() - 4000,) * 2)
+
+
 def _left():
     return sorted(path.name for path in ENTRY.parent.iterdir())
 
@@ -96,7 +101,7 @@ def test_a_builder_whose_draft_was_deleted_begins_again():
         tries.append(1)
         if len(tries) == 1:
             (marker,) = ENTRY.parent.iterdir()
-            os.utime(marker, (0, 0))
+            _make_old(marker)
             drafts.remove_abandoned(ENTRY.parent)
 
     assert _content(_get(_filling("a", lose_the_first_draft))) == "a" * 1000
@@ -134,7 +139,7 @@ def test_a_draft_from_another_host_is_kept_until_it_is_old():
     (marker / "00000000-999999999-00000000").mkdir(parents=True)
     _get(_filling("a"))
     assert _left() == [marker.name, "key"]
-    os.utime(marker, (time.time() - 4000,) * 2)
+    _make_old(marker)
     _get(_filling("b"))
     assert _left() == ["key"]
 
@@ -233,6 +238,14 @@ def test_the_digest_of_a_url_is_remembered_by_its_date(reads):
             assert key() != first
         finally:
             server.shutdown()
+
+
+def test_a_column_that_is_too_new_for_the_library_is_named():
+    datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk("saved")
+    info = Path("saved/dataset_info.json")
+    info.write_text(info.read_text().replace('"Value"', '"Hologram"'))
+    with pytest.raises(UsageError, match=r"^--data.train saved has a column of type Hologram, .* --upgrade datasets$"):
+        Corpus(DataConfig(train="saved"))
 
 
 def test_local_files_need_neither_datasets_nor_evaluate(monkeypatch):

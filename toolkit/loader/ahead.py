@@ -68,6 +68,7 @@ class AheadLoader(StreamedLoader):
     ) -> tuple[_Coming | None, Future[_Read] | None]:
         """Deal a step, and begin to build it and to read the next. A failed read is raised once its step `is_due`."""
         rows: list[bytes] = []
+        dealt: Dealt | None
         if read is None:
             dealt = self._ranks.scatter_data_ranks(None)
         elif read.exception() and not is_due:
@@ -75,7 +76,8 @@ class AheadLoader(StreamedLoader):
         else:
             rows, cursor = read.result()
             parts = self._deal(step, rows, cursor)
-            dealt = self._ranks.scatter_data_ranks(parts)._replace(cursor=cursor)
+            own = self._ranks.scatter_data_ranks(parts)
+            dealt = own._replace(cursor=cursor)
         if dealt is None:
             return None, read
         splitter = replace(self.splitter, seeds_generators=False)

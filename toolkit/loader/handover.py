@@ -86,7 +86,7 @@ class _Pickler(pickle.Pickler):
             order = sorted(range(value.dim()), key=value.stride, reverse=True)
             value = value.permute(order).contiguous()
         flat = value.as_strided([value.numel()], [1])
-        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy()), value.dtype, tuple(value.shape), order)
+        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape), order)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -188,6 +188,7 @@ def _architecture(
 ) -> _Architecture:
     """`trained` has the config and the overrides of a stored run that keeps its own."""
     fields: dict[str, Any] = {}
+    stored: dict[str, Any]
     if config.name is None or (config.from_scratch and config.tokenizer):
         fields = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
         fields |= {"vocab_size": len(tokenizer), "pad_token_id": None}

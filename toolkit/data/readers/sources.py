@@ -159,6 +159,7 @@ class Source:
         except (ImportError, OSError, ValueError) as error:
             if isinstance(error, UsageError):
                 raise
+            library.refuse_unknown_type(error, f"{self.flag} {text}")
             raise UsageError(f"{self.flag} {text} cannot be opened: {error}. Check the path and access.") from None
         if self._is_hub_name(text):
             return self._from_hub(text)
@@ -290,6 +291,7 @@ class Source:
         try:
             yield datasets
         except Exception as error:  # The library has many errors for a wrong name, config or split.
+            library.refuse_unknown_type(error, f"{self.flag} {name}")
             raise UsageError(
                 f"{self.flag} {name} is not a file, and does not load as a data set: {error} "
                 "Check the path, or the name with --data.config and --data.split."
