@@ -85,8 +85,8 @@ class _Pickler(pickle.Pickler):
         if not value.is_contiguous():  # Such as channels-last images, which keep their layout.
             order = sorted(range(value.dim()), key=value.stride, reverse=True)
             value = value.permute(order).contiguous()
-        flat = value.as_strided([value.numel()], [1])
-        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape), order)
+        content = value.as_strided([value.numel()], [1]).view(torch.uint8).numpy()
+        return _tensor, (pickle.PickleBuffer(content.data), value.dtype, tuple(value.shape), order)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from toolkit.data.mixture import Mixture
 from toolkit.data.rows import TOKEN_FIELDS, Row
+from toolkit.digests import Stamp
 from toolkit.files import fingerprint
 from toolkit.loader.data import DataInfo, data_info
 from toolkit.loader.order import Order
@@ -32,6 +33,7 @@ class AnswerStore:
     def __init__(self, folder: Path) -> None:
         meta = json.loads((folder / "rows.json").read_bytes())
         self.folder, self.digest, self.rows_per_part = folder, meta["digest"], meta["rows per part"]
+        self._stamp = Stamp.of(folder / "rows.json")
         self.ends = np.load(folder / "ends.npy", mmap_mode="r")
         """The number of targets before each row, and last the number of all."""
         self.parts = range(math.ceil(len(self) / self.rows_per_part))
@@ -54,7 +56,7 @@ class AnswerStore:
         return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, len(self)))
 
     def read(self, part: int) -> np.ndarray:
-        return _mapped(self.path(part), self.digest)
+        return _mapped(self.path(part), self._stamp)
 
     def missing(self, entry: np.dtype) -> list[int]:
         """The parts whose files are absent or too short, where `entry` is one target's answer."""
@@ -68,8 +70,8 @@ class AnswerStore:
 
 
 @lru_cache(maxsize=32)
-def _mapped(path: Path, digest: str) -> np.ndarray:
-    """`digest` tells this file from an earlier one at its path."""
+def _mapped(path: Path, store: Stamp) -> np.ndarray:
+    """`store` tells this file from that of an earlier cache at its path."""
     return np.load(path, mmap_mode="r")
 
 
