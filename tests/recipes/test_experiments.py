@@ -3,10 +3,10 @@
 import random
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 from tests.recipes.support import QUICK, save_model, write_lines
@@ -133,7 +133,7 @@ def test_an_extended_run_is_repeated_from_its_launches(recipe, said):
     assert recipe(f"--config {run}/config.yaml --output_dir last") == 0 and "only the last launch" in said()
     for launch in sorted(run.glob("launches/*")):
         assert (launch / "pretrain.py").read_text() == (ROOT / "recipes/pretrain.py").read_text()
-        assert yaml.safe_load((launch / "versions.yaml").read_text())["torch"] == torch.__version__
+        assert yaml.safe_load((launch / "versions.yaml").read_text())["torch"] == version("torch")
         assert recipe(f"--config {launch}/config.yaml --output_dir again") == 0
     assert final_weights("again").equal(final_weights(run)) and not final_weights("last").equal(final_weights(run))
     assert recipe(f"{TEXT} --max_steps 3") == recipe(f"{TEXT} --max_steps 6") == 0 and len(runs()) == 3
