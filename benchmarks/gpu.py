@@ -152,7 +152,8 @@ def main() -> None:
     found: dict[str, Measurement] = {}
     problems = []
     with tempfile.TemporaryDirectory() as folder:
-        flops, (peak, source) = write_inputs(job, Path(folder), device), peak_speed(device, torch.bfloat16)
+        flops = write_inputs(job, Path(folder), device)
+        peak, source = peak_speed(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
         torch.cuda.empty_cache()
         print(f"{args.preset}: {job.rows} rows of {job.length} tokens a step, {flops / 1e9:.3g} GFLOP a token.")
         print(f"MFU is relative to {peak / 1e12:.3g} TFLOP/s, from {source}.")

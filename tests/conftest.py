@@ -33,7 +33,7 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device cuda: torch {torch.__version__} sees no CUDA GPU.")
     if device:  # A GPU machine need not have these, so nothing in the check may come to rely on them.
         sys.modules.update(datasets=None, evaluate=None)
-    forks = sys.platform == "linux" and not device and not config.getoption("--fresh")
+    forks = sys.platform == "linux" and device != "cuda" and not config.getoption("--fresh")
     os.environ["TESTS_FORK"] = str(int(forks))
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.recipes.support import write_lines
-from tests.support import ROOT, finish, records, saved_steps, start
+from tests.support import BIN, ROOT, finish, records, saved_steps, start
 from toolkit import Hook
 from toolkit.checkpoint.saved import Saved
 
@@ -60,11 +60,15 @@ def write_data():
 
 
 def launch(*arguments, config=None, cwd=None, succeeds=True, **variables):
-    """`accelerate launch`, which needs no script beside the interpreter in this form. Returns what it printed."""
+    """`accelerate launch`. Returns what it printed."""
     options = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml"] if config else []
     variables["HF_HOME"] = str(Path(cwd or ".", "hf-home").resolve())  # Not the user's own Accelerate config.
-    launcher = sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"
-    output = finish(start(*launcher, *options, *arguments, cwd=cwd, **variables), succeeds, timeout=600)
+    program = (
+        ["accelerate"]
+        if (BIN / "accelerate").exists()
+        else [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
+    )
+    output = finish(start(*program, "launch", *options, *arguments, cwd=cwd, **variables), succeeds, timeout=600)
     print(output)
     return output
 

@@ -8,9 +8,11 @@ from tests.gpu.support import BF16, FP16, ON_CUDA, PRETRAIN, TEXT, assert_same_r
 from tests.support import ROOT, final_weights, records
 
 DIAGNOSTICS = (
-    "--monitor.speed --monitor.health --monitor.memory --monitor.profile 2-3 --monitor.dump_batches 1 "
+    "--monitor.health --monitor.memory --monitor.profile 2-3 --monitor.dump_batches 1 "
     "--monitor.dump_activations model.layers.*.mlp --monitor.gc_every 2"
 )
+if ON_CUDA:  # It times a large product, which is slow where bf16 is emulated.
+    DIAGNOSTICS += " --monitor.speed"
 
 
 def assert_identical(run, reference):
@@ -29,6 +31,7 @@ def test_pretraining_is_bit_identical_with_every_diagnostic_on(recipe, precision
     # Rows of several tiles, over which attention's usual backward kernel adds in any order.
     flags = f"{TEXT} --data.train prose.txt --model.tokenizer bytes"
     flags += " --data.seq_len 512" if ON_CUDA else " --model.overrides.hidden_size 32 --workers 0"
+    flags += " --eval.max_rows 2"
     flags += " --batch_size 4 --micro_batch_size 3 --max_steps 9 --log.every 1 --checkpoint.every 2 --deterministic"
     flags += f" --precision {precision} --optim.name {optimizer} --model.overrides.attention_dropout {dropout}"
     assert recipe(f"{flags} --output_dir whole") == 0
