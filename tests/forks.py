@@ -108,7 +108,8 @@ def _server(variables):
 def _serve():
     gc.disable()
     for name in LIBRARIES:
-        importlib.import_module(name)
+        with suppress(ModuleNotFoundError):  # The GPU check runs without `datasets`.
+            importlib.import_module(name)
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
