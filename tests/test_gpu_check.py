@@ -37,24 +37,23 @@ def test_every_file_is_a_part_and_every_part_is_in_the_manual():
     assert not [part for part in check.PARTS if f"`{part}`" not in (ROOT / "docs/gpu.md").read_text()]
 
 
-def run_part(tmp_path, monkeypatch, source):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+def run_part(tmp_path, source):
     (tmp_path / "test_part.py").write_text(source)
     outcomes = tmp_path / "outcomes"
     command = [sys.executable, "-m", "pytest", str(tmp_path / "test_part.py"), *check.reporting(outcomes)]
     return check.run_part("part", command, outcomes, "cpu", seconds=60)
 
 
-def test_a_part_that_only_skips_has_failed(tmp_path, monkeypatch):
-    result = run_part(tmp_path, monkeypatch, "import pytest\ndef test_one(): pytest.skip('no')")
+def test_a_part_that_only_skips_has_failed(tmp_path):
+    result = run_part(tmp_path, "import pytest\ndef test_one(): pytest.skip('no')")
     assert not result.is_good and result.details == "1 skipped, nothing was checked"
     (tmp_path / "outcomes").unlink()
-    assert run_part(tmp_path, monkeypatch, "def test_one(): assert 1").is_good
+    assert run_part(tmp_path, "def test_one(): assert 1").is_good
 
 
-def test_a_failure_is_printed_before_a_later_crash(tmp_path, monkeypatch, capfd):
+def test_a_failure_is_printed_before_a_later_crash(tmp_path, capfd):
     source = "import os\ndef test_one():\n  print('the run said so')\n  assert 2 + 2 == 5\ndef test_two(): os._exit(0)"
-    result, printed = run_part(tmp_path, monkeypatch, source), capfd.readouterr().out
+    result, printed = run_part(tmp_path, source), capfd.readouterr().out
     assert not result.is_good and "test_one" in result.details
     assert "the run said so" in printed and "2 + 2 == 5" in printed
 

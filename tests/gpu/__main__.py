@@ -60,6 +60,7 @@ class Result(NamedTuple):
 def environment(device: str) -> dict[str, str]:
     packages = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, "PYTHONPATH": packages, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Those that other packages bring only cost time.
     return {**variables, "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else variables
 
 
