@@ -48,8 +48,10 @@ def _why_not_flat(runner: Runner) -> str | None:
     implementation = model.config._attn_implementation
     if loaded_info(model).attention_is_chosen:
         return f"--model.attention is {implementation}"
-    if implementation not in ("sdpa", attention.NAME) or not model._can_set_attn_implementation():
-        return f"transformers runs this model's attention as {implementation}, and cannot replace it"
+    if implementation not in ("sdpa", attention.NAME):
+        return f"this model's attention is {implementation}"
+    if not model._can_set_attn_implementation():
+        return "transformers cannot replace this model's attention"
     if getattr(model.config.get_text_config(), "attention_chunk_size", None):  # A short probe would not show chunks.
         return "its attention is in chunks"
     return next(filter(None, runner.gather(attention.why_no_kernel(runner.device, runner.dtype))), None)
