@@ -70,7 +70,7 @@ def write_inputs(job: Job, folder: Path, device: torch.device) -> float:
     tokenizer.save_pretrained(folder / "model")
 
     # As uneven as words are, so that there is something to learn. With no end token, all is one document.
-    words = np.setdiff1d(np.arange(architecture.vocab_size), tokenizer.all_special_ids)
+    words = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
     odds = 1 / np.arange(2, len(words) + 2)
     ids = np.random.default_rng(0).choice(words, job.rows * job.length * (job.steps + 1) + 1, p=odds / odds.sum())
     np.save(folder / "ids.npy", ids.astype(np.uint32))
