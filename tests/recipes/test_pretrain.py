@@ -12,6 +12,7 @@ import yaml
 
 from tests.recipes.support import save_model
 from tests.support import ROOT, TINY, contents, finish, prose, records, saved_steps, start, without_speed
+from tests.versions import KERNELS_BY_DEFAULT
 from toolkit.cli import main as toolkit
 from toolkit.models import ModelConfig, load_model, load_tokenizer
 
@@ -19,7 +20,8 @@ TEXT = f"{TINY} --data.train prose.txt"
 
 
 @pytest.mark.slow
-def test_the_main_job_through_the_launcher(tmp_path):
+def test_the_main_job_through_the_launcher(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     command = ("accelerate", "launch", ROOT / "recipes/pretrain.py", "--max_steps", 20)
     output = finish(start(*command, cwd=tmp_path, fresh=True))
     (run,) = (tmp_path / "runs").iterdir()
@@ -139,6 +141,7 @@ def test_the_best_model_is_exported_and_tested(recipe):
     assert records("score")[0]["eval/validation/loss"] == pytest.approx(scores[best], rel=1e-6)
 
 
+@KERNELS_BY_DEFAULT
 def test_a_loaded_model_fetches_no_kernels(tmp_path):
     save_model(tmp_path)
     config = ModelConfig(str(tmp_path))
