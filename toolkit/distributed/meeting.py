@@ -10,7 +10,7 @@ import os
 import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -120,9 +120,10 @@ class Meeting:
         listeners, port, problem = dist.PrefixStore(f"listeners-{next(self._rounds)}", self.store), None, None
         with ExitStack() as stack:
             if is_checked and address:
-                port = stack.enter_context(network.listen(address)).getsockname()[1]
-            elif is_checked:
-                problem = f"There is no network interface for {self._name}. {advice}"
+                with suppress(OSError):
+                    port = stack.enter_context(network.listen(address)).getsockname()[1]
+            if is_checked and not port:
+                problem = f"There is no usable network interface for {self._name}. {advice}"
             listeners.set(str(self.rank), json.dumps([self._name, address, port, advice]))
 
             name, address, port, advice = json.loads(listeners.get(str((self.rank + self._node_size) % self.size)))

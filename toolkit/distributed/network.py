@@ -12,7 +12,9 @@ GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 def interfaces() -> dict[str, list[str]]:
     """The addresses of each interface that is up, IPv4 first. Gloo and NCCL use an interface's first."""
-    down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
+    down: set[str] = set()
+    with suppress(OSError):  # A sandbox may not say.
+        down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
     found = {
         name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
         for name, entries in psutil.net_if_addrs().items()
@@ -59,7 +61,8 @@ def gloo_address() -> str | None:
 
 def nccl_is_told() -> bool:
     """By the user or by the site."""
-    files = [Path(os.environ.get("NCCL_CONF_FILE") or Path.home() / ".nccl.conf"), Path("/etc/nccl.conf")]
+    users = os.environ.get("NCCL_CONF_FILE") or f"{os.environ.get('HOME', '')}/.nccl.conf"
+    files = [Path(users), Path("/etc/nccl.conf")]
     lines = [line for file in files if os.access(file, os.R_OK) for line in file.read_bytes().splitlines()]
     return bool(os.environ.get(NCCL)) or any(line.startswith(f"{NCCL}=".encode()) for line in lines)
 
