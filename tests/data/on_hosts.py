@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import sys
 from contextlib import suppress
@@ -69,7 +70,12 @@ def hub():
             raise FileNotFoundError(path)
         return mapped(path)
 
+    def without_the_token(store, key, outcome):
+        assert os.environ["HF_TOKEN"].encode() not in pickle.dumps(outcome)
+        publish(store, key, outcome)
+
     datasets.table._memory_mapped_arrow_table_from_file = on_this_host
+    publish, once._publish = once._publish, without_the_token
     enter("alone")
     if RANK == 0:
         attempt("alone", lambda: from_the_hub("alone"))

@@ -66,7 +66,8 @@ def test_four_ranks_ask_the_hub_no_more_than_one(tmp_path):
         # Relative, so that each working folder has caches of its own.
         caches = {"HF_HOME": "hf", "HF_MODULES_CACHE": "hf/modules", "HF_HUB_CACHE": "hf/hub"}
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
-        found = _on_hosts("hub", tmp_path, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", **caches, **quiet)
+        access = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_made_up_for_the_mock"}
+        found = _on_hosts("hub", tmp_path, **access, **caches, **quiet)
 
     (alone,) = _results(found["alone"])
     weights = float(sum(parameter.detach().double().sum() for parameter in model.parameters()))

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from toolkit.errors import TrainingError, UsageError
 
-_LARGE = 2**16  # Bytes from which an array goes through shared memory, and not through the worker's pipe.
+# Bytes from which an array stays in shared memory. A smaller one is copied out, so keeping it does not hold the block.
+_LARGE = 2**16
 _ALIGNMENT = 64  # That of torch's own tensors. A kernel may round otherwise at another.
 
 
@@ -23,10 +24,9 @@ class Packed(NamedTuple):
     """It holds only bytes and numbers, so sending it cannot fail."""
 
     pickled: bytes
-    block: bytes
-    """The handle of the shared memory that has the large arrays. Empty if there are none."""
+    """A small step itself, or else the handle of a block of shared memory."""
     spans: list[tuple[int, int]]
-    """Where each of them starts and stops."""
+    """Where in that block the pickled step lies, and then each of its large arrays."""
 
 
 def pack(value: object) -> Packed:
@@ -46,19 +46,20 @@ def pack(value: object) -> Packed:
             f"A loader worker cannot hand its batch over: {error}. Put only what can be pickled into rows and "
             "batches, or use --workers 0."
         ) from None
-    if not large:
-        return Packed(file.getvalue(), b"", [])
-    return Packed(file.getvalue(), *_share(large))
+    if not large and file.tell() < _LARGE:
+        return Packed(file.getvalue(), [])
+    return _share([file.getbuffer(), *large])
 
 
 def unpack(packed: Packed) -> Any:
-    if not packed.block:
+    if not packed.spans:
         return pickle.loads(packed.pickled)
-    block = pickle.loads(packed.block).numpy()
-    return pickle.loads(packed.pickled, buffers=[block[start:stop] for start, stop in packed.spans])
+    block = pickle.loads(packed.pickled).numpy()
+    pickled, *large = [block[start:stop] for start, stop in packed.spans]
+    return pickle.loads(pickled, buffers=large)
 
 
-def _share(buffers: list[memoryview]) -> tuple[bytes, list[tuple[int, int]]]:
+def _share(buffers: list[memoryview]) -> Packed:
     spans, size = [], 0
     for buffer in buffers:
         spans.append((size, size + buffer.nbytes))
@@ -73,7 +74,7 @@ def _share(buffers: list[memoryview]) -> tuple[bytes, list[tuple[int, int]]]:
         ) from None
     for buffer, (start, stop) in zip(buffers, spans, strict=True):
         block.numpy()[start:stop] = buffer
-    return handle, spans
+    return Packed(handle, spans)
 
 
 class _Pickler(pickle.Pickler):
@@ -97,7 +98,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
     tensor = torch.frombuffer(buffer, dtype=dtype).view(shape)
-    if isinstance(buffer, bytearray):  # It came through the pipe, and is not aligned.
+    if isinstance(buffer, bytearray):  # It was copied out, and is not aligned.
         tensor = tensor.clone()
     if order is None:
         return tensor
