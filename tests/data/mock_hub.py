@@ -15,13 +15,13 @@ _API = re.compile(r"/api/\w+/(?P<owner>[\w-]+)/(?P<name>[\w-]+)(?:/(?P<call>[\w-
 
 @contextmanager
 def serving(folder):
-    """`ANY/name` is the repository in `folder / name`. Yields the address, and the list of requests."""
+    """`ANY/name` is the repository in `folder / name`. Yields the address, and each request's path and token."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             url = unquote(urlsplit(self.path).path)
-            requests.append(f"{self.command} {url}")
+            requests.append((url, self.headers.get("Authorization", "")))
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             found = _FILE.fullmatch(url) or _API.fullmatch(url)
             if not found or not (folder / found["name"]).is_dir():

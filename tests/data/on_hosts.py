@@ -63,6 +63,7 @@ def attempt(name, action):
 
 
 def hub():
+    os.environ["HF_TOKEN"] = f"hf_made_up_for_rank_{RANK}"
     mapped = datasets.table._memory_mapped_arrow_table_from_file
 
     def on_this_host(path):

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import inspect
 import os
 import shutil
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+from fsspec.implementations import http
 
 from tests.recipes.support import read_lines, tokenizer, write_lines
 from tests.support import finish, kill_tree, prose, start, wait_for
@@ -217,6 +219,7 @@ def test_the_digest_of_a_transformed_data_set_is_not_that_of_its_files(reads):
     assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
+@pytest.mark.skipif("Last-Modified" not in inspect.getsource(http), reason="this fsspec does not report the date")
 def test_the_digest_of_a_url_is_remembered_by_its_date(reads):
     path = Path("a.txt")
     path.write_text(prose(20_000) + " end")

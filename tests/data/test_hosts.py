@@ -54,7 +54,7 @@ def _texts(seed=0):
     return [{"text": f"{n} {prose(30, f'{seed} {n}')}"} for n in range(60)]
 
 
-def test_four_ranks_ask_the_hub_no_more_than_one(tmp_path):
+def test_of_four_ranks_one_asks_the_hub(tmp_path):
     hub = tmp_path / "hub"
     model = save_model(hub / "model")
     for name in ("texts", "streamed", "files", "agree"):
@@ -66,7 +66,7 @@ def test_four_ranks_ask_the_hub_no_more_than_one(tmp_path):
         # Relative, so that each working folder has caches of its own.
         caches = {"HF_HOME": "hf", "HF_MODULES_CACHE": "hf/modules", "HF_HUB_CACHE": "hf/hub"}
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
-        access = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_made_up_for_the_mock"}
+        access = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0"}
         found = _on_hosts("hub", tmp_path, **access, **caches, **quiet)
 
     (alone,) = _results(found["alone"])
@@ -75,12 +75,18 @@ def test_four_ranks_ask_the_hub_no_more_than_one(tmp_path):
     assert _results(found["shared"]) == _results(found["local"]) == [alone] * 4
 
     def asked(owner, name):
-        return sum(f"/{owner}/{name}" in request for request in requests)
+        return sum(f"/{owner}/{name}" in path for path, _ in requests)
 
-    for name in ("model", "texts", "streamed", "files", "agree"):
-        assert 0 < asked("shared", name) <= asked("alone", name), name
-        assert asked("local", name) <= 2 * asked("alone", name), name
-    assert asked("local", "streamed") == asked("alone", "streamed")
+    def ranks(owner, name):
+        return {token[-1:] for path, token in requests if f"/{owner}/{name}" in path}
+
+    for name in ("model", "texts", "streamed"):
+        assert ranks("shared", name) == {"0"}, name
+    assert ranks("local", "streamed") == {"0"}
+    for name in ("model", "files", "agree"):  # The requests of `datasets` vary by one from run to run.
+        assert 0 < asked("shared", name) == asked("alone", name), name
+    for name in ("model", "texts", "files", "agree"):
+        assert "1" not in ranks("local", name) and asked("local", name) <= 2 * asked("alone", name), name
     for host in "ab":
         assert list((tmp_path / host / "hf/hub").rglob("model.safetensors"))
         assert list((tmp_path / host / "hf/datasets").rglob("*.arrow"))
