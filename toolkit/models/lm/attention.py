@@ -81,7 +81,7 @@ class Documents:
     @torch.compiler.disable  # The lengths differ in every batch.
     def one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         documents = zip(*(each.split(self.lengths, dim=2) for each in (query, key, value)), strict=True)
-        return torch.cat([_attend_alone(*document, options).transpose(1, 2) for document in documents], dim=1)
+        return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents], dim=1)
 
 
 def _widened(tensor: Tensor, size: int) -> Tensor:
