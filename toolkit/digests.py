@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from toolkit.checksums import checked_fields, with_checksum
+from toolkit.console import log
 from toolkit.drafts import drafting
 from toolkit.files import fingerprint, sha256, write_atomically
 
@@ -48,17 +50,25 @@ def while_untouched(stamps: Sequence[Stamp], note: Path, compute: Callable[[], s
 
 def remembered(note: Path, compute: Callable[[], str]) -> str:
     """Of the processes that come at once, one computes it. Each does where the note cannot be written."""
-    with suppress(OSError):
-        return note.read_text()
+    if (text := _noted(note)) is not None:
+        return text
+    if note.exists():
+        log.warning("The remembered digest %s is damaged, and is computed again.", note, extra={"from_any_rank": True})
     with ExitStack() as stack:
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            if stack.enter_context(drafting(note, note.exists)) is None:
-                return note.read_text()
-        text = compute()
-        with suppress(OSError):
-            write_atomically(note, text)
+            stack.enter_context(drafting(note, lambda: _noted(note) is not None))
+        if (text := _noted(note)) is None:
+            text = compute()
+            with suppress(OSError):
+                write_atomically(note, with_checksum({"digest": text}))
     return text
+
+
+def _noted(note: Path) -> str | None:
+    with suppress(OSError):
+        return (checked_fields(note.read_bytes()) or {}).get("digest")
+    return None
 
 
 def sampled_blocks(path: Path, blocks: int, size: int = 4096) -> str:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from toolkit import liveness
 from toolkit.console import log
 from toolkit.files import machine, own_name, seal, sync
 from toolkit.heartbeat import Listener, beating
@@ -59,6 +60,7 @@ def _take(marker: Path, is_done: Callable[[], bool]) -> bool:
         if listener.waited > 2 and not has_said:
             log.info("Waiting for another process to prepare the data.")
             has_said = True
+        liveness.progress()  # The builder lives, and shows its own progress.
         listener.pause()
     return False
 
@@ -74,6 +76,7 @@ def publish(draft: Path, path: Path) -> bool:
     """Give a filled draft its name. False if another has that name, which is never replaced: it may have readers."""
     for written in (*draft.rglob("*"), draft):
         seal(written)
+        liveness.progress()
     try:
         draft.rename(path)
     except OSError:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from toolkit import liveness
 from toolkit.errors import UsageError, import_extra
 from toolkit.urls import lacks_secret
 
@@ -160,8 +161,12 @@ def file_system(url: str, **options: object) -> tuple[Any, str]:
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**18):
+            digest.update(block)
+            liveness.progress()
+    return digest.hexdigest()
 
 
 def user_cache() -> Path:

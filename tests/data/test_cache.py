@@ -39,7 +39,7 @@ def _without_locks(tmp_path, monkeypatch):
 
 
 def _get(build):
-    return cached(ENTRY, build, [], Path("cache"))
+    return cached(ENTRY, build, [], Path("cache")).folder
 
 
 def _filling(letter, halfway=lambda: None):

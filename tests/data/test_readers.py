@@ -40,7 +40,7 @@ def no_network(monkeypatch):
 
 def documents(path, **settings):
     """What training gets, as texts."""
-    ids = Corpus(DataConfig(train=path, holdout=0, **settings)).prepare(BYTES).train.parts[0].span.tokens.ids
+    ids = Corpus(DataConfig(train=path, holdout=0, **settings)).prepare(BYTES).train.parts[0].span.tokens.ids[:]
     assert ids[-1] == 256
     return [bytes(each[:-1].tolist()).decode() for each in np.split(ids, np.flatnonzero(ids == 256)[:-1] + 1)]
 
@@ -220,7 +220,7 @@ def test_token_ids_that_are_already_made(tmp_path):
     for name in ("a.npy", "a.bin", "a.parquet", "a.jsonl"):
         assert documents(tmp_path / name) == TEXTS
         tokens = Corpus(DataConfig(train=tmp_path / name, holdout=0)).prepare(BYTES).train.parts[0].span.tokens
-        assert tokens.starts.tolist() == [0, *np.cumsum([len(each) for each in ids[:-1]])]
+        assert tokens.starts[:].tolist() == [0, *np.cumsum([len(each) for each in ids[:-1]])]
 
 
 def test_special_tokens_count_only_on_request(tmp_path):

@@ -68,7 +68,7 @@ def test_every_target_appears_once_per_epoch():
                 seen += [row for share in shares for micro in share.micro_batches for row in micro.batch]
             assert sorted(pairs_of(seen) + pairs_of(WindowRows(held, seq_len))) == expected
         for row in seen:
-            restarts = np.isin(row["input_ids"], span.tokens.starts) | (np.arange(len(row["input_ids"])) == 0)
+            restarts = np.isin(row["input_ids"], span.tokens.starts[:]) | (np.arange(len(row["input_ids"])) == 0)
             assert ((row["position_ids"] == 0) == restarts).all() and len(restarts) <= seq_len
 
 
@@ -84,7 +84,7 @@ def test_evaluation_cuts_only_what_does_not_fit():
             for each in np.split(row["input_ids"], np.flatnonzero(row["position_ids"] == 0)[1:])
         ]
         inputs = [
-            list(range(start, start + length - 1)) for start, length in zip(span.tokens.starts, lengths, strict=True)
+            list(range(start, start + length - 1)) for start, length in zip(span.tokens.starts[:], lengths, strict=True)
         ]
         assert found == [each[at : at + seq_len] for each in inputs for at in range(0, len(each), seq_len)]
         assert max(len(row["input_ids"]) for row in rows) <= seq_len
@@ -114,8 +114,8 @@ def test_a_long_document_in_parts_equals_the_tokenizers_own_encoding(tmp_path, k
     tokenizer, text = trained(kind), prose(9000, seed=1) + "lazy" * 900 + " " * 2000 + prose(500)
     (tmp_path / "a.txt").write_text(text)
     stored = Corpus(DataConfig(train=tmp_path / "a.txt", holdout=0)).prepare(tokenizer).train.parts[0].span.tokens
-    assert stored.ids.tolist() == tokenizer(text)["input_ids"] + [1] * (kind == "sentencepiece")
-    assert stored.starts.tolist() == [0]
+    assert stored.ids[:].tolist() == tokenizer(text)["input_ids"] + [1] * (kind == "sentencepiece")
+    assert stored.starts[:].tolist() == [0]
 
 
 def build(path, folder, die=False):

@@ -1,41 +1,37 @@
 """The token cache: built once for a content, tokenizer and settings, then memory-mapped."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
-from itertools import count, pairwise
+from dataclasses import dataclass, field, fields
+from itertools import count, pairwise, takewhile
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-from numpy.typing import DTypeLike
 
 from toolkit.console import log
 from toolkit.data.config import ReadConfig
 from toolkit.data.digests import shard_digests, verify_copy
+from toolkit.data.entry import Entry, add_checksums, open_entry
 from toolkit.data.readers.sources import Source
 from toolkit.drafts import drafting, publish, remove_abandoned
-from toolkit.errors import UsageError
+from toolkit.errors import TrainingError, UsageError
 from toolkit.files import Access, fingerprint
+from toolkit.side_channels import cause_of
 
 FORMAT = 2
-META = "meta.json"
+MOST_MENDED = 3  # Times that one launch builds one entry again. A disk that goes on damaging it is broken.
 
 Build = Callable[[Path], dict[str, Any]]
 """Fills a draft folder, and returns what to note about it."""
 
 
-def cached(folder: Path, build: Build, sources: Sequence[Source], cache: Path) -> Path:
-    """A folder that `build` fills from `sources` if no one has. Ranks and jobs that come at once wait for the first.
+def cached(folder: Path, build: Build, sources: Sequence[Source], cache: Path) -> Entry:
+    """What `build` makes from `sources`, if no one has. Ranks and jobs that come at once wait for the first.
 
     It is shared between users only where everyone may read those sources.
     """
     access = Access.to_all(source.access for source in sources)
     if not access.everyone:
         folder = folder.with_name(f"{folder.name}-{os.getuid()}")
-    remove_abandoned(folder.parent)
 
     def verify_and_build(draft: Path) -> dict[str, Any]:
         for source in sources:
@@ -43,79 +39,101 @@ def cached(folder: Path, build: Build, sources: Sequence[Source], cache: Path) -
         access.restrict(draft)
         return build(draft)
 
-    try:
-        while not (found := _whole_version(folder)):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with drafting(folder, lambda: _whole_version(folder) is not None) as draft:
-                if draft and (found := _built(draft, folder, verify_and_build)):
-                    break
-    except OSError as error:
-        raise UsageError(f"The cache {folder} cannot be written: {error}. Choose another --data.cache_dir.") from None
-    return found
+    builder = _Builder(folder, verify_and_build)
+    entry = builder.entry()
+    entry.remake = builder.remake
+    return entry
 
 
-def _versions(folder: Path) -> Iterator[Path]:
-    """A damaged folder is built again under the next name. A running job may have mapped its files."""
-    yield folder
-    yield from (folder.with_name(f"{folder.name}.{number}") for number in count(1))
+@dataclass
+class _Builder:
+    """A damaged folder is built again under the next name, since a running job may have mapped its files."""
 
+    folder: Path
+    build: Build
+    damaged: list[Entry] = field(default_factory=list)
+    """The versions in which this process has met damage as it read them."""
 
-def _whole_version(folder: Path) -> Path | None:
-    """The one after a gap counts too, since the user may have deleted a damaged one."""
-    for version, following in pairwise(_versions(folder)):
-        if _is_whole(version):
-            return version
-        if not (version.exists() or following.exists()):
-            break
-    return None
+    def entry(self) -> Entry:
+        folder = self.folder
+        remove_abandoned(folder.parent)
+        try:
+            while not (found := self._whole_version()):
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with drafting(folder, lambda: self._whole_version() is not None) as draft:
+                    if draft and (found := self._built(draft)):
+                        break
+        except OSError as error:
+            state = "is damaged, and cannot be written again" if folder.exists() else "cannot be written"
+            raise UsageError(
+                f"The cache {folder} {state}: {cause_of(error)}. Mend that, or choose another --data.cache_dir."
+            ) from None
+        return found
 
+    def remake(self, damaged: Entry) -> Entry:
+        """The same content again, for a run that is under way."""
+        self.damaged.append(Entry(damaged.folder, damaged.meta))
+        if len(self.damaged) > MOST_MENDED:
+            raise TrainingError(
+                f"The cache {self.folder} was damaged {len(self.damaged)} times in this launch, so its disk may be "
+                "failing. Resume with another --data.cache_dir."
+            )
+        entry = self.entry()
+        self._refuse_other_content(entry.meta)
+        return entry
 
-def _built(draft: Path, folder: Path, build: Build) -> Path | None:
-    """None if the draft was deleted, as it is when this process has been stopped for long."""
-    if folder.exists():
-        log.warning("The cache in %s is damaged, and is built again. Delete it once no run uses it.", folder)
-    try:
-        meta = build(draft)
-        sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        (draft / META).write_text(json.dumps({"format": FORMAT, **meta, "sizes": sizes}))
-        return next(version for version in _versions(folder) if publish(draft, version) or _is_whole(version))
-    except OSError:
-        if draft.exists():
-            raise
+    def _refuse_other_content(self, meta: dict[str, Any]) -> None:
+        if any(each.meta["content"] != meta["content"] for each in self.damaged):
+            raise TrainingError(
+                f"The cache {self.folder} is damaged, and its data now gives other tokens than when this launch began. "
+                "Undo any change to the data, and run the same command to resume."
+            )
+
+    def _versions(self) -> Iterator[Path]:
+        yield self.folder
+        yield from (self.folder.with_name(f"{self.folder.name}.{number}") for number in count(1))
+
+    def _usable(self, version: Path) -> Entry | None:
+        return None if any(each.folder == version for each in self.damaged) else open_entry(version)
+
+    def _whole_version(self) -> Entry | None:
+        """The one after a gap counts too, since the user may have deleted a damaged one."""
+        for version, following in pairwise(self._versions()):
+            if entry := self._usable(version):
+                return entry
+            if not (version.exists() or following.exists()):
+                break
+        return None
+
+    def _built(self, draft: Path) -> Entry | None:
+        """None if the draft was deleted, as it is when this process has been stopped for long."""
+        if there := [each.folder for each in self.damaged] or list(takewhile(Path.exists, self._versions())):
+            message = "The cache in %s is damaged, and is built again. Delete it once no run uses it."
+            log.warning(message, there[-1], extra={"from_any_rank": True})
+        try:
+            meta = add_checksums(draft, {"format": FORMAT, **self.build(draft)})
+            self._refuse_other_content(meta)
+            for version in self._versions():
+                if all(each.folder != version for each in self.damaged) and publish(draft, version):
+                    return _read_back(version)
+                if entry := self._usable(version):
+                    return entry
+        except OSError:
+            if draft.exists():
+                raise
         return None
 
 
-class Entry:
-    """What a folder of the cache holds. A loader worker receives only its path, and maps the arrays itself."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.meta: dict[str, Any] = json.loads((folder / META).read_bytes())
-        self._arrays: dict[str, np.ndarray] = {}
-
-    def __reduce__(self) -> tuple[type["Entry"], tuple[Path]]:
-        return Entry, (self.folder,)
-
-    def array(self, name: str, dtype: DTypeLike) -> np.ndarray:
-        """A read-only mapping. Unlike `numpy.memmap` it holds no descriptor, of which a process has few."""
-        if name not in self._arrays:
-            with pa.memory_map(str(self.folder / f"{name}.bin")) as file:
-                self._arrays[name] = np.frombuffer(file.read_buffer(), dtype)
-        return self._arrays[name]
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / META).read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
-        return False
+def _read_back(folder: Path) -> Entry:
+    if entry := open_entry(folder):
+        return entry
+    raise UsageError(f"The cache {folder} does not read back as it was written. Choose another --data.cache_dir.")
 
 
 def reading_settings(config: ReadConfig) -> dict[str, Any]:
     """Those that differ from the defaults, so that a setting added later leaves every key as it is."""
     usual = ReadConfig()
-    names = [field.name for field in fields(ReadConfig) if field.name not in ("config", "split")]
+    names = [each.name for each in fields(ReadConfig) if each.name not in ("config", "split")]
     return {name: getattr(config, name) for name in names if getattr(config, name) != getattr(usual, name)}
 
 

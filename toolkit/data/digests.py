@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+from toolkit import liveness
 from toolkit.data.readers.shards import FileShard, Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.digests import Stamp, while_untouched
@@ -119,4 +120,5 @@ def _each(source: Source, read: Callable[[Shard], T]) -> list[T]:
     for shard in source.shards:
         with reading(shard, source.config):
             found.append(read(shard))
+        liveness.progress()
     return found

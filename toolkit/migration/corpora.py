@@ -19,12 +19,18 @@ def read_every_file(holdout: Mapping[str, Any] | None) -> bool:
     return "unconfirmed" in (holdout or {})
 
 
+class _Array(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, places: slice, /) -> np.ndarray: ...
+
+
 class _Tokens(Protocol):
     @property
-    def ids(self) -> np.ndarray: ...
+    def ids(self) -> _Array: ...
 
     @property
-    def starts(self) -> np.ndarray: ...
+    def starts(self) -> _Array: ...
 
 
 class _Vocabulary(Protocol):
@@ -53,7 +59,7 @@ class Unmarked:
     @cached_property
     def starts(self) -> np.ndarray:
         if self._files is None:
-            return self._tokens.starts
+            return self._tokens.starts[:]
         ends = [at + 1 + np.flatnonzero(self[at : at + _BLOCK] == self._eos) for at in range(0, self._size, _BLOCK)]
         starts = np.union1d(np.concatenate(ends), self._files)
         return starts[starts < self._size]

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
+from toolkit import liveness
 from toolkit.data.cache import cached
 from toolkit.data.hub import from_hub
 from toolkit.data.text.corpus import Corpus
@@ -76,9 +77,9 @@ def _bpe(corpus: Corpus | None, size: int) -> Any:
         if size < 257:
             raise UsageError(f"--model.overrides.vocab_size {size} is below the 257 tokens that bytes and EOS need.")
         folder = corpus.config.cache / "tokenizers" / fingerprint(corpus.fingerprint(), size)
-        folder = cached(folder, lambda draft: _train_bpe(corpus, size, draft), corpus.train, corpus.config.cache)
+        entry = cached(folder, lambda draft: _train_bpe(corpus, size, draft), corpus.train, corpus.config.cache)
         learnt = {
-            "json": (folder / "tokenizer.json").read_text("utf-8"),
+            "json": str(entry.read("tokenizer.json"), "utf-8"),
             "saw held-out text": bool(corpus.holdouts.places),
         }
     if corpus:
@@ -91,8 +92,10 @@ def _train_bpe(corpus: Corpus, size: int, folder: Path) -> dict[str, Any]:
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=[EOS], initial_alphabet=_byte_symbols(), show_progress=False
     )
-    tokenizer.train_from_iterator(list(corpus.texts(BPE_SAMPLE)), trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    texts = list(corpus.texts(BPE_SAMPLE))
+    with liveness.working("training the tokenizer"):
+        tokenizer.train_from_iterator(texts, trainer)
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")
     return {}
 
 

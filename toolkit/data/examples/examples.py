@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from toolkit import liveness
 from toolkit.console import log, plural, progress_bar
-from toolkit.data.cache import Entry, cached, content_key
+from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
 from toolkit.data.examples.forms import Broken, Dropped, Form, Notes
 from toolkit.data.examples.held_out import NO_ROWS, as_the_run_has_it, held_examples
@@ -88,7 +89,7 @@ class Examples:
     def _stored(self, source: Source, form: Form) -> Stored:
         cache = self.config.cache
         key = fingerprint(content_key(source, cache), LAYOUT, form.key, source.role == "train")
-        entry = Entry(cached(cache / "examples" / key, partial(_encode_all, source, form), [source], cache))
+        entry = cached(cache / "examples" / key, partial(_encode_all, source, form), [source], cache)
         stored = Stored(entry)
         Omissions.from_dict(entry.meta).report(source.label)
         for notice, number in stored.notices.items():
@@ -112,6 +113,7 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
         for values, where in _records(source, form, omitted):
             bar.update()
+            liveness.progress()
             notes = Notes()
             try:
                 examples, content = form.encode(values, source.config, notes, scored=source.role != "train")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.data.cache import Entry
+from toolkit.data.entry import Entry
 from toolkit.files import fingerprint
 from toolkit.migration.examples import Trait
 
@@ -66,32 +66,27 @@ class Stored:
         self.notices: dict[str, int] = entry.meta["notices"]
         """How many records each was given for."""
         self.unread: list[str] = entry.meta["unread"]
-
-    def _array(self, name: str) -> np.ndarray:
-        return self.entry.array(name, _FILES[name])
-
-    @property
-    def _ends(self) -> np.ndarray:
-        return self._array("ends").reshape(-1, 2)
+        self._ids, self._marks, self._notes = (entry.array(name, _FILES[name]) for name in ("ids", "marks", "notes"))
+        self._ends = entry.array("ends", (_FILES["ends"], 2))
 
     def __len__(self) -> int:
         return self.rows
 
     def __getitem__(self, index: int) -> Example:
         (begin, note_begin), (end, note_end) = self._ends[index : index + 2]
-        note = self._array("notes")[note_begin:note_end].tobytes().decode()
-        return Example(self._array("ids")[begin:end].astype(np.int64), self._array("marks")[begin:end], note)
+        note = self._notes[note_begin:note_end].tobytes().decode()
+        return Example(self._ids[begin:end].astype(np.int64), self._marks[begin:end], note)
 
     def lengths(self) -> np.ndarray:
-        return np.diff(self._ends[:, 0])
+        return np.diff(self._ends[:][:, 0])
 
     def marked(self) -> np.ndarray:
         """How many of each example's tokens have a mark."""
-        return np.add.reduceat(self._array("marks") > 0, self._ends[:-1, 0], dtype=np.int64)
+        return np.add.reduceat(self._marks[:] > 0, self._ends[:-1][:, 0], dtype=np.int64)
 
     def distinct_ids(self) -> tuple[np.ndarray, np.ndarray]:
         """The ids that occur, and those that occur with a mark."""
-        ids, marks = self._array("ids"), self._array("marks")
+        ids, marks = self._ids[:], self._marks[:]
         occurs, occurs_marked = np.zeros((2, int(ids.max()) + 1), bool)
         for at in range(0, len(ids), _BLOCK):
             block = ids[at : at + _BLOCK]
@@ -102,11 +97,11 @@ class Stored:
     @property
     def keys(self) -> np.ndarray:
         """Equal for the copies of a record."""
-        return self._array("keys")
+        return self.entry.array("keys", _FILES["keys"])[:]
 
     def rows_with(self, traits: Trait) -> np.ndarray:
         """The rows that have any of these. For a record that is left out for such a reason, the next row."""
-        rows, own = self._array("traits").reshape(-1, 2).T
+        rows, own = self.entry.array("traits", (_FILES["traits"], 2))[:].T
         return rows[own & traits.value != 0].astype(np.int64)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from toolkit import liveness
 from toolkit.data.config import ReadConfig
 from toolkit.data.readers import columns
 from toolkit.data.readers.records import Omissions, Record, Schema
@@ -115,10 +116,12 @@ def _rows_digest(dataset: Dataset) -> str:
     if names is None:
         for row in shown:
             content.update(repr({key: _comparable(value) for key, value in row.items()}).encode())
+            liveness.progress()
     elif names:
         for table in shown.select_columns(names).with_format("arrow").iter(1024):
             for batch in table.take(np.arange(len(table))).combine_chunks().to_batches():
                 content.update(batch.serialize())
+            liveness.progress()
     return fingerprint(repr(dataset.features), content.hexdigest())
 
 

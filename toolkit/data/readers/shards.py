@@ -18,6 +18,7 @@ import numpy as np
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from toolkit import liveness
 from toolkit.data.config import ReadConfig
 from toolkit.data.readers import columns, listing, signatures, token_files
 from toolkit.data.readers.json_files import read_json, read_json_lines
@@ -241,6 +242,7 @@ class FileShard(Shard):
             content = hashlib.sha256()
             for block in iter(lambda: file.read(2**22), b""):
                 content.update(block)
+                liveness.progress()
         return content.hexdigest()
 
     def glance(self) -> object:

@@ -44,8 +44,9 @@ def placed(source: Source, tokens: Tokens, encoder: Encoder, holdouts: Holdouts,
     digest = holdouts.known_as(tokens.digest) if misread else tokens.digest
     if not (holdouts.wanted and holdouts.is_placed(digest)):
         return Placed(tokens, tokens.size, misread)
-    starts = misread.starts if misread else tokens.starts
-    cut = holdouts.places.get(digest) or migration.training_tokens(starts, tokens.size, holdouts.fraction)
+    if not (cut := holdouts.places.get(digest)):
+        starts = misread.starts if misread else tokens.starts[:]
+        cut = migration.training_tokens(starts, tokens.size, holdouts.fraction)
     holdouts.places[digest] = cut
     return Placed(tokens, cut, misread)
 

@@ -228,11 +228,12 @@ class Corpus:
             return ""
         if self.config.streaming:
             return overlap_note(source, 1, 1, "document") if source.is_trained_on else ""
-        keys = Survey(source, vocabulary, self.config.cache).keys
+        keys = Survey(source, vocabulary, self.config.cache).keys[:]
         shared = np.zeros(len(keys), bool)
         for trained in self.train:
             survey = Survey(trained, vocabulary, self.config.cache)
-            shared |= np.isin(keys, survey.keys[survey.find(keys)])
+            found = [survey.keys.item(number) for number in survey.find(keys).tolist()]
+            shared |= np.isin(keys, np.array(found, np.uint64))
         shared &= ~np.isin(keys, self.holdouts.keys)
         return overlap_note(source, int(shared.sum()), len(keys), "document")
 

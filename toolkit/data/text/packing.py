@@ -20,6 +20,10 @@ class _Ids(Protocol):
     def __getitem__(self, places: slice, /) -> np.ndarray: ...
 
 
+class _Starts(_Ids, Protocol):
+    def searchsorted(self, values: tuple[int, int], /) -> np.ndarray: ...
+
+
 class Documents(Protocol):
     """Tokens end to end, and where each document starts among them."""
 
@@ -27,7 +31,7 @@ class Documents(Protocol):
     def ids(self) -> _Ids: ...
 
     @property
-    def starts(self) -> np.ndarray: ...
+    def starts(self) -> _Starts: ...
 
 
 @dataclass
@@ -39,14 +43,15 @@ class Span:
     end: int
 
     def starts(self, begin: int, end: int) -> np.ndarray:
-        low, high = np.searchsorted(self.tokens.starts, (begin, end))
+        low, high = self.tokens.starts.searchsorted((begin, end))
         return self.tokens.starts[low:high]
 
     def row(self, begin: int, end: int) -> Row:
         return make_row(self.tokens.ids[begin:end], self.starts(begin, end) - begin)
 
     def summary(self, note: str) -> str:
-        documents = 1 + len(self.starts(self.begin + 1, self.end))
+        low, high = self.tokens.starts.searchsorted((self.begin + 1, self.end))
+        documents = 1 + int(high - low)
         size = f"{plural(documents, 'document')}, {count(self.end - self.begin)} tokens"
         return f"{size} ({note})" if note else size
 

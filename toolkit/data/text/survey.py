@@ -11,8 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from toolkit import liveness
 from toolkit.console import progress_bar
-from toolkit.data.cache import Entry, cached, content_key
+from toolkit.data.cache import cached, content_key
 from toolkit.data.holdout import Holdouts, fill_room
 from toolkit.data.ids import kept
 from toolkit.data.readers.records import Omissions
@@ -25,6 +26,7 @@ from toolkit.files import fingerprint
 
 MOST_CHARACTERS, MOST_IDS = 4_000_000, 1_000_000  # The default holdout's bounds, which are about equal.
 _STRETCH = 2**24  # Keys that are compared at a time.
+_DOCUMENT = [("key", "<u8"), ("end", "<i8")]
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ def source_documents(
     def read(shard: Shard, blocks: Iterator[T], every: int) -> Iterator[T]:
         with reading(shard, source.config):  # A document's errors come up in whoever takes its blocks.
             for number, block in enumerate(blocks, 1):
+                liveness.progress()
                 if number % every == 0:
                     tick(done + shard.position())
                 yield block
@@ -126,13 +129,11 @@ class Survey:
         self.source, self.cache = source, cache
         for known in (None, vocabulary):  # Text is the same for every tokenizer, and ids are not.
             self.key = fingerprint(content_key(source, cache), known)
-            folder = cached(cache / "surveys" / self.key, partial(self._build, vocabulary), [source], cache)
-            entry = Entry(folder)
+            entry = cached(cache / "surveys" / self.key, partial(self._build, vocabulary), [source], cache)
             if entry.meta.get("read with") in ("any", fingerprint(vocabulary)):
                 break
         self.holds_ids = entry.meta["ids"]
-        table = entry.array("documents", [("key", "<u8"), ("end", "<i8")])
-        self.keys, self.ends = table["key"], table["end"]
+        self.keys, self.ends = (entry.array("documents", _DOCUMENT, name) for name in ("key", "end"))
 
     def _build(self, vocabulary: Vocabulary | None, draft: Path) -> dict[str, object]:
         omitted, end, holds_ids = Omissions(self.source.config.skip_broken), 0, False
@@ -156,13 +157,13 @@ class Survey:
         def search(draft: Path) -> dict[str, object]:
             starts = range(0, len(self.keys), _STRETCH)
             found = [start + np.flatnonzero(np.isin(self.keys[start : start + _STRETCH], keys)) for start in starts]
-            np.save(draft / "found.npy", np.concatenate(found))
+            (draft / "found.bin").write_bytes(np.concatenate(found).astype("<i8").tobytes())
             return {}
 
         if len(self.keys) <= _STRETCH // 16:
-            return np.flatnonzero(np.isin(self.keys, keys))
+            return np.flatnonzero(np.isin(self.keys[:], keys))
         name = fingerprint(self.key, hashlib.sha256(keys.tobytes()).hexdigest())
-        return np.load(cached(self.cache / "surveys" / name, search, [self.source], self.cache) / "found.npy")
+        return cached(self.cache / "surveys" / name, search, [self.source], self.cache).array("found", "<i8")[:]
 
     def split(self, holdouts: Holdouts) -> Split:
         """What is held out of this source, whichever source it was chosen from."""
@@ -170,7 +171,7 @@ class Survey:
         keys = np.concatenate([holdouts.keys, np.array(list(map(int, holdouts.cuts)), np.uint64)])
         whole = set(holdouts.keys.tolist())
         for number in self.find(keys).tolist():
-            key = int(self.keys[number])
+            key = self.keys.item(number)
             side = split.copies if key in seen else split.scored
             side[number] = 0 if key in whole else holdouts.cuts[str(key)]
             seen.add(key)
@@ -178,12 +179,12 @@ class Survey:
 
     def hold_out_end(self, holdouts: Holdouts) -> None:
         """From a document's start if one is near, or else from inside one."""
-        total = int(self.ends[-1])
+        total = self.ends.item(-1)
         size = holdouts.size(total, 2, MOST_IDS if self.holds_ids else MOST_CHARACTERS)
         if total - size < 2:
             raise too_little(self.source)
-        inside = int(self.ends.searchsorted(total - size, "right"))
-        start, end = int(self.ends[inside - 1]) if inside else 0, int(self.ends[inside])
+        inside = int(self.ends.searchsorted((total - size + 1,))[0])
+        start, end = self._start(inside), self.ends.item(inside)
         first, border = min((inside, start), (inside + 1, end), key=lambda each: abs(total - size - each[1]))
         is_cut = border < 2 or abs(total - size - border) > size // 2
         whole = self.keys[inside + 1 if is_cut else first :]
@@ -192,7 +193,10 @@ class Survey:
         if is_cut and np.isin(whole, chosen).all():
             # Where an earlier cut's document was edited, the margin keeps this one clear of what was trained on.
             margin = min(size // 10, (end - total + size) // 2) if holdouts.has_cut_before else 0
-            holdouts.cuts[str(self.keys[inside])] = total - size - start + margin
+            holdouts.cuts[str(self.keys.item(inside))] = total - size - start + margin
+
+    def _start(self, number: int) -> int:
+        return self.ends.item(number - 1) if number else 0
 
     def _with_their_copies(self, keys: np.ndarray, room: int) -> np.ndarray:
         """As many of `keys`, in their order, as fit into `room` together with their copies; at least one."""
@@ -201,7 +205,7 @@ class Survey:
             return keys
         sizes: Counter[int] = Counter()
         for number in numbers.tolist():
-            sizes[int(self.keys[number])] += int(self.ends[number] - (self.ends[number - 1] if number else 0))
+            sizes[self.keys.item(number)] += self.ends.item(number) - self._start(number)
         chosen = fill_room({key: sizes[key] for key in keys.tolist()}, room)
         return np.array(chosen or [min(sizes, key=sizes.__getitem__)], np.uint64)
 

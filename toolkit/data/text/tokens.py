@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from toolkit.data.cache import Entry, cached, content_key
+from toolkit import liveness
+from toolkit.data.cache import cached, content_key
+from toolkit.data.entry import Entry, StoredArray
 from toolkit.data.holdout import Sample
 from toolkit.data.ids import Chunk, has_marks, kept
 from toolkit.data.readers.records import Omissions
@@ -39,6 +41,8 @@ class Tokens:
         self.has_marks: bool = entry.meta["marked"]
         """Whether the source has tokens that are not trained on."""
         self.omitted = Omissions.from_dict(entry.meta)
+        self.ids: StoredArray = entry.array(f"{side}-tokens", self._own["dtype"])
+        self.starts: StoredArray = entry.array(f"{side}-starts", "<i8")
 
     def held(self) -> "Tokens":
         return Tokens(self._entry, "held")
@@ -46,17 +50,9 @@ class Tokens:
     def span(self) -> Span:
         return Span(self, 0, self.size)
 
-    @property
-    def ids(self) -> np.ndarray:
-        return self._entry.array(f"{self._side}-tokens", self._own["dtype"])
-
-    @property
-    def starts(self) -> np.ndarray:
-        return self._entry.array(f"{self._side}-starts", "<i8")
-
     def sample(self, kind: str) -> Sample:
         """Of the keys of its `records` or its `passages`."""
-        return Sample(np.load(self._entry.folder / f"{self._side}-{kind}.npy"), self._own["bounds"][kind])
+        return Sample(self._entry.array(f"{self._side}-{kind}", "<u8")[:].copy(), self._own["bounds"][kind])
 
 
 def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Tokens:
@@ -64,7 +60,7 @@ def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_pl
     reading = encoder.fingerprint, encoder.vocabulary, in_place
     key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
     build = partial(_build, source, encoder, split, in_place)
-    return Tokens(Entry(cached(cache / "tokens" / key, build, [source], cache)))
+    return Tokens(cached(cache / "tokens" / key, build, [source], cache))
 
 
 def text_keys(parts: Iterable[Part], bound: int = 2**64) -> dict[str, np.ndarray]:
@@ -116,11 +112,12 @@ class _Writer:
                 wide = np.frombuffer(data, "<u2").astype("<u4")
                 self.files[0].write(wide.data)
                 self.digests[0].update(wide.data)
+                liveness.progress()
         narrow.unlink()
 
     def finish(self) -> dict[str, Any]:
         for kind, sample in self.samples.items():
-            np.save(self.draft / f"{self.side}-{kind}.npy", sample.keys)
+            (self.draft / f"{self.side}-{kind}.bin").write_bytes(sample.keys.astype("<u8").tobytes())
         # A resume compares the tokens themselves, which outlast a new format of file or version of the tokenizer.
         digest = fingerprint([digest.hexdigest() for digest in self.digests])[:12]
         bounds = {kind: sample.bound for kind, sample in self.samples.items()}
@@ -155,6 +152,7 @@ def _build(source: Source, encoder: Encoder, split: Split, in_place: bool, draft
         writers = {side: _Writer(draft, side, dtype, stack) for side in ("train", "held")}
         for side, parts, chunk in overlapped(encode, batches()):
             writers[side].write(parts, chunk)
+            liveness.progress()
     empty = [side for side, writer in writers.items() if writer.tokens == writer.documents]
     if split.scored and empty:
         raise too_little(source)
