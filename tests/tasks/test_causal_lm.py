@@ -93,8 +93,6 @@ def test_chunked_equals_full_logits_and_packed_equals_separate(kind, fast, monke
     task, notes, _ = prepared(model, recompute=fast, label_smoothing=0.1, z_loss=0.01, chunked=fast, packed=fast)
     assert (task.decoders[model].head is not None) == fast, notes
     way = MODELS[kind][1] if fast else Packing.APART
-    if way is Packing.FLAT and model.device.type == "cuda":  # Its variable-length kernel takes no fp32.
-        way = Packing.MASKED
     assert task.decoders[model].packing == way, notes
     assert ("not packed" in notes) == (task.decoders[model].packing is Packing.APART)
 
@@ -171,15 +169,3 @@ def test_a_slight_leak_is_caught_in_bf16_too():
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(UsageError, match="see later ones"):
         prepared(build("bert", intermediate_size=48))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_on_a_gpu_variable_length_attention_is_used_and_close(precision):
-    model, (batch, documents) = build("llama", hidden_size=256), example()
-    plain = copy.deepcopy(model).cuda()
-    task, notes, engine = prepared(model, precision)
-    fastest = Packing.FLAT if torch.cuda.get_device_capability() >= (8, 0) else Packing.MASKED
-    assert task.decoders[model].packing == fastest, notes
-    loss = engine.run(lambda model: task.loss(model, batch)[0])
-    torch.testing.assert_close(loss, reference(plain, documents)[0], rtol=0.03, atol=0)
