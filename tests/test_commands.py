@@ -37,7 +37,8 @@ def test_the_table_and_the_plot(tmp_path):
     assert table["train/loss"].dropna().tolist() == [each["train/loss"] for each in logged if each["train/loss"]]
     axes = Run(tmp_path / "$a_").plot(Run(tmp_path / "b")).axes[0]
     assert axes.collections[0].get_offsets()[:, 0].tolist() == [89, 90, 91, 92, 93] and len(axes.lines) == 2
-    assert (axes.patches[0].get_x(), axes.patches[0].get_width()) == (80, 13)
+    shaded = axes.patches[0].get_path().get_extents(axes.patches[0].get_patch_transform())
+    assert (shaded.x0, shaded.width) == (80, 13)
     toolkit(["plot", str(tmp_path / "$a_"), str(tmp_path / "b"), "-o", str(tmp_path / "plot.png")])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="2"):

@@ -20,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support import ROOT, flat
+from tests.versions import TRAINER_NAMES
 from toolkit import TrainConfig, Trainer, UsageError
 from toolkit.flags import CommandLine, flags_of
 from toolkit.optim import OptimConfig, build_optimizer
@@ -148,6 +149,7 @@ def test_every_row_has_a_check():
     assert PAGE.count("\n|---") == 4
 
 
+@TRAINER_NAMES
 def test_every_name_exists_on_its_side():
     arguments = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
     for there, _ in table("TrainingArguments"):
@@ -172,7 +174,10 @@ def test_the_defaults_are_as_stated():
     assert len(ours("", length="").rates) == 4
 
 
-@pytest.mark.parametrize("name", SAME_WEIGHTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=TRAINER_NAMES) if name == "activation_checkpointing" else name for name in SAME_WEIGHTS],
+)
 def test_a_row_gives_the_same_weights(name, theirs):
     arguments, flags = SAME_WEIGHTS[name]
     row = next(row for row in table("TrainingArguments") if code(row[0])[0] == name)
