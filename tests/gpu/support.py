@@ -28,7 +28,8 @@ WAIT = "called a synchronizing CUDA operation"
 # SGD without clipping, since Adam and clipping would hide a wrongly scaled gradient.
 SGD = (
     "--optim.name sgd --optim.lr 0.01 --optim.max_grad_norm 0 --schedule.name constant --schedule.warmup_steps 0 "
-    "--batch_size 8 --micro_batch_size 3 --max_steps 4 --log.every 1 --checkpoint.at_start --eval.max_rows 6"
+    "--batch_size 8 --micro_batch_size 3 --max_steps 4 --log.every 1 --checkpoint.at_start --checkpoint.keep 0 "
+    "--eval.max_rows 6"
 )
 if not ON_CUDA:
     SGD += " --workers 0 --log.tensorboard false"
