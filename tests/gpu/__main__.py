@@ -113,6 +113,9 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         for each in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
+                deadline = time.monotonic() + 10
+                while each.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.05)
     process.kill()
     process.wait()
 
