@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.recipes.support import QUICK, save_model
 from tests.support import prose
-from toolkit.models import teacher_answers, teacher_cache
+from toolkit.models import teacher_cache
 
 FLAGS = (
     "--model.name model --teacher.name model --teacher.top_k 4 --teacher.cache cache --data.train short.txt "
@@ -33,7 +33,6 @@ def test_a_slower_run_replaces_nothing_and_only_a_short_part_is_written_again(re
     assert recipe(f"{FLAGS} --output_dir slow", "distill") == 0
     assert _files() == of_the_other and not list(Path("cache").rglob(".*"))
 
-    teacher_answers._mapped.cache_clear()  # The next run would be another process.
     short = Path("cache/train/part-000002.npy")
     short.write_bytes(short.read_bytes()[:200])
     assert recipe(f"{FLAGS} --output_dir again", "distill") == 0

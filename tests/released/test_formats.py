@@ -37,7 +37,7 @@ def test_a_stored_config_carries_its_run_on_to_where_the_release_did(recipe, mon
     cache, before = contents("teacher-cache"), records(run)
     monkeypatch.delattr(TeacherCache, "_load")
     assert recipe(f"--config {run}/config.yaml --stop_after null", name) == 0
-    assert records(run)[:2] == before and contents("teacher-cache") == cache
+    assert records(run)[:2] == before and cache.items() <= contents("teacher-cache").items()
     for key in ("step", "train/loss", "train/tokens"):
         expected = [each[key] for each in read_lines(f"ends/{run}.jsonl")]
         assert [each[key] for each in records(run)] == pytest.approx(expected, rel=1e-4)
@@ -104,7 +104,7 @@ def test_a_new_student_learns_from_an_old_cache_without_its_teacher(recipe, cach
         assert recipe(f"{flags} --workers 0", "distill") == 0
     scores = records("new")[-1]  # The student is the teacher, two tiny steps on.
     assert scores["eval/validation/teacher_perplexity"] == pytest.approx(scores["eval/validation/perplexity"], rel=0.01)
-    assert contents(cache) == before
+    assert before.items() < contents(cache).items()
 
 
 def test_a_run_that_trained_on_a_folders_test_file_says_so_and_goes_on_with_its_files_listed(recipe, said):

@@ -11,6 +11,15 @@ from toolkit.files import fingerprint
 from toolkit.loader.data import data_info
 from toolkit.migration.examples import BY_PLACE, MISREAD, Trait
 
+_TEACHER_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "format": int,
+    "name": str,
+    "teacher": (str, type(None)),
+    "tokenizer": str,
+    "temperature": (int, float),
+    "top_k": int,
+}
+
 
 def sampled_files(folder: Path) -> str:
     """How format 1 knows a teacher's folder: by 256 samples of each file of weights."""
@@ -25,6 +34,29 @@ def sampled_files(folder: Path) -> str:
     return fingerprint(samples)
 
 
+def has_checksums(teacher: Mapping[str, Any]) -> bool:
+    """Whether every part of a cache with this teacher.json was written with checksums."""
+    return teacher["format"] > 1
+
+
+def describes_teacher(fields: Mapping[str, Any]) -> bool:
+    """Whether these could be the fields of a teacher.json of format 1, which has no checksum."""
+    has_types = all(name in fields and isinstance(fields[name], kind) for name, kind in _TEACHER_FIELDS.items())
+    return has_types and fields["format"] == 1 and fields["top_k"] > 0
+
+
+def described_teacher(fields: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """What format 1 stored of today's teacher.json."""
+    return {name: fields[name] for name in _TEACHER_FIELDS} | {"format": 1} if fields else None
+
+
+def are_plausible(answers: np.ndarray, vocabulary: int) -> bool:
+    """What can be told of a part without checksums: each target's probabilities add up to one."""
+    with np.errstate(all="ignore"):
+        totals = np.exp(answers["log_probs"].astype(np.float32)).sum(axis=1)
+        return bool((abs(totals - 1) < 0.02).all() and (answers["ids"] < vocabulary).all())
+
+
 class CachedRows(NamedTuple):
     """How the rows of a teacher cache of format 1 relate to today's."""
 
@@ -37,7 +69,9 @@ class CachedRows(NamedTuple):
     text_was_misread: bool
 
 
-def cached_rows(data: Any, digest: str, ends: np.ndarray, digest_of_rows: Callable[[Any], str]) -> CachedRows | None:
+def cached_rows(
+    data: Any, digest: str, ends: np.ndarray | None, digest_of_rows: Callable[[Any], str]
+) -> CachedRows | None:
     """For today's prepared `data`, and the `digest` and `ends` of the cache's training rows. None if they are others.
 
     Examples keep today's form and are looked up one by one. Text is divided as the cache has it, since another cut
@@ -51,7 +85,7 @@ def cached_rows(data: Any, digest: str, ends: np.ndarray, digest_of_rows: Callab
             then = origin.again(BY_PLACE, special_tokens=True)
         if digest == _training_rows_digest(then.train.identity):
             return CachedRows(data, then, None, False)
-        right = _rows_read_right(then.train, ends)
+        right = None if ends is None else _rows_read_right(then.train, ends)
         return None if right is None else CachedRows(data, then, right, False)
     if not origin.holdouts.places:
         with quietly():

@@ -1,78 +1,25 @@
-"""A teacher's stored answers, and rows that come with them. docs/distillation.md describes the format."""
+"""Rows that come with a teacher's stored answers."""
 
 import hashlib
-import json
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from toolkit import liveness
 from toolkit.data.mixture import Mixture
 from toolkit.data.rows import TOKEN_FIELDS, Row
-from toolkit.digests import Stamp
 from toolkit.files import fingerprint
 from toolkit.loader.data import DataInfo, data_info
 from toolkit.loader.order import Order
 from toolkit.loader.plan import Plan
-
-_HEADER = 128  # The fewest bytes before a .npy file's values.
+from toolkit.models.teacher_parts import AnswerStore
 
 
 class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Row: ...
-
-
-class AnswerStore:
-    """The answers for one set of rows, in parts that each appear whole or not at all."""
-
-    def __init__(self, folder: Path) -> None:
-        meta = json.loads((folder / "rows.json").read_bytes())
-        self.folder, self.digest, self.rows_per_part = folder, meta["digest"], meta["rows per part"]
-        self._stamp = Stamp.of(folder / "rows.json")
-        self.ends = np.load(folder / "ends.npy", mmap_mode="r")
-        """The number of targets before each row, and last the number of all."""
-        self.parts = range(math.ceil(len(self) / self.rows_per_part))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return AnswerStore, (self.folder,)
-
-    def __len__(self) -> int:
-        return len(self.ends) - 1
-
-    def __getitem__(self, row: int) -> np.ndarray:
-        part = row // self.rows_per_part
-        first = self.ends[self.rows(part).start]
-        return self.read(part)[self.ends[row] - first : self.ends[row + 1] - first]
-
-    def path(self, part: int) -> Path:
-        return self.folder / f"part-{part:06d}.npy"
-
-    def rows(self, part: int) -> range:
-        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, len(self)))
-
-    def read(self, part: int) -> np.ndarray:
-        return _mapped(self.path(part), self._stamp)
-
-    def missing(self, entry: np.dtype) -> list[int]:
-        """The parts whose files are absent or too short, where `entry` is one target's answer."""
-        sizes = {path.name: path.stat().st_size for path in self.folder.glob("part-*.npy")}
-
-        def is_whole(part: int) -> bool:
-            targets = int(self.ends[self.rows(part).stop] - self.ends[self.rows(part).start])
-            return sizes.get(self.path(part).name, 0) >= _HEADER + targets * entry.itemsize
-
-        return [part for part in self.parts if not is_whole(part)]
-
-
-@lru_cache(maxsize=32)
-def _mapped(path: Path, store: Stamp) -> np.ndarray:
-    """`store` tells this file from that of an earlier cache at its path."""
-    return np.load(path, mmap_mode="r")
 
 
 class RowsWithAnswers(DataInfo):
@@ -126,6 +73,7 @@ def digest_of_rows(rows: Rows) -> str:
     digest = hashlib.sha256()
     for index in range(len(rows)):
         digest.update(row_bytes(rows[index]))
+        liveness.progress()
     return digest.hexdigest()[:24]
 
 

@@ -1,10 +1,11 @@
 """A teacher's top tokens for every target, computed once. docs/distillation.md describes the format."""
 
 import hashlib
-import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 from torch.utils.data import Subset
 from tqdm import tqdm
 
-from toolkit import migration
-from toolkit.console import count, log, progress_bar
+from toolkit import liveness, migration
+from toolkit.console import count, log, plural, progress_bar
 from toolkit.core.config import TrainConfig
 from toolkit.core.runner import Runner
 from toolkit.data.prepared import Prepared
@@ -23,7 +24,7 @@ from toolkit.devices import send
 from toolkit.distributed.device import explaining_memory
 from toolkit.distributed.world import join
 from toolkit.drafts import drafting, publish, remove_abandoned
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, some
 from toolkit.files import Access, fingerprint, make_folder, whole_file
 from toolkit.loaded_info import loaded_info
 from toolkit.loader.data import data_info
@@ -32,15 +33,28 @@ from toolkit.losses.head import summed_loss
 from toolkit.models.lm.checks import choose_decoder
 from toolkit.models.students import TeacherConfig, load_teacher, teacher_files
 from toolkit.models.teacher_answers import (
-    AnswerStore,
     Rows,
     RowsWithAnswers,
     digest_of_rows,
     digest_of_training_rows,
     row_bytes,
 )
+from toolkit.models.teacher_index import (
+    FORMAT,
+    TEACHER,
+    Description,
+    index_files,
+    is_begun,
+    lost_index,
+    open_store,
+    read_description,
+    read_index,
+    restore,
+    with_copies,
+)
+from toolkit.models.teacher_parts import AnswerStore, RowIndex
+from toolkit.side_channels import SideChannel, cause_of
 
-FORMAT = 2
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
 
 
@@ -63,15 +77,16 @@ class TeacherCache:
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1
         self._teacher: Runner | None = None
         self._text_was_misread = False
-        self.meta = self.world.on_main(lambda: self._open(temperature))
+        self._new_checksums = SideChannel("Adding checksums to the teacher cache", unit="part")
+        self._lacking: dict[Path, list[int]] = {}
+        """By each store's folder, the parts that are absent or damaged."""
+        self.meta = self.world.on_main(lambda: self._open(temperature).fields)
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
         self.identity["all first weights"] = self.meta.get("teacher files")
         self.is_whole = self.meta["top_k"] >= self.vocabulary
-        k, id_type = self.meta["top_k"], "<u2" if self.vocabulary <= 2**16 else "<u4"
-        self.entry = np.dtype([("ids", id_type, (k,)), ("log_probs", "<f2", (k + 1,)), ("loss", "<f4")])
 
-    def _open(self, temperature: float) -> dict[str, Any]:
-        config, path = self.config, self.folder / "teacher.json"
+    def _open(self, temperature: float) -> Description:
+        config = self.config
         wanted = {
             "teacher": None,
             **(teacher_files(config.name) if config.name else {}),
@@ -79,20 +94,19 @@ class TeacherCache:
             "temperature": temperature,
             "top_k": config.top_k and min(config.top_k, self.vocabulary),
         }
-        if not path.exists():
-            if not (config.name and config.top_k):
+        proposed = {"format": FORMAT, "name": config.name, **wanted} if config.name and config.top_k else None
+        if not is_begun(self.folder):
+            if not proposed:
                 raise UsageError(
                     f"{self.folder} holds no teacher cache. Make one with --teacher.name and --teacher.top_k."
                 )
             is_taken = self.folder.is_file() or any(self.folder.glob("[!.]*"))
-            if is_taken and not path.exists():  # Another run may have begun the cache since the first look.
+            if is_taken and not is_begun(self.folder):  # Another run may have begun the cache since the first look.
                 raise UsageError(f"--teacher.cache {self.folder} holds other files. Name a new or empty folder.")
-            return {"format": FORMAT, "name": config.name, **wanted}
-        meta = json.loads(path.read_bytes())
-        if meta["format"] > FORMAT:
-            raise UsageError(
-                f"{self.folder} has teacher cache format {meta['format']}; this version reads {FORMAT}. Upgrade."
-            )
+            return Description.of(proposed)
+        with _reading(self.folder):
+            description = read_description(self.folder, proposed, self.vocabulary)
+        meta = description.fields
         if config.name and not wanted["teacher"] and config.name != meta["name"]:
             wanted["teacher"] = config.name
         for key, value in wanted.items():
@@ -102,7 +116,7 @@ class TeacherCache:
                 raise UsageError(
                     f"{self.folder} was made with another {key} ({detail}). Use that, or a new --teacher.cache."
                 )
-        return meta
+        return description
 
     def attach(self, data: Prepared, seq_len: int | None = None) -> Prepared:
         """The same rows with the teacher's answers, computing those that the cache lacks."""
@@ -113,32 +127,38 @@ class TeacherCache:
             )
         origin = data_info(data.train).origin
         self._access = origin.access if origin else Access()
-        if not (self.folder / "teacher.json").exists():
+        if self.world.on_main(lambda: not is_begun(self.folder)):
             self._load()  # A teacher that does not fit must leave nothing behind.
         cached: list[_CachedSet] = []
-        if self.meta["format"] < FORMAT and data.train is not None and (self.folder / "train/rows.json").exists():
+        if self.meta["format"] < FORMAT and data.train is not None and any(self.folder.glob("train/[pr]*")):
             data, cached = self._migrated(data)
         train = None if data.train is None else self._with_answers(data.train, cached, is_training=True)
         evals = {name: self._with_answers(rows, cached, is_training=False) for name, rows in data.evals.items()}
         to_complete = list({each.store.folder: each for each in cached if each.right is None}.values())
         self._complete(to_complete)
+        self.world.on_main(lambda: self._restore(self.folder, {TEACHER: self._open(self.meta["temperature"]).text}))
         self._teacher, self._measured = None, (to_complete or cached)[0].store
         return data._replace(train=train, evals=evals)
 
     def _migrated(self, data: Prepared) -> tuple[Prepared, list[_CachedSet]]:
         """The data to train on, and the sets of rows that an earlier format has answers for."""
-        store = AnswerStore(self.folder / "train")
-        if not (found := migration.cached_rows(data, store.digest, store.ends, digest_of_rows)):
-            raise self._other_rows()
+        folder = self.folder / "train"
+        with _reading(folder):
+            stored = self.world.on_main(lambda: read_index(folder))
+        if stored.digest is None:
+            raise lost_index(folder)
+        if not (found := migration.cached_rows(data, stored.digest, stored.ends, digest_of_rows)):
+            raise lost_index(folder) if stored.ends is None else self._other_rows()
+        store = self._opened(folder, stored.digest, found.answered.train if found.right is None else None)
         if found.right is not None:
-            for part in store.missing(self.entry):
+            for part in self._lacking[folder]:
                 found.right[store.rows(part)] = False
         self._text_was_misread = found.text_was_misread
         cached = [_CachedSet(found.answered.train, store, found.right)]
         for rows in found.answered.evals.values():
-            folder = self.folder / f"eval-{digest_of_rows(rows)}"
-            if (folder / "rows.json").exists():
-                cached.append(_CachedSet(rows, AnswerStore(folder)))
+            digest = digest_of_rows(rows)
+            if (folder := self.folder / f"eval-{digest}").exists():
+                cached.append(_CachedSet(rows, self._opened(folder, digest, rows)))
         return found.data, cached
 
     def _with_answers(self, rows: Rows, cached: list[_CachedSet], is_training: bool) -> RowsWithAnswers:
@@ -168,28 +188,58 @@ class TeacherCache:
         return RowsWithAnswers(rows, [each.store for each in cached], places)
 
     def _complete(self, sets: list[_CachedSet]) -> None:
-        missing = self.world.on_main(lambda: [self._missing(each.store) for each in sets])
-        if not any(missing):
+        if not (lacking := sum(len(self._lacking[each.store.folder]) for each in sets)):
             return
+        if not self.config.name:
+            raise UsageError(
+                f"{self.folder} is not complete: it has no usable answers for {plural(lacking, 'part')} of the rows. "
+                f"Add --teacher.name {self.meta['name']}, to score just those."
+            )
         self._load()
-        targets = sum(int(each.store.ends[-1]) for each in sets)
-        size = tqdm.format_sizeof(targets * self.entry.itemsize, "B")
+        stores = [(each.store, self._lacking[each.store.folder]) for each in sets]
+        targets = sum(store.targets(part) for store, parts in stores for part in parts)
+        size = tqdm.format_sizeof(targets * sets[0].store.entry.itemsize, "B")
         top_k = self.meta["top_k"]
         log.info("Caching the teacher's top %d for %s targets: %s in %s.", top_k, count(targets), size, self.folder)
-        for each, parts in zip(sets, missing, strict=True):
-            with explaining_memory("--micro_batch_size"):
-                self._fill(each.rows, each.store, parts)
+        for rows, store, _ in sets:
+            if parts := self._lacking[store.folder]:
+                self.world.on_main(partial(_free_names, store, parts))
+                with explaining_memory("--micro_batch_size"):
+                    self._fill(rows, store, parts)
+                self._lacking[store.folder] = []
 
-    def _missing(self, store: AnswerStore) -> list[int]:
-        """The parts to compute. Their names are then free, since a part that another run may read is never replaced."""
-        parts = store.missing(self.entry)
-        if parts and not self.run.dry_run:
-            remove_abandoned(store.folder)
-            there = [part for part in parts if store.path(part).exists()]
-            for part in set(there).intersection(store.missing(self.entry)):  # Another run may have just written it.
-                with _writing(store.path(part)):
-                    store.path(part).unlink(missing_ok=True)
-        return parts
+    def _check(self, store: AnswerStore) -> list[int]:
+        """The parts that are absent or damaged. The ranks share the reading, and give checksums to parts without."""
+        world = self.world
+        with _reading(store.folder):
+            absent, suspects, unchecked = world.on_main(
+                lambda: (store.absent(), store.suspects(), store.without_checksums())
+            )
+        gaining = set(unchecked)
+        if gaining and (self.run.dry_run or not world.on_main(lambda: os.access(store.folder, os.W_OK))):
+            log.warning("%s has no checksums and cannot gain them here, so damage to it may go unseen.", store.folder)
+            gaining = set()
+        elif gaining:
+            log.info("Adding checksums to %s, which reads it once.", store.folder)
+        mine, found = sorted({*suspects, *gaining})[world.rank :: world.size], []
+        with progress_bar(total=len(mine), desc="checking the teacher", unit="part", leave=False, delay=0.5) as bar:
+            for part in mine:
+                if not store.is_whole(part):
+                    found.append(part)
+                elif part in gaining:
+                    self._new_checksums.attempt(partial(store.add_checksums, part), loses=1)
+                bar.update()
+                liveness.progress()
+        if damaged := sorted(part for of_rank in world.gather(found) for part in of_rank):
+            names = some([store.path(part).name for part in damaged])
+            log.warning("%s is damaged in %s, which must be scored again.", store.folder, names)
+        if not self.run.dry_run:
+            world.on_main(lambda: store.note_damaged(damaged))
+        return sorted({*absent, *damaged})
+
+    def _restore(self, folder: Path, files: dict[str, bytes]) -> None:
+        if not self.run.dry_run:
+            restore(folder, files)
 
     def _other_rows(self) -> UsageError:
         return UsageError(
@@ -199,9 +249,10 @@ class TeacherCache:
 
     def summary(self) -> str:
         store = self._measured
-        whole = sorted(set(store.parts) - set(store.missing(self.entry)))
+        whole = sorted(set(store.parts) - set(self._lacking[store.folder]))
         parts = whole[:: max(1, len(whole) // 16)]
-        rest = np.concatenate([store.read(part)["log_probs"][: 2**16, -1] for part in parts])
+        answers = (store.read(part, 0, min(2**16, store.targets(part))) for part in parts)
+        rest = np.concatenate([each["log_probs"][:, -1] for each in answers])
         covered = 1 - np.exp(rest.astype(np.float64)).mean()
         return f"{self.meta['name']}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
 
@@ -228,35 +279,44 @@ class TeacherCache:
         folder = self.folder / name
 
         def make() -> None:
-            if not (folder / "rows.json").exists():
-                make_folder(self.folder, self._access)
-                self._begin(folder, digest, rows)
+            if not folder.exists():
+                with _writing(folder):
+                    make_folder(self.folder, self._access)
+                    self._begin(folder, digest, rows)
 
         self.world.on_main(make)
         self.world.on_main(lambda: self._open(self.meta["temperature"]))  # Another run may have been the first here.
-        if (store := AnswerStore(folder)).digest != digest:
-            raise self._other_rows()
+        return self._opened(folder, digest, rows)
+
+    def _opened(self, folder: Path, digest: str, rows: Rows | None) -> AnswerStore:
+        """A store that is there, checked. `rows` are those that it should answer, if they can still be had."""
+
+        def open_on_main() -> AnswerStore:
+            with _reading(folder):
+                counted = None if rows is None else partial(_counted, rows, digest)
+                store = open_store(folder, self.meta, self.vocabulary, digest, counted)
+            if store.index.digest != digest:
+                raise self._other_rows()
+            self._restore(folder, index_files(store.index))
+            return store
+
+        store = self.world.on_main(open_on_main)
+        if folder not in self._lacking:
+            self._lacking[folder] = self._check(store)
         return store
 
     def _begin(self, folder: Path, digest: str, rows: Rows) -> None:
         """Of runs that begin together, the first to finish a file or a folder decides what it holds."""
         remove_abandoned(self.folder)
-        with whole_file(self.folder / "teacher.json", replaces=False) as file:
-            file.write_text(json.dumps(self.meta, indent=1), encoding="utf-8")
+        if not is_begun(self.folder):
+            _save(self.folder / TEACHER, Description.of(self.meta).text)
         self._open(self.meta["temperature"])
-        with drafting(folder, (folder / "rows.json").exists) as draft:
-            if draft is None:
-                return
-            Access.to_all([self._access, data_info(rows).access]).restrict(draft)
-            counts = np.fromiter(
-                ((rows[index]["targets"] != IGNORE).sum() for index in range(len(rows))), np.int64, len(rows)
-            )
-            _save(draft / "ends.npy", np.concatenate([[0], counts.cumsum()]))
-            size = max(1, len(rows) * PART_TARGETS // max(1, int(counts.sum())), len(rows) // MAX_PARTS)
-            (draft / "rows.json").write_text(json.dumps({"digest": digest, "rows per part": size}))
-            if not publish(draft, folder) and not (folder / "rows.json").exists():
-                for name in ("ends.npy", "rows.json"):  # The folder has lost that file, or never got it.
-                    (draft / name).replace(folder / name)
+        with drafting(folder, folder.exists) as draft:
+            if draft is not None:
+                Access.to_all([self._access, data_info(rows).access]).restrict(draft)
+                for name, content in with_copies(index_files(_counted(rows, digest))).items():
+                    (draft / name).write_bytes(content)
+                publish(draft, folder)
 
     def _fill(self, rows: Rows, store: AnswerStore, parts: list[int]) -> None:
         """In rounds, where each rank answers one part."""
@@ -269,21 +329,23 @@ class TeacherCache:
                 answers = []
                 for start in range(0, max(len(store.rows(part)) for part in of_round), size):
                     if indices := mine[start : start + size]:
-                        answers.append(self._answer(teacher, [rows[index] for index in indices]))
+                        answers.append(self._answer(teacher, [rows[index] for index in indices], store.entry))
                     elif teacher.sharded:  # It needs every rank in every call.
-                        self._answer(teacher, [rows[0]])
+                        self._answer(teacher, [rows[0]], store.entry)
+                    liveness.progress()
                 if mine:
-                    _save(store.path(of_round[world.rank]), np.concatenate(answers))
+                    part = of_round[world.rank]
+                    _save(store.path(part), store.encoded(part, np.concatenate(answers)))
                 bar.update(len(of_round))
         world.barrier()
 
-    def _answer(self, teacher: Runner, rows: list[Row]) -> np.ndarray:
+    def _answer(self, teacher: Runner, rows: list[Row], entry: np.dtype) -> np.ndarray:
         batch = collate_rows(rows)
         wanted = batch["targets"] != IGNORE
         targets = send(batch["targets"][wanted], teacher.device)
         top = TopTokens(targets, self.meta["top_k"], self.meta["temperature"], self.vocabulary)
         teacher.run(lambda model: summed_loss(self._decoder(model, batch, wanted)[0], top))
-        answers = np.empty(len(targets), self.entry)
+        answers = np.empty(len(targets), entry)
         for name, values in (("ids", top.ids), ("log_probs", top.log_probs), ("loss", top.losses)):
             answers[name] = values.cpu().numpy()
         if not np.isfinite(answers["log_probs"]).all():
@@ -291,13 +353,33 @@ class TeacherCache:
         return answers
 
 
+def _counted(rows: Rows, digest: str) -> RowIndex:
+    ends = np.zeros(len(rows) + 1, "<i8")
+    for index in range(len(rows)):
+        ends[index + 1] = ends[index] + (rows[index]["targets"] != IGNORE).sum()
+        liveness.progress()
+    return RowIndex(digest, max(1, len(rows) * PART_TARGETS // max(1, int(ends[-1])), len(rows) // MAX_PARTS), ends)
+
+
 def _short_key(row: Row) -> bytes:
+    liveness.progress()
     return hashlib.blake2b(row_bytes(row), digest_size=16).digest()
 
 
-def _save(path: Path, values: np.ndarray) -> None:
-    with _writing(path), whole_file(path, replaces=False) as draft, draft.open("wb") as file:
-        np.save(file, values)
+def _free_names(store: AnswerStore, parts: list[int]) -> None:
+    """Of parts that are about to be scored. One that another run may read is never replaced."""
+    remove_abandoned(store.folder)
+    for part in set(parts) - set(store.absent()):
+        if not store.is_whole(part):  # Another run may have just written it.
+            with _writing(store.path(part)):
+                store.path(part).unlink(missing_ok=True)
+                store.checksums_path(part).unlink(missing_ok=True)
+    store.note_damaged([])
+
+
+def _save(path: Path, content: bytes) -> None:
+    with _writing(path), whole_file(path, replaces=False) as draft:
+        draft.write_bytes(content)
 
 
 @contextmanager
@@ -306,5 +388,14 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(
-            f"{path} cannot be written: {error}. Make room and run again; finished parts are kept."
+            f"{path} cannot be written: {cause_of(error)}. Mend that, or move --teacher.cache, and run again. "
+            "Finished parts are kept."
         ) from None
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read: {cause_of(error)}. Check --teacher.cache.") from None
