@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from toolkit import liveness
 from toolkit.data.config import ReadConfig
 from toolkit.data.readers import columns
 from toolkit.data.readers.records import Omissions, Record, Schema
-from toolkit.data.readers.shards import Shard
+from toolkit.data.readers.shards import HASHED, FileShard, Mark, Shard
 from toolkit.digests import Stamp, while_untouched
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint
+from toolkit.files import file_system, fingerprint
 
 if TYPE_CHECKING:  # It is slow to import, and local files do without it.
     import datasets
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # It is slow to import, and local files do without it.
 Dataset: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
 
 _ROWS_PER_PART = 100_000
+_SAMPLED_ROWS = 1024  # Of a streamed table, those that a resume compares.
 _ROW_BY_ROW = [f"{kind}ExamplesIterable" for kind in ("RebatchedArrow", "Mapped", "Filtered", "Formatted")]
 _ROW_BY_ROW += ["SelectColumnsIterable"]
 _ACROSS_ROWS = ("with_indices", "batched", "drop_last_batch")
@@ -52,9 +53,11 @@ class DatasetShard(Shard):
         self.name = name if parts == 1 else f"{name}, part {part + 1}"
         self.size = dataset.data.nbytes // parts if _is_table(dataset) else 0
 
+    def _own(self) -> Dataset:
+        return self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
+
     def records(self, schema: Schema, config: ReadConfig, omitted: Omissions) -> Iterator[Record]:
-        dataset = self.dataset.shard(self.parts, self.part, contiguous=True) if self.parts > 1 else self.dataset
-        dataset, names = _as_iterated(dataset)
+        dataset, names = _as_iterated(self._own())
         # Without types, a null cannot be told from Arrow's filler for a missing key. The Json feature has no fillers.
         untyped = partial(columns.plain, keep_nulls="Json(" in repr(dataset.features))
         types = None
@@ -92,6 +95,19 @@ class DatasetShard(Shard):
         form = repr(self.dataset.features), repr(self.dataset.format), len(self.dataset)
         note = cache / "digests" / fingerprint(stamps, self._split, form)
         return while_untouched(stamps, note, lambda: _rows_digest(self.dataset))
+
+    def mark(self, known: Mark, is_small: bool, cache: Path) -> Mark:
+        """A table by its rows, which outlast being saved again; an IterableDataset by the file that it reads."""
+        own = self._own()
+        if _is_table(own):
+            places = np.linspace(0, len(own) - 1, min(max(4, _SAMPLED_ROWS // self.parts), len(own))).astype(int)
+            rows = own.with_format("arrow", columns=_as_iterated(own)[1])[places.tolist()].to_pylist()
+            return {"size": len(own), "samples": [fingerprint(repr(rows))[:12]]}
+        if len(urls := _files_of(own)) != 1:
+            return {}
+        fs, path = file_system(urls[0])
+        file = FileShard(fs, path, self.name, fs.size(path))
+        return file.mark(known, file.size <= HASHED // self.parts, cache)
 
     def local_files(self) -> list[Path]:
         return [Path(file["filename"]) for file in self.dataset.cache_files] if _is_table(self.dataset) else []
@@ -149,7 +165,21 @@ def _comparable(value: object) -> object:
 
 def _has_independent_shards(iterable: Dataset) -> bool:
     """Whether an IterableDataset's shards, read one by one, give its rows. They do not after `skip` or `take`."""
+    kind = type(_first_step(iterable)).__name__
+    return kind in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
+
+
+def _files_of(iterable: Dataset) -> list[str]:
+    """The paths or URLs that an IterableDataset reads, where one of the library's own loaders made it."""
+    if not _has_independent_shards(iterable):
+        return []
+    given = _first_step(iterable).kwargs
+    return [file for file in given.get("base_files") or given.get("files") or () if isinstance(file, str)]
+
+
+def _first_step(iterable: Dataset) -> Any:
+    """What lies under the steps that go row by row."""
     step = iterable._ex_iterable
     while type(step).__name__ in _ROW_BY_ROW and not any(getattr(step, name, None) for name in _ACROSS_ROWS):
         step = step.ex_iterable
-    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable") and not iterable._distributed
+    return step

@@ -8,11 +8,11 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict
 
 import numpy as np
 from fsspec import AbstractFileSystem
@@ -26,7 +26,7 @@ from toolkit.data.readers.plain_text import read_text
 from toolkit.data.readers.records import BOM, Omissions, Record, Schema
 from toolkit.data.readers.tables import read_table
 from toolkit.data.readers.unpacking import COMPRESSION, HEAD, unpacked
-from toolkit.digests import WORTH_REMEMBERING, file_digest, remembered, sampled_blocks
+from toolkit.digests import WORTH_REMEMBERING, Stamp, file_digest, remembered, sampled_blocks
 from toolkit.errors import UsageError
 from toolkit.files import PRIVATE, Access, fingerprint
 from toolkit.urls import without_secrets
@@ -43,6 +43,8 @@ INDEXES = {".bin": ".idx", ".npy": ".csv.gz"}
 """By the suffix of a file of token ids, that of the index which Megatron or Dolma writes beside it."""
 TOKENS = set(INDEXES)
 FORMATS = {*_READERS, *TOKENS, ".parquet"}
+HASHED = 2**30  # Bytes of a stream that a resume compares whole. Each shard has an equal claim to them.
+_SAMPLES, _SAMPLE = 4, 4096  # Blocks of a stream's shard that a resume compares, and the bytes in each.
 _SETTLED = 600  # Seconds for which a file on a server must have been unchanged, whatever that server's clock says.
 
 
@@ -62,6 +64,20 @@ def suffixes(path: str) -> tuple[str, str | None]:
 def _index_path(path: str) -> str:
     (base, query), suffix = _without_query(path), suffixes(path)[0]
     return base[: base.lower().rindex(suffix)] + INDEXES[suffix] + query
+
+
+class Mark(TypedDict, total=False):
+    """What is cheap to know of a shard's content. A run stores it."""
+
+    size: int
+    version: str
+    """While it is the same, the shard is untouched."""
+    digest: str
+    samples: list[str]
+    tag: str
+    """A server's digest."""
+    tagged_at: str
+    """Where the tag means something only at one address, that address's digest."""
 
 
 class Shard(ABC):
@@ -86,6 +102,10 @@ class Shard(ABC):
     @abstractmethod
     def glance(self) -> object:
         """A cheap stand-in for the digest, for streams."""
+
+    def mark(self, known: Mark, is_small: bool, cache: Path) -> Mark:
+        """`known` is the last one, which stands if the shard is untouched. A small shard may be read whole."""
+        return {}
 
     def local_files(self) -> list[Path]:
         """Those that hold it, of which each host may have its own copy."""
@@ -247,6 +267,33 @@ class FileShard(Shard):
 
     def glance(self) -> object:
         return self.format, hashlib.sha256(self.fs.cat_file(self.path, 0, min(self.size, 2**16))).hexdigest()
+
+    def mark(self, known: Mark, is_small: bool, cache: Path) -> Mark:
+        mark: Mark = {"size": self.size} if self.size else {}
+        if self.is_local:
+            mark["version"] = fingerprint([Stamp.of(path) for path in self.local_files()])[:12]
+        else:
+            info = self.fs.info(self.path)
+            if tag := info.get("blob_id") or info.get("md5Hash"):
+                return mark | {"tag": fingerprint(tag)[:12]}
+            if tag := info.get("ETag"):
+                return mark | {"tag": fingerprint(tag)[:12], "tagged_at": fingerprint(self.place)[:12]}
+            if "Last-Modified" in info:
+                mark["version"] = fingerprint(self.place, info["Last-Modified"])[:12]
+        if self.is_local and is_small:
+            mark["digest"] = self.digest(cache)[:12]
+        elif self.is_local and known.get("version") == mark["version"]:
+            return known
+        return mark | {"samples": self._samples()}
+
+    def _samples(self) -> list[str]:
+        """Digests of a few blocks at even steps. A server that gives no ranges gives only the first."""
+        found, last = [], max(0, self.size - _SAMPLE)
+        with self.fs.open(self.path, "rb", cache_type="none") as file, suppress(ValueError):
+            for start in sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)}):
+                file.seek(start)
+                found.append(hashlib.sha256(file.read(_SAMPLE)).hexdigest()[:8])
+        return found
 
     def position(self) -> int:
         if self._raw is None:

@@ -33,6 +33,7 @@ from toolkit.data.text.by_place import Placed, as_misread, placed
 from toolkit.data.text.demo import python_text
 from toolkit.data.text.documents import Document, Encoder, blocks_of
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
+from toolkit.data.text.shard_marks import DECISION, ShardMarks
 from toolkit.data.text.stream import ShardReader, Stream
 from toolkit.data.text.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.text.tokens import Tokens, tokenized
@@ -259,6 +260,7 @@ class Corpus:
         for source, readers in by_source.items():
             by_source[source] = [reader._replace(copies=copies) for reader in readers]
         identity = {"seq_len": config.seq_len, "sources": keys}
+        origin.shards = ShardMarks(self.train, config.cache, decision(DECISION))
         return Stream(by_source, config.seq_len, config.shuffle_buffer, seed, identity, origin), evals
 
     def _read_start(self, readers: list[ShardReader], key: Callable[[int], str]) -> _Start:
