@@ -6,11 +6,12 @@ not watched, the calls do nothing.
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
+T = TypeVar("T")
 Kind = Literal["loop", "save"]
 
 
@@ -24,6 +25,7 @@ class Activity:
     work: str | None = None
     """Set within `working`."""
     is_exempt: bool = False
+    has_ended: bool = False
 
 
 _watched: dict[int, Activity] = {}
@@ -71,14 +73,16 @@ def no_timeout() -> Iterator[None]:
 def watched(kind: Kind) -> Iterator[None]:
     """Within the block, this thread or its counterpart on another rank must show progress."""
     thread = threading.get_ident()
-    if thread in _watched:
-        yield
-        return
-    _watched[thread] = Activity(kind)
+    activity, outer = Activity(kind), _watched.get(thread)
+    _watched[thread] = activity
     try:
         yield
     finally:
-        del _watched[thread]
+        activity.has_ended = True
+        if _watched.get(thread) is activity:  # A paused loop may be closed while a later one runs.
+            del _watched[thread]
+            if outer and not outer.has_ended:
+                _watched[thread] = outer
 
 
 class Silence:
@@ -94,3 +98,17 @@ class Silence:
         self._seconds = self._seconds + min(now - self._looked, 2 * period) if sign == self._sign else 0.0
         self._sign, self._looked = sign, now
         return self._seconds
+
+
+def within(seconds: float, action: Callable[[], T]) -> T | None:
+    """Call what may block for ever. None if it takes longer, or if a store, a disk or a terminal fails."""
+    results: list[T] = []
+
+    def run() -> None:
+        with suppress(RuntimeError, OSError, ValueError):
+            results.append(action())
+
+    thread = threading.Thread(target=run, daemon=True, name="bounded-call")
+    thread.start()
+    thread.join(seconds)
+    return results[0] if results else None

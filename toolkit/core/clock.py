@@ -3,11 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from toolkit import liveness
 from toolkit.devices import synchronize
+
+_COMPUTING = {"backward": "running a backward pass", "optimizer": "updating the weights"}
 
 
 class Clock:
@@ -22,7 +25,11 @@ class Clock:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        # Only a CPU waits without spinning, so only there is being busy a sign of life.
+        is_computing = self.device.type == "cpu" and phase in _COMPUTING
+        with liveness.working(_COMPUTING[phase]) if is_computing else nullcontext():
+            yield
+        liveness.progress()
         if self.waits:
             synchronize(self.device)
         self.seconds[phase] += time.perf_counter() - began

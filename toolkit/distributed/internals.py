@@ -1,7 +1,7 @@
-"""Every use of Accelerate's private names. Check this file first after an upgrade."""
+"""Every use of Accelerate's private names, and torch's for process groups. Check this file first after an upgrade."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from accelerate.state import AcceleratorState
 from accelerate.utils import fsdp2_prepare_model
 from torch import nn
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
@@ -27,6 +28,15 @@ def forget_precision() -> None:
 def precision_in_use() -> str | None:
     """That of the Accelerator which this process made last, if any."""
     return AcceleratorState._shared_state.get("_mixed_precision")
+
+
+def collectives_begun() -> dict[str, int]:
+    """By the name of each process group that this rank is in. The names agree between ranks."""
+    counts = {}
+    for group, name in list(distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError):  # Gloo and NCCL count them, and other backends may not.
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 class _Prepared(list[Any]):

@@ -1,7 +1,8 @@
 """How a launch spreads its work: DDP, FSDP2, tensor parallel or a combination, and in which precision."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ class ParallelConfig(Settings):
     pipeline: int = setting(1, minimum=1)
     """Pipeline stages. Only 1 is supported."""
     timeout: float = setting(30.0, minimum=0.01)
-    """Minutes that a training step waits for a silent process before the job fails."""
+    """Minutes that a rank or a loader may show no progress, once training has begun, before the job ends."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,6 +54,7 @@ class Layout:
         adopt_accelerator(self.accelerator)
 
         self.fsdp = launcher.is_set("ACCELERATE_USE_FSDP") and dist.is_initialized()
+        self.timeout_minutes = config.timeout
         self.mesh = Mesh(self.world, _mesh_sizes(config, self.world.size, self.fsdp), config.timeout)
         self.splits_layers = self.mesh.sizes["tensor"] > 1
         self.splits_weights = self.fsdp or self.splits_layers
@@ -73,6 +75,14 @@ class Layout:
         if self.splits_layers:
             used.append(f"tensor parallel x {sizes['tensor']}")
         return f"{device}; {self.world.size} processes ({', '.join(used)})" if used else device
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """End the job if it shows no progress within the block. Every rank must enter it."""
+        watchdog = self.world.watchdog
+        watchdog.set_timeout(self.timeout_minutes)
+        with watchdog.watching(), self.mesh.without_timeouts():
+            yield
 
     def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         # Within a replica, FSDP2 reduces after every pass: holding back would keep unsharded gradients in memory.

@@ -1,7 +1,8 @@
 """Where each process stands among the others. All arithmetic on ranks is here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from toolkit.distributed.world import World
+from toolkit.distributed.world import PATIENT, World
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Mesh:
 
     def __init__(self, world: World, sizes: Mapping[str, int], timeout_minutes: float = 30) -> None:
         self.world, self._timeout = world, timedelta(minutes=timeout_minutes)
+        self._groups: list[dist.ProcessGroup] = []
         self.is_main = world.is_main
         self.sizes = {name: sizes.get(name, 1) for name in DIMENSIONS}
         self.place = self._place_of(world.rank)
@@ -60,9 +62,25 @@ class Mesh:
         """For sharding tensors. Every process must ask together the first time."""
         shape = tuple(math.prod(self.sizes[name] for name in names) for names in _DEVICE_DIMENSIONS.values())
         devices = init_device_mesh(self.world.device.type, shape, mesh_dim_names=tuple(_DEVICE_DIMENSIONS))
-        for group in devices.get_all_groups():
-            group.set_timeout(self._timeout)
+        self._groups += devices.get_all_groups()
+        self._set_timeout(self._timeout)
         return devices
+
+    @contextmanager
+    def without_timeouts(self) -> Iterator[None]:
+        """For as long as the watchdog runs. Gloo's and NCCL's own would name no rank, and cut long work off."""
+        before = self._timeout
+        self._set_timeout(PATIENT)
+        try:
+            yield
+        finally:
+            self._set_timeout(before)
+
+    def _set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+        if self.world.size > 1 and (everyone := dist.group.WORLD):
+            for group in (everyone, *self._groups):
+                group.set_timeout(timeout)
 
     def along(self, dimension: str) -> DeviceMesh:
         """The processes that differ from this one only in a dimension."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from toolkit import liveness
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import fingerprint
 from toolkit.heartbeat import Listener, beating
@@ -67,7 +68,7 @@ def _wait_for_main(store: dist.Store, key: str) -> None:
 
 def _answer(store: dist.Store, key: str, action: Callable[[], T]) -> T:
     try:
-        with beating(lambda: store.add(f"{key}/beats", 1)):
+        with beating(lambda: store.add(f"{key}/beats", 1)), liveness.working("working for all ranks"):
             result = action()
     except Exception as error:  # A library's own errors may not survive pickling.
         kind = next((kind for kind in (UsageError, TrainingError) if isinstance(error, kind)), OSError)

@@ -10,6 +10,7 @@ fill            each rank's pieces
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from toolkit import liveness
 from toolkit.console import log
 from toolkit.distributed import internals
 from toolkit.distributed.blocks import blocks, checkpoint_activations, compile_model
@@ -36,13 +38,16 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module, extra: Mapping[str, nn.Module], accelerator: Accelerator) -> None:
         super().__init__()
         self.model, self.extra = model, nn.ModuleDict(extra)
+        self._is_on_cpu = accelerator.device.type == "cpu"  # Only there does waiting leave a thread idle.
         # Taken now: `accelerator.autocast()` would follow the precision of whichever Accelerator was made last.
         self._autocast = get_mixed_precision_context_manager(accelerator.native_amp, accelerator.autocast_handler)
         # A bare layer is no unit: it may return a view, and an in-place activation would then drop FSDP2's hook.
         self._no_split_modules = sorted({type(block).__name__ for block in blocks(model) if list(block.children())})
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
-        with copy.copy(self._autocast):  # It keeps what to go back to, so a nested call needs its own.
+        liveness.progress()
+        computing = liveness.working("running the model") if self._is_on_cpu else nullcontext()
+        with computing, copy.copy(self._autocast):  # It keeps what to go back to, so a nested call needs its own.
             return function(self.model)
 
 

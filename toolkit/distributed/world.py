@@ -4,12 +4,11 @@ import atexit
 import os
 import socket
 import sys
-import threading
-import time
 import traceback
+import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,21 +16,26 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
+from toolkit import liveness
 from toolkit.console import log, printable
 from toolkit.distributed import internals, launcher, process
 from toolkit.distributed.exit_barrier import ExitBarrier
+from toolkit.distributed.job_watchdog import JobWatchdog
 from toolkit.distributed.meeting import Meeting, launcher_has_store, spans_nodes
+from toolkit.distributed.peers import Peers, connect
+from toolkit.distributed.reaper import Orders
+from toolkit.distributed.watchdog import Watchdog
 from toolkit.errors import TrainingError, UsageError
 
 T = TypeVar("T")
 
-# Waiting for a peer that prepares data, or writes a large model, is no fault. A dead peer is noticed at once.
-_PATIENT = timedelta(days=7)
+# Waiting for a peer that prepares data, or writes a large model, is no fault. The watchdog ends a wait that is one.
+PATIENT = timedelta(days=7)
 
 
 @dataclass
 class World:
-    """Small collectives on the CPU, which do not wait for the device and do not time out."""
+    """Small collectives on the CPU, which do not wait for the device. Only the watchdog ends one that hangs."""
 
     rank: int
     size: int
@@ -40,6 +44,7 @@ class World:
     store: Any = None
     background: "World | None" = None
     """The same processes on a group of their own, for the thread that writes checkpoints."""
+    watchdog: Watchdog = field(default_factory=lambda: Watchdog(30))
 
     @property
     def is_main(self) -> bool:
@@ -96,7 +101,8 @@ class World:
         outcome: list[Any] = [None]
         if self.is_main:
             try:
-                outcome = [action()]
+                with liveness.working("working for all ranks"):
+                    outcome = [action()]
             except (UsageError, TrainingError, OSError) as error:
                 outcome = [error]
         if self.size > 1:
@@ -108,8 +114,10 @@ class World:
     def leave(self) -> None:
         """At the end of a program, together."""
         if dist.is_initialized():
-            self.barrier()
-            dist.destroy_process_group()
+            has_begun = isinstance(self.watchdog, JobWatchdog) and self.watchdog.has_begun
+            with self.watchdog.watching() if has_begun else nullcontext():
+                self.barrier()
+                dist.destroy_process_group()
 
     def is_first(self, claim: str) -> bool:
         """True on one rank of those that ask, without waiting for any."""
@@ -119,13 +127,8 @@ class World:
 
     def report_failure(self, message: str, status: int) -> None:
         """Tell the user and the other ranks, which then exit. Only the job's first failure is printed."""
-        if self.size > 1:
-            message = f"[{socket.gethostname()}, rank {self.rank}] {message}"
-            if self.store is not None:
-                mine = f"{status}{message}".encode(errors="backslashreplace")
-                with suppress(dist.DistError):
-                    first = self.store.compare_set("failure", "", mine).decode()
-                    _end_job(self.store, first)
+        if isinstance(self.watchdog, JobWatchdog):
+            self.watchdog.fail(message, status)
         print(message, file=sys.stderr, flush=True)
 
 
@@ -141,6 +144,8 @@ def join(timeout_minutes: float = 30) -> World:
     known = joined()
     if known and (known.size == 1 or dist.is_initialized()) and internals.has_state():
         return known
+    if known and isinstance(known.watchdog, JobWatchdog):
+        known.watchdog.close()
     launcher.refuse_unsupported()
     process.allow_open_files()
     expected = int(os.environ.get("WORLD_SIZE", "1"))
@@ -155,7 +160,7 @@ def join(timeout_minutes: float = 30) -> World:
         store = meeting.store
         dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size, timeout=timeout)
     elif dist.is_initialized() and launcher_has_store() and spans_nodes():
-        _meet("gloo", _PATIENT)  # The program has made the default group, and ours need a network too.
+        _meet("gloo", PATIENT)  # The program has made the default group, and ours need a network too.
     # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
     os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
     if cpu and store is not None and "OMP_NUM_THREADS" not in os.environ:  # From notebook_launcher, which forks.
@@ -170,14 +175,14 @@ def join(timeout_minutes: float = 30) -> World:
 
     world = World(state.process_index, state.num_processes, state.device, store=store)
     if world.size > 1:
-        world.group = dist.new_group(backend="gloo", timeout=_PATIENT)
-        world.background = World(world.rank, world.size, world.device, dist.new_group(backend="gloo", timeout=_PATIENT))
+        world.group = dist.new_group(backend="gloo", timeout=PATIENT)
+        world.background = World(world.rank, world.size, world.device, dist.new_group(backend="gloo", timeout=PATIENT))
     if world.device.type == "cpu":
         launcher.use_cores(world.gather(socket.gethostname()).count(socket.gethostname()))
         if found is None and torch.backends.cuda.is_built() and world.size > 1:
             log.warning("No GPU is visible, so all %d processes run on CPUs.", world.size)
-    if store is not None and world.size > 1:
-        _end_together_on_failure(world)
+    if world.size > 1:
+        world.watchdog = _watch_together(world, timeout_minutes)
     _worlds[os.getpid()] = world
     return world
 
@@ -193,8 +198,17 @@ def _meet(backend: str, timeout: timedelta) -> Meeting:
     return meeting
 
 
-def _end_together_on_failure(world: World) -> None:
-    pid, earlier_hook = os.getpid(), sys.excepthook
+def _watch_together(world: World, timeout_minutes: float) -> JobWatchdog:
+    """From here on, a failure of any rank ends them all, even those that are stuck in a collective."""
+    # A store may outlive a job, and a reaper the job's store.
+    prefix, first_host = world.on_main(lambda: (f"watchdog-{uuid.uuid4().hex}", socket.gethostname()))
+    pid, orders = os.getpid(), None
+    if world.store is not None or launcher_has_store():
+        peers = connect(prefix, world.rank, world.size, timedelta(minutes=max(timeout_minutes, 1)))
+        orders = Orders(world.rank, world.size, pid, os.getppid(), 0, prefix, world.device.type != "cpu")
+    else:  # The program has made the default group, on a store of its own choice.
+        peers = Peers(dist.PrefixStore(prefix, world.group.get_group_store().clone()), world.rank, world.size)
+    watchdog, earlier_hook = JobWatchdog(timeout_minutes, peers, first_host, orders), sys.excepthook
 
     def report(*error: Any) -> None:
         if os.getpid() == pid:
@@ -203,30 +217,5 @@ def _end_together_on_failure(world: World) -> None:
             earlier_hook(*error)
 
     sys.excepthook = report  # For scripts that do not go through `launch`.
-    leaving = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(world.store.clone(), leaving), daemon=True, name="watch-peers")
-    watcher.start()
-    # A thread that returns from the store while Python shuts down aborts the process. These run last to first.
-    atexit.register(watcher.join, 10)
-    atexit.register(leaving.set)
-
-
-def _watch(store: dist.Store, leaving: threading.Event) -> None:
-    """End this process when another has failed, even if it is stuck in a collective that waits for that one."""
-    while not leaving.wait(0.5):
-        try:
-            if store.check(["failure"]):
-                time.sleep(1)  # Its own error, if it meets one, still reaches this rank's log file.
-                _end_job(store, store.get("failure").decode())
-        except dist.DistError:
-            return
-
-
-def _end_job(store: dist.Store, failure: str) -> None:
-    node = os.environ.get("GROUP_RANK", socket.gethostname())
-    try:
-        if store.add(f"reported-on-{node}", 1) == 1:
-            print(failure[1:], file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    finally:
-        os._exit(int(failure[0]))  # An orderly exit would wait for collectives that can no longer finish.
+    watchdog.start()
+    return watchdog

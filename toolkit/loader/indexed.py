@@ -7,12 +7,14 @@ import pickle
 import signal
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from toolkit import liveness
 from toolkit.errors import TrainingError, UsageError
 from toolkit.loader import handover
 from toolkit.loader.digests import ends_digest, sample_digest
@@ -67,15 +69,23 @@ class IndexedLoader(Loader):
             generator=torch.Generator(),  # Or starting the loader would draw from the global one.
         )
         shares = iter(dataloader)
-        atexit.register(shares._shutdown_workers)  # They ignore the SIGTERM that Python's own exit relies on.
+        stop = partial(_stop_workers, shares)
+        atexit.register(stop)  # They ignore the SIGTERM that Python's own exit relies on.
         try:
             for share in map(handover.unpack, shares):
                 if isinstance(share, Exception):
                     raise share
                 yield share
         finally:
-            atexit.unregister(shares._shutdown_workers)
-            shares._shutdown_workers()
+            atexit.unregister(stop)
+            stop()
+
+
+def _stop_workers(shares: Any) -> None:
+    with liveness.no_timeout():  # torch gives each a few seconds.
+        shares._shutdown_workers()
+    for worker in shares._workers:
+        worker.kill()  # One that is frozen would outlive the job, and Python's exit would wait for it.
 
 
 @dataclass

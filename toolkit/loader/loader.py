@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from toolkit import liveness
 from toolkit.loader.data import data_info
 from toolkit.loader.order import Cursor
 from toolkit.loader.plan import Plan
@@ -44,7 +45,8 @@ class Loader(ABC):
         if self._next is None:
             shares = self._shares or self._read()
             self._shares = None  # A generator that raises is finished, and must then be made anew.
-            self._next = next(shares)
+            with liveness.working("waiting for its data, from a loader worker or a stream"):
+                self._next = next(shares)
             self._shares = shares
         return self._next
 

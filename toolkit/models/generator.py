@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from toolkit import liveness
 from toolkit.data.examples.chat import Chat
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.template import Template
@@ -41,7 +42,8 @@ def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options
 
     With `sharded`, a rank that has finished still lends its shards to the others.
     """
-    with torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile again for each new shape.
+    each_token = model.register_forward_pre_hook(lambda *_: liveness.progress())
+    with each_token, torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile for each new shape.
         output = model.generate(**inputs, **options, synced_gpus=sharded)
     first = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     stops = stop_ids(model.generation_config)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from toolkit import seeds
+from toolkit import liveness, seeds
 from toolkit.core.context import StepContext
 from toolkit.data.examples.generation import stop_ids
 from toolkit.devices import send
@@ -65,6 +65,7 @@ class Sampler:
         samples = [draw.sample for draw in draws]
         generators = [np.random.default_rng(draw.seed) for draw in draws]
         for _ in range(draws[0].most_tokens):
+            liveness.progress()
             before_call()
             tokens = self._choose(continuation.next_logits().float(), generators).tolist()
             for each, token in zip(samples, tokens, strict=True):

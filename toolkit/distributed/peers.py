@@ -1,0 +1,136 @@
+"""What the ranks tell each other through the launcher's store: that they live, where they are, and why the job ends.
+
+While all is well, a rank makes a fixed number of calls, however many ranks there are. Any call here blocks for ever
+once a link is cut, so the watchdog makes them only from threads that it need not wait for.
+"""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from toolkit.errors import some
+from toolkit.liveness import Kind
+
+LEFT = "left"
+RESUME = "Run the same command again to carry on from the last checkpoint."
+KILLED = "ended without a word: it was killed, as for lack of memory, or it crashed or lost its link"
+ANSWER_SECONDS = 3.0  # For a live rank to answer a roll call, or to print a failure.
+
+
+class Failure(NamedTuple):
+    message: str
+    status: int = 1
+    is_silence: bool = True
+    """As opposed to an error, which the rank that met it has put into the run's status."""
+
+
+@dataclass
+class Report:
+    host: str
+    places: dict[str, str] = field(default_factory=dict)
+    """Where the thread of each kind is."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    """For each of its process groups, how many it has begun."""
+
+
+class Peers:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.store, self.rank, self.size = store, rank, size
+        self.next_rank = (rank + 1) % size
+
+    def beat(self, number: int, report: Report) -> None:
+        self.store.set(f"beat/{self.rank}", json.dumps([number, asdict(report)]))
+
+    def leave(self) -> None:
+        self.store.set(f"beat/{self.rank}", LEFT)
+
+    def beat_of(self, rank: int) -> str:
+        """Empty before its first."""
+        return self.store.compare_set(f"beat/{rank}", "", "").decode()
+
+    def count_progress(self, kind: Kind, has_moved: bool) -> int:
+        """A number that rises when a thread of this kind has moved on any rank."""
+        return self.store.add(f"progress/{kind}", int(has_moved))
+
+    def is_alarmed(self) -> bool:
+        """Whether the job is ending, by a roll call or a failure."""
+        return self.store.check(["alarm"])
+
+    def failure(self) -> Failure | None:
+        return Failure(*json.loads(self.store.get("failure"))) if self.store.check(["failure"]) else None
+
+    def announce(self, failure: Failure) -> Failure:
+        """Returns the job's first."""
+        first = self.store.compare_set("failure", "", json.dumps(failure))
+        self.store.set("alarm", "yes")
+        return Failure(*json.loads(first))
+
+    def is_first_on_node(self) -> bool:
+        return self.store.add(f"first on/{node()}", 1) == 1
+
+    def wait_until_all_nodes_are_told(self, has_told: bool) -> None:
+        """The store ends with the first node's launcher, which ends with the first of its ranks."""
+        deadline, nodes = time.monotonic() + ANSWER_SECONDS, int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+        self.store.add("nodes told", int(has_told))
+        while self.store.add("nodes told", 0) < nodes and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def begin_roll_call(self) -> bool:
+        """True on the one rank that is to `call_roll`."""
+        self.store.set("alarm", "yes")
+        return self.store.add("roll calls", 1) == 1
+
+    def answer(self, report: Report) -> None:
+        self.store.set(f"answer/{self.rank}", json.dumps(asdict(report)))
+        self.store.add("answers", 1)
+
+    def call_roll(self) -> tuple[dict[int, Report], dict[int, Report]]:
+        """The reports of the ranks that answer, and the last beats of those that do not."""
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while self.store.add("answers", 0) < self.size and time.monotonic() < deadline:
+            time.sleep(0.05)
+        present, absent = {}, {}
+        for rank in range(self.size):
+            if self.store.check([f"answer/{rank}"]):
+                present[rank] = Report(**json.loads(self.store.get(f"answer/{rank}")))
+            elif (beat := self.beat_of(rank)) in ("", LEFT):
+                absent[rank] = Report(self.store.compare_set(f"host/{rank}", "", "an unknown host").decode())
+            else:
+                absent[rank] = Report(**json.loads(beat)[1])
+        return present, absent
+
+    def sign(self) -> None:
+        self.store.set(f"host/{self.rank}", socket.gethostname())
+
+
+def connect(prefix: str, rank: int, size: int, timeout: timedelta) -> Peers:
+    """On a connection of its own to the launcher's store."""
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False, timeout=timeout)
+    return Peers(dist.PrefixStore(prefix, store), rank, size)
+
+
+def node() -> str:
+    return os.environ.get("GROUP_RANK", socket.gethostname())
+
+
+def waited_for(reports: Mapping[int, Report]) -> list[int]:
+    """The ranks that have not begun a collective which others have, and that wait for nobody themselves."""
+    counts: dict[str, set[int]] = {}
+    for report in reports.values():
+        for group, count in report.collectives.items():
+            counts.setdefault(group, set()).add(count)
+    first, last = ({group: pick(seen) for group, seen in counts.items()} for pick in (min, max))
+    behind = [rank for rank, own in reports.items() if any(n < last[group] for group, n in own.collectives.items())]
+    idle = [rank for rank in behind if all(n == first[group] for group, n in reports[rank].collectives.items())]
+    return idle or behind
+
+
+def name_ranks(reports: Mapping[int, Report]) -> str:
+    return some(f"rank {rank} on {report.host}" for rank, report in reports.items())
