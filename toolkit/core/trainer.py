@@ -1,6 +1,7 @@
 """The loop. Read `steps` first."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit import seeds
+from toolkit import liveness, seeds
 from toolkit.checkpoint.save_state import Stateful
 from toolkit.console import log
 from toolkit.core.clock import Clock
@@ -48,6 +49,7 @@ from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
 from toolkit.runtime.split_check import SplitCheck
 from toolkit.runtime.summary import say_summary
+from toolkit.runtime.watching import note_silence
 
 
 class Trainer:
@@ -142,7 +144,7 @@ class Trainer:
         """The same loop as `fit`, a step at a time. After a `break`, calling it again carries on."""
         if self.config.tune_allocator and self.engine.device.type == "cpu":
             keep_freed_memory()
-        with deterministic_kernels(self.config.deterministic):
+        with deterministic_kernels(self.config.deterministic), self.engine.layout.watching():
             if self.config.eval.only:
                 self._only_evaluate()
             elif self.config.dry_run:
@@ -166,11 +168,13 @@ class Trainer:
                     stop = self._roll_back(checkpoint)
                 else:
                     stop = self._evaluate_log_and_save(step, ends_epoch=self.epoch > epoch)
-                yield step
+                with self.world.watchdog.paused():
+                    yield step
             self._end(stop)
 
     def _begin(self) -> None:
         launch, after_a_break = self._launch, self._launch.is_under_way
+        self.world.watchdog.on_silence = partial(note_silence, self.folder)
         self._resume.run()
         if self.folder:
             self._metrics = launch.last_record(self.folder)
@@ -281,7 +285,7 @@ class Trainer:
         """Score the validation sets now, or without those the test sets. Hooks see it; the log and training do not."""
         if not self._evaluator.sets:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
-        with deterministic_kernels(self.config.deterministic):
+        with deterministic_kernels(self.config.deterministic), self.engine.layout.watching():
             step = self._load_for_scoring()
             return self._evaluator.evaluate(self._evaluator.regular or self._evaluator.tests, step)
 
@@ -369,6 +373,10 @@ class Trainer:
     def stop(self) -> None:
         """Save and leave the loop at the end of this step. A later `fit` carries on."""
         self._launch.control.stop_called = True
+
+    def no_timeout(self) -> AbstractContextManager[None]:
+        """A `with` block for a hook's long work. `--parallel.timeout` does not cut it off while the process lives."""
+        return liveness.no_timeout()
 
     def file(self, name: str) -> Path:
         """Where a hook can write a file of its own in the run's folder."""
