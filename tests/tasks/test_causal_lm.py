@@ -166,6 +166,9 @@ def test_a_slight_leak_is_caught_in_bf16_too():
     assert "would leak" in prepared(transformers.AutoModelForCausalLM.from_config(config), "bf16")[1]
 
 
-def test_a_model_that_sees_ahead_is_refused():
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_a_model_that_sees_ahead_is_refused(kind, precision):
+    config = transformers.AutoConfig.for_model(kind, **{**SIZES, "hidden_size": 64, "intermediate_size": 48})
     with pytest.raises(UsageError, match="see later ones"):
-        prepared(build("bert", intermediate_size=48))
+        prepared(transformers.AutoModelForCausalLM.from_config(config), precision)

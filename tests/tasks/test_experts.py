@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.tasks.test_attention import flat
 from tests.tasks.test_causal_lm import LLAMA, build, example, reference
-from toolkit import Engine
+from toolkit import Engine, Runner
 from toolkit.tasks import CausalLM
 
 # Every expert takes every token, so that rounding cannot change a token's route.
@@ -66,3 +66,21 @@ def test_fp32_and_dense_models_are_left_alone():
     lines, types = one_pass(build("mixtral"), "fp32")
     assert types == {torch.float32} and "experts" not in lines
     assert "experts" not in one_pass(build("llama"), "bf16")[0]
+
+
+def test_generating_casts_only_the_chosen_experts():
+    model = build("qwen3_moe", **{**MIXTURES["qwen3_moe"], "num_experts": 16, "num_experts_per_tok": 2})
+    ids, plain = torch.tensor([[3, 5]]), copy.deepcopy(model)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), precision="bf16")
+    assert CausalLM().setup(engine)["experts"] == "in bf16"
+    with GroupedProducts() as products:
+        logits = engine.infer(lambda model: model(ids).logits)
+    assert not products.types
+    torch.testing.assert_close(logits.float(), plain(ids).logits, rtol=0, atol=0.05)
+
+
+def test_a_frozen_base_in_bf16_keeps_its_own_implementation():
+    model = build("mixtral").bfloat16()
+    usual = model.config._experts_implementation
+    assert CausalLM().choose_shortcuts(Runner(model, precision="bf16"))["experts"] == "in bf16"
+    assert model.config._experts_implementation == usual

@@ -118,7 +118,7 @@ class Distilling(Objective):
 
     def begin(self, rows: slice) -> None:
         if isinstance(self.teacher, Logits):
-            if self._buffer is None:  # The first chunk is the largest.
+            if self._buffer is None or len(self._buffer) < rows.stop - rows.start:
                 self._buffer = self.teacher.new_chunk(rows.stop - rows.start)
             self._chunk, self._start = self.teacher.project(rows, self._buffer), rows.start
 

@@ -161,7 +161,7 @@ class DryRun:
 
     def _try_evaluation(self, name: str, row: Row) -> None:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False)
-        with evaluating(*self.engine.trained.modules):
+        with evaluating(*self.engine.trained.modules), torch.compiler.set_stance("force_eager"):
             groups = self.executor.prepare(context, [row], Recorder()) if self.task.prepares_steps else [[row]]
             if groups:
                 micro_batch = self.collate(groups[:1])

@@ -51,6 +51,8 @@ def _refuse_lookahead(model: Any, tolerance: float) -> None:
     ids = probe_ids(model, 6, 0)
     other = torch.cat([ids[:, :1], probe_ids(model, 5, 1)], dim=1)
     first, second = (model(input_ids=each, use_cache=False).logits[0, 0] for each in (ids, other))
+    if getattr(model.config, "is_decoder", None) is False:  # A new encoder's lookahead is less than bf16's tolerance.
+        tolerance = tolerance_for(torch.float32)
     if tolerance / 4 < relative_error(first, second) < math.inf:
         raise UsageError(
             f"{type(model).__name__} lets a token see later ones, so it would learn to copy its targets. "

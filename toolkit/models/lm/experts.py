@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
+from transformers.integrations.moe import ExpertsInterface, batched_mm_experts_forward, grouped_mm_experts_forward
 
 from toolkit.core.runner import Runner
 from toolkit.models.lm.plain import is_plain
@@ -26,17 +26,25 @@ def choose_experts(runner: Runner) -> dict[str, str]:
     if is_plain(model) or runner.dtype not in _TYPES:
         return {}
     usual = model.config.get_text_config()._experts_implementation
-    if usual not in ("auto", "grouped_mm", NAME):
+    layers = [each for each in model.modules() if isinstance(getattr(each, "down_proj", None), Tensor)]
+    if usual not in ("auto", "grouped_mm", NAME) or not layers:
         return {}
-    model.set_experts_implementation(NAME)
-    _, reason = attempt(runner, lambda model, tolerance: model(input_ids=probe_ids(model, 6, 0), use_cache=False))
-    if reason:
-        model.set_experts_implementation(usual)
-        return {"experts": f"in the type of their weights, not {_TYPES[runner.dtype]}: {reason}"}
+    if any(layer.down_proj.dtype != runner.dtype for layer in layers):
+        model.set_experts_implementation(NAME)
+        rows = max(len(layer.down_proj) for layer in layers)  # More tokens than experts, as in training.
+        _, reason = attempt(runner, lambda model, tolerance: _run(model, rows))
+        if reason:
+            model.set_experts_implementation(usual)
+            return {"experts": f"in the type of their weights, not {_TYPES[runner.dtype]}: {reason}"}
     about = f"in {_TYPES[runner.dtype]}"
     if runner.device.type == "cuda" and not _has_grouped_kernel(runner.device, runner.dtype):
         about += ", one at a time: torch's grouped kernel needs bf16, and Hopper or Blackwell"
     return {"experts": about}
+
+
+def _run(model: Any, rows: int) -> None:
+    """On the base model, since a classifier may take no batch without a padding token."""
+    model.base_model(input_ids=probe_ids(model, 2, 0).repeat(rows, 1), use_cache=False)
 
 
 def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -54,12 +62,14 @@ class _Cast:
         return value.to(self._dtype) if name in _MATRICES else value
 
 
-def _forward(experts: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     device = hidden_states.device.type
     if not torch.is_autocast_enabled(device):
-        return grouped_mm_experts_forward(experts, hidden_states, *args, **kwargs)
+        return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    if not torch.is_grad_enabled() and top_k_index.numel() < experts.num_experts:  # Generating: cast only the chosen.
+        return batched_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
     dtype = torch.get_autocast_dtype(device)
-    output = grouped_mm_experts_forward(_Cast(experts, dtype), hidden_states.to(dtype), *args, **kwargs)
+    output = grouped_mm_experts_forward(_Cast(experts, dtype), hidden_states.to(dtype), top_k_index, top_k_weights)
     return output.to(hidden_states.dtype)
 
 

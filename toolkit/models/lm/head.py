@@ -39,7 +39,10 @@ def head_logits(model: Any, head: Head | None, states: Tensor) -> Logits:
     if head is None:
         return Logits(states)
     layer = model.get_output_embeddings()
-    weight, bias = (each.full_tensor() if isinstance(each, DTensor) else each for each in (layer.weight, layer.bias))
+    dtype = Logits(states, layer.weight).dtype  # Half precision halves what tensor parallel gathers.
+    weight, bias = (
+        each.to(dtype).full_tensor() if isinstance(each, DTensor) else each for each in (layer.weight, layer.bias)
+    )
     return Logits(states, weight, bias, head.scale, head.cap, head_shift(layer, states))
 
 
