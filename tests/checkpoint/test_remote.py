@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from tests.support import flat, network, records, saved_steps, trainer, without_speed
 from toolkit import TrainingError, UsageError
-from toolkit.checkpoint import remote
+from toolkit.checkpoint import client
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def s3():
         variables |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
         for name, value in {**variables, "NO_PROXY": "127.0.0.1"}.items():
             patch.setenv(name, value)
-        patch.setattr(remote, "PAUSES", (0, 0))
+        patch.setattr(client, "PAUSES", (0, 0))
         fs = fsspec.filesystem("s3", use_listings_cache=False)
         fs.mkdir("bucket")
         yield fs

@@ -130,7 +130,7 @@ def test_one_failed_save_does_not_end_the_run(tmp_path, monkeypatch, said):
 
     monkeypatch.setattr(tensors, "save_file", failing)
     run(tmp_path)
-    assert saved_steps(tmp_path) == [2, 6] and "No space left" in said()
+    assert saved_steps(tmp_path) == [2, 6] and "the disk is full" in said()
 
 
 def test_training_goes_on_during_a_save_and_does_not_alter_it(tmp_path, monkeypatch):
@@ -213,4 +213,4 @@ def test_a_checkpoint_that_cannot_be_pruned_does_not_fail_the_save_after_it(tmp_
 
     monkeypatch.setattr("toolkit.checkpoint.store.Store.remove", stuck)
     assert run(tmp_path, **{"checkpoint.keep": 1}).finished and saved_steps(tmp_path) == [0, 2, 4, 6]
-    assert "could not be pruned" in said() and "could not be saved" not in said()
+    assert "Pruning failed: device or resource busy" in said() and "could not be saved" not in said()

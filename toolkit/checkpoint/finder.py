@@ -1,88 +1,212 @@
 """Find a checkpoint that can be trusted, on this disk or in the remote store."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from toolkit.checkpoint.remote import Remote
-from toolkit.checkpoint.retention import Surplus
-from toolkit.checkpoint.store import MANIFEST, Manifest, Store, damage, read_manifest
+from toolkit.checkpoint.client import StoreError
+from toolkit.checkpoint.remote import Listing, Remote
+from toolkit.checkpoint.store import MANIFEST, Manifest, Store, all_returns, damage, read_manifest
 from toolkit.console import log
+from toolkit.disks import explaining_disk
 from toolkit.distributed.world import World
-from toolkit.errors import UsageError
+from toolkit.errors import TrainingError, UsageError
+from toolkit.side_channels import cause_of
 
 
 class Finder:
-    """Every rank makes the same calls, and gets the same answers. Only the main process has the `remote`."""
+    """Every rank makes the same calls, and gets the same answers. Only the main process has the `remote`.
 
-    def __init__(self, world: World, store: Store, remote: Remote | None) -> None:
-        self.world, self.store, self.remote = world, store, remote
-        self._damaged: dict[Path, str] = {}
+    `noted_returns` gives the step that each of the run's rollbacks went back to. What they abandoned is never found.
+    """
+
+    def __init__(
+        self, world: World, store: Store, remote: Remote | None, noted_returns: Callable[[], Sequence[int]]
+    ) -> None:
+        self.world, self.store, self.remote, self._noted_returns = world, store, remote, noted_returns
+        self._damaged: list[Path] = []
+        self._outage: str | None = None
+        """Why the store has just failed. One search waits for it only once."""
 
     def manifests(self) -> list[Manifest]:
         """Of every checkpoint, on this disk or in the remote store."""
-        found = self.world.on_main(lambda: self._uploaded() + self.store.manifests())
-        return list({manifest.step: manifest for manifest in found}.values())
+
+        def find() -> list[Manifest]:
+            self._outage = None
+            self._list_remote(is_needed=not self.store.folders())
+            found = [*self._uploaded(), *self.store.manifests()]
+            returns = all_returns(found, self._noted_returns())
+            return list({each.step: each for each in found if not each.is_abandoned(returns)}.values())
+
+        return self.world.on_main(find)
+
+    def _list_remote(self, is_needed: bool) -> None:
+        remote = self.remote
+        if remote and not remote.listing and (is_needed or not remote.channel.is_failing):
+            try:
+                remote.listing = remote.client.ask(remote.list, is_needed)
+            except StoreError as error:
+                if is_needed:
+                    raise unlisted(error) from None
+                remote.channel.failed(str(error))
+
+    @property
+    def _listing(self) -> Listing:
+        return self.remote.listing if self.remote and self.remote.listing else Listing()
 
     def _uploaded(self) -> list[Manifest]:
-        return self.remote.manifests() if self.remote else []
+        found = list(self._listing.whole.values())
+        returns = all_returns([*found, *self.store.manifests()], self._noted_returns()) if found else ()
+        return [manifest for manifest in found if not manifest.is_abandoned(returns)]
+
+    def _steps(self, is_needed: bool) -> set[int]:
+        """Of the checkpoints that may be resumed, whole or not."""
+        self._list_remote(is_needed)
+        local, uploaded = self.store.manifests(), self._uploaded()
+        returns = all_returns(local + uploaded, self._noted_returns())
+        steps = {int(path.name.removeprefix("step-")) for path in self.store.folders()}
+        steps -= {manifest.step for manifest in local if manifest.is_abandoned(returns)}
+        return steps | {manifest.step for manifest in uploaded} | self._listing.damaged.keys()
 
     def newest(self) -> Path | None:
         """The newest checkpoint that a run can go on from. None only if the run has never had one."""
-        folders, uploaded = self.world.on_main(lambda: (self.store.folders(), self._uploaded()))
-        problems = self._damaged = dict[Path, str]()
-        steps = {int(path.name.removeprefix("step-")) for path in folders} | {manifest.step for manifest in uploaded}
-        for step in sorted(steps, reverse=True):
-            path, problem = self.store.path(step), self.fetch_and_verify(step)
-            if problem is None and not read_manifest(path).weights_only:
-                for name, reason in problems.items():
-                    log.warning("%s is damaged (%s), so %s is used instead.", name, reason, path.name)
-                return path
-            if problem:
-                problems[path] = problem
+        self._outage = None
+        path, problems, steps = self._search(is_needed=False)
+        if path is None and self.world.on_main(lambda: bool(self.remote and not self.remote.listing)):
+            path, problems, steps = self._search(is_needed=True)
+        if path:
+            for step, problem in problems.items():
+                log.warning("%s is damaged (%s), so %s is used instead.", self.store.path(step), problem, path.name)
+            self._damaged = [self.store.path(step) for step in problems]
+            return path
         if steps or any(self.store.root.glob("step-*.damaged*")):
-            found = "; ".join(f"{path.name}: {problem}" for path, problem in problems.items()) or "none is whole"
+            found = "; ".join(f"{Manifest(step).name}: {problem}" for step, problem in problems.items())
             raise UsageError(
-                f"No checkpoint in {self.store.root} can be resumed ({found}). Nothing was changed. Restore one from a "
-                "copy, or start over in another --output_dir."
+                f"No checkpoint in {self.store.root} can be resumed ({found or 'none is whole'}). Nothing was changed. "
+                "Restore one from a copy, or start over in another --output_dir."
             )
         return None
 
+    def _search(self, is_needed: bool) -> tuple[Path | None, dict[int, str], set[int]]:
+        """Also returns what is wrong with the damaged ones that it passed over, and all steps."""
+        steps, problems = self.world.on_main(lambda: self._steps(is_needed)), {}
+        for step in sorted(steps, reverse=True):
+            path = self.store.path(step)
+            with explaining_disk(f"{path.name} could not be downloaded", self.store.root, "Nothing was lost."):
+                problem = self._fetch_and_verify(step)
+            if problem is None and not read_manifest(path).weights_only:
+                return path, problems, steps
+            if isinstance(problem, str):
+                problems[step] = problem
+            elif problem:
+                log.warning("%s is passed over, since it could not be downloaded.", path.name)
+        if outage := self.world.on_main(lambda: self._outage):
+            raise TrainingError(
+                f"{self.store.root} has no whole checkpoint, and none could be downloaded: {outage}. Nothing was "
+                "changed. Run the same command again once the store answers."
+            )
+        return None, problems, steps
+
     def fetch_and_verify(self, step: int) -> str | None:
         """What is wrong with a step's checkpoint, after fetching it where the remote store may have it better."""
-        path = self.store.path(step)
-        problem = verify(self.world, path)
-        if problem and self.world.on_main(lambda: self._fetch(step)):
-            return verify(self.world, path)
-        return problem
+        try:
+            problem = self._fetch_and_verify(step)
+        except OSError as error:
+            return f"it could not be downloaded to this disk: {cause_of(error)}"
+        return f"it could not be downloaded: {problem}" if isinstance(problem, StoreError) else problem
 
-    def _fetch(self, step: int) -> bool:
-        found = [manifest for manifest in self._uploaded() if manifest.step == step]
-        if found and self.remote:
-            self.remote.download(found[0])
-        return bool(found)
+    def _fetch_and_verify(self, step: int) -> str | StoreError | None:
+        """Returns a StoreError where only the remote store has it, and that fails. This disk's errors are raised."""
+        path = self.store.path(step)
+        is_here = self.world.on_main(lambda: self._is_here(step))
+        problem = verify(self.world, path) if is_here else f"{MANIFEST} is missing"
+        if problem is None:
+            return None
+        try:
+            draft = self.world.on_main(lambda: self._download(step, problem if is_here else None))
+        except StoreError as error:
+            return problem if is_here else error
+        if isinstance(draft, Path):
+            found = verify(self.world, draft)
+            self.world.on_main(lambda: self._keep_if_whole(step, found))
+        else:
+            found = draft or problem
+        if found is None or draft is None:
+            return found
+        return f"{problem}, and in the uploaded copy {found}" if is_here else f"in the uploaded copy, {found}"
+
+    def _is_here(self, step: int) -> bool:
+        """An abandoned one that could not be removed is another checkpoint of the same step."""
+        path, uploaded = self.store.path(step), self._listing.whole.get(step)
+        if uploaded and not damage(path, prefix=MANIFEST) and read_manifest(path).rollbacks < uploaded.rollbacks:
+            return False
+        return path.exists()
+
+    def _download(self, step: int, local_problem: str | None) -> Path | str | None:
+        """Returns the draft; or else what is wrong with the uploaded copy, if there is one."""
+        remote, manifest = self.remote, next((each for each in self._uploaded() if each.step == step), None)
+        if not (remote and manifest):
+            return self._listing.damaged.get(step)
+        if self._outage:
+            raise StoreError(self._outage)
+        if local_problem:
+            log.warning("%s is damaged (%s), so its uploaded copy is tried.", self.store.path(step), local_problem)
+        log.info("Downloading %s from %s.", manifest.name, remote.url)
+        steps = [int(path.name.removeprefix("step-")) for path in self.store.folders()]
+        try:
+            return remote.download(manifest, is_needed=not steps, with_metrics=step > max(steps, default=-1))
+        except StoreError as error:
+            self._outage = str(error)
+            if steps:
+                remote.channel.failed(str(error))
+            raise
+
+    def _keep_if_whole(self, step: int, problem: str | None) -> None:
+        assert self.remote  # It has given the draft.
+        draft, path = self.store.draft(step), self.store.path(step)
+        if problem:
+            self.remote.distrust(step, problem)
+            shutil.rmtree(draft, ignore_errors=True)
+            return
+        if path.exists():
+            self.store.set_aside(path, "damaged")
+        self.store.commit(read_manifest(draft))
 
     def clear_leftovers(self) -> None:
-        """Before a resume: see that the remote store answers, and finish what a killed run left half done."""
-        self.world.on_main(lambda: self.remote.check() if self.remote else None)
+        """Before a resume: see that the remote store can be written, and finish what a killed run left half done."""
+        self.world.on_main(self._check_remote)
         self.world.on_main(self.store.clear_drafts)
 
+    def _check_remote(self) -> None:
+        """Only a run that has no checkpoint anywhere is refused for a store that fails."""
+        remote = self.remote
+        if remote and not remote.channel.is_failing:
+            is_new = not (self.store.folders() or self._listing.whole)
+            try:
+                remote.client.ask(remote.check, is_needed=is_new)
+            except StoreError as error:
+                if is_new:
+                    advice = "Check the URL and the credentials."
+                    raise UsageError(f"--checkpoint.upload cannot be written: {error}. {advice}") from None
+                remote.channel.failed(str(error))
+
     def set_damaged_aside(self) -> None:
-        """Those that `newest` passed over."""
-        self.world.on_main(lambda: [self.store.set_aside(path, "damaged") for path in self._damaged])
+        """Those that `newest` passed over. One that cannot be renamed now is, when its step is saved again."""
 
-    def drop_abandoned(self, returns: Sequence[int]) -> None:
-        """Remove the checkpoints of the stretches that rollbacks have undone, given the step that each returned to."""
+        def rename() -> None:
+            for path in self._damaged:
+                with suppress(OSError):
+                    self.store.set_aside(path, "damaged")
 
-        def is_abandoned(manifest: Manifest) -> bool:
-            return any(manifest.step > step for step in returns[manifest.rollbacks :])
+        self.world.on_main(rename)
 
-        def drop() -> None:
-            if self.remote and returns:
-                self.remote.prune(Surplus(list(filter(is_abandoned, self._uploaded())), []))
-            for manifest in filter(is_abandoned, self.store.manifests()):
-                self.store.remove(manifest)
 
-        self.world.on_main(drop)
+def unlisted(error: StoreError) -> UsageError:
+    return UsageError(
+        f"--checkpoint.upload cannot be listed: {error}. This disk has no whole checkpoint, and the store may have "
+        "one, so the run does not start over. Check the URL and the credentials, and run the same command again."
+    )
 
 
 def verify(world: World, path: Path) -> str | None:

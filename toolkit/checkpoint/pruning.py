@@ -1,99 +1,86 @@
-"""Add each new checkpoint to the store, prune it, and mirror it to the remote one in the background."""
+"""Add each new checkpoint to the local store, and remove those that the run no longer needs."""
 
-import atexit
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.retention import Surplus
 from toolkit.checkpoint.store import Manifest, Store
 from toolkit.console import log
-from toolkit.errors import TrainingError
+from toolkit.side_channels import SideChannel, cause_of
 
 Retain = Callable[[list[Manifest]], Surplus]
 """Says which of a store's checkpoints may go."""
 
 
 class Pruner:
-    """For the main process. Pruning and uploading are one job, since neither may act on what the other is using."""
+    """For the main process. It reads the store once, so a save opens no checkpoint but those that it prunes."""
 
-    def __init__(self, store: Store, remote: Remote | None) -> None:
-        self.store, self.remote = store, remote
-        self.is_postponed = False
-        """While it is set, no upload begins, and nothing waits for one that is under way: not even Python's exit."""
-        self._lock = threading.Lock()
-        self._retain: Retain = lambda manifests: Surplus([], [])
-        self._upload: Future[str | None] | None = None
-        self._uploading: int | None = None
-        if remote:
-            atexit.register(self.finish_uploads)  # A program that fails, or breaks out of the loop, waits too.
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.lock = threading.RLock()
+        """The uploader holds it to read the fields below, so that it never judges new checkpoints by an old rule."""
+        self.kept: dict[int, Manifest] = {}
+        self.retain: Retain = lambda manifests: Surplus([], [])
+        self.returns: Sequence[int] = ()
+        """The step that each rollback went back to."""
+        self.spared: int | None = None
+        """The step that is being uploaded."""
+        self._unwanted: dict[int, Manifest] = {}
+        self._channel = SideChannel("Pruning", "checkpoint", "The new checkpoint is safe, and the old ones stay.")
+
+    def stand_at(self, step: int, returns: Sequence[int], retain: Retain) -> None:
+        """As a launch begins, and after a rollback. What rollbacks have abandoned is removed."""
+        with self.lock:
+            manifests = self.store.manifests()
+            self.retain, self.returns = retain, returns
+            self._unwanted = {each.step: each for each in manifests if each.is_abandoned(returns)}
+            # A later one is damaged and could not be set aside. It must not count as the newest.
+            self.kept = {each.step: each for each in manifests if each.step <= step and each.step not in self._unwanted}
+            self._clear([])
 
     def commit_and_prune(self, manifest: Manifest, retain: Retain) -> Path:
-        """Commit a finished draft, prune by the new rule, and start the upload."""
-        with self._lock:  # The uploader must never judge the new set of checkpoints by the old rule.
+        """Commit a finished draft, and prune by the new rule."""
+        with self.lock:
+            if unwanted := self._unwanted.get(manifest.step):
+                self.store.remove(unwanted)
+                del self._unwanted[manifest.step]
             path = self.store.commit(manifest)
-            self._retain = retain
+            self.kept[manifest.step], self.retain = manifest, retain
         log.debug("Saved %s.", path)
-        self._prune()
-        self.upload(retain)
+        self.prune()
         return path
 
-    def upload(self, retain: Retain) -> None:
-        if self.remote and not self.is_postponed:
-            self._retain = retain
-            earlier, self._upload = self._upload, Future()
-            arguments = (self.remote, earlier, self._upload)
-            threading.Thread(target=self._mirror_in_turn, args=arguments, daemon=True, name="upload").start()
+    def prune(self) -> None:
+        with self.lock:
+            surplus = self.retain(list(self.kept.values()))
+            for manifest in surplus.remove:
+                if manifest.step != self.spared:
+                    self._unwanted[manifest.step] = self.kept.pop(manifest.step)
+            self._clear([manifest for manifest in surplus.strip if manifest.step != self.spared])
 
-    def finish_uploads(self) -> str | None:
-        """Wait for them. Returns the last one's error."""
-        if self.is_postponed:
-            return None
-        upload, self._upload = self._upload, None
-        return upload.result() if upload else None
+    def _clear(self, to_strip: Sequence[Manifest]) -> None:
+        """One that cannot be pruned does not hold up the others, and is tried again with the next save."""
+        jobs = [(self._remove, each) for each in self._unwanted.values()] + [(self._strip, each) for each in to_strip]
+        errors = []
+        for action, manifest in jobs:
+            try:
+                action(manifest)
+            except OSError as error:
+                errors.append(error)
+        self._channel.waiting = len(errors)
+        if errors:
+            self._channel.failed(cause_of(errors[0]))
+        elif jobs:
+            self._channel.worked()
 
-    def _mirror_in_turn(self, remote: Remote, earlier: Future[str | None] | None, own: Future[str | None]) -> None:
-        if earlier:
-            earlier.exception()
+    def _remove(self, manifest: Manifest) -> None:
+        self.store.remove(manifest)
+        del self._unwanted[manifest.step]
+
+    def _strip(self, manifest: Manifest) -> None:
         try:
-            own.set_result(self._mirror(remote))
-        except BaseException as error:
-            own.set_exception(error)
-
-    def _prune(self) -> None:
-        with self._lock:
-            surplus = self._retain(self.store.manifests())
-            for action, manifests in ((self.store.remove, surplus.remove), (self.store.strip, surplus.strip)):
-                for manifest in manifests:
-                    try:
-                        if manifest.step != self._uploading:
-                            action(manifest)
-                    except OSError as error:  # The new checkpoint is safe all the same.
-                        log.warning("%s could not be pruned: %s", manifest.name, error)
-
-    def _mirror(self, remote: Remote) -> str | None:
-        """Upload what is missing, newest first. One that is pruned before its turn is never sent."""
-        try:
-            there = remote.manifests()
-            while True:
-                if self.is_postponed:
-                    return None
-                with self._lock:
-                    missing = [manifest for manifest in self.store.manifests() if manifest not in there]
-                    retain = self._retain
-                    self._uploading = missing[-1].step if missing else None
-                if not missing:
-                    break
-                newest = missing[-1]
-                remote.upload(newest)
-                there = [manifest for manifest in there if manifest.step != newest.step] + [newest]
-            remote.prune(retain(there))
-        except (TrainingError, OSError) as error:
-            log.error("The upload failed, and will be tried again with the next checkpoint: %s", error)
-            return str(error)
-        finally:
-            self._uploading = None
-            self._prune()  # What was spared while it was being sent.
-        return None
+            self.store.strip(manifest)
+            self.kept[manifest.step] = manifest.without_optimizer()
+        except FileNotFoundError:  # The user has moved it away.
+            del self.kept[manifest.step]

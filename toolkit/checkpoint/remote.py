@@ -1,133 +1,208 @@
 """A copy of a run's checkpoints at an fsspec URL. A checkpoint there counts once its manifest has arrived."""
 
+import re
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from toolkit.checkpoint.retention import Surplus
-from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store
-from toolkit.console import log
+from toolkit.checkpoint.client import Client, StoreError, retrying
+from toolkit.checkpoint.s3 import S3Client
+from toolkit.checkpoint.saved import Saved
+from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store, damage
 from toolkit.errors import UsageError
-from toolkit.files import file_system, sync
-from toolkit.retries import retried
+from toolkit.files import Access, make_folder, sync, whole_file
 from toolkit.settings import CONFIG_HEADER
-from toolkit.urls import without_secrets
+from toolkit.side_channels import SideChannel, cause_of
 
-T = TypeVar("T")
+_CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
+_OWN_FILE = re.compile(
+    r"(weights|extra|optimizer|state)-(\d+\.safetensors|index\.json)|state\.json|\w+_\d+\.pkl|scaler\.pt"
+)
 
-PAUSES = (0.5, 2.0, 8.0, 30.0)  # Seconds before each retry.
-_COMPANIONS = ("config.yaml", "metrics.jsonl")
+
+@dataclass
+class Listing:
+    """By step."""
+
+    whole: dict[int, Manifest] = field(default_factory=dict)
+    damaged: dict[int, str] = field(default_factory=dict)
+    """What is wrong with each."""
+    folders: set[int] = field(default_factory=set)
+    """Of those two kinds, and of uploads that were cut short."""
 
 
 class Remote:
+    """It is listed once, and the listing is then kept up to date. Any method may raise a StoreError."""
+
     def __init__(self, url: str, store: Store) -> None:
-        self.url, self.store = without_secrets(url), store
-        try:
-            self.fs, self.root = file_system(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"--checkpoint.upload {self.url} cannot be opened: {error}") from None
-        self.root = self.root.rstrip("/")
+        self.client, self.store = S3Client(url) if url.startswith("s3://") else Client(url), store
+        self.url = self.client.url
+        self.channel = SideChannel("Uploading", "checkpoint", "The run goes on from the checkpoints on this disk.")
+        self.listing: Listing | None = None
+        """None until the store has answered."""
+        self.is_checked = False
+        self.refuse_other_run: Callable[[dict[str, Any]], None] | None = None
+        """Given the state of the newest checkpoint there, where the store was down as the launch began."""
+        self.access = Access()
+        self.parts_sent = 0
+        """A part that is sent again does not count, so this stands still while an upload gets no further."""
+        self._distrusted: dict[int, str] = {}
+        self._sending: Manifest | None = None
+        self._files_sent: set[str] = set()
+        self._parts_reached: set[tuple[str, int]] = set()
 
     def _path(self, *names: str) -> str:
-        return "/".join((self.root, "checkpoints", *names))
+        return self.client.path("checkpoints", *names)
 
-    @property
-    def local_root(self) -> Path | None:
-        """The folder of its checkpoints, if it is on this machine's file system."""
-        return Path(self._path()) if "file" in self.fs.protocol else None
+    # Reading
 
-    def _retrying(self, action: Callable[..., T], *arguments: object) -> T:
-        return retried(partial(action, *arguments), self.url, PAUSES, final=FileNotFoundError)
+    def list(self) -> Listing:
+        steps = sorted(int(name[5:]) for name in self.client.names(self._path()) if NAME.fullmatch(name))
+        listing = Listing(folders=set(steps))
+        paths = [self._path(Manifest(step).name, MANIFEST) for step in steps]
+        for step, text in zip(steps, self.client.read(paths), strict=True):
+            if step in self._distrusted:
+                listing.damaged[step] = self._distrusted[step]
+            elif text is not None:
+                try:
+                    listing.whole[step] = Manifest.from_json(text, f"{self.url}/checkpoints/{Manifest(step).name}")
+                except Damaged as error:
+                    listing.damaged[step] = str(error)
+        if self.refuse_other_run and (newest := self.newest_state(listing)):
+            self.refuse_other_run(newest[1])
+        self.refuse_other_run = None
+        return listing
 
-    def check(self) -> None:
-        """Refuse a place that cannot be written, or where an upload would replace files of someone else's."""
-        probe, config = f"{self.root}/.toolkit-probe", f"{self.root}/config.yaml"
-        try:
-            taken = [name for name in _COMPANIONS if self.fs.exists(f"{self.root}/{name}")]
-            ours = "config.yaml" in taken and self.fs.cat_file(config).startswith(CONFIG_HEADER.encode())
-            ours = ours and self.fs.exists(self._path())
-            if ours or not taken:
-                self._make_folder(self.root)
-                self.fs.pipe_file(probe, b"")
-                self.fs.rm_file(probe)
-        except Exception as error:
-            raise UsageError(
-                f"--checkpoint.upload {self.url} cannot be written: {error!r}. Check the URL and the credentials."
-            ) from None
-        if taken and not ours:
-            raise UsageError(
-                f"--checkpoint.upload {self.url} already holds {' and '.join(taken)}, which no upload wrote. "
-                "Nothing was changed. Name a new folder."
-            )
-
-    def _make_folder(self, path: str) -> None:
-        if path.startswith("/"):  # Any other starts with a bucket, which needs no folders and which this would create.
-            self.fs.makedirs(path, exist_ok=True)
-
-    def manifests(self) -> list[Manifest]:
-        """Those of the complete checkpoints, oldest first."""
-        try:
-            names = [path.rstrip("/").rpartition("/")[2] for path in self._retrying(self.fs.ls, self._path(), False)]
-        except FileNotFoundError:
-            return []
-        found = []
-        for name in sorted(filter(NAME.fullmatch, names)):
+    def newest_state(self, listing: Listing) -> tuple[Manifest, dict[str, Any]] | None:
+        """The run's state in the last checkpoint to have been saved, of those in which it is whole."""
+        for manifest in sorted(listing.whole.values(), key=lambda each: (each.rollbacks, each.step), reverse=True):
             try:
-                text = self._retrying(self.fs.cat_file, self._path(name, MANIFEST))
-                found.append(Manifest.from_json(text, f"{self.url}/checkpoints/{name}"))
-            except FileNotFoundError:
-                continue
-            except Damaged as error:
-                log.warning("%s at %s is ignored: %s.", name, self.url, error)
-        return found
+                with tempfile.TemporaryDirectory() as name:
+                    folder = Path(name)
+                    self._fetch(manifest, folder, self.client.names(self._path(manifest.name)), prefix="state")
+                    (folder / MANIFEST).write_text(manifest.to_json())
+                    if not damage(folder, prefix="state"):
+                        return manifest, Saved(folder).state
+            except OSError as error:
+                raise StoreError(f"the temporary folder ($TMPDIR) cannot be written ({cause_of(error)})") from None
+        return None
 
-    def upload(self, manifest: Manifest) -> None:
-        self._retrying(self._make_folder, self._path(manifest.name))
-        self._delete(manifest.name, MANIFEST)  # An earlier checkpoint of this step must not vouch for the new files.
-        for name in manifest.files:
-            source = self.store.path(manifest.step) / name
-            self._retrying(self.fs.put_file, str(source), self._path(manifest.name, name))
-        for name in _COMPANIONS:
-            if (source := self.store.root.parent / name).exists():
-                self._retrying(self.fs.pipe_file, f"{self.root}/{name}", source.read_bytes())
-        self._put_manifest(manifest)
-
-    def _put_manifest(self, manifest: Manifest) -> None:
-        self._retrying(self.fs.pipe_file, self._path(manifest.name, MANIFEST), manifest.to_json().encode())
-
-    def download(self, manifest: Manifest) -> Path:
-        """Fetch a checkpoint into the local store, with the logs that lead up to it. The caller verifies it."""
-        log.info("Downloading %s from %s.", manifest.name, self.url)
+    def download(self, manifest: Manifest, is_needed: bool, with_metrics: bool) -> Path:
+        """Fetch a checkpoint into a draft of the local store, which the caller verifies."""
+        names = self.client.ask(lambda: self.client.names(self._path(manifest.name)), is_needed)
         draft = self.store.draft(manifest.step)
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        self.fetch(manifest, draft)
-        if manifest.step > max((local.step for local in self.store.manifests()), default=-1):
-            self._get(f"{self.root}/metrics.jsonl", self.store.root.parent / "metrics.jsonl")
-        return self.store.commit(manifest)
+        try:
+            draft.mkdir(parents=True)
+            self._fetch(manifest, draft, names)
+            (draft / MANIFEST).write_text(manifest.to_json())
+            if with_metrics and _METRICS in retrying(partial(self.client.names, self.client.path())):
+                with whole_file(self.store.root.parent / _METRICS) as target:
+                    self.client.get(self.client.path(_METRICS), target)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        return draft
 
-    def fetch(self, manifest: Manifest, folder: Path, prefix: str = "") -> None:
-        """Copy those of a checkpoint's files that start with `prefix`."""
-        for name in manifest.files:
+    def _fetch(self, manifest: Manifest, folder: Path, present: Iterable[str], prefix: str = "") -> None:
+        for name in manifest.files.keys() & present:
             if name.startswith(prefix):
-                self._get(self._path(manifest.name, name), folder / name)
+                self.client.get(self._path(manifest.name, name), folder / name)
+                sync(folder / name)
 
-    def _get(self, source: str, target: Path) -> None:
-        if self._retrying(self.fs.exists, source):
-            self._retrying(self.fs.get_file, source, str(target))
-            sync(target)
+    def distrust(self, step: int, problem: str) -> None:
+        """Its manifest vouches for files that are damaged. It is sent again, or else pruned."""
+        self._distrusted[step] = problem
+        if listing := self.listing:
+            listing.whole.pop(step, None)
+            listing.damaged[step] = problem
 
-    def prune(self, surplus: Surplus) -> None:
-        for manifest in surplus.remove:
-            self._delete(manifest.name, MANIFEST, *manifest.files)
-        for manifest in surplus.strip:
-            stripped = manifest.without_optimizer()
-            self._put_manifest(stripped)
-            self._delete(manifest.name, *(manifest.files.keys() - stripped.files.keys()))
+    # Writing
 
-    def _delete(self, folder: str, *names: str) -> None:
-        for name in names:
-            if self._retrying(self.fs.exists, self._path(folder, name)):
-                self._retrying(self.fs.rm_file, self._path(folder, name))
+    def check(self) -> None:
+        """See that it can be written. Refuse a place where an upload would replace files of someone else's."""
+        client = self.client
+        names = client.names(client.path())
+        if taken := [name for name in (_CONFIG, _METRICS) if name in names]:
+            (config,) = client.read([client.path(_CONFIG)])
+            if config is None or "checkpoints" not in names or not _has_our_header(config):
+                raise UsageError(
+                    f"--checkpoint.upload {self.url} already holds {' and '.join(taken)}, which no upload wrote. "
+                    "Nothing was changed. Name a new folder."
+                )
+        client.make_folder(client.path())
+        client.write(client.path(".toolkit-probe"), b"")
+        client.delete([client.path(".toolkit-probe")])
+        self.is_checked = True
+
+    def upload(self, manifest: Manifest, listing: Listing, on_part: Callable[[], None]) -> None:
+        """Another try sends only the files that did not arrive. `on_part` may raise, to give it up."""
+        client, step, folder = self.client, manifest.step, self._path(manifest.name)
+        there = listing.whole.get(step)
+        if there and there.without_optimizer() == manifest:
+            self.strip(there, listing)
+            return
+        if manifest != self._sending:
+            self._sending, self._files_sent, self._parts_reached = manifest, set(), set()
+        if client.is_local:
+            client.call(partial(make_folder, Path(self._path()), self.access))
+        if step in listing.folders:  # An earlier checkpoint of this step must not vouch for the new files.
+            self._delete_manifest(step, listing)
+        listing.folders.add(step)
+        client.make_folder(folder)
+
+        def arrived(name: str, part: int) -> None:
+            if (name, part) not in self._parts_reached:
+                self._parts_reached.add((name, part))
+                self.parts_sent += 1
+            on_part()
+
+        for name, entry in manifest.files.items():
+            if name not in self._files_sent:
+                client.put(self.store.path(step) / name, f"{folder}/{name}", entry["sha256"], partial(arrived, name))
+                self._files_sent.add(name)
+        for name in (_CONFIG, _METRICS):
+            with suppress(OSError):  # A log that cannot be read must not keep the checkpoint back.
+                client.put(self.store.root.parent / name, client.path(name), None, partial(arrived, name))
+        if lost := self._files_sent.difference(client.names(folder)):
+            self._files_sent -= lost
+            raise StoreError(f"{self.url} has lost {min(lost)} of {manifest.name}")
+        on_part()
+        client.write(f"{folder}/{MANIFEST}", manifest.to_json().encode())
+        listing.whole[step], self._sending = manifest, None
+
+    def strip(self, manifest: Manifest, listing: Listing) -> None:
+        stripped = manifest.without_optimizer()
+        self.client.write(self._path(manifest.name, MANIFEST), stripped.to_json().encode())
+        listing.whole[manifest.step] = stripped
+        self.client.delete([self._path(manifest.name, name) for name in manifest.files if name not in stripped.files])
+
+    def remove(self, step: int, listing: Listing) -> None:
+        """Only the files that a checkpoint wrote. Without a manifest they are known by their names."""
+        folder = self._path(Manifest(step).name)
+        if manifest := listing.whole.get(step):
+            names = [*manifest.files]
+        else:
+            names = [name for name in self.client.names(folder) if _OWN_FILE.fullmatch(name)]
+        self._delete_manifest(step, listing)
+        self.client.delete([f"{folder}/{name}" for name in names])
+        self.client.remove_folder(folder)
+        listing.folders.discard(step)
+
+    def _delete_manifest(self, step: int, listing: Listing) -> None:
+        self.client.delete([self._path(Manifest(step).name, MANIFEST)])
+        for known in (listing.whole, listing.damaged, self._distrusted):
+            known.pop(step, None)
+
+    def drop_unfinished_files(self) -> None:
+        self.client.drop_unfinished(self._path())
+
+
+def _has_our_header(config: bytes) -> bool:
+    """Also with a flipped bit, or cut short by a kill."""
+    return sum(found != wanted for found, wanted in zip(config, CONFIG_HEADER.encode(), strict=False)) <= 1

@@ -1,13 +1,16 @@
 """Write a checkpoint, while training goes on. It appears whole or not at all."""
 
 import shutil
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from toolkit import liveness
 from toolkit.checkpoint.contents import Trained, weights
 from toolkit.checkpoint.pruning import Pruner, Retain
 from toolkit.checkpoint.remote import Remote
@@ -15,19 +18,19 @@ from toolkit.checkpoint.save_state import save_registered
 from toolkit.checkpoint.snapshot import Snapshot, Written, write_shared
 from toolkit.checkpoint.store import Manifest, Store, describe_file
 from toolkit.checkpoint.tensors import Staging
-from toolkit.console import log
+from toolkit.checkpoint.uploader import Uploader
+from toolkit.disks import DiskFault, disk_fault, explaining_disk
 from toolkit.distributed.layout import Layout
 from toolkit.distributed.pieces import local
 from toolkit.errors import TrainingError
 from toolkit.files import Access, make_folder, sync
+from toolkit.side_channels import cause_of
 
-MAX_FAILURES = 3  # Saves in a row that may fail before training on is pointless.
 
+class _Fatal(NamedTuple):
+    """An error that is no disk's. Like a disk's, it is handed on as a value, since the other ranks must hear of it."""
 
-class Failure(NamedTuple):
-    """Handed on as a value, since the other ranks must hear of it."""
-
-    message: str
+    cause: str
 
 
 class Saver:
@@ -40,11 +43,11 @@ class Saver:
         self, layout: Layout, trained: Trained, store: Store, remote: Remote | None, metrics_file: Path
     ) -> None:
         self.layout, self.trained, self.store, self.metrics_file = layout, trained, store, metrics_file
-        self._pruner = Pruner(store, remote)
+        self._pruner = Pruner(store)
+        self._uploader = Uploader(remote, self._pruner) if remote else None
         self._thread, self._staging = ThreadPoolExecutor(1, "save"), Staging()
-        self._writing: Future[Path | Failure] | None = None
+        self._writing: Future[Path | DiskFault] | None = None
         self._warming: Future[None] | None = None
-        self._failures = 0
 
     @property
     def is_writing(self) -> bool:
@@ -63,12 +66,14 @@ class Saver:
         if self._warming:
             self._warming.result()
         self._staging.release()
-        taken: Snapshot | Failure
+        taken: Snapshot | DiskFault
+        taken = Snapshot(self.trained, state, self.layout.mesh.owns, self._staging if background else None)
         try:
-            taken = Snapshot(self.trained, state, self.layout.mesh.owns, self._staging if background else None)
             save_registered(self.layout.accelerator, self.store.draft(manifest.step))
-        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
-            taken = Failure(str(error))
+        except Exception as error:
+            if not (fault := disk_fault(error, self.store.root)):
+                raise
+            taken = fault
         self._writing = self._thread.submit(self._write, manifest, taken, retain)
         if not background:
             self.wait()
@@ -78,78 +83,85 @@ class Saver:
         if self._writing:
             self._writing.exception()
 
-    def finish_save(self, must_succeed: bool = False) -> Path | None:
-        """Wait for the save under way, if any, and return where it is."""
-        if self._writing is None:
-            return None
+    def finish_save(self) -> Path | DiskFault | None:
+        """Wait for the save under way, if any. Returns where it is, or why it failed."""
         writing, self._writing = self._writing, None
-        outcome = writing.result()
-        if isinstance(outcome, Path):
-            self._failures = 0
-            return outcome
-        self._failures += 1
-        if must_succeed or self._failures >= MAX_FAILURES:
-            raise TrainingError(f"{outcome.message} Make room in {self.store.root}, and run the same command again.")
-        return None
+        return writing.result() if writing else None
 
     def restrict_stores(self, access: Access) -> None:
         """Keep the checkpoints, and their copies on this machine, from those who may not read the data."""
 
         def restrict() -> None:
-            remote = self._pruner.remote
-            for root in (self.store.root, remote.local_root if remote else None):
-                if root:
-                    make_folder(root, access)
+            if self._uploader:
+                self._uploader.remote.access = access
+            with explaining_disk(f"{self.store.root} could not be made", self.store.root.parent):
+                make_folder(self.store.root, access)
 
         self.layout.world.on_main(restrict)
 
-    def upload(self, retain: Retain) -> None:
-        """Send on what the remote store lacks."""
-        self._pruner.upload(retain)
+    def stand_at(self, step: int, returns: Sequence[int], retain: Retain) -> None:
+        """As a launch begins, and after a rollback: drop what is abandoned, and send on what the remote store lacks."""
 
-    def postpone_uploads(self, is_postponed: bool) -> None:
-        self._pruner.is_postponed = is_postponed
+        def stand() -> None:
+            self._pruner.stand_at(step, returns, retain)
+            if self._uploader:
+                self._uploader.begin()
+                self._uploader.wake()
+
+        self.layout.world.on_main(stand)
+
+    def postpone_uploads(self) -> None:
+        if self._uploader:
+            self._uploader.stop()
+
+    def stop_retrying_uploads(self) -> None:
+        if self._uploader:
+            self._uploader.stop_retrying()
 
     def finish_uploads(self) -> str | None:
-        """Wait for the uploads. Returns the last one's error, on every rank."""
-        return self.layout.world.on_main(self._pruner.finish_uploads)
+        """Wait for the uploads. Returns why they failed, on every rank."""
+        return self.layout.world.on_main(lambda: self._uploader.finish() if self._uploader else None)
 
-    def _write(self, manifest: Manifest, taken: Snapshot | Failure, retain: Retain) -> Path | Failure:
-        """In the thread. Returns the checkpoint's folder, the same on every rank."""
+    def _write(self, manifest: Manifest, taken: Snapshot | DiskFault, retain: Retain) -> Path | DiskFault:
+        """In the thread. Returns the same on every rank."""
         world = self.layout.world.background or self.layout.world
-        draft = self.store.draft(manifest.step)
-        ranks = world.gather_to_main(taken if isinstance(taken, Failure) else _write_own(taken, draft, world.rank))
+        with liveness.watched("save"):
+            own = taken if isinstance(taken, DiskFault) else self._write_own(taken, manifest.step, world.rank)
+            ranks = world.gather_to_main(own)
+            outcome = world.on_main(lambda: self._commit(manifest, ranks, retain))
+            if world.is_main and not isinstance(outcome, Path):
+                shutil.rmtree(self.store.draft(manifest.step), ignore_errors=True)
+        if isinstance(outcome, _Fatal):
+            raise TrainingError(f"The checkpoint of step {manifest.step} could not be made: {outcome.cause}.")
+        return outcome
+
+    def _write_own(self, snapshot: Snapshot, step: int, rank: int) -> Written | DiskFault | _Fatal:
+        draft = self.store.draft(step)
         try:
-            return world.on_main(lambda: self._commit(manifest, ranks, retain))
-        except OSError as error:
-            if world.is_main:
-                shutil.rmtree(draft, ignore_errors=True)
-            message = f"The checkpoint of step {manifest.step} could not be saved: {error}. Earlier ones are unharmed."
-            log.error("%s", message)
-            return Failure(message)
+            written = snapshot.write(draft, rank)
+            generators = draft / f"random_states_{rank}.pkl"  # From `save_state`. Only its writer can flush it.
+            written.files[generators.name] = describe_file(generators)
+        except Exception as error:
+            return disk_fault(error, self.store.root) or _Fatal(cause_of(error))
+        return written
 
-    def _commit(self, manifest: Manifest, ranks: list[Written | Failure], retain: Retain) -> Path:
+    def _commit(
+        self, manifest: Manifest, ranks: list[Written | DiskFault | _Fatal], retain: Retain
+    ) -> Path | DiskFault | _Fatal:
         """On the main process, once all ranks have written: complete the draft, and give it its name."""
-        written = []
-        for each in ranks:
-            if isinstance(each, Failure):
-                raise OSError(each.message)
-            written.append(each)
+        if failures := [each for each in ranks if not isinstance(each, Written)]:
+            return max(failures, key=lambda each: isinstance(each, _Fatal))
         draft = self.store.draft(manifest.step)
-        files = write_shared(draft, written)
-        for path in draft.iterdir():  # Objects registered with Accelerate.
-            if path.name not in files:
-                files[path.name] = describe_file(path)
-        if self.metrics_file.exists():
+        with suppress(OSError):  # A log's trouble is not the checkpoint's.
             sync(self.metrics_file)
-        return self._pruner.commit_and_prune(replace(manifest, files=files), retain)
-
-
-def _write_own(snapshot: Snapshot, draft: Path, rank: int) -> Written | Failure:
-    try:
-        written = snapshot.write(draft, rank)
-        generators = draft / f"random_states_{rank}.pkl"  # From `save_state`. Only its writer can flush it.
-        written.files[generators.name] = describe_file(generators)
-    except Exception as error:
-        return Failure(str(error))
-    return written
+        try:
+            files = write_shared(draft, [each for each in ranks if isinstance(each, Written)])
+            for path in draft.iterdir():  # Objects registered with Accelerate.
+                if path.name not in files:
+                    files[path.name] = describe_file(path)
+            path = self._pruner.commit_and_prune(replace(manifest, files=files), retain)
+        except OSError as error:
+            return disk_fault(error, self.store.root) or _Fatal(cause_of(error))
+        if self._uploader:
+            self._uploader.wake()
+        return path

@@ -1,21 +1,26 @@
 """A folder of checkpoints, each of which is whole and verifiable or not there at all."""
 
+import hashlib
 import json
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from toolkit import liveness
 from toolkit.console import log
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, seal, sha256, sync, write_atomically
+from toolkit.files import fingerprint, seal, sync, write_atomically
+from toolkit.side_channels import cause_of
 
 FORMAT = 2
 MANIFEST = "manifest.json"
 NAME = re.compile(r"step-\d{8,}")
+_CHECKED_FORMAT = "checked_format"
 
 
 class Damaged(Exception):
@@ -32,6 +37,8 @@ class Manifest:
     best_step: int | None = None
     rollbacks: int = 0
     """How many the run had made when this was saved."""
+    returns: list[int] = field(default_factory=list)
+    """The step that each of them went back to."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -39,9 +46,15 @@ class Manifest:
     def name(self) -> str:
         return f"step-{self.step:08d}"
 
+    def is_abandoned(self, returns: Sequence[int]) -> bool:
+        """Whether a later rollback has undone it, given the step that each of the run's went back to."""
+        return any(self.step > step for step in returns[self.rollbacks :])
+
     def to_json(self) -> str:
+        """The checksum leaves out `format`, so that is repeated under it. Every later format must keep to both."""
         body = asdict(self)
-        return json.dumps({"format": body.pop("format"), **body, "checksum": fingerprint(body)}, indent=1)
+        body[_CHECKED_FORMAT] = body.pop("format")
+        return json.dumps({"format": self.format, **body, "checksum": fingerprint(body)}, indent=1)
 
     @classmethod
     def from_json(cls, text: bytes, where: str) -> "Manifest":
@@ -49,14 +62,16 @@ class Manifest:
         try:
             body = json.loads(text)
             version = int(body.pop("format"))
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             raise Damaged(f"{MANIFEST} is not readable") from None
-        if version > FORMAT:
+        checksum = body.pop("checksum", None)
+        is_intact = checksum == fingerprint(body) and body.pop(_CHECKED_FORMAT, 1) == version
+        if version > FORMAT and (is_intact or checksum is None):
             raise UsageError(
                 f"{where} has checkpoint format {version}, and this version of the toolkit reads up to format "
                 f"{FORMAT}. Upgrade accelerate-toolkit."
             )
-        if body.pop("checksum", None) != fingerprint(body):
+        if not is_intact:
             raise Damaged(f"{MANIFEST} does not match its checksum")
         manifest = cls(**body, format=version)
         # These names are deleted and written, and whoever can write a manifest can also give it a checksum.
@@ -71,32 +86,56 @@ class Manifest:
         return replace(self, weights_only=True, files=kept)
 
 
+def all_returns(manifests: Iterable[Manifest], noted: Sequence[int]) -> Sequence[int]:
+    """The step that each of a run's rollbacks went back to. Its checkpoints know them too, should the note be lost."""
+    return max([noted, *(manifest.returns for manifest in manifests)], key=len)
+
+
 def describe_file(path: Path) -> dict[str, Any]:
     """Flush a finished file to the disk, and return its entry in the manifest."""
     seal(path)
-    return {"size": path.stat().st_size, "sha256": sha256(path)}
+    return {"size": path.stat().st_size, "sha256": _sha256(path)}
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+            liveness.progress()
+    return digest.hexdigest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A file that this user may not read is not damaged, and an older checkpoint is no answer to it."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise Damaged(f"{path.name} is missing") from None
+    except PermissionError:
+        raise UsageError(f"{path} cannot be read: permission is denied. Give this user access to it.") from None
+    except OSError as error:
+        raise Damaged(f"{path.name} cannot be read: {cause_of(error)}") from None
 
 
 def read_manifest(folder: Path) -> Manifest:
-    try:
+    with _reading(folder / MANIFEST):
         return Manifest.from_json((folder / MANIFEST).read_bytes(), str(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        raise Damaged(f"{MANIFEST} is missing") from None
 
 
 def damage(folder: Path, part: int = 0, parts: int = 1, prefix: str = "") -> str | None:
     """What is wrong with the files that start with `prefix`, if anything. Ranks each check one part of them."""
     try:
         files = sorted(each for each in read_manifest(folder).files.items() if each[0].startswith(prefix))
+        for name, entry in files[part::parts]:
+            with _reading(folder / name):
+                if (size := (folder / name).stat().st_size) != entry["size"]:
+                    return f"{name} has {size:,} bytes of {entry['size']:,}"
+                if _sha256(folder / name) != entry["sha256"]:
+                    return f"{name} does not match its checksum"
     except Damaged as error:
         return str(error)
-    for name, entry in files[part::parts]:
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        if (size := (folder / name).stat().st_size) != entry["size"]:
-            return f"{name} has {size:,} bytes of {entry['size']:,}"
-        if sha256(folder / name) != entry["sha256"]:
-            return f"{name} does not match its checksum"
     return None
 
 
@@ -138,16 +177,22 @@ class Store:
         for path in self.root.glob(".step-*.partial"):
             shutil.rmtree(path, ignore_errors=True)
         for path in self.root.glob(".step-*.pruned"):
-            self._empty(path)
+            with suppress(OSError):  # The next launch tries again.
+                self._empty(path, [] if damage(path, prefix=MANIFEST) else read_manifest(path).files)
 
     def remove(self, manifest: Manifest) -> None:
-        # Renamed first, so that a kill does not leave what looks like a damaged checkpoint.
-        self._empty(self.path(manifest.step).rename(self.root / f".{manifest.name}.pruned"))
+        """It may be called again after an error."""
+        pruned = self.root / f".{manifest.name}.pruned"
+        if pruned.exists():
+            self._empty(pruned, manifest.files)
+        if self.path(manifest.step).exists():
+            # Renamed first, so that a kill does not leave what looks like a damaged checkpoint.
+            self._empty(self.path(manifest.step).rename(pruned), manifest.files)
 
-    def _empty(self, folder: Path) -> None:
-        with suppress(Damaged):
-            for name in (*read_manifest(folder).files, MANIFEST):
-                (folder / name).unlink(missing_ok=True)
+    def _empty(self, folder: Path, files: Iterable[str]) -> None:
+        for name in (*files, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+            liveness.progress()
         for leftover in (*folder.glob("optimizer-*.safetensors"), *folder.glob("optimizer-index.json")):
             leftover.unlink()
         if any(folder.iterdir()):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from toolkit import liveness
 from toolkit.checkpoint.index import Held, Index
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import TrainingError
@@ -36,6 +37,7 @@ class Staging:
     def warm(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self.take(tensor).zero_()
+            liveness.progress()
         self.release()
 
 
@@ -49,6 +51,7 @@ class Shard:
         self.contents: dict[str, Held] = {}
         storages = set()
         for name, tensor in tensors.items():
+            liveness.progress()
             if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
                 tensor = tensor.full_tensor()
             if owns(tensor):
@@ -87,6 +90,7 @@ class Reader:
             if file not in self._files:
                 self._files[file] = safe_open(self.folder / file, "pt")
             copied += wanted.fill(held, piece, self._files[file].get_tensor(name))
+            liveness.progress()
         if copied != held.numel():
             raise TrainingError(f"{self.folder} holds {copied} of the {held.numel()} values needed of {name}.")
         return target

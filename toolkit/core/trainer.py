@@ -270,7 +270,7 @@ class Trainer:
         self._meter.say_skips()
         self._launch.end()
         self._events.call("on_run_end")
-        self._checkpointer.finish_uploads(must_succeed=True)
+        self._checkpointer.finish_uploads()
 
     def _log(self, scores: dict[str, float]) -> None:
         self._metrics = self._meter.report() | scores

@@ -1,18 +1,19 @@
 """The stored run that a launch goes on from. It is read first, before any data or model."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit import migration
+from toolkit.checkpoint.client import StoreError
+from toolkit.checkpoint.finder import unlisted
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.saved import Saved
-from toolkit.checkpoint.store import MANIFEST, damage
+from toolkit.checkpoint.store import all_returns, damage
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.distributed.agreement import refuse_other_settings
@@ -27,6 +28,13 @@ from toolkit.files import fingerprint
 from toolkit.paths import respelt
 from toolkit.settings import S, copied, flat
 from toolkit.urls import lacks_secret
+
+
+class UncheckedUpload(NamedTuple):
+    """The store did not answer, so whose run it holds must be asked once it does."""
+
+    cause: str
+    record: Record | None
 
 
 @dataclass
@@ -48,6 +56,7 @@ class StoredRun:
     """Those of them that stay, although the command would displace them in a new run."""
     effects: Effects | None = None
     """For a recipe, what refuses the flags that have no effect."""
+    unchecked_upload: UncheckedUpload | None = None
 
     @property
     def settled(self) -> dict[str, Any]:
@@ -154,11 +163,9 @@ def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Recor
     if record and "checkpoint.upload" not in command.given and record.launches[-1].was_in(stored.output_dir):
         known = record.launches[-1].settings["checkpoint.upload"]
         upload = known if known and not lacks_secret(known) else upload
-    if upload and (far := _uploaded_state(Remote(upload, folder.store))):
-        theirs = Record.from_dict(far["record"])
-        _refuse_other_upload(stored, upload, record if state else None, theirs)
-        if not state or far["step"] > state["step"]:
-            state, record = far, theirs
+    far = _uploaded_state(stored, folder, upload, record if state else None) if upload else None
+    if far and (not state or far["step"] > state["step"]):
+        state, record = far, Record.from_dict(far["record"])
     if state:
         stored.decisions, stored.has_weights = state["decisions"], True
     elif record and folder.model.exists():
@@ -169,8 +176,9 @@ def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Recor
     return record
 
 
-def _refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, theirs: Record) -> None:
+def refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, uploaded_state: dict[str, Any]) -> None:
     """This run would download, continue and prune the one that is there."""
+    theirs = Record.from_dict(uploaded_state["record"])
     last = theirs.launches[-1]
     if ours and ours.id != theirs.id:
         found = ["it was started apart from this one"]
@@ -195,11 +203,23 @@ def _state_of(checkpoint: Path) -> dict[str, Any] | None:
     return None if damage(checkpoint, prefix="state") else Saved(checkpoint).state
 
 
-def _uploaded_state(remote: Remote) -> dict[str, Any] | None:
-    for manifest in reversed(remote.manifests()):
-        with tempfile.TemporaryDirectory() as folder:
-            remote.fetch(manifest, Path(folder), prefix="state")
-            Path(folder, MANIFEST).write_text(manifest.to_json())
-            if state := _state_of(Path(folder)):
-                return state
-    return None
+def _uploaded_state(stored: StoredRun, folder: RunFolder, upload: str, ours: Record | None) -> dict[str, Any] | None:
+    """`ours` is the record of a run that has a checkpoint here, and so can do without the store."""
+    remote = Remote(upload, folder.store)
+    try:
+        newest = remote.client.ask(lambda: remote.newest_state(remote.list()), is_needed=ours is None)
+    except StoreError as error:
+        if ours is None:
+            raise unlisted(error) from None
+        stored.unchecked_upload = UncheckedUpload(str(error), ours)
+        return None
+    if newest is None:
+        return None
+    manifest, state = newest
+    refuse_other_upload(stored, upload, ours, state)
+    return None if manifest.is_abandoned(all_returns(folder.store.manifests(), noted_returns(folder))) else state
+
+
+def noted_returns(folder: RunFolder) -> list[int]:
+    """The step that each rollback went back to."""
+    return [rollback["to"] for rollback in folder.read("rollbacks", [])]

@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
-from toolkit.checkpoint.store import read_manifest
+from toolkit.checkpoint.store import damage, read_manifest
 from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
+from toolkit.disks import explaining_disk
 from toolkit.distributed.pieces import fill_from_whole
 from toolkit.distributed.world import join
-from toolkit.errors import UsageError
+from toolkit.errors import TrainingError, UsageError
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
@@ -44,7 +45,8 @@ class Export(Hook):
         self.files: dict[str, bytes] = {}
 
     def on_run_start(self, trainer: Trainer) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+        on_disk = explaining_disk("The model's config could not be written to a temporary folder", Path("$TMPDIR"))
+        with on_disk, tempfile.TemporaryDirectory() as folder:
             if _stock_class(trainer.model):
                 _describe(trainer.model, Path(folder))
             else:
@@ -62,7 +64,8 @@ class Export(Hook):
             return
         is_whole = not any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
         live = Live(trainer.model, trainer.engine.dtype) if is_whole else None
-        join().on_main(lambda: _export_run(folder, trainer, self.files.get(adapters.NOTE), live))
+        with explaining_disk(f"The export in {folder.path} could not be completed", folder.path, "Nothing was lost."):
+            join().on_main(lambda: _export_run(folder, trainer, self.files.get(adapters.NOTE), live))
         log.info("The model is in %s", folder.model)
 
     def load_export(self, model: Any, folder: Path) -> None:
@@ -134,6 +137,7 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
     step, last_step = trainer.export_step, trainer.step
     before = migration.export_note(folder.read("exported"), folder.model)
     note: dict[str, Any] = {"step": step, "last step": last_step, "lora": json.loads(lora_note) if lora_note else None}
+    _refuse_damage(folder.store.path(step), "state")
     files = read_manifest(folder.store.path(step)).files
     digests = [entry["sha256"] for name, entry in sorted(files.items()) if name.startswith("weights")]
     note["weights"] = fingerprint(digests)
@@ -146,6 +150,7 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
         if before["last step"] != last_step:
             folder.write("exported", before | {"last step": last_step})
         return
+    _refuse_damage(folder.store.path(step), "weights")
     earlier = _free_path(folder.path / "exports", f"step-{before['step'] or 0:08d}")
     export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live)
     folder.write("exported", note | {"files": sorted(path.name for path in folder.model.iterdir())})
@@ -154,6 +159,14 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
             if path.name not in before["files"] and not (folder.model / path.name).exists():
                 shutil.move(path, folder.model)
         log.info("The earlier model is in %s", earlier)
+
+
+def _refuse_damage(checkpoint: Path, kind: str) -> None:
+    if problem := damage(checkpoint, prefix=kind):
+        raise TrainingError(
+            f"{checkpoint} is damaged ({problem}), so nothing was exported. Run the same command again, which goes on "
+            "from a whole checkpoint."
+        )
 
 
 def _form(note: dict[str, Any]) -> str | None:

@@ -15,12 +15,14 @@ from toolkit import seeds
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.checkpoint.saved import Saved
 from toolkit.console import log
+from toolkit.disks import explaining_disk
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder
 from toolkit.models import adapters, export_check, plain_export, ties
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
 from toolkit.models.portable import calls_head_untied, make_portable
+from toolkit.side_channels import is_device_error
 
 _ADVICE = "An export holds a config and weights: see whether the recipe changes the model beyond those."
 
@@ -49,8 +51,10 @@ def export_checkpoint(
     files |= {adapters.NOTE: lora_note} if lora_note else {}  # --lora.export may have changed since.
     weights = {name: saved.weights.read(name) for name in saved.weights.names()}
     transformers.utils.logging.disable_progress_bar()
+    comfort = f"The weights are safe in {checkpoint}."
+    on_disk = explaining_disk(f"{destination} could not be written", Path(destination).parent, comfort)
     try:
-        with seeds.seeded(0), whole_folder(Path(destination), earlier) as draft:
+        with on_disk, seeds.seeded(0), whole_folder(Path(destination), earlier) as draft:
             _write_files(draft, files)
             if plain_export.NOTE in files:
                 plain_export.write_weights(draft, weights)
@@ -64,8 +68,6 @@ def export_checkpoint(
             if "tokenizer.json" in files:
                 with _reading_back():
                     export_check.compare_tokenizer(draft, files["tokenizer.json"])
-    except OSError as error:
-        raise TrainingError(f"{destination} could not be written: {error}. Make room, and run this again.") from None
     except WrongExport as fault:
         is_adapter = adapters.NOTE in files and json.loads(files[adapters.NOTE])["export"] == "adapter"
         raise TrainingError(
@@ -182,6 +184,8 @@ def _reading_back() -> Iterator[None]:
     except WrongExport:
         raise
     except Exception as error:  # Damaged files surface as any of a dozen errors.
+        if is_device_error(error):
+            raise
         raise WrongExport(f"using it raises {type(error).__name__}: {' '.join(str(error).split())[:300]}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)

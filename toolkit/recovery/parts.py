@@ -1,6 +1,7 @@
 """Connect the parts that save a run and bring it back."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from toolkit.checkpoint.saver import Saver
 from toolkit.core.guard import Guard
 from toolkit.evaluation.best import Best
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.stored import noted_returns, refuse_other_upload
 from toolkit.files import Access
 from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.position import RunPosition
@@ -43,8 +45,11 @@ def connect_recovery(
     saver = finder = None
     if folder:
         remote = Remote(config.upload, folder.store) if config.upload and layout.world.is_main else None
+        if remote and (unchecked := state.history.stored.unchecked_upload):
+            remote.channel.failed(unchecked.cause)
+            remote.refuse_other_run = partial(refuse_other_upload, state.history.stored, remote.url, unchecked.record)
         saver = Saver(layout, trained, folder.store, remote, folder.metrics)
-        finder = Finder(layout.world, folder.store, remote)
+        finder = Finder(layout.world, folder.store, remote, lambda: max(guard.returns, noted_returns(folder), key=len))
     private_to = access if state.loader.length is None else None  # The state of a stream holds rows.
     checkpointer = Checkpointer(config, saver, state, position, guard, best, private_to, on_checkpoint)
     weights = Weights(config, layout.world, folder, finder, trained, state.identity, best)

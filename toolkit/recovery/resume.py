@@ -1,6 +1,7 @@
 """Choose the checkpoint that a launch goes on from, see that it may, and say what has changed."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from toolkit.checkpoint.config import CheckpointConfig
@@ -48,10 +49,12 @@ class Resume:
     def run(self) -> None:
         """Go on from the folder's newest checkpoint, or else from the chosen one. The folder must be claimed."""
         if self.folder and self.finder:
+            noted = self.world.on_main(partial(self.folder.read, "rollbacks", []))
+            self.guard.rollbacks = max(noted, self.guard.rollbacks, key=len)
             newest = max((manifest.step for manifest in self.finder.manifests()), default=0)
             if self.has_restored and newest <= self.position.step:  # No other process has trained here meanwhile.
                 return
-            self._clean_up_after_a_kill(self.folder, self.finder)
+            self.finder.clear_leftovers()
             if path := self.finder.newest():
                 self._continue(Saved(path), self.folder)
                 self.finder.set_damaged_aside()
@@ -59,12 +62,6 @@ class Resume:
         if not self.has_restored:
             self._start()
             self.has_restored = True
-
-    def _clean_up_after_a_kill(self, folder: RunFolder, finder: Finder) -> None:
-        """It may have come within a save, or between deciding on a rollback and dropping the later checkpoints."""
-        finder.clear_leftovers()
-        self.guard.rollbacks = self.world.on_main(lambda: folder.read("rollbacks", []))
-        finder.drop_abandoned(self.guard.returns)
 
     def _continue(self, saved: Saved, folder: RunFolder) -> None:
         self.history.continue_from(saved.state["record"], folder)

@@ -16,6 +16,7 @@ from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.trainer_state import TrainerState
 from toolkit.recovery.weights import Weights
+from toolkit.side_channels import cause_of
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Rollback:
         while target := way_back(manifests, before):
             if (problem := finder.fetch_and_verify(target.step)) is None:
                 return finder.store.path(target.step)
-            log.warning("%s is damaged (%s), so the rollback goes further.", target.name, problem)
+            log.warning("%s cannot be used (%s), so the rollback goes further.", target.name, problem)
             before = target.step
         return None
 
@@ -70,16 +71,22 @@ class Rollback:
         assert self.folder and self.finder  # They have found the target.
         folder, guard, step, saved = self.folder, self.guard, self.position.step, Saved(target)
         trouble, rollback = self._trouble(), guard.decide_rollback(step, saved.manifest.step)
-        self.engine.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
+        self.engine.world.on_main(lambda: self._note(folder))
         log.warning(
             "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
             *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
         )
-        self.checkpointer.finish_uploads(must_succeed=False)
-        self.finder.drop_abandoned(guard.returns)
         self.state.load(saved)
         self.weights.refresh_best(saved.manifest.step)
         self.checkpointer.loaded(is_saved_here=True)
+        self.checkpointer.drop_abandoned()
+
+    def _note(self, folder: RunFolder) -> None:
+        """Without the note, a launch that follows a kill comes to the same decision again."""
+        try:
+            folder.write("rollbacks", self.guard.rollbacks)
+        except OSError as error:
+            log.warning("The rollback could not be noted: %s. The next checkpoint will hold it.", cause_of(error))
 
     def _trouble(self) -> str:
         if self.guard.in_trouble:
