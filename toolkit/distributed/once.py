@@ -1,9 +1,11 @@
 """Work that one process of a job does for all that ask, such as hashing a corpus or asking the Hub.
 
 This is no collective. Whoever claims a question in the job's key-value store answers it, and the others wait only while
-that process shows that it lives. So any of the ranks may ask, at any time.
+that process shows that it lives. So any of the ranks may ask, at any time. Anyone who can reach that store can read and
+write it, so answers are encrypted and authenticated with the job's secret.
 """
 
+import base64
 import pickle
 import socket
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from toolkit import liveness
+from toolkit.distributed.world import join, joined
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import fingerprint
 from toolkit.heartbeat import Listener, beating
@@ -27,7 +30,8 @@ _PIECE = 2**22  # The store refuses a value of over 8 MB.
 
 
 def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    world = joined()
+    return world is not None and world.size > 1 and dist.is_initialized()
 
 
 def once(question: object, action: Callable[[], T], prefers_main: bool = True) -> T:
@@ -79,11 +83,11 @@ def _answer(store: dist.Store, key: str, action: Callable[[], T]) -> T:
 
 
 def _publish(store: dist.Store, key: str, outcome: tuple[object, Exception | None]) -> None:
-    pickled: Any = pickle.dumps(outcome)
-    starts = range(0, len(pickled), _PIECE)
+    encrypted = _cipher().encrypt(pickle.dumps(outcome))
+    starts = range(0, len(encrypted), _PIECE)
     with suppress(dist.DistError):
         for number, start in enumerate(starts):
-            store.set(f"{key}/{number}", pickled[start : start + _PIECE])
+            store.set(f"{key}/{number}", encrypted[start : start + _PIECE])
         store.set(f"{key}/pieces", str(len(starts)))
 
 
@@ -95,7 +99,13 @@ def _wait_for_outcome(store: dist.Store, key: str) -> tuple[Any, Exception | Non
             return None
         listener.pause()
     pieces = range(int(store.get(f"{key}/pieces")))
-    return pickle.loads(b"".join(store.get(f"{key}/{number}") for number in pieces))
+    return pickle.loads(_cipher().decrypt(b"".join(store.get(f"{key}/{number}") for number in pieces)))
+
+
+def _cipher() -> Any:
+    from cryptography.fernet import Fernet  # One process alone never needs it.
+
+    return Fernet(base64.urlsafe_b64encode(join().secret))
 
 
 def download_once(

@@ -45,6 +45,8 @@ class World:
     background: "World | None" = None
     """The same processes on a group of their own, for the thread that writes checkpoints."""
     watchdog: Watchdog = field(default_factory=lambda: Watchdog(30))
+    secret: bytes = field(default=b"", repr=False)
+    """Known to all ranks, and never put into the store."""
 
     @property
     def is_main(self) -> bool:
@@ -177,6 +179,7 @@ def join(timeout_minutes: float = 30) -> World:
     if world.size > 1:
         world.group = dist.new_group(backend="gloo", timeout=PATIENT)
         world.background = World(world.rank, world.size, world.device, dist.new_group(backend="gloo", timeout=PATIENT))
+        world.secret = world.on_main(lambda: os.urandom(32))
     if world.device.type == "cpu":
         launcher.use_cores(world.gather(socket.gethostname()).count(socket.gethostname()))
         if found is None and torch.backends.cuda.is_built() and world.size > 1:
