@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from toolkit.errors import TrainingError
+from toolkit.errors import TrainingError, UsageError
 from toolkit.side_channels import cause_of, is_device_error
 
 _FROM_RUST = re.compile(r"(?:\(os error |Os \{ code: )(\d+)")  # safetensors and tokenizers.
@@ -34,7 +34,7 @@ class DiskFault(NamedTuple):
 
 def disk_fault(error: BaseException, folder: Path) -> DiskFault | None:
     """What kept a write to `folder` from succeeding. None if the error is no disk's."""
-    if is_device_error(error):
+    if is_device_error(error) or isinstance(error, TrainingError | UsageError):
         return None
     if number := _FROM_RUST.search(str(error)):
         error = OSError(int(number[1]), os.strerror(int(number[1])))

@@ -12,10 +12,10 @@ from toolkit.data.config import ReadConfig
 from toolkit.data.digests import shard_digests, verify_copy
 from toolkit.data.entry import Entry, add_checksums, open_entry
 from toolkit.data.readers.sources import Source
+from toolkit.disks import disk_fault
 from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import Access, fingerprint
-from toolkit.side_channels import cause_of
 
 FORMAT = 2
 MOST_MENDED = 3  # Times that one launch builds one entry again. A disk that goes on damaging it is broken.
@@ -63,10 +63,12 @@ class _Builder:
                 with drafting(folder, lambda: self._whole_version() is not None) as draft:
                     if draft and (found := self._built(draft)):
                         break
-        except OSError as error:
+        except Exception as error:
+            if not (fault := disk_fault(error, folder.parent)):
+                raise
             state = "is damaged, and cannot be written again" if folder.exists() else "cannot be written"
             raise UsageError(
-                f"The cache {folder} {state}: {cause_of(error)}. Mend that, or choose another --data.cache_dir."
+                f"The cache {folder} {state}: {fault.cause}. {fault.advice}, or choose another --data.cache_dir."
             ) from None
         return found
 
