@@ -48,7 +48,9 @@ class Identity:
         return {"decisions": self.decisions, "meaning": self.meaning}
 
     def data_changes(self, saved: Saved) -> list[str]:
-        return differences(saved.state["identity"]["data"], self.fingerprints["data"])
+        found = differences(saved.state["identity"]["data"], self.fingerprints["data"])
+        origin = self._loader.info.origin
+        return [*origin.changes(saved.state["decisions"]), *found] if origin else found
 
     def decide(self, before: dict[str, Any], other_data: bool) -> None:
         """Check what is decided for the data against what was for the weights that are loaded, and keep both."""
