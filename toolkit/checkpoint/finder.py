@@ -90,7 +90,8 @@ class Finder:
 
     def _search(self, is_needed: bool) -> tuple[Path | None, dict[int, str], set[int]]:
         """Also returns what is wrong with the damaged ones that it passed over, and all steps."""
-        steps, problems = self.world.on_main(lambda: self._steps(is_needed)), {}
+        steps = self.world.on_main(lambda: self._steps(is_needed))
+        problems: dict[int, str] = {}
         for step in sorted(steps, reverse=True):
             path = self.store.path(step)
             with explaining_disk(f"{path.name} could not be downloaded", self.store.root, "Nothing was lost."):

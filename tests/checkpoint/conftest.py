@@ -1,0 +1,1 @@
+from tests.checkpoint.stores import far, impatient  # noqa: F401
