@@ -59,15 +59,15 @@ def stop(run: str, at: int | None, requeue: bool) -> None:
     if at is not None and at < 1:
         raise UsageError(f"--at must be a step number from 1, not {at}.")
     if requeue:
-        _run_folder(run, live=True).write("requeue", True)
+        _run_folder(run, live=True).request("requeue", True)
     else:
-        _run_folder(run, live=at is None).write("stop", at or 0)
+        _run_folder(run, live=at is None).request("stop", at or 0)
     print(f"The run will save and stop after {f'step {at}' if at else 'its current step'}.")
 
 
 def save(run: str) -> None:
     """Make a run save a checkpoint and carry on."""
-    _run_folder(run, live=True).write("save", True)
+    _run_folder(run, live=True).request("save", True)
     print("The run will save after its current step.")
 
 

@@ -1,18 +1,23 @@
 """What a run says: on the terminal from the main process, and in each rank's log file."""
 
+import atexit
+import errno
 import logging
 import os
 import re
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from toolkit.appended_file import AppendedFile
+from toolkit.side_channels import SideChannel
 from toolkit.urls import scrubbed
 
 log = logging.getLogger("toolkit")
@@ -32,7 +37,7 @@ def is_main() -> bool:
 
 def interactive() -> bool:
     # Standard output decides: the launcher passes standard error through a pipe.
-    return sys.stdout.isatty() or "ipykernel" in sys.modules
+    return (not sys.stdout.closed and sys.stdout.isatty()) or "ipykernel" in sys.modules
 
 
 class _Progress(tqdm):
@@ -72,26 +77,80 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}{rest}"
 
 
-class _Terminal(logging.Handler):
+_warned: set[tuple[str, object]] = set()
+
+
+def warn_once(text: str, about: object = None) -> None:
+    """For what a process may come across many times, such as a damaged file. Another `about` is news again."""
+    if (text, about) not in _warned:
+        _warned.add((text, about))
+        log.warning("%s", text)
+
+
+class _Handler(logging.Handler):
+    """They share a lock, since each may report its own failure through the others."""
+
+    _shared_lock = threading.RLock()
+
+    def createLock(self) -> None:
+        self.lock = self._shared_lock
+
+
+# A loader's worker may be forked while another thread holds it.
+os.register_at_fork(after_in_child=_Handler._shared_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _Terminal(_Handler):
     """Prints on the main process, and keeps what was said before a log file is open."""
 
     def __init__(self) -> None:
         super().__init__()
         self.unfiled: deque[logging.LogRecord] = deque(maxlen=200)
+        meanwhile = "The run goes on, and its log file has the messages."
+        self._output = SideChannel("Printing to standard output", "message", meanwhile)
+        self._errors = SideChannel("Printing to standard error", "message", meanwhile)
+        self._gone: list[TextIO] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         self.unfiled.append(record)
-        if record.levelno < logging.INFO or not is_main():
+        if record.levelno < logging.INFO or not (is_main() or "from_any_rank" in vars(record)):
             return
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning else sys.stdout
-        text = printable(f"{record.levelname.lower()}: " * warning + record.getMessage())
+        text, is_warning = record.getMessage(), record.levelno >= logging.WARNING
+        if is_warning:
+            text = f"{record.levelname.lower()}: {text}"
+        if not is_main():
+            text = f"[rank {os.environ['RANK']}] {text}"
+        # Both streams end on one screen, but only standard output keeps its order with the bar.
+        stream, channel = (sys.stderr, self._errors) if is_warning and not interactive() else (sys.stdout, self._output)
+        if stream in self._gone:
+            channel.lose(1)
+        else:
+            channel.attempt(lambda: self._print(printable(text), stream), loses=1, now=True)
+
+    def _print(self, text: str, stream: TextIO) -> None:
         try:
-            # Both streams end on one screen, but only standard output keeps its order with the bar.
-            tqdm.write(text, file=sys.stdout if interactive() else stream)
+            tqdm.write(text, file=stream)
             stream.flush()
-        except OSError:  # A closed terminal must not end a run; the log file has the message.
-            pass
+        except OSError as error:
+            if error.errno == errno.EPIPE:  # For good. Whatever else prints there must not fail either.
+                self._gone.append(stream)
+                _discard_output(stream)
+            raise
+
+
+def _discard_output(stream: TextIO) -> None:
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@atexit.register
+def _drop_unprinted() -> None:
+    """Python exits with status 120 if it cannot flush these, as when they go to a file on a full disk."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (OSError, ValueError):
+            _discard_output(stream)
 
 
 class _Printable(logging.Formatter):
@@ -117,21 +176,35 @@ def quietly() -> Iterator[None]:
         log.disabled = False
 
 
+class _LogFile(_Handler):
+    def __init__(self, file: AppendedFile) -> None:
+        super().__init__()
+        self.file = file
+        self.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.file.add(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        with self._shared_lock:
+            self.file.flush(now=True)
+
+
 @contextmanager
-def log_file(path: Path) -> Iterator[None]:
+def log_file(path: Path) -> Iterator[logging.Handler]:
     """Also write every message to `path`, starting with those of the start-up, and any error that ends the block."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
-    for record in _terminal.unfiled:
-        handler.handle(record)
+    handler = _LogFile(AppendedFile(path, f"Writing {path.parent.name}/{path.name}", "line"))
+    earlier = list(_terminal.unfiled)
     log.addHandler(handler)
+    for record in earlier:
+        handler.handle(record)
     try:
-        yield
+        yield handler
     except Exception:
         log.debug("The run ended with an error.", exc_info=True)
         raise
     finally:
         log.removeHandler(handler)
+        handler.file.channel.waiting = 0
         handler.close()
         _terminal.unfiled.clear()

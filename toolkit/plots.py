@@ -39,25 +39,26 @@ def compare(runs: Sequence["Run"]) -> Any:
     columns = 2 if len(panels) == 4 else 3
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4.2 * columns, 2.9 * rows + 0.5), dpi=110, layout="constrained")
-    names = [run.path.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else [str(run.path) for run in runs]
-    legend: dict[str, Any] = {}
+    names = [run.name for run in runs]
+    names = [name if names.count(name) == 1 else str(run.path) for name, run in zip(names, runs, strict=True)]
     for place, (key, title) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, xlabel="step", sharex=figure.axes[0] if figure.axes else None)
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        for number, (name, table) in enumerate(zip(names, tables, strict=True)):
+        for number, table in enumerate(tables):
             values = table[key].dropna() if key in table else table.iloc[:0, 0]
             marker = "o" if len(values) <= 20 else None
-            legend[name] = axes.plot(values, color=f"C{number}", linewidth=1.4, marker=marker, markersize=3)[0]
+            axes.plot(values, color=f"C{number}", linewidth=1.4, marker=marker, markersize=3)
         if key == "train/grad_norm" and axes.dataLim.y1 > 30 * axes.dataLim.y0:
             axes.set_yscale("log")
         elif key in _PANELS:
             axes.set_ylim(bottom=0)
+    marks: dict[str, Any] = {}
     for number, (run, table) in enumerate(zip(runs, tables, strict=True)):
-        legend |= _mark_trouble(figure.axes[0], run, table, f"C{number}")
-    drawn = figure.legend(legend.values(), legend, loc="outside upper center", ncols=min(5, len(legend)), frameon=False)
+        marks |= _mark_trouble(figure.axes[0], run, table, f"C{number}")
+    handles, labels = [*figure.axes[0].lines, *marks.values()], [*names, *marks]
+    drawn = figure.legend(handles, labels, loc="outside upper center", ncols=min(5, len(labels)), frameon=False)
     for text in drawn.get_texts():
         text.set_parse_math(False)
     return figure
@@ -65,7 +66,7 @@ def compare(runs: Sequence["Run"]) -> Any:
 
 def _mark_trouble(axes: Any, run: "Run", table: Any, colour: str) -> dict[str, Any]:
     """Skips are marked at the log that followed them. A rollback shades the steps that were taken again."""
-    marks, counted = {}, table["train/skipped"].dropna()
+    marks, counted = {}, table.reindex(columns=["train/skipped"])["train/skipped"].dropna()
     steps = counted.index[counted.diff().fillna(counted) > 0]
     if len(steps):
         heights = table["train/loss_avg"].ffill().bfill()[steps]

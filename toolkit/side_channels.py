@@ -112,7 +112,7 @@ def say_losses() -> None:
     for channel, units in losses:
         if units:
             amount = f"{units:,} {channel.unit}{'' if units == 1 else 's'}"
-            _say(logging.WARNING, f"{channel.name} missed {amount}: {channel.cause}.")
+            _say(logging.WARNING, f"{channel.name} missed {amount}: {channel.cause or 'it fell behind'}.")
 
 
 def _say(level: int, text: str) -> None:
@@ -129,16 +129,23 @@ def is_device_error(error: BaseException) -> bool:
     return wrapped is not None and wrapped is not error and is_device_error(wrapped)
 
 
+def is_outage(error: BaseException) -> bool:
+    """Whether the network or a disk is behind it, so that the same call may succeed later."""
+    return any(isinstance(link, OSError) for link in _chain(error, None))
+
+
 def cause_of(error: BaseException, after: BaseException | None = None) -> str:
     """A clause, such as "the disk is full", from however deep a library has wrapped it.
 
     `after` is an unrelated error that was being handled at the time.
     """
     for link in _chain(error, after):
-        if isinstance(link, OSError) and link.errno and link.strerror:
+        if isinstance(link, OSError) and isinstance(link.errno, int) and link.strerror:
             return _CAUSES.get(link.errno) or link.strerror[0].lower() + link.strerror[1:]
         if number := re.search(r"\(os error (\d+)\)", str(link)):  # From a library in Rust, such as safetensors.
             return cause_of(OSError(int(number[1]), os.strerror(int(number[1]))))
+        if isinstance(link, TimeoutError) and link is not error:
+            return "it did not answer in time"
     first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 

@@ -50,14 +50,17 @@ class LogConfig(Settings):
     trackers: list[str] = setting(list)
     """More of Accelerate's trackers, such as wandb or mlflow."""
     project: str | None = None
-    """The project's name for those trackers. Unset: the name of the run's folder."""
+    """The project in those trackers, which MLflow calls an experiment. Unset: the name of the recipe."""
+    name: str | None = None
+    """The run's name in trackers and plots. Unset: the name of its folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.trackers:
             if name not in LOGGER_TYPE_TO_CLASS:
                 raise SettingError("trackers", f"does not know {name}. {suggest(name, LOGGER_TYPE_TO_CLASS)}")
-            if name not in map(str, get_available_trackers()):
+            is_built_in = LOGGER_TYPE_TO_CLASS[name].__module__ == "accelerate.tracking"
+            if is_built_in and name not in map(str, get_available_trackers()):
                 raise SettingError("trackers", f"needs {name}, which is not installed. Run `pip install {name}`.")
 
 

@@ -127,7 +127,7 @@ class Trainer:
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
             config.checkpoint, self.folder, state, position, self._guard, self._best, self._access, on_checkpoint
         )
-        self._logs = Logs(config.log, config, self.folder, engine.accelerator)
+        self._logs = Logs(config.log, config, self.folder, engine.accelerator, self._history.tracking)
         self._launch = Launch(self.folder, position, engine, loader, self._logs, self._checkpointer)
         self._preflight = Preflight(executor, loader, evaluator, identity)
         self._final_scores = FinalScores(self.folder, position, self._best, evaluator, self._weights, self._logs)

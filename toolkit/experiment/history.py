@@ -1,8 +1,10 @@
 """Enter a launch in its run's record."""
 
+import sys
 import uuid
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from toolkit.console import log
@@ -16,12 +18,12 @@ from toolkit.experiment.record import (
     as_stored,
     config_text,
     library_versions,
-    read_record,
+    noted_record,
     with_changes_noted,
     write_record,
 )
 from toolkit.experiment.stored import StoredRun
-from toolkit.files import write_atomically
+from toolkit.files import fingerprint, write_atomically
 from toolkit.settings import Settings, flat
 
 # These say how one launch goes, and are expected to differ from the last one's.
@@ -40,9 +42,31 @@ class History:
     def continue_from(self, saved: dict[str, Any], folder: RunFolder) -> None:
         """Take a checkpoint's record; or the folder's, which also has the launches that saved nothing."""
         self.record = Record.from_dict(saved)
-        noted = read_record(folder) if folder.has("record") else None
+        noted = noted_record(folder)
         if noted and noted.id == self.record.id and len(noted.launches) > len(self.record.launches):
             self.record = noted
+        if self._is_copy():  # Both may go on, so trackers must tell them apart.
+            tracking = self.tracking()
+            self.record.tracking = tracking | {"id": fingerprint(tracking["id"], absolute(self.stored.output_dir))}
+
+    def _is_copy(self) -> bool:
+        """Whether the run is also still where its last launch was."""
+        last = self.record.launches[-1]
+        if not last.place or last.was_in(self.stored.output_dir):
+            return False
+        original = noted_record(RunFolder(last.place))
+        return original is not None and original.id == self.record.id
+
+    def tracking(self) -> dict[str, str]:
+        """How trackers know the run. It is decided once, and the runs of one program share a project."""
+        if not self.record.tracking:
+            program = Path(sys.argv[0])
+            is_script = program.suffix == ".py" and program.stem not in ("__main__", "ipykernel_launcher")
+            self.record.tracking = {
+                "id": fingerprint(self.record.id, [launch.settings for launch in self.record.launches[:1]]),
+                "project": program.stem if is_script else "toolkit",
+            }
+        return self.record.tracking
 
     def record_launch(
         self, world: World, folder: RunFolder, step: int, config: Settings, trains: bool, notes: Mapping[str, Any]
@@ -80,12 +104,16 @@ class History:
 
     def _write(self, folder: RunFolder, config: Settings, trains: bool, notes: Mapping[str, Any]) -> None:
         """A launch that trains nothing and brings nothing new leaves the folder as it is."""
+        is_noted = folder.read("record") is not None
         if not (self._is_new or trains):
+            if folder.has("record") and not is_noted:
+                folder.write("record", asdict(self.record))
             return
         text = config_text(config)
-        if self._is_new or not folder.has("record"):
+        if self._is_new or not is_noted:
             write_record(folder, self.record, text, self.stored.command.recipe if trains else ())
-        write_atomically(folder.config, with_changes_noted(text, self.record))
+        noting_changes = with_changes_noted(text, self.record)
+        folder.keep_trying(folder.config.name, lambda: write_atomically(folder.config, noting_changes))
         for name, note in notes.items() if trains else ():
             folder.write(name, note)
         self._is_new = False

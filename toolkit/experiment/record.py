@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import migration
+from toolkit.checkpoint.saved import Saved
+from toolkit.checkpoint.store import damage
+from toolkit.console import warn_once
 from toolkit.experiment.code import Code
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import Access, make_folder, write_atomically
@@ -53,10 +56,12 @@ class LaunchRecord:
 class Record:
     id: str
     launches: list[LaunchRecord]
+    tracking: dict[str, str] = field(default_factory=dict)
+    """The `id` that trackers know it by, and its `project` there unless one is given."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Record":
-        return cls(values["id"], [LaunchRecord(**launch) for launch in values["launches"]])
+        return cls(values["id"], [LaunchRecord(**launch) for launch in values["launches"]], values.get("tracking", {}))
 
     @property
     def origin(self) -> tuple[str | None, bool]:
@@ -85,17 +90,35 @@ def as_stored(value: Any) -> Any:
     return json.loads(json.dumps(value))
 
 
+def state_of(checkpoint: Path) -> dict[str, Any] | None:
+    """None for a damaged one, which the resume will report."""
+    return None if damage(checkpoint, prefix="state") else Saved(checkpoint).state
+
+
+def newest_state(folder: RunFolder) -> dict[str, Any] | None:
+    return next(filter(None, map(state_of, reversed(folder.store.folders()))), None)
+
+
+def noted_record(folder: RunFolder) -> Record | None:
+    noted = folder.read("record")
+    return Record.from_dict(noted) if noted else None
+
+
 def read_record(folder: RunFolder) -> Record | None:
-    """The folder's record. Where it has none, its config.yaml may still tell of one launch."""
+    """The folder's record, or the copy in a checkpoint. Failing both, its config.yaml may still tell of one launch."""
+    if noted := noted_record(folder):
+        return noted
+    if folder.has("record") and (state := newest_state(folder)):
+        return Record.from_dict(state["record"])
     try:
-        if noted := folder.read("record"):
-            return Record.from_dict(noted)
-        if folder.is_run() and folder.wrote_config():
-            migrated = migration.record_of_config(untyped(parse_yaml(folder.config.read_bytes(), written=True)))
-            return Record.from_dict(migrated) if migrated else None
+        if not (folder.is_run() and folder.wrote_config()):
+            return None
+        migrated = migration.record_of_config(untyped(parse_yaml(folder.config.read_bytes(), written=True)))
     except (ValueError, KeyError, TypeError, AttributeError, OSError):
-        return None  # Each checkpoint has a copy.
-    return None
+        return None
+    if migrated and folder.has("record"):
+        warn_once(f"The run's settings are taken from {folder.config}, which has no checksum. Look them over.")
+    return Record.from_dict(migrated) if migrated else None
 
 
 def write_record(folder: RunFolder, record: Record, config: str, recipe: Sequence[Path]) -> None:
@@ -103,12 +126,18 @@ def write_record(folder: RunFolder, record: Record, config: str, recipe: Sequenc
     launch, number = record.launches[-1], len(record.launches)
     folder.write("record", asdict(record))
     place = folder.path / "launches" / f"{number:03d}-after-step-{launch.step}"
-    make_folder(place, Access.to_all(map(Access.of, recipe)))
-    write_atomically(place / "config.yaml", config)
-    write_atomically(place / "versions.yaml", dump_yaml(launch.versions))
+    access, files = Access.to_all(map(Access.of, recipe)), {}
     for path in recipe:
         with tokenize.open(path) as file:
-            write_atomically(place / path.name, without_secrets(file.read()))
+            files[path.name] = without_secrets(file.read())
+    files |= {"config.yaml": config, "versions.yaml": dump_yaml(launch.versions)}
+
+    def write_launch() -> None:
+        make_folder(place, access)
+        for name, text in files.items():
+            write_atomically(place / name, text)
+
+    folder.keep_trying(place.name, write_launch)
 
 
 def config_text(config: Settings) -> str:

@@ -12,8 +12,7 @@ from toolkit import migration
 from toolkit.checkpoint.client import StoreError
 from toolkit.checkpoint.finder import unlisted
 from toolkit.checkpoint.remote import Remote
-from toolkit.checkpoint.saved import Saved
-from toolkit.checkpoint.store import all_returns, damage
+from toolkit.checkpoint.store import all_returns
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.distributed.agreement import refuse_other_settings
@@ -23,7 +22,7 @@ from toolkit.experiment.code import meaning_of
 from toolkit.experiment.command import Command, same
 from toolkit.experiment.effects import Effects
 from toolkit.experiment.folder import RunFolder
-from toolkit.experiment.record import LaunchRecord, Record, as_stored, read_record
+from toolkit.experiment.record import LaunchRecord, Record, as_stored, newest_state, noted_record, read_record, state_of
 from toolkit.files import fingerprint
 from toolkit.paths import respelt
 from toolkit.settings import S, copied, flat
@@ -126,7 +125,7 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
     record = None
     if output_dir and not (resume and command["eval.only"]):
         record = _read_own(stored, RunFolder(output_dir), upload)
-    source = _state_of(Path(resume).expanduser()) if resume and not stored.has_weights else None
+    source = state_of(Path(resume).expanduser()) if resume and not stored.has_weights else None
     if source:
         stored.decisions, stored.has_weights = source["decisions"], True
     if record:
@@ -138,7 +137,8 @@ def read_stored(command: Command, output_dir: str | None, upload: str | None) ->
             del stored.inherited["checkpoint.upload"]
     elif source and not command["checkpoint.weights_only"]:
         _inherit(stored, Record.from_dict(source["record"]).launches[-1])
-        stored.inherited.pop("checkpoint.upload", None)
+        for name in ("checkpoint.upload", "log.name"):  # A branch is a run of its own.
+            stored.inherited.pop(name, None)
     trains = not (command["eval.only"] or command["dry_run"])
     if not trains and lacks_secret(stored.inherited.get("checkpoint.upload") or ""):
         del stored.inherited["checkpoint.upload"]
@@ -156,10 +156,8 @@ def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Recor
     command = stored.command
     if not (command["eval.only"] or command["dry_run"]):
         folder.refuse_foreign_files()
-    states = (_state_of(path) for path in reversed(folder.store.folders()))
-    state, record = next(filter(None, states), None), read_record(folder)
-    if state and not (record and folder.has("record")):
-        record = Record.from_dict(state["record"])
+    state = newest_state(folder)
+    record = _fuller(noted_record(folder), Record.from_dict(state["record"])) if state else read_record(folder)
     if record and "checkpoint.upload" not in command.given and record.launches[-1].was_in(stored.output_dir):
         known = record.launches[-1].settings["checkpoint.upload"]
         upload = known if known and not lacks_secret(known) else upload
@@ -169,11 +167,19 @@ def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Recor
     if state:
         stored.decisions, stored.has_weights = state["decisions"], True
     elif record and folder.model.exists():
-        stored.decisions = folder.read("decisions") or migration.export_decisions(
-            record.launches[-1].settings, folder.model
-        )
+        if folder.has("decisions"):
+            stored.decisions = folder.read("decisions", {})
+        else:
+            stored.decisions = migration.export_decisions(record.launches[-1].settings, folder.model)
         stored.has_weights = True
     return record
+
+
+def _fuller(noted: Record | None, saved: Record) -> Record:
+    """The folder's note also has the launches that saved nothing, unless the disk was full at the time."""
+    if noted is None or (noted.id == saved.id and len(noted.launches) < len(saved.launches)):
+        return saved
+    return noted
 
 
 def refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, uploaded_state: dict[str, Any]) -> None:
@@ -196,11 +202,6 @@ def refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, upl
             f"{upload} holds another run, that of {last.place or last.settings['output_dir']} ({'; '.join(found)}). "
             "Nothing was changed. Give that --output_dir to carry it on, or another --checkpoint.upload."
         )
-
-
-def _state_of(checkpoint: Path) -> dict[str, Any] | None:
-    """None for a damaged one, which the resume will report."""
-    return None if damage(checkpoint, prefix="state") else Saved(checkpoint).state
 
 
 def _uploaded_state(stored: StoredRun, folder: RunFolder, upload: str, ours: Record | None) -> dict[str, Any] | None:

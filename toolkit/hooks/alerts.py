@@ -1,26 +1,34 @@
 """Messages to a person, through Apprise URLs."""
 
+import errno
 import faulthandler
 import logging
 import os
-import queue
+import re
 import socket
+import sys
 import threading
 import time
 import traceback
 from collections import Counter
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from toolkit import liveness
 from toolkit.console import log, printable
 from toolkit.core.hook import Hook
 from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.errors import UsageError, import_extra
+from toolkit.outbox import Outbox, close_together
 from toolkit.settings import Settings, setting
+from toolkit.side_channels import SideChannel, cause_of, is_outage
 
 VARIABLE = "TOOLKIT_ALERTS"
 FAREWELL = 3.0  # Seconds that the last message may hold up the end of the process.
+_MEANWHILE = "The run goes on, and keeps the alerts until they can be sent."
 
 
 @dataclass
@@ -43,14 +51,14 @@ class Alerts(Hook):
     """Tells of the start, the end, a crash, skips, spikes, rollbacks and stalls. Sending never blocks a step."""
 
     def __init__(self, config: AlertConfig) -> None:
-        self.config, self._apprise = config, _connect(config.targets) if config.targets else None
-        self._outbox: queue.Queue[tuple[str, str]] = queue.Queue(maxsize=100)
+        self.config, self._services = config, _connect(config.targets) if config.targets else []
+        self._outboxes: list[Outbox] = []
+        """One for each service, so that a dead one delays no other. They last for a launch."""
+        self._stacks = SideChannel("Writing the stacks of a stall", "dump")
         self._sent: dict[str, float] = {}
         self._held: Counter[str] = Counter()
         self._watching: threading.Event | None = None
         self._progress, self._idle = 0.0, False
-        if self._apprise:
-            threading.Thread(target=self._deliver, daemon=True, name="alerts").start()
 
     def on_run_start(self, trainer: Trainer) -> None:
         self._idle = trainer.finished  # A finished run that is launched again is no news.
@@ -86,25 +94,22 @@ class Alerts(Hook):
         if self._watching:
             self._watching.set()
         self._watching, world = None, trainer.world
-        if error and self._apprise and not world.is_first("crash alert"):
-            time.sleep(FAREWELL)  # Leaving would end the rank that is sending it.
-        elif error and self._apprise:
+        if error and self._services and not world.is_first("crash alert"):
+            with liveness.no_timeout():
+                time.sleep(FAREWELL)  # Leaving would end the rank that is sending it.
+        elif error and self._services:
             ending = "".join(traceback.format_exception(error)).splitlines()[-12:]
             where = f"Step {trainer.step + 1}, on {socket.gethostname()}, rank {world.rank}:"
             self._tell(trainer, "crashed", "\n".join([where, *ending]), from_any_rank=True)
-        deadline = time.monotonic() + FAREWELL
-        while self._outbox.unfinished_tasks and time.monotonic() < deadline:
-            time.sleep(0.02)
+        outboxes, self._outboxes = self._outboxes, []
+        close_together(outboxes, FAREWELL)
 
     def _watch(self, trainer: Trainer, done: threading.Event) -> None:
         limit, reported = self.config.stall_minutes * 60, 0.0
         while not done.wait(min(limit / 4, 5)):
             if time.monotonic() - self._progress > limit and reported != self._progress:
                 reported, text = self._progress, f"No progress for {limit / 60:g} minutes, after step {trainer.step}."
-                if trainer.folder:
-                    with trainer.file(f"logs/stacks-rank-{trainer.accelerator.process_index}.txt").open("a") as file:
-                        print(time.ctime(), text, file=file, flush=True)
-                        faulthandler.dump_traceback(file)
+                if trainer.folder and self._stacks.attempt(partial(_dump_stacks, trainer, text), now=True):
                     text += f" Each rank's stacks are in {trainer.folder.path / 'logs'}."
                 else:
                     faulthandler.dump_traceback(2)
@@ -120,29 +125,52 @@ class Alerts(Hook):
         self._tell(trainer, kind, f"{text} ({held} more since the last alert.)" if held else text)
 
     def _tell(self, trainer: Trainer, event: str, text: str, from_any_rank: bool = False) -> None:
-        if self._apprise and (from_any_rank or (trainer.accelerator.is_main_process and not self._idle)):
-            try:
-                self._outbox.put_nowait((f"{trainer.config.output_dir or 'Training'}: {event}", printable(text)))
-            except queue.Full:
-                log.warning("An alert (%s) was dropped: the earlier ones have not been delivered.", event)
-
-    def _deliver(self) -> None:
-        while True:
-            title, text = self._outbox.get()
-            try:
-                delivered = self._apprise and self._apprise.notify(body=text, title=title, body_format="text")
-            except Exception:  # Its message could hold the URL.
-                delivered = False
-            if not delivered:
-                log.warning("An alert could not be delivered (%s). Check the URL and the network.", title)
-            self._outbox.task_done()
+        if not (from_any_rank or (trainer.accelerator.is_main_process and not self._idle)):
+            return
+        if not self._outboxes:
+            names = (f"Sending to alert URL {number}" for number in range(1, len(self._services) + 1))
+            self._outboxes = [Outbox(SideChannel(name, "alert", _MEANWHILE)) for name in names]
+        title = f"{trainer.config.output_dir or 'Training'}: {event}"
+        for service, outbox in zip(self._services, self._outboxes, strict=False):
+            outbox.put(partial(_send, service, title, printable(text)))
 
 
-def _connect(urls: list[str]) -> Any:
+def _dump_stacks(trainer: Trainer, text: str) -> None:
+    with trainer.file(f"logs/stacks-rank-{trainer.accelerator.process_index}.txt").open("a") as file:
+        print(time.ctime(), text, file=file, flush=True)
+        faulthandler.dump_traceback(file)
+
+
+_causes: ContextVar[list[str]] = ContextVar("causes")
+
+
+def _note_cause(record: logging.LogRecord) -> bool:
+    """Apprise tells why it failed only in its log, which has URLs in it. So that is read here, and goes no further."""
+    error, causes = sys.exception(), _causes.get([])
+    if error and is_outage(error):
+        causes.append(cause_of(error).partition(":")[0])  # Without the error's own words.
+    elif status := re.search(r"error=(\d{3})\b", record.getMessage()):
+        causes.append(f"the service answered with status {status[1]}")
+    return False
+
+
+def _send(service: Any, title: str, text: str) -> None:
+    causes: list[str] = []
+    _causes.set(causes)
+    try:
+        is_delivered = service.notify(body=text, title=title, body_format="text")
+    except Exception:  # Its message could hold the URL.
+        is_delivered = False
+    if not is_delivered:
+        raise OSError(errno.EIO, causes[0] if causes else "the service did not take the alert")
+
+
+def _connect(urls: list[str]) -> list[Any]:
     apprise = import_extra("apprise", "alerts", "--alerts.urls")
-    logging.getLogger("apprise").disabled = True  # It logs URLs.
-    service = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
+    logging.getLogger("apprise").addFilter(_note_cause)
+    services = []
     for number, url in enumerate(urls, 1):
-        if not service.add(url):
+        services.append(apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False)))
+        if not services[-1].add(url):
             raise UsageError(f"Alert URL {number} is not one that Apprise knows. Write it as in json://host/path.")
-    return service
+    return services

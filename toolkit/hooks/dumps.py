@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError, suggest
+from toolkit.files import whole_file
+from toolkit.side_channels import SideChannel
 
 
 class Dumps(Hook):
@@ -26,10 +29,13 @@ class Dumps(Hook):
         self._hooks, self._pass = ExitStack(), 0
         self._caught: dict[str, Tensor] = {}
         self._calls: Counter[str] = Counter()
+        self._channel = SideChannel("Writing dumps", "file")
 
     def on_run_start(self, trainer: Trainer) -> None:
         if self.patterns and trainer.engine.compiled:
             raise UsageError("--monitor.dump_activations would change what --compile builds. Drop one of them.")
+        if trainer.folder is None:
+            raise UsageError("Dumps have nowhere to go. Give the run an output_dir.")
         modules = dict(trainer.model.named_modules())
         for pattern in self.patterns:
             if not any(fnmatchcase(name, pattern) for name in modules):
@@ -52,7 +58,8 @@ class Dumps(Hook):
             name = (
                 f"dumps/step-{trainer.step + 1}-rank-{trainer.accelerator.process_index}-pass-{self._pass}.safetensors"
             )
-            save_file(_tensors("batch", batch) | self._caught, trainer.file(name))
+            tensors = _tensors("batch", batch) | self._caught
+            self._channel.attempt(lambda: _save(tensors, trainer.file(name)), loses=1)
             self._pass, self._caught, self._calls = self._pass + 1, {}, Counter()
 
     def on_gradients(self, trainer: Trainer) -> None:
@@ -61,6 +68,11 @@ class Dumps(Hook):
     def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
         self._hooks.close()
         self._caught, self._calls = {}, Counter()
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    with whole_file(path) as draft:
+        save_file(tensors, draft)
 
 
 def _tensors(name: str, tree: Any) -> dict[str, Tensor]:

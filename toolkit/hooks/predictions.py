@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
+from toolkit.experiment.folder import RunFolder
 from toolkit.files import write_atomically
 from toolkit.metric_keys import is_test
+from toolkit.side_channels import SideChannel
 
 
 class Predictions(Hook):
@@ -17,6 +20,7 @@ class Predictions(Hook):
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.labels = labels
+        self._channel = SideChannel("Writing predictions", "file")
 
     evaluates = False
 
@@ -26,11 +30,17 @@ class Predictions(Hook):
             return
         if trainer.config.eval.only:  # The folder is claimed only once there are scores to write.
             folder.refuse_foreign_files()
-            folder.private.mkdir(parents=True, exist_ok=True)
         for name, columns in trainer.listed.items():
             if self.labels:
                 columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}
             rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
             step = trainer.export_step if is_test(name) else trainer.step
-            path = trainer.file(f"predictions/{name}-step-{step:08d}.jsonl")
-            write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            write = partial(_write, trainer, folder, f"predictions/{name}-step-{step:08d}.jsonl", text)
+            self._channel.attempt(write, loses=1, now=True)
+
+
+def _write(trainer: Trainer, folder: RunFolder, name: str, text: str) -> None:
+    if trainer.config.eval.only:
+        folder.private.mkdir(parents=True, exist_ok=True)
+    write_atomically(trainer.file(name), text)

@@ -1,9 +1,11 @@
 """Traces of chosen steps, and what takes the memory."""
 
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from toolkit.core.hook import Hook
 from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.pieces import local
+from toolkit.errors import UsageError
+from toolkit.side_channels import SideChannel
 
 
 class Profile(Hook):
@@ -22,6 +26,11 @@ class Profile(Hook):
     def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.ranges = list(ranges)
         self._active: tuple[Any, int, int] | None = None
+        self._channel = SideChannel("Writing profiles", "trace")
+
+    def on_run_start(self, trainer: Trainer) -> None:
+        if trainer.folder is None:
+            raise UsageError("A profile has nowhere to go. Give the run an output_dir.")
 
     def on_step_start(self, trainer: Trainer) -> None:
         step = trainer.step + 1
@@ -41,9 +50,17 @@ class Profile(Hook):
             (profiler, first, _), self._active = self._active, None
             profiler.stop()
             rank = trainer.accelerator.process_index
-            path = trainer.file(f"profile/steps-{first}-{max(first, trainer.step)}-rank-{rank}.json")
-            profiler.export_chrome_trace(str(path))
-            log.info("The trace is in %s, for Perfetto or chrome://tracing.", path)
+            name = f"profile/steps-{first}-{max(first, trainer.step)}-rank-{rank}.json"
+            self._channel.attempt(lambda: _export(profiler, trainer.file(name)), loses=1, now=True)
+
+
+def _export(profiler: torch.profiler.profile, path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        draft = Path(folder, path.name)
+        profiler.export_chrome_trace(str(draft))
+        Path(folder, "probe").write_bytes(b" ")  # The profiler says nothing of a full disk, so this has to.
+        draft.replace(path)
+    log.info("The trace is in %s, for Perfetto or chrome://tracing.", path)
 
 
 class Memory(Hook):

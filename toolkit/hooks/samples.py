@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from toolkit.models.generator import generate_text
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.plain import is_plain
 from toolkit.settings import Settings, setting
+from toolkit.side_channels import SideChannel
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Samples(Hook):
         self.tokenizer, self.config, self.chat = tokenizer, config, chat
         prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
         self.prompts = [prefix + prompt for prompt in prompts if config.tokens]
+        self._channel = SideChannel("Sending samples to TensorBoard", "evaluation")
         self._is_plain = False
         self._longest_row = 0
         """A length that a plain module is known to take, should it not tell its own."""
@@ -67,7 +70,7 @@ class Samples(Hook):
         texts = {f"samples/{n}": textwrap.indent(text, "    ") for n, text in enumerate(self._texts(trainer), 1)}
         for tracker in trainer.accelerator.trackers:
             if tracker.name == "tensorboard":
-                tracker.log(texts, step=trainer.step)
+                self._channel.attempt(partial(tracker.log, texts, step=trainer.step), loses=1, now=True)
 
     def on_run_end(self, trainer: Trainer) -> None:
         if trainer.finished:

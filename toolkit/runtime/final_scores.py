@@ -40,10 +40,9 @@ class FinalScores:
         if tests := [name for name in missing if name in evaluator.tests]:
             scores |= evaluator.evaluate(tests, export_step)
         if scores:
-            record |= scores
-            if export_step != step:
-                record["export_step"] = export_step
-            self.logs.write(record, amend=True)
+            more = scores if export_step == step else scores | {"export_step": export_step}
+            self.logs.amend(record, more)
+            record |= more
         self._note_bases(list(evaluator.sets) if trained_now else missing)
 
         prefixes = tuple(f"eval/{name}/" for name in outdated)

@@ -1,5 +1,6 @@
 """What a launch holds open around the loop: the run's folder, its logs and the signals."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -7,7 +8,7 @@ from toolkit.console import log, log_file
 from toolkit.core.engine import Engine
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
-from toolkit.experiment.metrics_file import find_record
+from toolkit.experiment.metrics_file import last_record
 from toolkit.experiment.sharing import claim
 from toolkit.loader.loader import Loader
 from toolkit.recovery.checkpointer import Checkpointer
@@ -15,6 +16,8 @@ from toolkit.recovery.position import RunPosition
 from toolkit.runtime.control import REQUEUE, Control, Requests
 from toolkit.runtime.logs import Logs
 from toolkit.runtime.status import Status
+from toolkit.runtime.tracked_run import Outcome
+from toolkit.side_channels import say_losses
 
 
 class Launch:
@@ -35,23 +38,45 @@ class Launch:
         self.is_under_way = False
         """From the first `accept` until the run finishes or is stopped, through any `break` in between."""
         self.steps = 0
-        self._is_accepted, self._open = False, ExitStack()
+        self._is_accepted, self._held, self._training = False, ExitStack(), ExitStack()
+        self._log_file: logging.Handler | None = None
 
     @contextmanager
     def holding_the_folder(self, on_leave: Callable[[Exception | None], None]) -> Iterator[None]:
         """Keep other runs out. However the block is left, note why, and close what was opened in it."""
         error, self._is_accepted = None, False
-        with self._open:
+        with self._held:
             if self.folder:
-                self._open.enter_context(claim(self.world, self.folder))
+                self._held.enter_context(claim(self.world, self.folder))
             try:
-                yield
-            except Exception as raised:
-                error = raised
-                raise
+                with self._training:
+                    try:
+                        yield
+                    except Exception as raised:
+                        error = raised
+                        raise
+                    finally:
+                        self._note_end(error)
+                        on_leave(error)
             finally:
-                self._note_end(error)
-                on_leave(error)
+                self._close_side_channels(error)
+
+    def _close_side_channels(self, error: Exception | None) -> None:
+        """Each gets a last try, and the last lines say what is lost."""
+        self.logs.close(self._outcome(error))
+        if self.folder:
+            self.folder.flush()
+        if self._log_file:
+            self._log_file.flush()
+        self._log_file = None
+        say_losses()
+
+    def _outcome(self, error: Exception | None) -> Outcome | None:
+        if error:
+            return "failed"
+        if self.is_under_way:
+            return None
+        return "finished" if self.position.finished else "stopped"
 
     def _note_end(self, error: Exception | None) -> None:
         if isinstance(error, UsageError) and not self._is_accepted:
@@ -64,16 +89,17 @@ class Launch:
 
     def last_record(self, folder: RunFolder) -> dict[str, float]:
         """The metrics that were last logged, up to the step that the run stands at."""
-        return self.world.on_main(lambda: find_record(folder.metrics, self.position.step)[0])
+        return self.world.on_main(lambda: last_record(folder.metrics, self.position.step))
 
     def open_log_file(self) -> None:
         if self.folder:
-            self._open.enter_context(log_file(self.folder.path / "logs" / f"rank-{self.world.rank}.log"))
+            path = self.folder.path / "logs" / f"rank-{self.world.rank}.log"
+            self._log_file = self._held.enter_context(log_file(path))
 
     def open_for_training(self) -> None:
         """Listen for signals, and open the logs. What an earlier launch logged beyond this step is dropped."""
-        self._open.enter_context(self.control.listening())
-        self._open.callback(self._close_after_training)
+        self._held.enter_context(self.control.listening())
+        self._training.callback(self._close_after_training)
         self.logs.open(self.position.step)
         self.logs.show_progress(self.position.step, self.position.last_step)
 
@@ -84,7 +110,6 @@ class Launch:
         finally:  # A device that has failed must not cost a checkpoint that is being written.
             self.loader.stop_workers()
             self.checkpointer.wait()
-            self.logs.close(for_good=not self.is_under_way)
 
     def accept(self) -> None:
         """From here on, an error counts as a failure of the run, and no longer as a refusal of the launch."""

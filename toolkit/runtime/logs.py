@@ -1,86 +1,76 @@
 """Where metrics go: metrics.jsonl, Accelerate's trackers and the terminal."""
 
-import json
 import logging
-import math
-import os
-import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
 from accelerate import Accelerator
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, TensorBoardTracker
 from tqdm import tqdm
 
 from toolkit.console import count, interactive, log, progress_bar
 from toolkit.core.config import LogConfig
 from toolkit.core.step import Step
 from toolkit.experiment.folder import RunFolder
-from toolkit.experiment.metrics_file import find_record
+from toolkit.experiment.metrics_file import MetricsFile
 from toolkit.experiment.record import config_text
 from toolkit.files import write_atomically
 from toolkit.metric_keys import is_test
-from toolkit.settings import Settings, flat
+from toolkit.runtime.tracked_run import Outcome
+from toolkit.runtime.trackers import Trackers
+from toolkit.settings import Settings
+from toolkit.side_channels import say_losses
 
 
 class Logs:
-    """Only the main process writes."""
+    """Only the main process writes. Each destination is a side channel."""
 
     def __init__(
-        self, config: LogConfig, settings: Settings, folder: RunFolder | None, accelerator: Accelerator
+        self,
+        config: LogConfig,
+        settings: Settings,
+        folder: RunFolder | None,
+        accelerator: Accelerator,
+        tracking: Callable[[], Mapping[str, str]],
     ) -> None:
         """`settings` are all those of the run, which are recorded with its metrics."""
-        self.config, self.settings, self.accelerator = config, settings, accelerator
+        self.settings = settings
         self.folder = folder if accelerator.is_main_process else None
-        self._trackers: list[GeneralTracker] = []
-        self._board: GeneralTracker | None = None
+        self._file: MetricsFile | None = None
+        self._trackers = Trackers(config, settings, self.folder.path if self.folder else None, accelerator, tracking)
+        self._is_open = False
         self._bar: tqdm | None = None
         self._began = (0, time.monotonic())
         self._last_step: int | None = None
 
     def open(self, step: int) -> None:
         """Start writing after `step`. What an earlier launch logged beyond it is dropped."""
+        self._is_open = True
+        if self.folder and not self._file:
+            self._file = MetricsFile(self.folder.metrics)
         self.rewind(step)
-        if self._board:
-            self._board.log({"config": f"```yaml\n{config_text(self.settings)}```"}, step=step + 1)
-        if self.accelerator.is_main_process and not self._trackers:
-            self._trackers = [self._start_tracker(name) for name in set(self.config.trackers) - {"tensorboard"}]
-            self.accelerator.trackers += self._trackers
-
-    def _start_tracker(self, name: str) -> GeneralTracker:
-        kind, folder = LOGGER_TYPE_TO_CLASS[name], self.folder.path if self.folder else None
-        project = self.config.project or (folder.name if folder else "toolkit")
-        tracker = kind(project, str(folder or ".")) if kind.requires_logging_directory else kind(project)
-        with _without_arguments():
-            tracker.start()
-        tracker.store_init_configuration({key: str(value) for key, value in flat(self.settings).items()})
-        return tracker
+        self._trackers.open(step)
 
     def rewind(self, step: int) -> None:
         self._began = (step, time.monotonic())
-        if not self.folder:
-            return
-        if self.folder.metrics.exists():
-            os.truncate(self.folder.metrics, find_record(self.folder.metrics, step)[1])
-        if self.config.tensorboard:
-            self._finish([self._board])
-            self._board = TensorBoardTracker("tensorboard", self.folder.path, purge_step=step + 1)
-            self._board.start()
-            self.accelerator.trackers.append(self._board)
+        if self._file:
+            self._file.rewind(step)
+        self._trackers.rewind(step)
 
-    def write(self, metrics: Mapping[str, float], amend: bool = False) -> None:
-        """Add a step's record, or with `amend` replace the last one."""
-        step = int(metrics["step"])
-        if self.folder:
-            line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
-            path = self.folder.metrics
-            if amend and path.exists():
-                write_atomically(path, path.read_bytes()[: find_record(path, step - 1)[1]].decode() + line)
-            else:
-                with path.open("a", encoding="utf-8") as file:
-                    file.write(line)
-        self.accelerator.log({key: value for key, value in metrics.items() if key != "step"}, step=step)
+    def write(self, metrics: Mapping[str, float]) -> None:
+        """Add a step's record."""
+        if self._file:
+            self._file.write(metrics)
+        self._trackers.log({key: value for key, value in metrics.items() if key != "step"}, int(metrics["step"]))
+
+    def amend(self, logged: Mapping[str, float], more: Mapping[str, float]) -> None:
+        """Add to the last step's record, which may be from an earlier launch."""
+        step = int(logged["step"])
+        if not self._is_open:
+            self.open(step)
+        if self._file:
+            self._file.amend({**logged, **more})
+        self._trackers.log(more, step)
 
     def write_alone(self, metrics: Mapping[str, float]) -> None:
         """Record an evaluation without training, unless the folder is that of a training run."""
@@ -90,10 +80,12 @@ class Logs:
             return
         with folder.claimed() if folder else nullcontext():
             if folder:
-                write_atomically(folder.config, config_text(self.settings))
+                text = config_text(self.settings)
+                folder.keep_trying(folder.config.name, lambda: write_atomically(folder.config, text))
             self.open(-1)
             self.write(metrics)
-            self.close(for_good=True)
+            self.close("finished")
+            say_losses()
 
     def show_progress(self, step: int, last_step: int | None) -> None:
         self._began, self._last_step = (step, time.monotonic()), last_step
@@ -126,29 +118,13 @@ class Logs:
         if self._bar is not None:
             self._bar.close()
 
-    def close(self, for_good: bool) -> None:
-        """A paused loop keeps the trackers that would take its return for a new run."""
+    def close(self, outcome: Outcome | None) -> None:
+        """A loop that is only paused has no outcome."""
         self.hide_progress()
-        self._finish([self._board])
-        self._board = None
-        if for_good:
-            self._finish([*self._trackers])
-            self._trackers = []
-
-    def _finish(self, trackers: list[GeneralTracker | None]) -> None:
-        for tracker in filter(None, trackers):
-            tracker.finish()
-            self.accelerator.trackers.remove(tracker)
-
-
-@contextmanager
-def _without_arguments() -> Iterator[None]:
-    """Some trackers record the command line, with any secrets in it."""
-    arguments, sys.argv = sys.argv, sys.argv[:1]
-    try:
-        yield
-    finally:
-        sys.argv = arguments
+        self._is_open = False
+        if self._file:
+            self._file.flush()
+        self._trackers.close(outcome)
 
 
 def say_scores(step: int, scores: Mapping[str, float], export_step: int | None = None) -> None:

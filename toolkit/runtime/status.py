@@ -1,7 +1,6 @@
 """The note that `toolkit status` reads."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
 from toolkit.console import printable
@@ -10,6 +9,7 @@ from toolkit.experiment.folder import RunFolder
 from toolkit.recovery.position import RunPosition
 
 _EVERY = 5.0  # Seconds between notes while the run trains.
+_LONGEST_ERROR = 600  # Characters, so that the note stays within the one block that it has on a full disk.
 
 
 class Status:
@@ -31,10 +31,9 @@ class Status:
             return
         note: dict[str, Any] = {"state": word, "step": self.position.step, "last_step": self.position.last_step}
         if error:
-            note["error"] = printable(f"{type(error).__name__} on rank {self.world.rank}: {error}")
+            note["error"] = printable(f"{type(error).__name__} on rank {self.world.rank}: {error}")[:_LONGEST_ERROR]
         steps = self.position.step - self._first_step
         if word != "finished" and steps > 0:
             note["step_seconds"] = (self._written - self._began) / steps
-        with suppress(OSError):  # A full disk is reported by the next save.
-            if self.folder.read("status") != note:
-                self.folder.write("status", note)
+        if self.folder.read("status") != note:
+            self.folder.write("status", note, in_place=True)

@@ -8,4 +8,4 @@ def note_silence(folder: RunFolder | None, message: str) -> None:
     """A run that has finished or stopped keeps its note, and so does one that has failed for a cause of its own."""
     note = folder.read("status", {}) if folder else {}
     if folder and (note.get("state") == "running" or LOST_PEER.search(note.get("error", ""))):
-        folder.write("status", note | {"state": "failed", "error": message})
+        folder.write("status", note | {"state": "failed", "error": message}, in_place=True)
