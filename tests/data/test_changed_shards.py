@@ -20,7 +20,7 @@ from toolkit.data.text import shard_marks
 BYTES = tokenizer()
 RUN = (
     f"{TINY} --data.train data --data.streaming --data.holdout 0 --data.shuffle_buffer 2 --shuffle false "
-    "--batch_size 8 --data.seq_len 512 --max_steps 8 --sample.tokens 0"
+    "--batch_size 8 --data.seq_len 512 --max_steps 4 --sample.tokens 0"
 )
 
 
@@ -50,8 +50,8 @@ def _origin(train="data"):
 
 
 def test_a_resume_refuses_a_shard_that_was_read_or_is_yet_to_be_until_it_is_put_back(recipe, capsys):
-    assert recipe(f"{RUN} --max_steps 4 --output_dir unbroken") == 0
-    flags = f"{RUN} --max_steps 4 --output_dir run"
+    assert recipe(f"{RUN} --output_dir unbroken") == 0
+    flags = f"{RUN} --output_dir run"
     assert recipe(f"{flags} --stop_after 2") == 0
     shutil.copytree("run", "restarted")
     for name in ("data/1.txt", "data/3.txt"):
@@ -63,7 +63,7 @@ def test_a_resume_refuses_a_shard_that_was_read_or_is_yet_to_be_until_it_is_put_
         Path(name).write_text(text)
     assert recipe(flags) == 0 and final_weights("run").equal(final_weights("unbroken"))
     _replace("data/3.txt")
-    flags = f"{RUN} --max_steps 4 --output_dir restarted"
+    flags = f"{RUN} --output_dir restarted"
     assert recipe(f"{flags} --checkpoint.restart_data --stop_after 1") == 0 and recipe(flags) == 0
 
 

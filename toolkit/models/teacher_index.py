@@ -118,19 +118,21 @@ def open_store(
 ) -> AnswerStore:
     """`digest` is that of this launch's rows, and `count` indexes them. The store may turn out to be for others."""
     stored = read_index(folder)
+    is_for_these = digest in (stored.digest, folder.name.partition("-")[2])
     if index := stored.whole():
         store = AnswerStore(folder, index, teacher, vocabulary)
         if stored.is_checked or store.is_vouched_for():
             return store
-        if store.without_checksums() and not (count and index.digest == digest and os.access(folder, os.W_OK)):
-            return store  # Counting its rows at every launch would take too long.
+        # Where the result cannot be stored, counting the rows at every launch would take too long.
+        if store.without_checksums() and not (count and is_for_these and os.access(folder, os.W_OK)):
+            return store
     if count:
         counted = count()
         sizes = dict.fromkeys(filter(None, (stored.rows_per_part, counted.rows_per_part)))
         stores = [AnswerStore(folder, counted._replace(rows_per_part=size), teacher, vocabulary) for size in sizes]
         if vouched := [store for store in stores if store.is_vouched_for()]:
             return vouched[0]
-        if digest in (stored.digest, folder.name.partition("-")[2]) or not any(folder.glob("part-*.npy")):
+        if is_for_these or not any(folder.glob("part-*.npy")):
             return max(stores, key=lambda store: len(store.parts) - len(store.misfits()) - len(store.absent()))
     raise lost_index(folder)
 
