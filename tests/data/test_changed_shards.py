@@ -19,7 +19,7 @@ from toolkit.data.text import shard_marks
 
 BYTES = tokenizer()
 RUN = (
-    f"{TINY} --data.train data --data.streaming --data.holdout 0 --data.shuffle_buffer 2 --shuffle false "
+    f"{TINY} --data.train data --data.streaming --data.holdout 0 --shuffle false "
     "--batch_size 8 --data.seq_len 512 --max_steps 4 --sample.tokens 0"
 )
 
