@@ -6,6 +6,7 @@ import math
 import pickle
 import signal
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from toolkit import liveness
+from toolkit.checksums import DamagedCache
 from toolkit.errors import TrainingError, UsageError
 from toolkit.loader import handover
 from toolkit.loader.digests import ends_digest, sample_digest
@@ -55,6 +57,13 @@ class IndexedLoader(Loader):
             yield Dealt(number, len(indices), own, indices, cursor)
 
     def _read(self) -> Generator[Share, None, None]:
+        while True:
+            with suppress(DamagedCache):
+                yield from self._read_ahead()
+            # Only this process can mend the cache. New workers then get the mended one.
+            yield self.splitter.load_step(next(self._deal(self.step, self.cursor)))
+
+    def _read_ahead(self) -> Generator[Share, None, None]:
         steps = self._deal(self.step, self.cursor)
         if not self.options.workers:
             yield from map(self.splitter.load_step, steps)
@@ -97,6 +106,8 @@ class _Steps:
     def __getitem__(self, dealt: Dealt) -> handover.Packed:
         try:
             return handover.pack(self.splitter.load_step(dealt))
+        except DamagedCache as error:
+            return handover.pack(error)
         except (UsageError, TrainingError) as error:  # torch would put a traceback into the message.
             return handover.pack(UsageError(str(error)) if isinstance(error, UsageError) else TrainingError(str(error)))
         except Exception as error:
