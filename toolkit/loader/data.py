@@ -17,6 +17,10 @@ class DataOrigin(Protocol):
 
     access: Access
 
+    def changes(self, decisions: dict[str, Any]) -> list[str]:
+        """What differs from a stored run's data, beyond what the data's identity shows."""
+        ...
+
     def decide(self, before: dict[str, Any], other_data: bool) -> dict[str, Any]:
         """What the run stores from now on, given what was stored for its weights."""
         ...
