@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.data.damage import KINDS, damage, files_in
-from tests.recipes.support import tokenizer, write_lines
+from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from tests.support import ROOT, TINY, final_weights, finish, prose, start_launcher
 from toolkit import TrainingError, digests
 from toolkit.data import Chat, ChatConfig, Corpus, DataConfig, Examples, entry
@@ -166,7 +166,7 @@ entry.SMALL, fit = 0, Trainer.fit
 def fit_and_damage(trainer):
     for _ in trainer.steps():
         if trainer.step == 1 and os.environ.get("RANK", "0") == "0":
-            (path,) = Path("cache").rglob("train-tokens.bin")
+            (path,) = [*Path("cache").rglob("train-tokens.bin"), *Path("cache").rglob("ids.bin")]
             with path.open("r+b") as file:
                 file.write(bytes(path.stat().st_size))
 
@@ -183,6 +183,24 @@ def test_a_run_that_meets_damage_goes_on_to_the_weights_of_an_unbroken_one(recip
     Path("damaging.py").write_text(DAMAGING)
     flags = f"{RUN} --max_steps 8 --workers {workers}"
     assert recipe(f"{flags} --output_dir unbroken") == 0
+    assert recipe(f"{flags} --output_dir broken", "damaging", ".") == 0
+    assert final_weights("broken").equal(final_weights("unbroken")) and "is damaged, and is built again" in said()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("name", "kind", "auto"),
+    [("finetune", "llama", "CausalLM"), ("classify", "bert", "MaskedLM"), ("seq2seq", "t5", "Seq2SeqLM")],
+)
+def test_examples_of_every_form_are_made_again_during_a_run(recipe, said, name, kind, auto):
+    save_model("base", kind, auto)
+    if name == "classify":
+        write_lines("a.jsonl", [{"text": prose(5, n), "label": "abc"[n % 3]} for n in range(60)])
+    else:
+        write_lines("a.jsonl", [{"prompt": f"{n}?", "completion": prose(3, n)} for n in range(60)])
+    Path("damaging.py").write_text(DAMAGING.replace("pretrain.py", f"{name}.py"))
+    flags = f"--model.name base --data.train a.jsonl --data.cache_dir cache --batch_size 4 --max_steps 4 {QUICK}"
+    assert recipe(f"{flags} --output_dir unbroken", name) == 0
     assert recipe(f"{flags} --output_dir broken", "damaging", ".") == 0
     assert final_weights("broken").equal(final_weights("unbroken")) and "is damaged, and is built again" in said()
 

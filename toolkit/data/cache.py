@@ -63,7 +63,7 @@ class _Builder:
                 with drafting(folder, lambda: self._whole_version() is not None) as draft:
                     if draft and (found := self._built(draft)):
                         break
-        except Exception as error:
+        except OSError as error:
             if not (fault := disk_fault(error, folder.parent)):
                 raise
             state = "is damaged, and cannot be written again" if folder.exists() else "cannot be written"

@@ -159,11 +159,12 @@ class StoredArray:
 
     def searchsorted(self, values: tuple[int, ...]) -> np.ndarray:
         """A binary search is right if the two items beside its result are, whatever it has met on its way."""
+        width = self._dtype.itemsize
         while True:
             folder = self._entry.folder
             places = self._items(self._entry.unchecked(self._name)).searchsorted(values)
             for place in places.tolist():
-                self[max(0, place - 1) : place + 1]
+                self._entry.read(self._name, max(0, place - 1) * width, min(place + 1, len(self)) * width)
             if self._entry.folder is folder:  # Nothing had to be mended.
                 return places
 

@@ -21,6 +21,7 @@ from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, Row, collate_rows
 from toolkit.data.text.packing import WindowRows
 from toolkit.devices import send
+from toolkit.disks import disk_fault
 from toolkit.distributed.device import explaining_memory
 from toolkit.distributed.world import join
 from toolkit.drafts import drafting, publish, remove_abandoned
@@ -387,9 +388,10 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if not (fault := disk_fault(error, path.parent)):
+            raise
         raise UsageError(
-            f"{path} cannot be written: {cause_of(error)}. Mend that, or move --teacher.cache, and run again. "
-            "Finished parts are kept."
+            f"{path} cannot be written: {fault.cause}. {fault.advice}, and run again. Finished parts are kept."
         ) from None
 
 
