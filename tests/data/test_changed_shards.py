@@ -20,7 +20,7 @@ from toolkit.data.text import shard_marks
 BYTES = tokenizer()
 RUN = (
     f"{TINY} --data.train data --data.streaming --data.holdout 0 --shuffle false "
-    "--batch_size 8 --data.seq_len 512 --max_steps 4 --sample.tokens 0"
+    "--batch_size 4 --data.seq_len 64 --max_steps 4 --sample.tokens 0"
 )
 
 
@@ -29,7 +29,7 @@ def _data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
     for number in range(5):
-        Path(f"data/{number}.txt").write_text(prose(9000, number)[: 3000 if number < 2 else 30_000])
+        Path(f"data/{number}.txt").write_text(prose(9000, number)[: 300 if number < 2 else 30_000])
 
 
 def _replace(path, change=str.upper):

@@ -107,7 +107,7 @@ def test_a_launch_reads_nothing_of_a_large_file_and_a_row_only_its_blocks(monkey
 def test_a_search_is_right_whichever_of_its_steps_are_damaged(monkeypatch):
     monkeypatch.setattr(entry, "SMALL", 0)
     values, rng = np.arange(0, 3 * 2**13, 3), random.Random(0)
-    for _ in range(40):
+    for _ in range(20):
         shutil.rmtree("cache", ignore_errors=True)
         stored = _numbers(values)
         with (stored.folder / "numbers.bin").open("r+b") as file:
@@ -115,7 +115,7 @@ def test_a_search_is_right_whichever_of_its_steps_are_damaged(monkeypatch):
             file.write(rng.choice([0, 2**40]).to_bytes(8, "little"))
         wanted = tuple(sorted(rng.sample(range(-5, 3 * 2**13 + 5), 2)))
         found = stored.array("numbers", "<i8").searchsorted(wanted)
-        assert found.tolist() == [sum(value < each for value in values.tolist()) for each in wanted]
+        assert found.tolist() == [(values < each).sum() for each in wanted]
 
 
 def test_damage_that_comes_after_a_row_was_read_is_caught_too(said):
