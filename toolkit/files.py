@@ -157,6 +157,8 @@ def file_system(url: str, **options: object) -> tuple[Any, str]:
         raise UsageError(f"The secret of {url} is never stored. Give the whole URL again.")
     if url.startswith("s3://"):
         import_extra("s3fs", "s3", "S3")
+    if url.startswith(("gs://", "gcs://")):
+        import_extra("gcsfs", "gcs", "Google Cloud Storage")
     return fsspec.url_to_fs(url, **options)
 
 

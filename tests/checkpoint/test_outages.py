@@ -208,3 +208,14 @@ def test_two_ranks_stay_in_step(tmp_path):
     output = finish(start_launcher("cpu_ddp", ROOT / "tests/checkpoint/on_two_ranks.py", cwd=tmp_path), timeout=120)
     assert "step 2 could not be saved: the disk is full" in output and "in the uploaded copy" in output
     assert saved_steps(tmp_path / "far") == [6, 8] and "Traceback" not in output
+
+
+def test_a_rollback_to_what_only_the_store_has(tmp_path, far, said):
+    settings = TROUBLE | {"checkpoint.every": 4}
+    run(tmp_path / "run", far.url, stop_after=6, **settings)
+    shutil.rmtree(tmp_path / "run")
+    with pytest.raises(TrainingError, match="needs a rollback.* once the store answers"):
+        run(tmp_path / "run", far.url, at={11: partial(setattr, far, "state", "down")}, **settings)
+    mend(far)
+    ours = run(tmp_path / "run", far.url, **settings)
+    assert torch.equal(flat(ours.model), flat(run(None, max_steps=16, skip_batches="6-11").model))

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import random
 import shutil
@@ -195,3 +196,20 @@ trainer({{"output_dir": "run", "checkpoint.upload": "{url}"}}, network(0.2)).fit
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         output = finish(start(sys.executable, "-c", program, cwd=tmp_path, AWS_ENDPOINT_URL=endpoint), False, 60)
     assert "not uploaded" in output and "did not answer" in output and saved_steps(tmp_path / "run") == [6, 8]
+
+
+def test_a_service_without_bulk_deletes_is_pruned_too(s3, url, requests):
+    def refuse(method, arguments):
+        if method == "delete_objects":
+            raise OSError(errno.ENOSYS, "Not implemented")
+
+    s3.pipe({f"{url}/{name}": b"" for name in "abc"})
+    requests.refuse, ours = refuse, S3Client(url)
+    ours.delete([ours.path("a"), ours.path("b")])
+    assert ours.names(ours.path()) == ["c"]
+
+
+def test_google_storage_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(UsageError, match=r"accelerate-toolkit\[gcs\]"):
+        run(tmp_path, "gs://bucket/run")

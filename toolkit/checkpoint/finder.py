@@ -102,12 +102,16 @@ class Finder:
                 problems[step] = problem
             elif problem:
                 log.warning("%s is passed over, since it could not be downloaded.", path.name)
-        if outage := self.world.on_main(lambda: self._outage):
+        if outage := self.outage():
             raise TrainingError(
                 f"{self.store.root} has no whole checkpoint, and none could be downloaded: {outage}. Nothing was "
                 "changed. Run the same command again once the store answers."
             )
         return None, problems, steps
+
+    def outage(self) -> str | None:
+        """Why a download has failed, since `manifests` or `newest` was last called."""
+        return self.world.on_main(lambda: self._outage)
 
     def fetch_and_verify(self, step: int) -> str | None:
         """What is wrong with a step's checkpoint, after fetching it where the remote store may have it better."""

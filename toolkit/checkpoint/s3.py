@@ -50,17 +50,19 @@ class S3Client(Client):
         return names
 
     def delete(self, paths: Sequence[str]) -> None:
-        def delete(batch: Sequence[str]) -> None:
+        def delete_together(batch: Sequence[str]) -> bool:
+            """s3fs's own `rm` would not tell of a key that stays."""
             keys = {"Objects": [{"Key": path.partition("/")[2]} for path in batch], "Quiet": True}
-            answer = self.fs.call_s3("delete_objects", Bucket=batch[0].partition("/")[0], Delete=keys)
-            if errors := answer.get("Errors"):  # s3fs's own `rm` drops these.
-                raise OSError(f"{errors[0].get('Key')} cannot be deleted, {errors[0].get('Code')}")
+            try:
+                answer = self.fs.call_s3("delete_objects", Bucket=batch[0].partition("/")[0], Delete=keys)
+            except OSError:  # Not every service that speaks S3 has this request.
+                return False
+            return not answer.get("Errors")
 
-        if len(paths) == 1:
-            super().delete(paths)
-            return
         for start in range(0, len(paths), _MOST_DELETES):
-            self.call(partial(delete, paths[start : start + _MOST_DELETES]))
+            batch = paths[start : start + _MOST_DELETES]
+            if len(batch) == 1 or not self.call(partial(delete_together, batch)):
+                super().delete(batch)
 
     def _put_in_parts(
         self, source: Path, size: int, target: str, sha256: str | None, on_part: Callable[[int], None]

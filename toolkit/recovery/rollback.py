@@ -64,6 +64,11 @@ class Rollback:
                 return finder.store.path(target.step)
             log.warning("%s cannot be used (%s), so the rollback goes further.", target.name, problem)
             before = target.step
+        if outage := finder.outage():  # To go on without the rollback would make another run of it.
+            raise TrainingError(
+                f"Step {self.position.step} needs a rollback, and the checkpoint for it is only in the upload: "
+                f"{outage}. Run the same command again once the store answers."
+            )
         return None
 
     def go_back(self, target: Path) -> None:
