@@ -11,8 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from toolkit.errors import TrainingError
+
 T = TypeVar("T")
 Kind = Literal["loop", "save"]
+
+
+class StalledError(TrainingError):
+    """Raised in the loop of a single process, wherever it stands."""
 
 
 @dataclass(eq=False)

@@ -63,7 +63,7 @@ def case(*values, marks=soak):
 @pytest.mark.parametrize(
     ("config", "fault", "where"),
     [
-        case("cpu_ddp", "hook:sleep:1", "in fault (", marks=()),
+        case("cpu_ddp", "hook:sleep:1", "in fault ("),
         case("cpu_ddp", "save:sleep:1", "saving a checkpoint", marks=()),
         case("cpu_ddp", "evaluation:stop:0", "stopped or frozen", marks=()),
         case("cpu_ddp", "step:kill:1", "killed", marks=()),
@@ -77,6 +77,7 @@ def case(*values, marks=soak):
         case("cpu_ddp", "hook:spin:0", "in fault ("),
         case("cpu_ddp", "save:sleep:0", "saving a checkpoint"),
         case("cpu_ddp", "save:kill:0", "killed"),
+        case("cpu_ddp", "hook:quit:1", "trainer.stop()"),
         case("cpu_ddp", "export:stop:0", "stopped or frozen"),
         case("cpu_ddp", "stream:sleep:0", "waiting for its data"),
         case("cpu_ddp", "stream:stop:0", "stopped or frozen"),
@@ -90,7 +91,9 @@ def case(*values, marks=soak):
 def test_a_silent_rank_is_named_and_the_job_resumes(config, fault, where, unbroken, tmp_path):
     place, _, rank = fault.split(":")
     flags = NEEDS.get(place, ())
-    (message,) = errors(finish(run(config, tmp_path, *flags, fault=fault), succeeds=False, timeout=90))
+    output = finish(run(config, tmp_path, *flags, fault=fault), succeeds=False, timeout=90)
+    (message,) = errors(output)
+    assert "sleep" not in fault or place == "exit" or output.count("on_leave got TrainingError") == 1
     assert message.startswith(f"error: rank {rank} on {HERE} ") and where in message
     assert f"rank {1 - int(rank)}" not in message and is_gone(tmp_path / "mark")
     if place != "exit":
@@ -106,6 +109,19 @@ def test_of_three_ranks_only_the_silent_one_is_named(fault, tmp_path):
     job = start_launcher("cpu_ddp", "--num_processes", 3, SCRIPT, *FLAGS, "--output_dir", tmp_path / "run", **variables)
     (message,) = errors(finish(job, succeeds=False, timeout=90))
     assert message.startswith(f"error: rank {fault[-1]} on {HERE} ") and message.count("rank ") == 1
+
+
+@soak
+def test_a_kill_is_reported_to_ranks_that_no_broken_connection_would_wake(tmp_path):
+    """As those in a collective of NCCL's. Here rank 0 sleeps, and the timeout is far off."""
+    flags = ("--parallel.timeout", 5)
+    job = run("cpu_ddp", tmp_path, *flags, fault="hook:declared:0", SECONDS_SLOW="1000", AS_ON_A_GPU="1")
+    wait_for((tmp_path / "mark").exists, job)
+    time.sleep(6)  # Until its reaper has heard that it is in the loop.
+    (other,) = (each for each in psutil.Process(job.pid).children() if each.pid != int((tmp_path / "mark").read_text()))
+    other.kill()
+    (message,) = errors(finish(job, succeeds=False, timeout=90))
+    assert message.startswith(f"error: rank 1 on {HERE} ended without a word")
 
 
 @soak
@@ -173,9 +189,7 @@ def resumes(hosts, folder, unbroken):
     assert torch.equal(final_weights(folder / "run"), unbroken("cpu_ddp"))
 
 
-@pytest.mark.parametrize(
-    "fault", [case("hook:stop:1", marks=()), *map(case, ("save:stop:0", "log:sleep:1", "step:kill:1"))]
-)
+@pytest.mark.parametrize("fault", [case("hook:stop:1"), *map(case, ("save:stop:0", "log:sleep:1", "step:kill:1"))])
 def test_both_hosts_name_a_rank_that_is_alone_on_its_host(fault, hosts, unbroken, tmp_path):
     rank = int(fault[-1])
     for number, node in enumerate(on_two_hosts(hosts, tmp_path, fault)):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ def fault(place, trainer=None):
     seconds = float(os.environ.get("SECONDS_SLOW", "0"))
     if how in ("stop", "kill"):
         os.kill(os.getpid(), signal.SIGSTOP if how == "stop" else signal.SIGKILL)
+    elif how == "quit":
+        sys.exit()
     elif how == "sleep":
         time.sleep(10_000)
     elif how == "wait":
@@ -49,6 +52,10 @@ class Places(Hook):
     def on_log(self, trainer, metrics):
         if trainer.step == STEP:
             fault("log")
+
+    def on_leave(self, trainer, error):
+        if error:
+            print(f"on_leave got {type(error).__name__}", flush=True)
 
     def on_run_end(self, trainer):
         trainer.world.on_main(lambda: fault("export"))
@@ -99,6 +106,8 @@ class Config(small.Config):
 def main(config):
     data = Stream() if config.stream else Indexed(rows())
     Task.trainer = trainer = Trainer(network(0.2), Task(), data, config, evals=rows(5), hooks=[Places()])
+    if os.environ.get("AS_ON_A_GPU"):
+        trainer.world.watchdog._orders.reports_a_kill = True
     before(snapshot.Snapshot, "write", "save")
     before(control.Control, "agree", "agreement")
     for step in trainer.steps():

@@ -158,7 +158,8 @@ class Trainer:
             self._best.check(rows=self.config.batch_size)
         if self.config.checkpoint.weights_only and not self._resume.has_restored:
             self._preflight.refuse_copies_of_the_model()
-        with self._launch.holding_the_folder(on_leave=partial(self._events.call, "on_leave")):
+        on_leave = self.world.watchdog.ensuring(partial(self._events.call, "on_leave"))
+        with self._launch.holding_the_folder(on_leave):
             self._begin()
             stop = None
             while not self.finished and not stop:
@@ -174,7 +175,7 @@ class Trainer:
 
     def _begin(self) -> None:
         launch, after_a_break = self._launch, self._launch.is_under_way
-        self.world.watchdog.on_silence = partial(note_silence, self.folder)
+        self.world.watchdog.on_silence = partial(note_silence, self.world, self.folder)
         self._resume.run()
         if self.folder:
             self._metrics = launch.last_record(self.folder)
@@ -293,7 +294,8 @@ class Trainer:
         """Returns the step of the model's weights."""
         if self._resume.has_restored:
             return self.export_step if self.finished else self.step
-        return self._weights.load_for_scoring(self.config.eval.only, self.hooks)
+        with liveness.working("loading weights"):
+            return self._weights.load_for_scoring(self.config.eval.only, self.hooks)
 
     def _only_evaluate(self) -> None:
         if not self._evaluator.sets:

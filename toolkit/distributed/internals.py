@@ -32,10 +32,10 @@ def precision_in_use() -> str | None:
 
 def collectives_begun() -> dict[str, int]:
     """By the name of each process group that this rank is in. The names agree between ranks."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group, name in list(distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError):  # Gloo and NCCL count them, and other backends may not.
-            counts[name] = group._get_sequence_number_for_group()
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 

@@ -23,7 +23,6 @@ from toolkit.distributed import internals, reaper, vitals
 from toolkit.distributed.peers import (
     ANSWER_SECONDS,
     KILLED,
-    LEFT,
     RESUME,
     Failure,
     Peers,
@@ -31,7 +30,7 @@ from toolkit.distributed.peers import (
     name_ranks,
     waited_for,
 )
-from toolkit.distributed.watchdog import ADVICE, KINDS, Watchdog, say
+from toolkit.distributed.watchdog import ADVICE, HOOK_SECONDS, KINDS, Watchdog
 from toolkit.liveness import Activity, Kind, Silence, within
 
 LOST_PEER = re.compile(r"gloo/transport|Dist(Network|Store)Error|ncclRemoteError")
@@ -45,7 +44,7 @@ class JobWatchdog(Watchdog):
         super().__init__(timeout_minutes)
         self.peers, self._first_host, self._orders = peers, first_host, orders
         self.has_begun = False
-        """Until the loop is first entered, as while data is prepared, only a rank's error ends the job."""
+        """Whether the loop has been entered."""
         self._heard: dict[Kind, int] = {}
         self._is_next_silent, self._leaving = False, threading.Event()
         self._reaper: reaper.Reaper | None = None
@@ -55,7 +54,7 @@ class JobWatchdog(Watchdog):
         self._messenger = threading.Thread(target=self._exchange, daemon=True, name="watch-peers")
 
     def start(self) -> None:
-        self.peers.sign()
+        self.peers.beat(Report(socket.gethostname()))
         self._messenger.start()
         threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
         atexit.register(self._leave)
@@ -85,8 +84,9 @@ class JobWatchdog(Watchdog):
             if LOST_PEER.search(repr(error)):
                 _ignore_sigterm()
             raise
-        if self._reaper:
-            self._reaper.beat(reaper.OUTSIDE)
+        finally:
+            if self._reaper:
+                self._reaper.beat(reaper.OUTSIDE)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -119,15 +119,16 @@ class JobWatchdog(Watchdog):
             while True:
                 if time.monotonic() - beaten >= self.period:
                     beats, beaten, moves = beats + 1, time.monotonic(), self._moves.copy()
-                    peers.beat(beats, Report(socket.gethostname(), self._places()))
+                    peers.beat(Report(socket.gethostname(), self._places(), number=beats))
                     self._heard = {kind: peers.count_progress(kind, moves[kind] != sent[kind]) for kind in KINDS}
-                    sent, beat = moves, peers.beat_of(peers.next_rank)
-                    is_due = self.has_begun and beat != LEFT
-                    self._is_next_silent = silence.seconds(beat if is_due else beats, self.period) > self.seconds
+                    sent, next_beat = moves, peers.beat_of(peers.next_rank)
+                    is_due = not next_beat.has_left and (self._is_watching or bool(next_beat.places))
+                    silent = silence.seconds(next_beat.number if is_due else -beats, self.period)
+                    self._is_next_silent = silent > self.seconds
                 if peers.is_alarmed():
                     self._answer_and_end()
                 if self._leaving.wait(min(self.period, _POLL_SECONDS)):
-                    peers.leave()
+                    peers.beat(Report(socket.gethostname(), has_left=True))
                     return
 
     def _answer_and_end(self) -> NoReturn:
@@ -167,7 +168,9 @@ class JobWatchdog(Watchdog):
         if absent:
             place = next(iter(absent.values())).places.get("loop")
             seen = f" It was last seen {place}." if place else ""
-            if lost:
+            if all(report.has_left for report in absent.values()):
+                what = "exited while the other ranks needed it. To stop from one rank, call trainer.stop()"
+            elif lost:
                 what = KILLED
             else:
                 what = f"was silent {self._for_how_long()}: it is stopped or frozen, or its host or link is down"
@@ -189,12 +192,14 @@ class JobWatchdog(Watchdog):
         if self._reaper:
             self._reaper.beat(reaper.EXITING)
         if agreed is None:
-            self._exit(own or Failure(f"error: {self._describe_lost_store()} {RESUME}"))
+            self._tell(failure := own or Failure(f"error: {self._describe_lost_store()} {RESUME}"))
+            self._exit(failure)
         tells = within(1, self.peers.is_first_on_node) is not False
         if tells:
-            say(agreed)
-        within(ANSWER_SECONDS + 1, lambda: self.peers.wait_until_all_nodes_are_told(tells))
-        self._exit(agreed, says=False, notes=tells or self.peers.rank == 0)
+            self._tell(agreed)
+        within(HOOK_SECONDS + 1, lambda: self.peers.wait_until_all_nodes_are_told(tells))
+        self._note(agreed)  # Again, since this rank's loop may have gone on meanwhile, and written a note of its own.
+        self._exit(agreed)
 
     def _describe_lost_store(self) -> str:
         return (

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from toolkit.distributed.world import PATIENT, World
+from toolkit.distributed.world import PATIENT, World, before_training
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Mesh:
     """A data rank is a set of processes that work on the same rows."""
 
     def __init__(self, world: World, sizes: Mapping[str, int], timeout_minutes: float = 30) -> None:
-        self.world, self._timeout = world, timedelta(minutes=timeout_minutes)
+        self.world, self._timeout = world, before_training(timeout_minutes)
         self._groups: list[dist.ProcessGroup] = []
         self.is_main = world.is_main
         self.sizes = {name: sizes.get(name, 1) for name in DIMENSIONS}

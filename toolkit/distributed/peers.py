@@ -18,7 +18,6 @@ import torch.distributed as dist
 from toolkit.errors import some
 from toolkit.liveness import Kind
 
-LEFT = "left"
 RESUME = "Run the same command again to carry on from the last checkpoint."
 KILLED = "ended without a word: it was killed, as for lack of memory, or it crashed or lost its link"
 ANSWER_SECONDS = 3.0  # For a live rank to answer a roll call, or to print a failure.
@@ -38,6 +37,9 @@ class Report:
     """Where the thread of each kind is."""
     collectives: dict[str, int] = field(default_factory=dict)
     """For each of its process groups, how many it has begun."""
+    number: int = 0
+    """Of the beat."""
+    has_left: bool = False
 
 
 class Peers:
@@ -45,15 +47,12 @@ class Peers:
         self.store, self.rank, self.size = store, rank, size
         self.next_rank = (rank + 1) % size
 
-    def beat(self, number: int, report: Report) -> None:
-        self.store.set(f"beat/{self.rank}", json.dumps([number, asdict(report)]))
+    def beat(self, report: Report) -> None:
+        self.store.set(f"beat/{self.rank}", json.dumps(asdict(report)))
 
-    def leave(self) -> None:
-        self.store.set(f"beat/{self.rank}", LEFT)
-
-    def beat_of(self, rank: int) -> str:
-        """Empty before its first."""
-        return self.store.compare_set(f"beat/{rank}", "", "").decode()
+    def beat_of(self, rank: int) -> Report:
+        last = self.store.compare_set(f"beat/{rank}", "", "")  # Unlike `get`, it does not wait for a first one.
+        return Report(**json.loads(last)) if last else Report("an unknown host")
 
     def count_progress(self, kind: Kind, has_moved: bool) -> int:
         """A number that rises when a thread of this kind has moved on any rank."""
@@ -78,7 +77,11 @@ class Peers:
     def wait_until_all_nodes_are_told(self, has_told: bool) -> None:
         """The store ends with the first node's launcher, which ends with the first of its ranks."""
         deadline, nodes = time.monotonic() + ANSWER_SECONDS, int(os.environ.get("GROUP_WORLD_SIZE", "1"))
-        self.store.add("nodes told", int(has_told))
+        if has_told:
+            self.store.add("nodes told", 1)
+            self.store.set(f"told on/{node()}", "yes")
+        while not self.store.check([f"told on/{node()}"]):
+            time.sleep(0.05)
         while self.store.add("nodes told", 0) < nodes and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -100,14 +103,9 @@ class Peers:
         for rank in range(self.size):
             if self.store.check([f"answer/{rank}"]):
                 present[rank] = Report(**json.loads(self.store.get(f"answer/{rank}")))
-            elif (beat := self.beat_of(rank)) in ("", LEFT):
-                absent[rank] = Report(self.store.compare_set(f"host/{rank}", "", "an unknown host").decode())
             else:
-                absent[rank] = Report(**json.loads(beat)[1])
+                absent[rank] = self.beat_of(rank)
         return present, absent
-
-    def sign(self) -> None:
-        self.store.set(f"host/{self.rank}", socket.gethostname())
 
 
 def connect(prefix: str, rank: int, size: int, timeout: timedelta) -> Peers:

@@ -64,7 +64,7 @@ def where(activity: Activity) -> str:
 
 def stopped_workers() -> list[int]:
     """The process ids of those of a loader's workers that a signal has stopped."""
-    return [child.pid for child in multiprocessing.active_children() if is_stopped(child.pid)]
+    return [child.pid for child in multiprocessing.active_children() if child.pid and is_stopped(child.pid)]
 
 
 def is_stopped(pid: int) -> bool:

@@ -19,8 +19,10 @@ from toolkit.errors import TrainingError, some
 from toolkit.liveness import Activity, Kind, Silence, within
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
+HOOK_SECONDS = 5.0  # For `on_leave`, which sends an alert.
 UNWIND_SECONDS = 10.0  # For a single process to leave the loop by the error that it is given.
 _INTERRUPT = signal.SIGURG  # By default it is ignored, so one that comes late does no harm.
+OnLeave = Callable[[Exception | None], None]
 ADVICE = f"{RESUME} If it was only slow, raise --parallel.timeout, or do long work under `trainer.no_timeout()`."
 
 
@@ -31,6 +33,7 @@ class Watchdog:
         self.set_timeout(timeout_minutes)
         self.on_silence: Callable[[str], None] = lambda message: None
         """Gets the message before the process is ended from outside the loop."""
+        self._on_leave: OnLeave | None = None
         self._vitals: dict[Activity, vitals.Vitals] = {}
         self._moves: Counter[Kind] = Counter()
         self._silences = {kind: Silence() for kind in KINDS}
@@ -52,7 +55,17 @@ class Watchdog:
             with liveness.watched("loop"), self._running():
                 yield
         finally:
-            self._is_watching = False
+            self._is_watching, self._on_leave = False, None
+
+    def ensuring(self, on_leave: OnLeave) -> OnLeave:
+        """`on_leave`, for the loop to call. If the process is ended before that, the watchdog calls it."""
+
+        def call(error: Exception | None) -> None:
+            self._on_leave = None
+            on_leave(error)
+
+        self._on_leave = on_leave
+        return call
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -66,7 +79,7 @@ class Watchdog:
 
         def interrupt(number: int, frame: FrameType | None) -> None:
             if errors and not done.is_set():
-                raise TrainingError(errors.pop())
+                raise liveness.StalledError(errors.pop())
 
         is_main = threading.current_thread() is threading.main_thread()
         before = signal.signal(_INTERRUPT, interrupt) if is_main else None
@@ -88,7 +101,8 @@ class Watchdog:
             errors[:] = [message]
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
             if not done.wait(UNWIND_SECONDS) and not is_interactive:
-                self._exit(Failure(f"error: {message}"))
+                self._tell(failure := Failure(f"error: {message}"))
+                self._exit(failure)
 
     def _stalled(self, any_work_counts: bool) -> Kind | None:
         """Look at the watched threads. Returns the kind that has been silent for too long, if any."""
@@ -116,20 +130,22 @@ class Watchdog:
         span = f"{self.seconds:.3g} seconds" if self.seconds < 120 else f"{self.seconds / 60:g} minutes"
         return f"for {span} (--parallel.timeout)"
 
-    def _exit(self, failure: Failure, says: bool = True, notes: bool = True) -> NoReturn:
+    def _tell(self, failure: Failure) -> None:
+        """The terminal, the disk or a hook may be what hangs."""
+        within(ANSWER_SECONDS, lambda: print(printable(failure.message), file=sys.stderr, flush=True))
+        self._note(failure)
+        if failure.is_silence and (on_leave := self._on_leave):
+            within(HOOK_SECONDS, lambda: on_leave(TrainingError(failure.message.removeprefix("error: "))))
+
+    def _note(self, failure: Failure) -> None:
+        if failure.is_silence:
+            within(ANSWER_SECONDS, lambda: self.on_silence(failure.message.removeprefix("error: ")))
+
+    def _exit(self, failure: Failure) -> NoReturn:
         """An orderly exit would wait for threads and collectives that can no longer finish."""
-        if says:
-            say(failure)
         if failure.is_silence:
             within(1, lambda: log.debug("%s", failure.message))
-        if failure.is_silence and notes:
-            within(ANSWER_SECONDS, lambda: self.on_silence(failure.message.removeprefix("error: ")))
         within(1, sys.stdout.flush)
         for child in multiprocessing.active_children():
             child.kill()
         os._exit(failure.status)
-
-
-def say(failure: Failure) -> None:
-    """The terminal may be what hangs."""
-    within(ANSWER_SECONDS, lambda: print(printable(failure.message), file=sys.stderr, flush=True))

@@ -7,7 +7,7 @@ import sys
 import traceback
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from toolkit.distributed import internals, launcher, process
 from toolkit.distributed.exit_barrier import ExitBarrier
 from toolkit.distributed.job_watchdog import JobWatchdog
 from toolkit.distributed.meeting import Meeting, launcher_has_store, spans_nodes
-from toolkit.distributed.peers import Peers, connect
+from toolkit.distributed.peers import ANSWER_SECONDS, Peers, connect
 from toolkit.distributed.reaper import Orders
 from toolkit.distributed.watchdog import Watchdog
 from toolkit.errors import TrainingError, UsageError
@@ -122,10 +122,11 @@ class World:
                 dist.destroy_process_group()
 
     def is_first(self, claim: str) -> bool:
-        """True on one rank of those that ask, without waiting for any."""
-        with suppress(dist.DistError):
-            return self.store is None or self.store.add(claim, 1) == 1
-        return False
+        """True on one rank of those that ask, without waiting for any. Without the store, on one rank of each node."""
+        if self.store is None:
+            return True
+        count = liveness.within(ANSWER_SECONDS, lambda: self.store.add(claim, 1))
+        return os.environ.get("LOCAL_RANK") == "0" if count is None else count == 1
 
     def report_failure(self, message: str, status: int) -> None:
         """Tell the user and the other ranks, which then exit. Only the job's first failure is printed."""
@@ -159,8 +160,8 @@ def join(timeout_minutes: float = 30) -> World:
     if "LOCAL_RANK" in os.environ and not dist.is_initialized() and not internals.has_state():
         backend = "gloo" if cpu or not found else dist.get_default_backend_for_device(found)
         meeting = _meet(backend, timeout)
-        store = meeting.store
-        dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size, timeout=timeout)
+        store, limit = meeting.store, before_training(timeout_minutes)
+        dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size, timeout=limit)
     elif dist.is_initialized() and launcher_has_store() and spans_nodes():
         _meet("gloo", PATIENT)  # The program has made the default group, and ours need a network too.
     # Accelerate refuses its own mesh on a CPU and beside transformers' tensor parallel, so Layout builds the mesh.
@@ -188,6 +189,11 @@ def join(timeout_minutes: float = 30) -> World:
         world.watchdog = _watch_together(world, timeout_minutes)
     _worlds[os.getpid()] = world
     return world
+
+
+def before_training(timeout_minutes: float) -> timedelta:
+    """The limit of a device's collective while no watchdog runs. A short one would cut the loading of a model off."""
+    return timedelta(minutes=max(timeout_minutes, 30))
 
 
 def _meet(backend: str, timeout: timedelta) -> Meeting:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
-from toolkit import seeds
+from toolkit import liveness, seeds
 from toolkit.console import progress_bar
 from toolkit.core.config import EvalConfig, is_multiple
 from toolkit.core.context import StepContext
@@ -112,7 +112,9 @@ class Evaluator:
                     bar.update(self._score_next(loader, context, recorder))
             finally:
                 loader.stop_workers()
-        values = recorder.compute(self.engine.gather(recorder.on_host()))
+        own = recorder.on_host()
+        with liveness.working("computing the metrics of an evaluation"):
+            values = recorder.compute(self.engine.gather(own))
         self.listed[name] = recorder.listed
         if "loss" not in values:
             raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")

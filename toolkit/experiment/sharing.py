@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from toolkit import liveness
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
@@ -18,8 +19,10 @@ PATIENCE = 10.0  # Seconds, for a network file system's cache to catch up.
 def claim(world: World, folder: RunFolder) -> Iterator[None]:
     """Hold a run's folder for this job."""
     with ExitStack() as stack:
-        world.on_main(lambda: stack.enter_context(folder.claimed()))
-        if blind := cut_off(world, folder.private):
+        with liveness.no_timeout():  # Each waits for some seconds at most.
+            world.on_main(lambda: stack.enter_context(folder.claimed()))
+            blind = cut_off(world, folder.private)
+        if blind:
             folder.refused = True
             raise UsageError(
                 f"{', '.join(blind)} cannot see what rank 0 writes in {folder.path}, and checkpoints need every rank's "

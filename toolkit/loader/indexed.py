@@ -85,16 +85,32 @@ class IndexedLoader(Loader):
                 if isinstance(share, Exception):
                     raise share
                 yield share
+        except liveness.StalledError:
+            _kill_workers(shares)
+            raise
         finally:
             atexit.unregister(stop)
             stop()
 
 
 def _stop_workers(shares: Any) -> None:
-    with liveness.no_timeout():  # torch gives each a few seconds.
-        shares._shutdown_workers()
-    for worker in shares._workers:
-        worker.kill()  # One that is frozen would outlive the job, and Python's exit would wait for it.
+    try:
+        with liveness.working("waiting for its loader workers to end"):
+            shares._shutdown_workers()
+    finally:
+        _kill_workers(shares)  # One that is frozen would outlive the job, and Python's exit would wait for it.
+
+
+def _kill_workers(shares: Any) -> None:
+    """torch's own way waits 10 seconds for a frozen worker, and for ever if that holds one of its locks."""
+    if shares._worker_pids_set:  # Or torch would take their end for a crash.
+        torch._C._remove_worker_pids(id(shares))
+    shares._worker_pids_set, shares._shutdown = False, True
+    for worker, queue in zip(shares._workers, shares._index_queues, strict=True):
+        queue.cancel_join_thread()
+        queue.close()
+        worker.kill()
+        worker.join(1)
 
 
 @dataclass
