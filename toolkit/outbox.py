@@ -56,8 +56,8 @@ class Outbox:
             self._calls.append(_Call(action, units, is_needed))
             self.channel.waiting += units
             self._changed.notify_all()
-        if (silence := self._silence()) > SILENCE:
-            self._report(silence)
+        if self._silence() > SILENCE and not self.channel.is_failing:
+            self._report_silence()
 
     def hurry(self) -> None:
         """Try at once, whatever the pause."""
@@ -65,7 +65,7 @@ class Outbox:
             self._is_hurried = True
             self._changed.notify_all()
 
-    def wait(self, seconds: float, since: float) -> bool:
+    def wait(self, seconds: float, since: float) -> None:
         """After `hurry`: wait for all calls, until `seconds` after `since`, or until a try has to be repeated.
 
         A call that was under way before counts from its start, so a service that hangs is waited for only once.
@@ -73,14 +73,13 @@ class Outbox:
         with self._changed, liveness.no_timeout():
             left = seconds - max(self._silence(), time.monotonic() - since)
             self._changed.wait_for(lambda: not (self._calls and self._is_hurried), left)
-            is_done, has_run_out, self._is_hurried = not self._calls, self._is_hurried, False
+            self._is_hurried = False
         self._raise_device_error()
-        if has_run_out and not is_done:
-            self._report(max(seconds, self._silence()))
-        return is_done
 
     def close(self) -> None:
         """What is left is lost."""
+        if self._busy_since is not None:
+            self._report_silence()
         with self._changed:
             self.channel.lose(self.channel.waiting)
             self._is_closed, self.channel.waiting = True, 0
@@ -91,9 +90,8 @@ class Outbox:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def _report(self, seconds: float) -> None:
-        if not self.channel.is_failing:
-            self.channel.failed(f"it has not answered for {seconds:.0f} s")
+    def _report_silence(self) -> None:
+        self.channel.failed(f"it has not answered for {self._silence():.0f} s")
 
     def _raise_device_error(self) -> None:
         error, self._device_error = self._device_error, None
@@ -135,13 +133,13 @@ class Outbox:
             self._changed.notify_all()
 
 
-def wait_together(outboxes: Sequence[Outbox], seconds: float) -> bool:
-    """Give each one more try, and wait at most `seconds` in all. Returns whether all calls are made."""
+def wait_together(outboxes: Sequence[Outbox], seconds: float) -> None:
+    """Give each one more try, and wait at most `seconds` in all."""
     since = time.monotonic()
     for outbox in outboxes:
         outbox.hurry()
-    done = [outbox.wait(seconds, since) for outbox in outboxes]
-    return all(done)
+    for outbox in outboxes:
+        outbox.wait(seconds, since)
 
 
 def close_together(outboxes: Sequence[Outbox], seconds: float) -> None:

@@ -1,11 +1,13 @@
 """One run is one run, in the real wandb and MLflow. Nothing leaves this machine."""
 
+import gzip
 import json
 import math
 import os
 import shutil
 import socket
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,13 +16,14 @@ from tests.core.test_guard import poisoned
 from tests.core.test_guard import run as guarded_run
 from tests.support import TINY, rows, trainer
 from toolkit import Hook
+from toolkit.runtime import background_tracker, trackers
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def mlflow_client(monkeypatch, tmp_path):
-    """On a store in a folder."""
+    """On a store in a folder, which is quicker to make than a database."""
     for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
         monkeypatch.delenv(name)
     for name, value in {"DISABLE_TELEMETRY": "true", "ALLOW_FILE_STORE": "true"}.items():
@@ -84,11 +87,15 @@ def test_the_runs_of_a_sweep_share_an_mlflow_experiment(mlflow_client, recipe):
     assert {name: run.data.params["optim.lr"] for name, run in runs.items()} == {"lr-0.1": "0.1", "lr-0.2": "0.2"}
 
 
+@pytest.mark.matrix
 def test_an_mlflow_server_that_comes_up_late_gets_every_record(mlflow_client, tmp_path, monkeypatch, said):
+    from mlflow import MlflowClient
     from mlflow.server import app, handlers
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
     from werkzeug.serving import make_server
 
-    monkeypatch.setattr(handlers, "_tracking_store", mlflow_client._tracking_client.store)
+    store = SqlAlchemyStore(f"sqlite:///{tmp_path}/mlflow.db", str(tmp_path / "artifacts"))
+    monkeypatch.setattr(handlers, "_tracking_store", store)
     reserved = socket.socket()  # Bound, and not listening.
     reserved.bind(("127.0.0.1", 0))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{reserved.getsockname()[1]}")
@@ -99,11 +106,16 @@ def test_an_mlflow_server_that_comes_up_late_gets_every_record(mlflow_client, tm
             reserved.listen()
             threading.Thread(target=server.serve_forever, daemon=True).start()
 
+    settings = {"log.trackers": ["mlflow"], "log.project": "p", "output_dir": tmp_path / "run"}
     with reserved:
-        trainer({"log.trackers": ["mlflow"], "log.project": "p", "log.name": "n"}, hooks=[Starts()]).fit()
+        trainer(settings | {"stop_after": 4}, hooks=[Starts()]).fit()
+        trainer(settings | {"optim.lr": 0.5}).fit()
+        runs, count = mlflow_runs(client := MlflowClient(), "p")
+        steps = steps_of(client, runs["run"])
         server.shutdown(), server.server_close()
-    assert "Logging to mlflow failed: the connection was refused." in said() and "missed" not in said()
-    assert steps_of(mlflow_client, mlflow_runs(mlflow_client, "p")[0]["n"]) == [1, 2, 3, 4, 5, 6]
+    assert said().count(" failed: ") == 1 and "mlflow failed: the connection was refused." in said()
+    assert count == 1 and steps == [1, 2, 3, 4, 5, 6] and "missed" not in said()
+    assert runs["run"].data.tags["changed.optim.lr"] == "0.5 (after step 4)"
 
 
 @pytest.fixture
@@ -165,3 +177,69 @@ def test_wandb_has_one_run_through_a_resume_and_a_rollback_and_another_for_a_bra
     assert wandb_run(branched)[:2] == ("p", "branch") and wandb_run(branched)[2] != wandb_run(first)[2]
     assert [wandb_steps(each) for each in (first, resumed, branched)] == [[2], [4, 4, 8, 12], [3]]
     assert ("*", "step") in [(record.metric.glob_name, record.metric.step_metric) for record in resumed]
+
+
+class WandbServer(BaseHTTPRequestHandler):
+    """As much of the service as the client needs to start, resume and log a run."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        is_json = "json" in self.headers.get("Content-Type", "")
+        request = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body) if is_json else {}
+        if self.path.endswith("/file_stream"):
+            history = request.get("files", {}).get("wandb-history.jsonl", {})
+            rows, start = self.server.runs[self.path.split("/")[-2]], history.get("offset", 0)
+            rows[start : start + len(history.get("content", []))] = history.get("content", [])
+            answer = {"exitcode": None, "limits": {}}
+        else:
+            answer = {"data": self.query(request.get("query", ""), request.get("variables") or {})}
+        content = json.dumps(answer).encode()
+        self.send_response(200), self.send_header("Content-Length", len(content)), self.end_headers()
+        self.wfile.write(content)
+
+    def query(self, text, variables):
+        runs, name = self.server.runs, variables.get("name") or variables.get("id")
+        if "upsertBucket" in text:
+            runs.setdefault(name, [])
+            project = {"id": "p", "name": "p", "entity": {"id": "e", "name": "e"}}
+            return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}, "inserted": True}}
+        if "historyTail" in text:
+            rows = runs.get(name)
+            counts = {"historyLineCount": len(rows or []), "eventsLineCount": 0, "logLineCount": 0}
+            texts = {"historyTail": json.dumps((rows or [])[-1:]), "eventsTail": "[]", "summaryMetrics": "{}"}
+            bucket = {"id": name, "name": name, "config": "{}", "wandbConfig": '{"t": {}}', **counts, **texts}
+            return {"model": {"id": "p", "name": "p", "bucket": None if rows is None else bucket}}
+        if "createRunFiles" in text:
+            return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
+        return {"viewer": {"id": "u", "entity": "e", "username": "u", "flags": "{}", "teams": {"edges": []}}}
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.matrix
+def test_wandb_online_takes_steps_that_go_back_and_a_dead_server_ends(wandb_launches, tmp_path, monkeypatch, said):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), WandbServer)
+    server.runs = {}
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    online = {"MODE": "online", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "0" * 40}
+    for name, value in online.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1"), monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setattr(trackers, "FAREWELL", 60), monkeypatch.setattr(background_tracker, "PATIENCE", 60)
+    settings = {"log.trackers": ["wandb"], "log.project": "p", "max_steps": 12, "log.every": 4}
+    guarded_run(tmp_path / "run", stop_after=2, **settings)
+    guarded_run(tmp_path / "run", poisoned(5, 8, math.nan), **settings)
+    (history,) = ([json.loads(row) for row in rows] for rows in server.runs.values())
+    assert [(row["_step"], row["step"]) for row in history] == list(enumerate([2, 4, 4, 8, 12]))
+
+    class Dies(Hook):
+        def on_update(self, trainer, step):
+            if step.number == 1:
+                server.shutdown()  # It still accepts connections, and never answers.
+
+    monkeypatch.setattr(trackers, "FAREWELL", 5)
+    guarded_run(tmp_path / "other", hooks=[Dies()], **settings)
+    wandb_launches()  # As at Python's exit, which must not wait for the server either.
+    server.server_close()
+    assert "Logging to wandb failed" in said()

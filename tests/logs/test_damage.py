@@ -11,7 +11,7 @@ import torch
 from tests.support import TINY, final_weights, records, rows, trainer
 from toolkit import Run
 from toolkit.cli import main as toolkit
-from toolkit.experiment import notes
+from toolkit.experiment import metrics_file, notes
 from toolkit.experiment.folder import RunFolder
 
 SETTINGS = {"max_steps": 8, "optim.lr": 0.125, "eval.every": 2}
@@ -146,3 +146,21 @@ def test_a_set_does_not_replace_a_line_of_the_status(tmp_path):
     lines = dict(line.split(None, 1) for line in Run(tmp_path).status().splitlines())
     assert lines["step"] == "2 of 2 (100%)" and "tokens/s" in lines["loss"]
     assert lines["eval/step"] == lines["eval/loss"] == lines["news"]
+
+
+def test_the_metrics_are_read_backwards_as_they_are_forwards(tmp_path, monkeypatch):
+    rng, path = random.Random(0), tmp_path / "metrics.jsonl"
+    for _ in range(100):
+        monkeypatch.setattr(metrics_file, "_BLOCK", rng.randrange(1, 60))
+        lines = [json.dumps({"step": step, "a" * rng.randrange(40): 1}) + "\n" for step in range(rng.randrange(6))]
+        path.write_text("".join(lines) + '{"step": 9, "torn": 1}'[: rng.randrange(23)])
+        for step, line in enumerate(lines):
+            assert metrics_file.find_record(path, step) == (json.loads(line), len("".join(lines[: step + 1])))
+        assert metrics_file.find_record(path)[1] == len("".join(lines))
+
+
+def test_metrics_that_cannot_be_read_do_not_stop_a_resume(runs, run, said):
+    (run / "metrics.jsonl").unlink(), (run / "metrics.jsonl").mkdir()
+    assert "stopped" in Run(run).status() and Run(run).metrics.empty and "cannot be read: is a directory" in said()
+    launch(run)
+    assert torch.equal(final_weights(run), final_weights(runs / "unbroken"))

@@ -2,11 +2,11 @@
 
 import json
 import math
-import mmap
 import os
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from toolkit.appended_file import AppendedFile
 from toolkit.console import plural, warn_once
 from toolkit.errors import some
 from toolkit.files import whole_file
+from toolkit.side_channels import cause_of
 
 Record = dict[str, Any]
+_BLOCK = 2**16  # Bytes.
 _CHECKED = 10_000  # Records, so that a long log slows nothing down.
 
 
@@ -60,7 +62,7 @@ class MetricsFile(AppendedFile):
     def _write(self) -> None:
         if self._replacement:  # In one stroke, so that a kill leaves the old record or the new.
             step, line = self._replacement
-            earlier = self.path.read_bytes()[: find_record(self.path, step - 1)[1]] if self.path.exists() else b""
+            earlier = self.path.read_bytes()[: _end_of_steps(self.path, step - 1)] if self.path.exists() else b""
             with whole_file(self.path) as draft:
                 draft.write_bytes(earlier + line)
             self._replacement = self._torn_at = None
@@ -93,14 +95,24 @@ def find_record(path: Path, step: float = math.inf, containing: bytes = b"") -> 
 
     The file is read from its end, so that a long log costs nothing.
     """
-    found = (each for each in _backwards(path, containing) if each[0]["step"] <= step)
-    return next(found, ({}, 0))
+    with _passing_over(path):
+        return next((each for each in _backwards(path, containing) if each[0]["step"] <= step), ({}, 0))
+    return {}, 0
+
+
+@contextmanager
+def _passing_over(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warn_once(f"{path} is passed over, since it cannot be read: {cause_of(error)}.")
 
 
 def last_record(path: Path, step: float = math.inf) -> Record:
     """Like `find_record`, and it also reports damage among the lines before."""
-    for _ in islice(_backwards(path), _CHECKED):
-        pass
+    with _passing_over(path):
+        for _ in islice(_backwards(path), _CHECKED):
+            pass
     return find_record(path, step)[0]
 
 
@@ -115,23 +127,37 @@ def _end_of_steps(path: Path, step: int) -> int:
 
 
 def _backwards(path: Path, containing: bytes = b"", end: int | None = None) -> Iterator[tuple[Record, int]]:
-    """Each record with the offset of its end. A last line that has no end yet is none."""
-    if not path.exists() or not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n", 0, end or len(text)) + 1
-        while end and (found := text.rfind(containing or b"\n", 0, end)) >= 0:
-            start, end = text.rfind(b"\n", 0, found) + 1, text.find(b"\n", found) + 1
-            if record := _parse(text[start:end]):
-                yield record, end
-            elif text[start:end].strip():
-                warn_once(f"{path} has a damaged line, which is passed over.", about=path.stat().st_mtime_ns)
-            end = start
+    """Each record with the offset of its end."""
+    for line, line_end in _lines_backwards(path, end) if path.exists() else ():
+        if containing not in line or not line.strip():
+            continue
+        if record := _parse(line):
+            yield record, line_end
+        else:
+            warn_once(f"{path} has a damaged line, which is passed over.", about=path.stat().st_mtime_ns)
+
+
+def _lines_backwards(path: Path, end: int | None) -> Iterator[tuple[bytes, int]]:
+    """A last line that has no end yet is none. A live run may cut the file short meanwhile."""
+    with path.open("rb") as file:
+        start, rest = end or file.seek(0, os.SEEK_END), b""
+        while start:
+            size = min(start, max(_BLOCK, len(rest)))
+            start = file.seek(start - size)
+            text = file.read(size) + rest
+            *lines, unended = text.split(b"\n")
+            line_end = start + len(text) - len(unended)
+            rest = lines.pop(0) + b"\n" if start and lines else b""  # It may begin in an earlier block.
+            for line in reversed(lines):
+                yield line, line_end
+                line_end -= len(line) + 1
 
 
 def read_records(path: Path) -> list[Record]:
     """All whole records, in the order of their steps."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines: list[bytes] = []
+    with _passing_over(path):
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     parsed = {number: _parse(line) for number, line in enumerate(lines, 1) if line.strip()}
     whole = _in_order({number: record for number, record in parsed.items() if record})
     if damaged := [number for number in parsed if number not in whole]:

@@ -32,7 +32,8 @@ class MLflow(MLflowTracker):
         self._runs_of_training: list[Any] = []
         with suppress(AttributeError):
             self._runs_of_training = fluent._active_run_stack.get()
-        self._parent = mlflow.active_run()
+        active = mlflow.active_run()
+        self._parent = active if active and ID_TAG not in active.data.tags else None  # The user's own.
         self.active_run: Any = None
         # The client's own retries would hide an outage for minutes, and draw from the generator that training seeds.
         self._limits_retries = _RETRIES not in os.environ
