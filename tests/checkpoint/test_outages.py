@@ -9,7 +9,7 @@ import torch
 
 from tests.checkpoint.stores import run, wait_until
 from tests.support import ROOT, contents, finish, flat, saved_steps, start_launcher
-from toolkit import TrainingError, UsageError, side_channels
+from toolkit import Run, TrainingError, UsageError, side_channels
 from toolkit.checkpoint import client
 from toolkit.checkpoint.store import Store, damage
 
@@ -139,6 +139,7 @@ def test_what_a_rollback_abandoned_in_the_store_is_never_resumed(tmp_path, far, 
         (tmp_path / "run/.toolkit/rollbacks.json").unlink()
     run(tmp_path / "run", far.url, stop_after=1, **TROUBLE)
     assert "checkpoints/step-00000005." in said() and "Downloading" not in said() and far.steps()[-1] == 6
+    assert Run(tmp_path / "run").rollbacks == [(11, 4)]
     shutil.rmtree(tmp_path / "run")
     ours = run(tmp_path / "run", far.url, **TROUBLE)
     assert torch.equal(flat(ours.model), flat(run(None, max_steps=16, skip_batches="6-11").model))

@@ -66,7 +66,8 @@ class Manifest:
             raise Damaged(f"{MANIFEST} is not readable") from None
         checksum = body.pop("checksum", None)
         is_intact = checksum == fingerprint(body) and body.pop(_CHECKED_FORMAT, 1) == version
-        if version > FORMAT and (is_intact or checksum is None):
+        has_more_digits = len(str(version)) > len(str(FORMAT))  # Which no flipped bit can give it.
+        if version > FORMAT and (is_intact or checksum is None or has_more_digits):
             raise UsageError(
                 f"{where} has checkpoint format {version}, and this version of the toolkit reads up to format "
                 f"{FORMAT}. Upgrade accelerate-toolkit."

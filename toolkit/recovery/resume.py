@@ -58,6 +58,8 @@ class Resume:
             if path := self.finder.newest():
                 self._continue(Saved(path), self.folder)
                 self.finder.set_damaged_aside()
+                if len(self.guard.rollbacks) > len(noted):  # The note was lost, and the checkpoint has them too.
+                    self.world.on_main(partial(self.folder.write, "rollbacks", self.guard.rollbacks))
                 self.has_restored = True
         if not self.has_restored:
             self._start()

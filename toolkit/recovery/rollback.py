@@ -16,7 +16,6 @@ from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.trainer_state import TrainerState
 from toolkit.recovery.weights import Weights
-from toolkit.side_channels import cause_of
 
 
 @dataclass
@@ -76,7 +75,7 @@ class Rollback:
         assert self.folder and self.finder  # They have found the target.
         folder, guard, step, saved = self.folder, self.guard, self.position.step, Saved(target)
         trouble, rollback = self._trouble(), guard.decide_rollback(step, saved.manifest.step)
-        self.engine.world.on_main(lambda: self._note(folder))
+        self.engine.world.on_main(lambda: folder.write("rollbacks", guard.rollbacks))
         log.warning(
             "Step %d: %s. Rolling back to step %d, and skipping the batches %d-%d (rollback %d).",
             *(step, trouble, rollback["to"], rollback["first"], step, len(guard.rollbacks)),
@@ -85,13 +84,6 @@ class Rollback:
         self.weights.refresh_best(saved.manifest.step)
         self.checkpointer.loaded(is_saved_here=True)
         self.checkpointer.drop_abandoned()
-
-    def _note(self, folder: RunFolder) -> None:
-        """Without the note, a launch that follows a kill comes to the same decision again."""
-        try:
-            folder.write("rollbacks", self.guard.rollbacks)
-        except OSError as error:
-            log.warning("The rollback could not be noted: %s. The next checkpoint will hold it.", cause_of(error))
 
     def _trouble(self) -> str:
         if self.guard.in_trouble:
