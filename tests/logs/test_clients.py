@@ -14,7 +14,7 @@ import pytest
 
 from tests.core.test_guard import poisoned
 from tests.core.test_guard import run as guarded_run
-from tests.support import TINY, rows, trainer
+from tests.support import ROOT, TINY, finish, rows, saved_steps, start_launcher, trainer
 from toolkit import Hook
 from toolkit.runtime import background_tracker, trackers
 
@@ -243,3 +243,12 @@ def test_wandb_online_takes_steps_that_go_back_and_a_dead_server_ends(wandb_laun
     wandb_launches()  # As at Python's exit, which must not wait for the server either.
     server.server_close()
     assert "Logging to wandb failed" in said()
+
+
+@pytest.mark.matrix
+def test_a_job_ends_well_beside_a_silent_server_and_each_rank_tells_of_its_own_losses(tmp_path):
+    pytest.importorskip("mlflow")
+    output = finish(start_launcher("cpu_ddp", ROOT / "tests/logs/on_two_ranks.py", tmp_path), timeout=110)
+    assert "Traceback" not in output and saved_steps(tmp_path)[-1] == 6
+    assert "Logging to mlflow missed 6 records: it has not answered" in output
+    assert output.count("[rank 1] warning: Writing logs/rank-1.log") == 2
