@@ -149,6 +149,11 @@ def test_what_counts_as_alive(work, is_alive):
     assert moves_during(work) == is_alive
 
 
+def test_a_hung_save_is_judged_by_its_own_group_since_the_loop_goes_on():
+    reports = {0: Report("a", collectives={"all": 70, "save": 3}), 1: Report("b", collectives={"all": 71, "save": 2})}
+    assert waited_for(reports, "save") == [1]
+
+
 def test_the_time_of_a_suspension_does_not_count(monkeypatch):
     clock = iter([0, 1, 2, 1000, 1001, 1002])
     monkeypatch.setattr(liveness, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))

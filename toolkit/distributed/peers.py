@@ -118,16 +118,19 @@ def node() -> str:
     return os.environ.get("GROUP_RANK", socket.gethostname())
 
 
-def waited_for(reports: Mapping[int, Report]) -> list[int]:
+def waited_for(reports: Mapping[int, Report], only_group: str | None = None) -> list[int]:
     """The ranks that have not begun a collective which others have, and that wait for nobody themselves."""
-    counts: dict[str, set[int]] = {}
-    for report in reports.values():
+    members: dict[str, dict[int, int]] = {}
+    for rank, report in reports.items():
         for group, count in report.collectives.items():
-            counts.setdefault(group, set()).add(count)
-    first, last = ({group: pick(seen) for group, seen in counts.items()} for pick in (min, max))
-    behind = [rank for rank, own in reports.items() if any(n < last[group] for group, n in own.collectives.items())]
-    idle = [rank for rank in behind if all(n == first[group] for group, n in reports[rank].collectives.items())]
-    return idle or behind
+            if only_group in (None, group):
+                members.setdefault(group, {})[rank] = count
+    behind, ahead = set(), set()
+    for counts in members.values():
+        fewest, most = min(counts.values()), max(counts.values())
+        behind |= {rank for rank, count in counts.items() if count < most}
+        ahead |= {rank for rank, count in counts.items() if count > fewest}
+    return sorted(behind - ahead or behind)
 
 
 def name_ranks(reports: Mapping[int, Report]) -> str:

@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn, get_args
 
@@ -103,6 +104,8 @@ class Watchdog:
             if not done.wait(UNWIND_SECONDS) and not is_interactive:
                 self._tell(failure := Failure(f"error: {message}"))
                 self._exit(failure)
+            if done.is_set():
+                _limit_exit()
 
     def _stalled(self, any_work_counts: bool) -> Kind | None:
         """Look at the watched threads. Returns the kind that has been silent for too long, if any."""
@@ -149,3 +152,14 @@ class Watchdog:
         for child in multiprocessing.active_children():
             child.kill()
         os._exit(failure.status)
+
+
+def _limit_exit() -> None:
+    """The thread that hung may hang still, and Python waits for a pool's threads before any `atexit` function."""
+    is_exiting = threading.Event()
+    with suppress(RuntimeError):  # It is exiting already.
+        threading._register_atexit(is_exiting.set)  # type: ignore[attr-defined]
+        is_exiting.wait()
+    time.sleep(UNWIND_SECONDS)
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        os._exit(1)

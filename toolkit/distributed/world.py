@@ -217,7 +217,8 @@ def _watch_together(world: World, timeout_minutes: float) -> JobWatchdog:
         orders = Orders(world.rank, world.size, pid, os.getppid(), 0, prefix, world.device.type != "cpu")
     else:  # The program has made the default group, on a store of its own choice.
         peers = Peers(dist.PrefixStore(prefix, world.group.get_group_store().clone()), world.rank, world.size)
-    watchdog, earlier_hook = JobWatchdog(timeout_minutes, peers, first_host, orders), sys.excepthook
+    save_group = (world.background or world).group.group_name
+    watchdog, earlier_hook = JobWatchdog(timeout_minutes, peers, first_host, save_group, orders), sys.excepthook
 
     def report(*error: Any) -> None:
         if os.getpid() == pid:
