@@ -171,3 +171,20 @@ def test_a_dead_alert_service_is_named_with_its_cause_and_delays_no_other(inbox,
     assert [kind for kind, _ in inbox.messages] == ["started", "finished"] and "s3cr3t" not in said()
     assert said().count("alert URL 1 failed: the connection was refused") == 1
     assert said().endswith("Sending to alert URL 1 missed 2 alerts: the connection was refused.")
+
+
+def test_an_alert_that_meets_a_busy_service_is_sent_later(inbox, monkeypatch, said):  # noqa: F811
+    handler, statuses = inbox.RequestHandlerClass, [503]
+    answer = handler.send_response
+    monkeypatch.setattr(handler, "send_response", lambda self, code: answer(self, statuses.pop() if statuses else code))
+    monkeypatch.setattr(side_channels, "FIRST_PAUSE", 0)
+
+    class Waits(Hook):
+        def on_run_end(self, trainer):
+            for _ in range(6000):
+                if "works again" not in said():
+                    threading.Event().wait(0.01)
+
+    trainer({"max_steps": 1}, hooks=[Waits(), Alerts(AlertConfig(inbox.url))]).fit()
+    assert [kind for kind, _ in inbox.messages] == ["started", "started", "finished"]
+    assert "failed: the service answered with status 503." in said() and "missed" not in said()

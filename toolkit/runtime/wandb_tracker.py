@@ -17,7 +17,7 @@ class WandB(WandBTracker):
     def __init__(self, tracked: TrackedRun, seconds_to_finish: float) -> None:
         self.tracked = tracked
         settings = {}
-        if "finish_timeout" in wandb.Settings.model_fields and "WANDB_FINISH_TIMEOUT" not in os.environ:
+        if "finish_timeout" in dir(wandb.Settings()) and "WANDB_FINISH_TIMEOUT" not in os.environ:
             # Or Python's exit waits for as long as the server is down.
             settings = {"finish_timeout": seconds_to_finish, "finish_timeout_raises": True}
         super().__init__(
