@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn, get_args
 
-from toolkit import liveness
+from toolkit import liveness, side_channels
 from toolkit.console import log, printable
 from toolkit.distributed import vitals
 from toolkit.distributed.peers import ANSWER_SECONDS, RESUME, Failure
@@ -148,6 +148,7 @@ class Watchdog:
         """An orderly exit would wait for threads and collectives that can no longer finish."""
         if failure.is_silence:
             within(1, lambda: log.debug("%s", failure.message))
+        within(1, side_channels.say_losses)
         within(1, sys.stdout.flush)
         for child in multiprocessing.active_children():
             child.kill()
