@@ -61,6 +61,7 @@ def test_the_commands_run(page, recipe):
     write_lines("chats.jsonl", [{"prompt": "a" * length, "completion": "b"} for length in range(1, 9)])
     Path("run.yaml").write_text("data: {train: corpus.txt}")
     for name, flags in COMMAND.findall(page.read_text()):
+        assert "://" not in flags, "These commands are run, so none may name a service. Write RECIPE for the script."
         short = "--sample.tokens 1" if name == "pretrain" else ""
         flags = shlex.split(f"{flags} --max_steps 1 {short} {QUICK}")
         assert recipe(flags, name) == 0, flags

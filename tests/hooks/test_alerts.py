@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import socket
@@ -10,6 +11,7 @@ import pytest
 from tests.core.test_guard import poisoned, run
 from tests.support import TINY, contents, trainer
 from toolkit import Hook, UsageError
+from toolkit.checkpoint import tensors
 from toolkit.hooks import AlertConfig, alerts
 from toolkit.hooks.alerts import Alerts
 
@@ -47,6 +49,21 @@ def test_each_kind_is_sent_once_and_the_rest_are_counted(inbox, tmp_path):
     )
     assert [kind for kind, _ in inbox.messages] == ["started", "spike", "skipped step", "rollback", "finished"]
     assert "from step 93 to step 80" in inbox.messages[3][1] and "3 more alerts of skipped step" in inbox.messages[4][1]
+
+
+def test_saves_that_fail_are_told_while_the_run_goes_on(inbox, tmp_path, monkeypatch):
+    write = tensors.save_file
+
+    def full_at_step_2(values, path):
+        if "step-00000002" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(values, path)
+
+    monkeypatch.setattr(tensors, "save_file", full_at_step_2)
+    settings = {"max_steps": 4, "output_dir": tmp_path, "checkpoint": {"every": 2}}
+    trainer(settings, hooks=[Alerts(AlertConfig(inbox.url))]).fit()
+    assert [kind for kind, _ in inbox.messages] == ["started", "error", "finished"]
+    assert "step 2 could not be saved" in inbox.messages[1][1]
 
 
 def test_a_crash_has_its_host_rank_and_traceback(inbox):

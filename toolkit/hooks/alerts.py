@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -48,7 +49,7 @@ class AlertConfig(Settings):
 
 
 class Alerts(Hook):
-    """Tells of the start, the end, a crash, skips, spikes, rollbacks and stalls. Sending never blocks a step."""
+    """Tells of the start, the end, a crash, failed saves, skips, spikes, rollbacks and stalls. It blocks no step."""
 
     def __init__(self, config: AlertConfig) -> None:
         self.config, self._services = config, _connect(config.targets) if config.targets else []
@@ -59,6 +60,7 @@ class Alerts(Hook):
         self._held: Counter[str] = Counter()
         self._watching: threading.Event | None = None
         self._progress, self._idle = 0.0, False
+        self._errors: _Errors | None = None
 
     def on_run_start(self, trainer: Trainer) -> None:
         self._idle = trainer.finished  # A finished run that is launched again is no news.
@@ -83,6 +85,9 @@ class Alerts(Hook):
 
     def on_step_start(self, trainer: Trainer) -> None:
         self._progress = time.monotonic()
+        if self._services and self._errors is None:
+            self._errors = _Errors(partial(self._limited, trainer, "error"))
+            log.addHandler(self._errors)
         if self.config.stall_minutes and self._watching is None:
             self._watching = threading.Event()
             threading.Thread(target=self._watch, args=(trainer, self._watching), daemon=True, name="stalls").start()
@@ -91,6 +96,9 @@ class Alerts(Hook):
         self._progress = time.monotonic()
 
     def on_leave(self, trainer: Trainer, error: Exception | None) -> None:
+        if self._errors:
+            log.removeHandler(self._errors)
+            self._errors = None
         if self._watching:
             self._watching.set()
         self._watching, world = None, trainer.world
@@ -133,6 +141,17 @@ class Alerts(Hook):
         title = f"{trainer.config.output_dir or 'Training'}: {event}"
         for service, outbox in zip(self._services, self._outboxes, strict=False):
             outbox.put(partial(_send, service, title, printable(text)))
+
+
+class _Errors(logging.Handler):
+    """Hands on the errors that a run outlives, such as saves that fail."""
+
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        super().__init__(logging.ERROR)
+        self._tell = tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._tell(record.getMessage())
 
 
 def _dump_stacks(trainer: Trainer, text: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -40,10 +41,12 @@ def head_logits(model: Any, head: Head | None, states: Tensor) -> Logits:
         return Logits(states)
     layer = model.get_output_embeddings()
     dtype = Logits(states, layer.weight).dtype  # Half precision halves what tensor parallel gathers.
-    weight, bias = (
-        each.to(dtype).full_tensor() if isinstance(each, DTensor) else each for each in (layer.weight, layer.bias)
-    )
+    weight, bias = (_whole(each, dtype) if isinstance(each, DTensor) else each for each in (layer.weight, layer.bias))
     return Logits(states, weight, bias, head.scale, head.cap, head_shift(layer, states))
+
+
+def _whole(split: Any, dtype: torch.dtype) -> Tensor:
+    return split.to(dtype).full_tensor()
 
 
 @contextmanager
