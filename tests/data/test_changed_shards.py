@@ -127,7 +127,7 @@ def test_a_part_of_a_data_set_is_named(kind, monkeypatch):
         files = [f"{number}.parquet" for number in range(3)]
         for file, part in zip(files, parts, strict=True):
             datasets.Dataset.from_dict({"text": part}).to_parquet(file)
-        return _origin(datasets.IterableDataset.from_parquet(files))
+        return _origin(datasets.Dataset.from_parquet(files, streaming=True))
 
     stored = origin("two").decide({}, other_data=False)
     assert origin("two").changes(stored) == []

@@ -174,7 +174,13 @@ def _files_of(iterable: Dataset) -> list[str]:
     if not _has_independent_shards(iterable):
         return []
     given = _first_step(iterable).kwargs
-    return [file for file in given.get("base_files") or given.get("files") or () if isinstance(file, str)]
+    found: list[str] = []
+    for file in given.get("base_files") or given.get("files") or ():
+        if isinstance(file, str):
+            found.append(file)
+        elif type(file).__name__ == "FilesIterable":  # As datasets 4.0 wraps each path.
+            found += file
+    return found
 
 
 def _first_step(iterable: Dataset) -> Any:
