@@ -131,7 +131,19 @@ def is_device_error(error: BaseException) -> bool:
 
 def is_outage(error: BaseException) -> bool:
     """Whether the network or a disk is behind it, so that the same call may succeed later."""
-    return any(isinstance(link, OSError) for link in _chain(error, None))
+    errors = [link for link in _chain(error, None) if isinstance(link, OSError)]
+    return any(not _is_the_calls_own(each) for each in errors)
+
+
+def _is_the_calls_own(error: OSError) -> bool:
+    """A file that is gone, or a request that a server has refused, as `requests` reports it."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) or is_refusal(status)
+
+
+def is_refusal(status: int | None) -> bool:
+    """An HTTP status that the same request would get again."""
+    return status is not None and 400 <= status < 500 and status not in (408, 429)
 
 
 def cause_of(error: BaseException, after: BaseException | None = None) -> str:

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.core.test_guard import poisoned, run
-from tests.support import TINY, contents, trainer
+from tests.support import TINY, contents, rows, trainer
 from toolkit import Hook, UsageError
 from toolkit.checkpoint import tensors
 from toolkit.hooks import AlertConfig, alerts
@@ -22,6 +22,9 @@ def inbox(monkeypatch):
         def do_POST(self):
             message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.answering.wait(60)
+            if message["title"].endswith(server.refuses):
+                self.send_error(400)
+                return
             server.messages.append((message["title"].rpartition(": ")[2], message["message"]))
             self.send_response(200), self.end_headers()
 
@@ -35,6 +38,7 @@ def inbox(monkeypatch):
         threading.Event(),
         f"json://127.0.0.1:{server.server_port}/s3cr3t",
     )
+    server.refuses = ()
     server.answering.set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
@@ -61,9 +65,18 @@ def test_saves_that_fail_are_told_while_the_run_goes_on(inbox, tmp_path, monkeyp
 
     monkeypatch.setattr(tensors, "save_file", full_at_step_2)
     settings = {"max_steps": 4, "output_dir": tmp_path, "checkpoint": {"every": 2}}
-    trainer(settings, hooks=[Alerts(AlertConfig(inbox.url))]).fit()
+    trainer(
+        settings, data=[row for row in rows() if (row["y"] >= 0).any()], hooks=[Alerts(AlertConfig(inbox.url))]
+    ).fit()
     assert [kind for kind, _ in inbox.messages] == ["started", "error", "finished"]
     assert "step 2 could not be saved" in inbox.messages[1][1]
+
+
+def test_an_alert_that_the_service_refuses_does_not_hold_up_the_next(inbox, said):
+    inbox.refuses = ("started",)
+    with pytest.raises(ZeroDivisionError):
+        trainer({}, task=lambda model, batch: 1 / 0, hooks=[Alerts(AlertConfig(inbox.url))]).fit()
+    assert [kind for kind, _ in inbox.messages] == ["crashed"] and "status 400" in said()
 
 
 def test_a_crash_has_its_host_rank_and_traceback(inbox):

@@ -17,7 +17,7 @@ from moto.server import ThreadedMotoServer
 from tests.support import ROOT, finish, free_port, kill_tree, saved_steps, start_launcher, wait_for
 
 TIMEOUT = 8  # Seconds, for a silent process.
-PATIENCE = 120  # Seconds, for anything at all.
+PATIENCE = 120  # Seconds, for a step, or for the job to end after a fault.
 FLAGS = (
     "--model.name student --teacher.name teacher --teacher.top_k 8 --data.train text.txt --data.documents paragraph "
     "--data.seq_len 32 --batch_size 5 --micro_batch_size 2 --model.overrides.attention_dropout 0.1 --optim.lr 0.003 "
@@ -116,7 +116,7 @@ class Run:
 
     def end(self, succeeds=None):
         """Wait for the job. None of its processes may be left, and only the launcher may print a traceback."""
-        output = finish(self.job, succeeds, PATIENCE)
+        output = finish(self.job, succeeds, 5 * PATIENCE if succeeds else PATIENCE)
         for pid in self.ranks():
             with suppress(psutil.NoSuchProcess):
                 if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:

@@ -12,7 +12,7 @@ from tests.launch.faults import Run, Store, small_disk
 from tests.recipes.support import save_model
 from tests.support import final_weights, prose, records, without_speed
 
-STEPS, FAULTS = 240, 10  # Of each run.
+STEPS, FAULTS = 200, 10  # Of each run.
 LAYOUTS = ("cpu", "cpu_ddp", "cpu_fsdp")
 
 

@@ -25,7 +25,7 @@ from toolkit.core.trainer import Trainer
 from toolkit.errors import UsageError, import_extra
 from toolkit.outbox import Outbox, close_together
 from toolkit.settings import Settings, setting
-from toolkit.side_channels import SideChannel, cause_of, is_outage
+from toolkit.side_channels import SideChannel, cause_of, is_outage, is_refusal
 
 VARIABLE = "TOOLKIT_ALERTS"
 FAREWELL = 3.0  # Seconds that the last message may hold up the end of the process.
@@ -160,28 +160,33 @@ def _dump_stacks(trainer: Trainer, text: str) -> None:
         faulthandler.dump_traceback(file)
 
 
-_causes: ContextVar[list[str]] = ContextVar("causes")
+class Refused(Exception):
+    """Sending this alert again would not help, and would hold up the later ones."""
+
+
+_causes: ContextVar[list[Exception]] = ContextVar("causes")
 
 
 def _note_cause(record: logging.LogRecord) -> bool:
     """Apprise tells why it failed only in its log, which has URLs in it. So that is read here, and goes no further."""
     error, causes = sys.exception(), _causes.get([])
     if error and is_outage(error):
-        causes.append(cause_of(error).partition(":")[0])  # Without the error's own words.
+        causes.append(OSError(errno.EIO, cause_of(error).partition(":")[0]))  # Without the error's own words.
     elif status := re.search(r"error=(\d{3})\b", record.getMessage()):
-        causes.append(f"the service answered with status {status[1]}")
+        cause = f"the service answered with status {status[1]}"
+        causes.append(Refused(cause) if is_refusal(int(status[1])) else OSError(errno.EIO, cause))
     return False
 
 
 def _send(service: Any, title: str, text: str) -> None:
-    causes: list[str] = []
+    causes: list[Exception] = []
     _causes.set(causes)
     try:
         is_delivered = service.notify(body=text, title=title, body_format="text")
     except Exception:  # Its message could hold the URL.
         is_delivered = False
     if not is_delivered:
-        raise OSError(errno.EIO, causes[0] if causes else "the service did not take the alert")
+        raise causes[0] if causes else OSError(errno.EIO, "the service did not take the alert")
 
 
 def _connect(urls: list[str]) -> list[Any]:
