@@ -159,7 +159,16 @@ def file_system(url: str, **options: object) -> tuple[Any, str]:
         import_extra("s3fs", "s3", "S3")
     if url.startswith(("gs://", "gcs://")):
         import_extra("gcsfs", "gcs", "Google Cloud Storage")
-    return fsspec.url_to_fs(url, **options)
+    system, path = fsspec.url_to_fs(url, **options)
+    if system.async_impl and not system.asynchronous:
+        system.loop.set_exception_handler(_unless_a_connection_broke)
+    return system, path
+
+
+def _unless_a_connection_broke(loop: Any, context: dict[str, Any]) -> None:
+    """aiohttp leaves a task behind when that happens, whose traceback asyncio would print. The call fails as well."""
+    if not isinstance(context.get("exception"), ConnectionError):
+        loop.default_exception_handler(context)
 
 
 def sha256(path: Path) -> str:

@@ -35,6 +35,12 @@ class Activity:
 
 
 _watched: dict[int, Activity] = {}
+_outside: dict[int, Activity] = {}
+
+
+def outside() -> Activity:
+    """What this thread does while it is not watched, as before and after the loop."""
+    return _outside.setdefault(threading.get_ident(), Activity("loop"))
 
 
 def activities() -> list[Activity]:
@@ -66,7 +72,8 @@ def working(what: str) -> Iterator[None]:
 @contextmanager
 def no_timeout() -> Iterator[None]:
     """For a wait that has an end of its own, or that the user answers for."""
-    activity = _watched.get(threading.get_ident()) or Activity("loop")
+    thread = threading.get_ident()
+    activity = _watched.get(thread) or _outside.get(thread) or Activity("loop")
     before, activity.is_exempt = activity.is_exempt, True
     try:
         yield

@@ -3,6 +3,7 @@
 import bdb
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -12,8 +13,10 @@ import torch
 
 from tests.support import flat, rows, trainer
 from toolkit import Hook, Run, TrainingError, liveness
+from toolkit.distributed import watchdog
 from toolkit.distributed.peers import Report, waited_for
 from toolkit.distributed.vitals import Vitals
+from toolkit.side_channels import SideChannel
 
 SECONDS = 0.6
 SHORT = {"max_steps": 4, "parallel.timeout": SECONDS / 60}
@@ -45,6 +48,19 @@ def test_a_hang_is_raised_with_its_place_and_the_run_resumes(tmp_path):
     resumed, unbroken = trainer({**settings, "parallel.timeout": 30}), trainer({"max_steps": 4})
     resumed.fit(), unbroken.fit()
     assert torch.equal(flat(resumed.model), flat(unbroken.model))
+
+
+def test_a_side_channel_that_hangs_is_left_and_the_run_goes_on(monkeypatch, said):
+    def hang_and_train_on(trainer):
+        SideChannel("A tracker", "record").attempt(lambda: time.sleep(600))
+        compute(2 * SECONDS)
+
+    exits = []
+    monkeypatch.setattr(watchdog, "UNWIND_SECONDS", SECONDS / 2)
+    monkeypatch.setattr(watchdog.Watchdog, "_exit", lambda self, failure: exits.append(failure))
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    assert trainer(SHORT, hooks=[At2(hang_and_train_on)]).fit()["step"] == 4
+    assert not exits and "A tracker failed" in said()
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ SCRIPT = ROOT / "tests/scripts/freezing.py"
 TIMEOUT = 4  # Seconds.
 FLAGS = ("--parallel.timeout", TIMEOUT / 60)
 HERE = socket.gethostname()
-NEEDS = {"worker": ("--workers", 1), "stream": ("--stream", "true")}
+NEEDS = {"worker": ("--workers", 1), "stream": ("--stream", "true"), "checkpoint": ("--checkpoint.every", 1)}
 
 
 def run(config, folder, *flags, fault="::", **variables):
@@ -152,7 +152,7 @@ def test_one_process_ends_too(fault, where, unbroken, tmp_path):
     [
         case("hook:declared:1", marks=()),
         *map(case, ("export:compute:0", "save:compute:1", "step:compute:1", "stream:compute:0", "exit:compute:0")),
-        case("worker:compute:1"),
+        *map(case, ("worker:compute:1", "checkpoint:declared:0", "exit:declared:0")),
     ],
 )
 def test_long_work_is_not_cut_off(fault, tmp_path):

@@ -53,6 +53,10 @@ class Places(Hook):
         if trainer.step == STEP:
             fault("log")
 
+    def on_checkpoint(self, trainer, path):
+        if trainer.step > STEP:
+            fault("checkpoint", trainer)
+
     def on_leave(self, trainer, error):
         if error:
             print(f"on_leave got {type(error).__name__}", flush=True)
@@ -113,7 +117,7 @@ def main(config):
     for step in trainer.steps():
         if step.number == STEP:
             fault("body", trainer)
-    fault("exit")
+    fault("exit", trainer)
 
 
 if __name__ == "__main__":

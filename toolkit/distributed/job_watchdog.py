@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from toolkit import liveness
 from toolkit.distributed import internals, reaper, vitals
 from toolkit.distributed.peers import (
     ANSWER_SECONDS,
@@ -31,7 +32,7 @@ from toolkit.distributed.peers import (
     waited_for,
 )
 from toolkit.distributed.watchdog import ADVICE, HOOK_SECONDS, KINDS, Watchdog
-from toolkit.liveness import Activity, Kind, Silence, within
+from toolkit.liveness import Kind, Silence, within
 
 LOST_PEER = re.compile(r"gloo/transport|Dist(Network|Store)Error|ncclRemoteError")
 _POLL_SECONDS = 0.5  # Between looks for another rank's failure.
@@ -52,7 +53,7 @@ class JobWatchdog(Watchdog):
         self._reaper: reaper.Reaper | None = None
         self._pid, self._launcher = os.getpid(), os.getppid()
         # The program's own code, before and after the loop. It may keep the others waiting while it works.
-        self._outside = vitals.Vitals(Activity("loop"), any_work_counts=True)
+        self._outside = vitals.Vitals(liveness.outside(), any_work_counts=True)
         self._messenger = threading.Thread(target=self._exchange, daemon=True, name="watch-peers")
 
     def start(self) -> None:

@@ -101,11 +101,11 @@ class Watchdog:
             message = f"The run made no progress {self._for_how_long()}. It was {place}. {ADVICE}"
             errors[:] = [message]
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-            if not done.wait(UNWIND_SECONDS) and not is_interactive:
+            if done.wait(UNWIND_SECONDS):
+                _limit_exit()
+            elif self._stalled(any_work_counts=True) and not is_interactive:  # Unless a side channel took the error.
                 self._tell(failure := Failure(f"error: {message}"))
                 self._exit(failure)
-            if done.is_set():
-                _limit_exit()
 
     def _stalled(self, any_work_counts: bool) -> Kind | None:
         """Look at the watched threads. Returns the kind that has been silent for too long, if any."""

@@ -113,6 +113,7 @@ class Checkpointer:
         if self.saver is None:
             return
         self.finish_save()
+        self.saver.layout.world.barrier()  # Or the others' saves would seem to hang, behind one rank's `on_checkpoint`.
         step = self.position.step
         replaces_start = self._failures > 0 and self._safe_step is None  # Or the guard would have no way back.
         manifest = Manifest(
