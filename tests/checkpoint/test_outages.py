@@ -74,7 +74,7 @@ def test_a_download_that_fails_does_not_start_the_run_over(tmp_path, far, monkey
     assert not list(tmp_path.glob("run/checkpoints/*")) and far.steps()[-1] == 5
 
 
-def test_a_newer_upload_that_cannot_be_fetched_leaves_the_local_checkpoint(tmp_path, far, unbroken, monkeypatch):
+def test_a_newer_upload_that_cannot_be_fetched_leaves_the_local_checkpoint(tmp_path, far, unbroken, said):
     run(tmp_path / "run", far.url, stop_after=2)
     shutil.copytree(tmp_path / "run", tmp_path / "early")
     run(tmp_path / "run", far.url, stop_after=4)
@@ -82,7 +82,9 @@ def test_a_newer_upload_that_cannot_be_fetched_leaves_the_local_checkpoint(tmp_p
     (tmp_path / "early").rename(tmp_path / "run")
     far.state, far.only = "down", {"size"}
     ours = run(tmp_path / "run", far.url, at={8: partial(mend, far)})
-    assert torch.equal(flat(ours.model), unbroken) and far.steps() == [6, 8]
+    (branch,) = far.folder.glob("diverged-*")
+    assert torch.equal(flat(ours.model), unbroken) and far.steps() == [4, 6] and saved_steps(branch)[-1] == 8
+    assert "have diverged" in said()
 
 
 def test_failures_do_not_queue(tmp_path, far, monkeypatch):

@@ -144,13 +144,14 @@ def test_a_role_for_one_prefix_is_enough(tmp_path, s3, url, requests):
     assert run(tmp_path / "run", url, stop_after=1).step == 6
 
 
-def test_a_checkpoint_is_deleted_in_two_requests(tmp_path, s3, url, requests):
+def test_a_checkpoint_is_checked_and_then_deleted_in_two_requests(tmp_path, s3, url, requests):
     run(tmp_path, url, stop_after=2, **{"checkpoint.keep": 1, "guard.rollbacks": 0})
     requests.clear()
     run(tmp_path, url, stop_after=2, **{"checkpoint.keep": 1, "guard.rollbacks": 0})
     since_upload = [method for method, _ in requests]
     del since_upload[: -since_upload[::-1].index("put_object")]
-    assert since_upload == ["delete_object", "delete_objects"] and len(s3.ls(f"{url}/checkpoints")) == 1
+    assert since_upload == ["head_object", "get_object", "delete_object", "delete_objects"]
+    assert len(s3.ls(f"{url}/checkpoints")) == 1
 
 
 def test_a_large_file_goes_on_from_the_part_that_failed(tmp_path, s3, url, requests, monkeypatch):

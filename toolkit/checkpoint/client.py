@@ -12,6 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from fsspec.spec import AbstractBufferedFile
+
 from toolkit import liveness
 from toolkit.checkpoint.store import Damaged
 from toolkit.errors import TrainingError, UsageError
@@ -29,6 +31,8 @@ PAUSES = (0.5, 1.5, 4.0)
 """Seconds before each retry, where the run is waiting for the store."""
 PART = 8 * 2**20
 _MOST_AT_ONCE = 16
+_PARTS_AT_CLOSE = 8
+"""Closing a file gets another SILENCE for each so many of its parts."""
 
 
 class StoreError(TrainingError):
@@ -62,6 +66,15 @@ def retrying(action: Callable[[], T]) -> T:
         with liveness.no_timeout():
             time.sleep(pause)
     return action()
+
+
+def _discard(file: IO[bytes]) -> None:
+    """To close a store's file would commit what it has so far, perhaps over the whole one of a later try."""
+    if isinstance(file, AbstractBufferedFile):
+        file.closed = True
+        file.discard()
+    else:
+        file.close()
 
 
 class Client:
@@ -233,9 +246,15 @@ class Client:
                 self.call(partial(write, part))
                 on_part(number)
         except BaseException:
-            started(file.close)  # Closing may hang too, and must not be left to whichever thread collects it.
+            started(partial(_discard, file))  # This may hang too, and must not be left to the garbage collector.
             raise
-        self.call(file.close)
+        # Some stores, such as the Hub, send the whole file only now.
+        extra = 0.0 if self.is_local else SILENCE * size / (_PARTS_AT_CLOSE * PART)
+        self.last_activity = time.monotonic() + extra  # Whoever waits for the upload must not take this for silence.
+        try:
+            self._call_together([file.close], SILENCE + extra)
+        finally:
+            self.last_activity = min(self.last_activity, time.monotonic())
 
     def _parts(self, source: Path, size: int, part_size: int, sha256: str | None) -> Iterator[bytes]:
         digest = hashlib.sha256()

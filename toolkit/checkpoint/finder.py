@@ -26,6 +26,8 @@ class Finder:
     ) -> None:
         self.world, self.store, self.remote, self._noted_returns = world, store, remote, noted_returns
         self._damaged: list[Path] = []
+        self._distrusted: list[Manifest] = []
+        """Of the uploads whose files are damaged."""
         self._outage: str | None = None
         """Why the store has just failed. One search waits for it only once."""
 
@@ -45,7 +47,7 @@ class Finder:
         remote = self.remote
         if remote and not remote.listing and (is_needed or not remote.channel.is_failing):
             try:
-                remote.listing = remote.client.ask(remote.list, is_needed)
+                remote.use(remote.client.ask(remote.list, is_needed))
             except StoreError as error:
                 if is_needed:
                     raise unlisted(error) from None
@@ -76,6 +78,7 @@ class Finder:
         if path is None and self.world.on_main(lambda: bool(self.remote and not self.remote.listing)):
             path, problems, steps = self._search(is_needed=True)
         if path:
+            self.world.on_main(self._adopt_uploads)
             for step, problem in problems.items():
                 log.warning("%s is damaged (%s), so %s is used instead.", self.store.path(step), problem, path.name)
             self._damaged = [self.store.path(step) for step in problems]
@@ -87,6 +90,11 @@ class Finder:
                 "Restore one from a copy, or start over in another --output_dir."
             )
         return None
+
+    def _adopt_uploads(self) -> None:
+        """The run goes on from the store's history, unless some of that could not be downloaded."""
+        if self.remote and not self._outage:
+            self.remote.ancestry.adopt([*self._listing.whole.values(), *self._distrusted])
 
     def _search(self, is_needed: bool) -> tuple[Path | None, dict[int, str], set[int]]:
         """Also returns what is wrong with the damaged ones that it passed over, and all steps."""
@@ -171,6 +179,7 @@ class Finder:
         assert self.remote  # It has given the draft.
         draft, path = self.store.draft(step), self.store.path(step)
         if problem:
+            self._distrusted.append(read_manifest(draft))
             self.remote.distrust(step, problem)
             shutil.rmtree(draft, ignore_errors=True)
             return

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from toolkit import liveness
+from toolkit.checkpoint.ancestry import Ancestry
 from toolkit.checkpoint.contents import Trained, weights
 from toolkit.checkpoint.pruning import Pruner, Retain
 from toolkit.checkpoint.remote import Remote
@@ -44,6 +45,7 @@ class Saver:
     ) -> None:
         self.layout, self.trained, self.store, self.metrics_file = layout, trained, store, metrics_file
         self._pruner = Pruner(store)
+        self._ancestry = remote.ancestry if remote else Ancestry(store)
         self._uploader = Uploader(remote, self._pruner) if remote else None
         self._thread, self._staging = ThreadPoolExecutor(1, "save"), Staging()
         self._writing: Future[Path | DiskFault] | None = None
@@ -103,6 +105,7 @@ class Saver:
         """As a launch begins, and after a rollback: drop what is abandoned, and send on what the remote store lacks."""
 
         def stand() -> None:
+            self._ancestry.read()
             self._pruner.stand_at(step, returns, retain)
             if self._uploader:
                 self._uploader.begin()
@@ -159,7 +162,8 @@ class Saver:
             for path in draft.iterdir():  # Objects registered with Accelerate.
                 if path.name not in files:
                     files[path.name] = describe_file(path)
-            path = self._pruner.commit_and_prune(replace(manifest, files=files), retain)
+            manifest = replace(manifest, files=files, ancestry=self._ancestry.count_save())
+            path = self._pruner.commit_and_prune(manifest, retain)
         except OSError as error:
             return disk_fault(error, self.store.root) or _Fatal(cause_of(error))
         if self._uploader:

@@ -41,6 +41,8 @@ class Manifest:
     """The step that each of them went back to."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     format: int = FORMAT
+    ancestry: dict[str, int] = field(default_factory=dict)
+    """For each launch in its history, how many saves that had made. It includes this one."""
 
     @property
     def name(self) -> str:
@@ -78,6 +80,8 @@ class Manifest:
         # These names are deleted and written, and whoever can write a manifest can also give it a checksum.
         if outside := [name for name in manifest.files if name in ("", ".", "..") or re.search(r"[/\\]", name)]:
             raise Damaged(f"{MANIFEST} names {outside[0]!r}, which is outside its checkpoint")
+        if not all(re.fullmatch(r"[\w-]+", launch) for launch in manifest.ancestry):
+            raise Damaged(f"{MANIFEST} has an ancestry that is not readable")
         if NAME.fullmatch(folder := where.rpartition("/")[2]) and folder != manifest.name:
             raise Damaged(f"{MANIFEST} is that of step {manifest.step}")
         return manifest

@@ -9,7 +9,7 @@ from toolkit import liveness
 from toolkit.checkpoint import client
 from toolkit.checkpoint.client import StoreError
 from toolkit.checkpoint.pruning import Pruner
-from toolkit.checkpoint.remote import Listing, Remote
+from toolkit.checkpoint.remote import Listing, Outdated, Remote
 from toolkit.checkpoint.store import Damaged, Manifest
 from toolkit.console import log
 from toolkit.errors import TrainingError, UsageError
@@ -34,6 +34,7 @@ class Uploader:
         self._damaged: dict[int, tuple[Manifest, str]] = {}
 
     def begin(self) -> None:
+        self.remote.stop_following()
         with self._changed:
             self._must_list |= not self._retries  # Another process may have run since the loop was left.
             self._is_stopped, self._retries = False, True
@@ -124,6 +125,8 @@ class Uploader:
         while self._wait_for_turn():
             try:
                 self._mirror()
+            except Outdated:
+                self._has_work = self._must_list = self._ignores_pause = True
             except Exception as error:
                 self._has_work = self._must_list = True  # A call that failed may still have had its effect.
                 is_ours = isinstance(error, TrainingError | UsageError)
@@ -156,9 +159,10 @@ class Uploader:
 
     def _mirror(self) -> None:
         remote = self.remote
-        if self._must_list or not remote.listing:
-            remote.listing, self._must_list = remote.list(), False
         listing = remote.listing
+        if self._must_list or not listing:
+            listing, self._must_list = remote.list(), False
+            remote.use(listing)
         if not remote.is_checked:
             remote.check()
         if not self._has_tidied:
@@ -217,7 +221,7 @@ class Uploader:
                 self.pruner.prune()  # What was spared while it was being sent.
 
     def _prune(self, listing: Listing) -> None:
-        """By the same rule. Checkpoints beyond this disk's newest are from elsewhere, and stay."""
+        """By the same rule. Checkpoints beyond this disk's newest stay, until the run has passed them."""
         with self.pruner.lock:
             kept, retain = dict(self.pruner.kept), self.pruner.retain
         newest = max(kept, default=-1)

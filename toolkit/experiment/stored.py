@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from toolkit import migration
 from toolkit.checkpoint.client import StoreError
 from toolkit.checkpoint.finder import unlisted
-from toolkit.checkpoint.remote import Remote
-from toolkit.checkpoint.store import all_returns
+from toolkit.checkpoint.remote import Listing, Remote
+from toolkit.checkpoint.store import Manifest, all_returns
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.distributed.agreement import refuse_other_settings
@@ -206,9 +206,14 @@ def refuse_other_upload(stored: StoredRun, upload: str, ours: Record | None, upl
 
 def _uploaded_state(stored: StoredRun, folder: RunFolder, upload: str, ours: Record | None) -> dict[str, Any] | None:
     """`ours` is the record of a run that has a checkpoint here, and so can do without the store."""
-    remote = Remote(upload, folder.store)
+    remote = Remote(upload, folder.store, lambda: noted_returns(folder))
+
+    def read() -> tuple[Listing, tuple[Manifest, dict[str, Any]] | None]:
+        listing = remote.list_folder()
+        return listing, remote.newest_state(listing)
+
     try:
-        newest = remote.client.ask(lambda: remote.newest_state(remote.list()), is_needed=ours is None)
+        listing, newest = remote.client.ask(read, is_needed=ours is None)
     except StoreError as error:
         if ours is None:
             raise unlisted(error) from None
@@ -218,6 +223,8 @@ def _uploaded_state(stored: StoredRun, folder: RunFolder, upload: str, ours: Rec
         return None
     manifest, state = newest
     refuse_other_upload(stored, upload, ours, state)
+    if remote.has_diverged(listing):
+        return None
     return None if manifest.is_abandoned(all_returns(folder.store.manifests(), noted_returns(folder))) else state
 
 

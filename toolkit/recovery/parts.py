@@ -44,12 +44,16 @@ def connect_recovery(
     layout, trained = engine.layout, engine.trained
     saver = finder = None
     if folder:
-        remote = Remote(config.upload, folder.store) if config.upload and layout.world.is_main else None
+
+        def returns() -> list[int]:
+            return max(guard.returns, noted_returns(folder), key=len)
+
+        remote = Remote(config.upload, folder.store, returns) if config.upload and layout.world.is_main else None
         if remote and (unchecked := state.history.stored.unchecked_upload):
             remote.channel.failed(unchecked.cause)
             remote.refuse_other_run = partial(refuse_other_upload, state.history.stored, remote.url, unchecked.record)
         saver = Saver(layout, trained, folder.store, remote, folder.metrics)
-        finder = Finder(layout.world, folder.store, remote, lambda: max(guard.returns, noted_returns(folder), key=len))
+        finder = Finder(layout.world, folder.store, remote, returns)
     private_to = access if state.loader.length is None else None  # The state of a stream holds rows.
     checkpointer = Checkpointer(config, saver, state, position, guard, best, private_to, on_checkpoint)
     weights = Weights(config, layout.world, folder, finder, trained, state.identity, best)
