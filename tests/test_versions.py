@@ -25,10 +25,11 @@ RECIPES = {
 }
 SILENT_RANK = """
 import torch
+from toolkit.distributed import world as worlds
 from toolkit.distributed.mesh import Mesh, sum_over
-from toolkit.distributed.world import join
 
-world = join()
+world = worlds.join()
+worlds.LOADING_MINUTES = 0
 shards = Mesh(world, {"shard": 2}, timeout_minutes=0.02).along("shard")
 if world.is_main:
     try:

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 # Waiting for a peer that prepares data, or writes a large model, is no fault. The watchdog ends a wait that is one.
 PATIENT = timedelta(days=7)
+LOADING_MINUTES = 30.0
 
 
 @dataclass
@@ -193,7 +194,7 @@ def join(timeout_minutes: float = 30) -> World:
 
 def before_training(timeout_minutes: float) -> timedelta:
     """The limit of a device's collective while no watchdog runs. A short one would cut the loading of a model off."""
-    return timedelta(minutes=max(timeout_minutes, 30))
+    return timedelta(minutes=max(timeout_minutes, LOADING_MINUTES))
 
 
 def _meet(backend: str, timeout: timedelta) -> Meeting:
