@@ -174,7 +174,7 @@ def _unless_a_connection_broke(loop: Any, context: dict[str, Any]) -> None:
 def sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(2**18):
+        while block := file.read(2**20):
             digest.update(block)
             liveness.progress()
     return digest.hexdigest()

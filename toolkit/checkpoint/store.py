@@ -1,6 +1,5 @@
 """A folder of checkpoints, each of which is whole and verifiable or not there at all."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 from toolkit import liveness
 from toolkit.console import log
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, seal, sync, write_atomically
+from toolkit.files import fingerprint, seal, sha256, sync, write_atomically
 from toolkit.side_channels import cause_of
 
 FORMAT = 2
@@ -99,16 +98,7 @@ def all_returns(manifests: Iterable[Manifest], noted: Sequence[int]) -> Sequence
 def describe_file(path: Path) -> dict[str, Any]:
     """Flush a finished file to the disk, and return its entry in the manifest."""
     seal(path)
-    return {"size": path.stat().st_size, "sha256": _sha256(path)}
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-            liveness.progress()
-    return digest.hexdigest()
+    return {"size": path.stat().st_size, "sha256": sha256(path)}
 
 
 @contextmanager
@@ -137,7 +127,7 @@ def damage(folder: Path, part: int = 0, parts: int = 1, prefix: str = "") -> str
             with _reading(folder / name):
                 if (size := (folder / name).stat().st_size) != entry["size"]:
                     return f"{name} has {size:,} bytes of {entry['size']:,}"
-                if _sha256(folder / name) != entry["sha256"]:
+                if sha256(folder / name) != entry["sha256"]:
                     return f"{name} does not match its checksum"
     except Damaged as error:
         return str(error)
