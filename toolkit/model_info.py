@@ -27,6 +27,8 @@ class ModelInfo:
     """Whether it gets its frozen weights by itself, so that checkpoints leave them out."""
     optional_weights: dict[str, bool] = field(default_factory=dict)
     """The weights that a run may gain on its way, and so a checkpoint may lack. True for those that start at zero."""
+    sources: dict[torch.Tensor, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The `Source` of each weight that is still on `meta`."""
 
     def give_to(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self

@@ -24,6 +24,21 @@ class Piece(NamedTuple):
     def whole(cls, shape: Sequence[int]) -> "Piece":
         return cls(list(shape), [[(0, size)] for size in shape])
 
+    @classmethod
+    def rows(cls, shape: Sequence[int], start: int, stop: int) -> "Piece":
+        return cls(list(shape), [[(start, min(stop, shape[0]))], *cls.whole(shape[1:]).runs])
+
+    @property
+    def sizes(self) -> list[int]:
+        return [sum(stop - start for start, stop in runs) for runs in self.runs]
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This piece of `whole`: a view, unless it has several runs in one dimension."""
+        for dim, runs in enumerate(self.runs):
+            parts = [whole.narrow(dim, start, stop - start) for start, stop in runs or [(0, 0)]]
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        return whole
+
     def overlaps(self, other: "Piece") -> Iterator[tuple[Box, Box]]:
         """Each box that both pieces hold, as its place in this one and in the other."""
         for sides in product(*map(_overlaps, self.runs, other.runs)):
