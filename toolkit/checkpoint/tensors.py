@@ -85,7 +85,16 @@ class Reader:
 
     def fill(self, name: str, target: Tensor) -> Tensor:
         """Load this rank's piece of `target`, in place."""
-        wanted, held, copied = piece_of(target), local(target), 0
+        self._copy(name, piece_of(target), local(target))
+        return target
+
+    def read(self, name: str, piece: Piece | None = None) -> Tensor:
+        """The whole tensor, or a piece of it, on the CPU."""
+        piece = piece or Piece.whole(self.shape(name))
+        return self._copy(name, piece, torch.empty(piece.sizes, dtype=self.dtype(name)))
+
+    def _copy(self, name: str, wanted: Piece, held: Tensor) -> Tensor:
+        copied = 0
         for file, piece in self._overlapping(name, wanted):
             if file not in self._files:
                 self._files[file] = safe_open(self.folder / file, "pt")
@@ -93,11 +102,7 @@ class Reader:
             liveness.progress()
         if copied != held.numel():
             raise TrainingError(f"{self.folder} holds {copied} of the {held.numel()} values needed of {name}.")
-        return target
-
-    def read(self, name: str) -> Tensor:
-        """The whole tensor, on the CPU."""
-        return self.fill(name, torch.empty(self.shape(name), dtype=self.dtype(name)))
+        return held
 
     def _overlapping(self, name: str, wanted: Piece) -> list[tuple[str, Piece]]:
         """Found once for all the tensors that are divided alike."""
