@@ -33,6 +33,10 @@ class LoadedInfo(ModelInfo):
     """Whether --model.attention named an implementation, which then stays."""
     given_generation: set[str] = field(default_factory=set)
     """The generation settings that --model.overrides gave, which nothing else may change."""
+    revision: str | None = None
+    """The commit on the Hub that it came from."""
+    trusted: bool = False
+    """Whether this launch lets its own code run."""
     lora: Adapters | None = None
 
 
