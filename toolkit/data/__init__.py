@@ -1,5 +1,10 @@
 """From files as users have them to rows of tokens."""
 
+# ruff: noqa: E402
+from toolkit.lazy_torchao import import_transformers_quantizers
+
+import_transformers_quantizers()
+
 from toolkit.data.config import DataConfig
 from toolkit.data.examples.chat import Chat, ChatConfig, holds_conversations
 from toolkit.data.examples.examples import Examples
