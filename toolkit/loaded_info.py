@@ -38,6 +38,8 @@ class LoadedInfo(ModelInfo):
     trusted: bool = False
     """Whether this launch lets its own code run."""
     lora: Adapters | None = None
+    quantization: str | None = None
+    """nf4, for a model whose matrices are packed."""
 
 
 def loaded_info(model: nn.Module) -> LoadedInfo:

@@ -17,6 +17,8 @@ class ModelInfo:
 
     origin: str = ""
     """Where the model came from, for the summary."""
+    remarks: list[str] = field(default_factory=list)
+    """Further lines about it, for the summary."""
     identity: dict[str, Any] = field(default_factory=dict)
     """What a resume must find unchanged."""
     meaning: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +34,25 @@ class ModelInfo:
 
     def give_to(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
+
+
+class PackedLayer(nn.Module):
+    """A layer with frozen parameters that are bytes, each of which stands for a weight."""
+
+    packed_shapes: dict[str, torch.Size]
+    """The shape of that weight, by the parameter's name."""
+
+
+def weight_shapes(module: nn.Module) -> dict[nn.Parameter, torch.Size]:
+    """Of a module's own parameters, as the model's architecture has them."""
+    packed = module.packed_shapes if isinstance(module, PackedLayer) else {}
+    return {each: packed.get(name, each.shape) for name, each in module.named_parameters(recurse=False)}
+
+
+def parameter_count(model: nn.Module) -> int:
+    """However they are stored. A tied weight counts once."""
+    shapes = {each: shape for module in model.modules() for each, shape in weight_shapes(module).items()}
+    return sum(shape.numel() for shape in shapes.values())
 
 
 def own_info(model: nn.Module) -> ModelInfo | None:
@@ -52,6 +73,7 @@ def model_info(model: nn.Module) -> ModelInfo:
         suffix, prefix = (f" of {name}", f"{name}.") if name else ("", "")
         merged.identity |= {key + suffix: value for key, value in info.identity.items()}
         merged.meaning |= {key + suffix: value for key, value in info.meaning.items()}
+        merged.remarks += info.remarks
         merged.decisions |= info.decisions
         merged.optional_weights |= {prefix + key: value for key, value in info.optional_weights.items()}
     return merged

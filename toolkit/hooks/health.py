@@ -37,7 +37,8 @@ class Health(Hook):
 
     def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         engine, norm = trainer.engine, metrics["train/grad_norm"]
-        metrics["health/param_norm"] = math.sqrt(engine.sum(engine.squares(list(trainer.model.parameters()))))
+        weights: list[Tensor] = [each for each in trainer.model.parameters() if each.is_floating_point()]
+        metrics["health/param_norm"] = math.sqrt(engine.sum(engine.squares(weights)))
         metrics["health/grad_norm_clipped"] = norm * engine.clipping(norm)
         if self._taken and self._taken[0] == trainer.step:
             norms = engine.sum(self._taken[1].clone()).sqrt().tolist()

@@ -15,6 +15,7 @@ from toolkit.core.step import Step
 from toolkit.core.task import count_rows
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
+from toolkit.model_info import weight_shapes
 
 SLOWER, PERSISTENT = 1.5, 3  # A rank is named once it has taken this much longer than the others, for this many logs.
 _OF_A_STEP = ("data", "forward", "backward", "optimizer")
@@ -30,7 +31,7 @@ def flops_per_token(model: Any, seq_len: float) -> float:
     matrices = 0.0
     for path, module in model.named_modules():
         if not isinstance(module, nn.Embedding):
-            size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
+            size = sum(shape.numel() for shape in weight_shapes(module).values() if len(shape) > 1)
             matrices += size * active if "experts" in path.split(".") else size
     attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
     return 6 * matrices + 12 * attention * seq_len

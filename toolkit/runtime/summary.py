@@ -12,7 +12,7 @@ from toolkit.core.config import TrainConfig
 from toolkit.core.engine import Engine
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
-from toolkit.model_info import model_info
+from toolkit.model_info import model_info, parameter_count
 from toolkit.optim import Schedules
 
 
@@ -47,13 +47,15 @@ def say_summary(
 
 
 def _model(model: nn.Module) -> str:
-    total = sum(parameter.numel() for parameter in model.parameters())
+    total, info = parameter_count(model), model_info(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     text = type(model).__name__.removeprefix("FSDP")
-    if origin := model_info(model).origin:
-        text += f" ({origin})"
+    if info.origin:
+        text += f" ({info.origin})"
     text += f", {count(total)} parameters"
-    return f"{text}, {count(trained)} of them trained" if trained < total else text
+    if trained < total:
+        text += f", {count(trained)} of them trained"
+    return "\n".join([text, *info.remarks])
 
 
 def _data(loader: Loader, last_step: int | None) -> str:

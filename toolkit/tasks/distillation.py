@@ -19,7 +19,7 @@ from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
 from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
-from toolkit.model_info import model_info
+from toolkit.model_info import model_info, parameter_count
 from toolkit.models.lm.head import replacing
 from toolkit.models.lm.plain import name_of
 from toolkit.models.pretrained import weights_digest
@@ -112,8 +112,8 @@ class Distillation(TaskWrapper):
         if isinstance(self.teacher, TeacherCache):
             return {"teacher": self.teacher.summary(), **lines}
         self._runner = engine.add_frozen(self.teacher, self.shard)
-        size = sum(parameter.numel() for parameter in self.teacher.parameters())
-        about = [f"{model_info(self.teacher).origin or name_of(self.teacher)}, {count(size)} parameters, live"]
+        size, info = parameter_count(self.teacher), model_info(self.teacher)
+        about = [f"{info.origin or name_of(self.teacher)}, {count(size)} parameters, live", *info.remarks]
         for name, text in self.task.choose_shortcuts(self._runner).items():
             if text != lines.get(name):
                 about.append(f"{name}: {text}")
