@@ -98,7 +98,7 @@ def _quantized_class(kind: type) -> type:
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
     device = input.device.type
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else input.dtype
 
 
