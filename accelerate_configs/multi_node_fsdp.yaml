@@ -1,5 +1,5 @@
 # Several machines: the model is sharded within a node and replicated across nodes, so only gradients cross the
-# network. Launch as multi_node.yaml says.
+# network. The model must fit on one node; if not, use multi_node_sharded.yaml. Launch as multi_node.yaml says.
 distributed_type: FSDP
 num_machines: 2
 num_processes: 16  # Over all nodes.
@@ -10,7 +10,7 @@ rdzv_backend: static
 same_network: true
 mixed_precision: bf16
 parallelism_config:
-  parallelism_config_dp_replicate_size: 2  # The number of nodes; 1 shards over all of them.
+  parallelism_config_dp_replicate_size: auto  # One replica for each node. A number is kept, on any number of nodes.
 fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP  # One shard unit per block.

@@ -37,9 +37,6 @@ options=(
     --main_process_ip "${hosts%%$'\n'*}"
     --main_process_port $((20000 + SLURM_JOB_ID % 10000))
 )
-if grep -Eq '^ *parallelism_config_dp_replicate_size: *([2-9]|[1-9][0-9]+)' "$config"; then
-    options+=(--parallelism_config_dp_replicate_size "$nodes")
-fi
 
 # Each node's own shell raises its limit of open files, and fills in its rank.
 srun --nodes="$nodes" --ntasks-per-node=1 --kill-on-bad-exit=1 \

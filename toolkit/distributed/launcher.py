@@ -44,6 +44,25 @@ def requested_size(name: str) -> int:
     return int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}_SIZE", "1"))
 
 
+def requested_replicas() -> int:
+    """Of a sharded model. `auto` is one for each node."""
+    asked = os.environ.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", "1")
+    if asked == "auto":
+        return nodes()
+    if not (asked.isdecimal() and int(asked)):
+        raise UsageError(f"parallelism_config_dp_replicate_size is {asked}. Give a number of replicas, or auto.")
+    return int(asked)
+
+
+def nodes() -> int:
+    return int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+
+
+def neighbours() -> int:
+    """The processes of this node, with this one."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def asks_to_compile() -> bool:
     return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
 

@@ -39,6 +39,32 @@ class ParallelConfig(Settings):
             raise SettingError("pipeline", f"is not supported. {launcher.FSDP2} --parallel.tensor can be added to it.")
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """A layout, without its processes."""
+
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+    fsdp: bool = False
+    nodes: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.replicate * self.shard * self.tensor
+
+    def describe(self) -> str:
+        """Nothing for one plain process."""
+        used = []
+        if self.replicate > 1:
+            used.append(f"{'replicated' if self.fsdp else 'DDP'} x {self.replicate}")
+        if self.fsdp:
+            used.append(f"FSDP2 x {self.shard}")
+        if self.tensor > 1:
+            used.append(f"tensor parallel x {self.tensor}")
+        return ", ".join(used)
+
+
 class Layout:
     def __init__(
         self, config: ParallelConfig | None = None, precision: str | None = None, accelerator: Accelerator | None = None
@@ -53,9 +79,10 @@ class Layout:
         self.accelerator = accelerator or make_accelerator(self.precision, self.world)
         adopt_accelerator(self.accelerator)
 
-        self.fsdp = launcher.is_set("ACCELERATE_USE_FSDP") and dist.is_initialized()
-        self.timeout_minutes = config.timeout
-        self.mesh = Mesh(self.world, _mesh_sizes(config, self.world.size, self.fsdp), config.timeout)
+        self.sizes = sizes = requested_sizes(config, self.world.size)
+        self.fsdp, self.timeout_minutes = sizes.fsdp, config.timeout
+        dimensions = {"replicate": sizes.replicate, "shard": sizes.shard, "tensor": sizes.tensor}
+        self.mesh = Mesh(self.world, dimensions, config.timeout)
         self.splits_layers = self.mesh.sizes["tensor"] > 1
         self.splits_weights = self.fsdp or self.splits_layers
         self.replicas = Replicas(self.mesh) if self.splits_weights and self.mesh.sizes["replicate"] > 1 else None
@@ -67,14 +94,8 @@ class Layout:
             device = torch.cuda.get_device_name(self.device)
         else:
             device = self.device.type
-        sizes, used = self.mesh.sizes, []
-        if sizes["replicate"] > 1:
-            used.append(f"{'replicated' if self.fsdp else 'DDP'} x {sizes['replicate']}")
-        if self.fsdp:
-            used.append(f"FSDP2 x {sizes['shard']}")
-        if self.splits_layers:
-            used.append(f"tensor parallel x {sizes['tensor']}")
-        return f"{device}; {self.world.size} processes ({', '.join(used)})" if used else device
+        used = self.sizes.describe()
+        return f"{device}; {self.world.size} processes ({used})" if used else device
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,7 +132,8 @@ def _tensor_size(config: ParallelConfig) -> int:
     return max(config.tensor, launcher.requested_size("tp"))
 
 
-def _mesh_sizes(config: ParallelConfig, processes: int, fsdp: bool) -> dict[str, int]:
+def requested_sizes(config: ParallelConfig, processes: int) -> Sizes:
+    """What this launch's Accelerate config and flags ask for."""
     tensor = _tensor_size(config)
     if processes % tensor:
         raise UsageError(
@@ -119,12 +141,12 @@ def _mesh_sizes(config: ParallelConfig, processes: int, fsdp: bool) -> dict[str,
             f"Launch a multiple of {tensor}, with --config_file and --num_processes."
         )
     data = processes // tensor
-    if not fsdp:
-        return {"replicate": data, "tensor": tensor}
-    replicate = launcher.requested_size("dp_replicate")
+    if not (launcher.is_set("ACCELERATE_USE_FSDP") and dist.is_initialized()):
+        return Sizes(replicate=data, tensor=tensor, nodes=launcher.nodes())
+    replicate = launcher.requested_replicas()
     if data % replicate or launcher.requested_size("dp_shard") not in (1, data // replicate):
         raise UsageError(
             f"The sizes in the Accelerate config's parallelism_config do not multiply to {processes} processes. "
-            "Set parallelism_config_dp_replicate_size to the number of nodes, and leave dp_shard_size out."
+            "Set parallelism_config_dp_replicate_size to auto, for one replica a node, and leave dp_shard_size out."
         )
-    return {"replicate": replicate, "shard": data // replicate, "tensor": tensor}
+    return Sizes(replicate, data // replicate, tensor, fsdp=True, nodes=launcher.nodes())
