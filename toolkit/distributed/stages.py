@@ -12,6 +12,7 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from toolkit import liveness
 from toolkit.console import log
 from toolkit.distributed import internals
 from toolkit.distributed.blocks import blocks, checkpoint_activations, compile_model
+from toolkit.distributed.buckets import wrap_with_one_copy
 from toolkit.distributed.filling import MainProcessWeights, copy_from_main
 from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
@@ -94,7 +96,7 @@ def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     if layout.splits_weights:
         return root
     if stages.trained:
-        return internals.prepare(layout.accelerator, root)
+        return wrap_with_one_copy(root.to(layout.device), layout.world, partial(internals.prepare, layout.accelerator))
     return root.to(layout.device)
 
 
