@@ -71,6 +71,11 @@ def count(number: float) -> str:
     return f"{number:,.0f}" if number < 10_000 else tqdm.format_sizeof(number).replace("G", "B")
 
 
+def gigabytes(size: float) -> str:
+    """Bytes as 1.23 GB, or 45.6 MB."""
+    return re.sub(r"[A-Za-z]+", r" \g<0>", tqdm.format_sizeof(size, "B"))
+
+
 def plural(number: int, noun: str) -> str:
     """Words that follow the noun stand after a bar, as in `row| with no text`."""
     noun, _, rest = noun.partition("|")

@@ -108,6 +108,7 @@ class Engine(Runner):
         else:
             self.optimizer = optimizer(model)
         refuse_left_out(self.optimizer, extra)
+        self.advice.optimizer = type(self.optimizer).__name__
         if self.layout.splits_layers:  # Split and whole parameters cannot share one kernel launch.
             for group in self.optimizer.param_groups:
                 group.update(dict.fromkeys(group.keys() & {"fused", "foreach"}, False))

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from toolkit.distributed.advice import Advice
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.precision import precision_in_use
 from toolkit.distributed.stages import Root, Stages, place
@@ -48,7 +49,10 @@ class Runner:
         self.counts_rows = layout.mesh.counts_rows
         self.sharded = layout.fsdp and stages.shard
         """Whether every rank must run the model's blocks equally often."""
-        self._root, self._wrapped = root, place(root, layout, stages)
+        self.advice = Advice(layout.sizes, layout.device.type == "cpu", layout.precision, recompute=stages.recompute)
+        self.advice.consider(root.model, stages.trained, stages.shard)
+        with self.advice.while_loading():
+            self._root, self._wrapped = root, place(root, layout, stages)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward pass, with autocast and the layout's hooks."""

@@ -21,7 +21,6 @@ from toolkit.core.guard import Guard
 from toolkit.core.hook import Hook, HookEvents, as_hooks
 from toolkit.core.step import Step, TrainStep
 from toolkit.core.task import Loss, Task, as_task
-from toolkit.distributed.device import explaining_memory
 from toolkit.distributed.process import deterministic_kernels, keep_freed_memory
 from toolkit.errors import UsageError
 from toolkit.evaluation.best import Best
@@ -41,6 +40,7 @@ from toolkit.recovery.identity import Identity
 from toolkit.recovery.parts import connect_recovery
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.trainer_state import TrainerState
+from toolkit.runtime.capacity import refuse_what_cannot_fit
 from toolkit.runtime.dry_run import DryRun
 from toolkit.runtime.final_scores import FinalScores
 from toolkit.runtime.launch import Launch
@@ -80,6 +80,7 @@ class Trainer:
         plan, extra_modules = config.plan(indexed_length(data)), task.extra_modules()
 
         # The model, on its devices. The optimizer is built once it is there, and its schedules below.
+        refuse_what_cannot_fit(model, extra_modules, config, optimizer, accelerator)
         self.engine = engine = Engine(
             model,
             optimizer or (lambda model: build_optimizer(model, config.optim, trained_modules(extra_modules).values())),
@@ -176,7 +177,8 @@ class Trainer:
     def _begin(self) -> None:
         launch, after_a_break = self._launch, self._launch.is_under_way
         self.world.watchdog.on_silence = partial(note_silence, self.world, self.folder)
-        self._resume.run()
+        with self.engine.advice.while_loading():
+            self._resume.run()
         if self.folder:
             self._metrics = launch.last_record(self.folder)
         if self.finished:
@@ -215,7 +217,7 @@ class Trainer:
             self._events.call("on_epoch_start")
         self._events.call("on_step_start")
         self._split_check.run()  # An iterable is first read here, once the hooks have set its epoch up.
-        with explaining_memory("--micro_batch_size"):
+        with self.engine.advice.while_training(self._loader.micro_batch_size):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()

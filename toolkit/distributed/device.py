@@ -1,19 +1,20 @@
 """How much memory a device has and has used, and how fast it multiplies."""
 
 import math
-import os
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 from toolkit.devices import synchronize
-from toolkit.errors import UsageError
+from toolkit.distributed import launcher
+
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # Dense bf16 TFLOP/s, without sparsity. These are the makers' data-sheet figures, as listed with links to each sheet in
 # torchtitan's torchtitan/tools/utils.py. The first name that a device's contains decides.
@@ -58,11 +59,32 @@ def memory_limit(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    neighbours, own = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), psutil.Process().memory_info().rss
-    group = Path("/sys/fs/cgroup/memory.max")
-    allowed = group.read_text().strip() if group.exists() else "max"
-    limit = math.inf if allowed == "max" else int(allowed) / neighbours
-    return int(min(limit, own + psutil.virtual_memory().available / neighbours))
+    neighbours, own = launcher.neighbours(), psutil.Process().memory_info().rss
+    return int(min(_cgroup_limit() / neighbours, own + psutil.virtual_memory().available / neighbours))
+
+
+def capacity(device: torch.device) -> int:
+    """What this process can never exceed, whatever else ends. On a CPU, the processes of a host have equal shares."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    host = min(psutil.virtual_memory().total, _cgroup_limit()) + psutil.swap_memory().total
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return int(min([host / launcher.neighbours(), *(limit for limit in limits if limit != resource.RLIM_INFINITY)]))
+
+
+def _cgroup_limit() -> float:
+    """The lowest of this process's group and those above it. SLURM sets its limit on one of the latter."""
+    limits = [math.inf]
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        top, file = (CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (CGROUPS, "memory.max")
+        own = Path(name.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # Not shown in this container, or "max".
+                limits.append(int((top / folder / file).read_text()))
+    return min(limits)
 
 
 @contextmanager
@@ -76,25 +98,6 @@ def failing_allocations(device: torch.device) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
-@contextmanager
-def explaining_memory(flag: str, cause: str = "") -> Iterator[None]:
-    """Turn running out of memory into a message that names the flag to lower."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        known = ("out of memory", "can't allocate memory", "not enough memory")
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in known)):
-            raise
-        first_line = str(error).partition("\n")[0][:160]
-        sentences = [
-            f"Out of memory ({first_line}).",
-            cause,
-            f"Lower {flag}: the result stays the same.",
-            "If one row is too much, add --activation_checkpointing, or shard with accelerate_configs/fsdp.yaml.",
-        ]
-        raise UsageError(" ".join(filter(None, sentences))) from error
 
 
 def best_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -10,7 +10,6 @@ from toolkit.core.config import EvalConfig, is_multiple
 from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
-from toolkit.distributed.device import explaining_memory
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.loader.data import data_info, indexed_length
@@ -86,10 +85,11 @@ class Evaluator:
         """`step` is that of the weights."""
         scores, self.listed = {}, {}
         context = StepContext(self.engine, step, self.seed, training=False)
+        flag = "--eval.micro_batch_size (unset, it follows --micro_batch_size)"
         self.engine.use_evaluation_weights()
         with evaluating(*self.engine.trained.modules), seeds.seeded(0, self.engine.device):
             for name in names:
-                with explaining_memory("--eval.micro_batch_size (unset, it follows --micro_batch_size)"):
+                with self.engine.advice.while_scoring(flag, self.config.micro_batch_size):
                     values = self._score(name, context, limit or self.config.max_rows)
                 scores.update({f"eval/{name}/{key}": value for key, value in values.items()})
         return scores

@@ -22,7 +22,6 @@ from toolkit.data.rows import IGNORE, Row, collate_rows
 from toolkit.data.text.packing import WindowRows
 from toolkit.devices import send
 from toolkit.disks import disk_fault
-from toolkit.distributed.device import explaining_memory
 from toolkit.distributed.world import join
 from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import UsageError, some
@@ -205,7 +204,7 @@ class TeacherCache:
         for rows, store, _ in sets:
             if parts := self._lacking[store.folder]:
                 self.world.on_main(partial(_free_names, store, parts))
-                with explaining_memory("--micro_batch_size"):
+                with self._load().advice.while_scoring("--micro_batch_size", self.run.rows_per_pass):
                     self._fill(rows, store, parts)
                 self._lacking[store.folder] = []
 

@@ -19,7 +19,7 @@ from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
 from toolkit.devices import synchronize
-from toolkit.distributed.device import explaining_memory, failing_allocations, forget_peak, memory_limit, peak_memory
+from toolkit.distributed.device import failing_allocations, forget_peak, memory_limit, peak_memory
 from toolkit.errors import UsageError
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
@@ -133,7 +133,7 @@ class DryRun:
             if not module.training:
                 module.train()
         try:
-            with seeds.seeded(0, engine.device), explaining_memory("--micro_batch_size"):
+            with seeds.seeded(0, engine.device), engine.advice.while_training(self.micro_batch_size):
                 yield
         finally:
             engine.discard()
@@ -152,7 +152,7 @@ class DryRun:
         longest = self._longest[0]
         cause = _LONGEST.format("training", self.task.tokens(self.collate([longest]).batch))
         with self.undone(), failing_allocations(self.engine.device):
-            with explaining_memory("--micro_batch_size", cause):
+            with self.engine.advice.while_training(self.micro_batch_size, cause):
                 self.passes([longest, *self.usual(self.micro_batch_size)[:-1]])
                 self.update()
             for name, data in sets.items():
@@ -166,7 +166,7 @@ class DryRun:
             if groups:
                 micro_batch = self.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
-                with explaining_memory("--eval.micro_batch_size", cause):
+                with self.engine.advice.while_scoring("--eval.micro_batch_size", 1, cause):
                     self.executor.forward(context, micro_batch, Recorder(), seed=0)
 
     def largest_micro_batch(self) -> int:
