@@ -48,6 +48,7 @@ def main(config: Config) -> None:
         config.data.seq_len,
         kind="SequenceClassification",
         fields=labelled.model_fields,
+        deferred=True,
     )
     Trainer(
         model,

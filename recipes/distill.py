@@ -51,14 +51,15 @@ def main(config: Config) -> None:
         preview(data, config)
         return
 
-    model = load_student(config.model, config.student, config.teacher, tokenizer, config, config.data.seq_len)
+    seq_len = config.data.seq_len
+    model = load_student(config.model, config.student, config.teacher, tokenizer, config, seq_len, deferred=True)
     if chat:
         chat.teach_stops(model)
     if config.teacher.cache:
         teacher = TeacherCache(config.teacher, tokenizer, config.kd.temperature, config)
-        data = teacher.attach(data, config.data.seq_len)
+        data = teacher.attach(data, seq_len)
     else:
-        teacher = load_teacher(config.teacher, tokenizer, config, config.data.seq_len)
+        teacher = load_teacher(config.teacher, tokenizer, config, seq_len, deferred=True)
     Trainer(
         model,
         Distillation(CausalLM(config.loss), teacher, config.kd, shard=config.teacher.shard),

@@ -45,7 +45,7 @@ def main(config: Config) -> None:
         preview(data, config)
         return
 
-    model = load_model(config.model, tokenizer, config, config.data.seq_len, frozen=config.lora.rank > 0)
+    model = load_model(config.model, tokenizer, config, config.data.seq_len, frozen=config.lora.rank > 0, deferred=True)
     add_lora(model, config.lora, config.model, config.seed)
     chat.teach_stops(model)
     Trainer(

@@ -43,7 +43,7 @@ def main(config: Config) -> None:
         preview(data, config)
         return
 
-    model = load_model(config.model, tokenizer, config, config.data.seq_len)
+    model = load_model(config.model, tokenizer, config, config.data.seq_len, deferred=True)
     Trainer(
         model,
         CausalLM(config.loss),

@@ -45,7 +45,7 @@ def main(config: Config) -> None:
     if scored.keys and config.data.has_validation:
         config.checkpoint.best = config.checkpoint.best or scored.keys[0]
     longest = max(config.data.seq_len, config.data.target_len)
-    model = load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM")
+    model = load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM", deferred=True)
     pairs.teach_language(model)
     samples = Samples(tokenizer, config.sample, prefix=config.data.prefix)
     Trainer(

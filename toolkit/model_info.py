@@ -1,12 +1,10 @@
 """What a model tells the loop, beyond being a module."""
 
-import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 _ATTRIBUTE = "_toolkit_info"
 
@@ -90,14 +88,3 @@ def reloaded_weights(model: nn.Module) -> set[nn.Parameter]:
         if info.reloads_frozen_weights and not is_frozen_copy:
             reloaded.update(frozen)
     return reloaded
-
-
-def sampled_digest(model: nn.Module) -> str | None:
-    """Of about 64 values of each weight, rounded so that fp32 and bf16 agree. None for fp16, which would not."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        if parameter.dtype == torch.float16 or parameter.is_meta or isinstance(parameter, DTensor):
-            return None
-        values = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
-        digest.update(values.bfloat16().float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]

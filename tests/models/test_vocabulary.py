@@ -11,7 +11,7 @@ from tests.support import records
 from toolkit import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models import ModelConfig, load_model, load_tokenizer
-from toolkit.models.loading import build_model
+from toolkit.models.loading import _new_model
 from toolkit.models.vocabulary import grow_embeddings
 
 BART = {"decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "decoder_attention_heads": 4}
@@ -31,7 +31,7 @@ def test_old_logits_stay_and_new_ones_are_their_mean(tmp_path, kind, auto, field
     auto_class, ids = getattr(transformers, f"AutoModelFor{auto}"), torch.tensor([[5, 6, 7]])
     inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if auto == "Seq2SeqLM" else {})}
     before, count = model(**inputs).logits, len(list(model.parameters()))
-    empty, rounded = build_model(auto_class, copy.deepcopy(model.config), True), copy.deepcopy(model).bfloat16()
+    empty, rounded = _new_model(auto_class, copy.deepcopy(model.config), {}, 0), copy.deepcopy(model).bfloat16()
     for each in (model, empty, rounded):
         grow_embeddings(each, 262)
     assert len(list(model.parameters())) == count

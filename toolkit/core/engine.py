@@ -17,11 +17,11 @@ from toolkit.checkpoint.save_state import EngineState, join_save_state
 from toolkit.core.runner import Runner, evaluating
 from toolkit.devices import send
 from toolkit.distributed import launcher
+from toolkit.distributed.deferred import sampled_digest
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.pieces import local
 from toolkit.distributed.stages import Root, Split, Stages
 from toolkit.errors import UsageError
-from toolkit.model_info import sampled_digest
 from toolkit.optim import modes
 from toolkit.optim.adopting import follow_parameters, refuse_left_out
 

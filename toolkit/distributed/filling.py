@@ -1,20 +1,28 @@
-"""Give every rank its pieces of the main process's weights."""
+"""Give every rank its pieces of a sharded model's weights."""
 
 import torch
 from torch import Tensor, nn
 
-from toolkit.distributed.pieces import fill_from_whole
+from toolkit import liveness
+from toolkit.distributed import deferred
+from toolkit.distributed.pieces import fill_from_whole, local, piece_of
 from toolkit.distributed.world import World
 
 
-class MainProcessWeights:
+class TakenWeights:
     """Takes the weights out of a module, which is left on `meta` to be sharded, and fills them back in afterwards.
 
-    The other processes may have built theirs on `meta` from the start.
+    Each rank reads its own pieces of a deferred weight. The main process hands out the weights that it holds, and the
+    others may have those on `meta` from the start.
     """
 
     def __init__(self, module: nn.Module, world: World) -> None:
         self.module, self.world = module, world
+        tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        on_meta = world.on_main(lambda: [name for name, tensor in tensors.items() if tensor.is_meta])
+        sources = deferred.Sources(module)
+        self._sources = {name: sources[tensors[name]] for name in on_meta}
+        deferred.forget_sources(module)
         self._whole = {name: each.detach() for name, each in module.named_parameters(remove_duplicate=False)}
         self._buffers = dict(module.named_buffers(remove_duplicate=False))
         # Loading can untie weights or keep some in fp32, which a rank that only built the model has not seen.
@@ -37,9 +45,15 @@ class MainProcessWeights:
         self.module.to_empty(device=self.world.device)
         self.tie()
         for name, parameter in self.module.named_parameters():
-            whole = self.world.broadcast(self._whole.pop(name), self._dtypes[name])
-            fill_from_whole(parameter, whole)
+            liveness.progress()
+            whole = self._whole.pop(name)
+            if name not in self._sources:
+                fill_from_whole(parameter, self.world.broadcast(whole, self._dtypes[name]))
+            elif local(parameter).numel():
+                local(parameter).copy_(self._sources[name](piece_of(parameter)))
         for name, buffer in self._buffers.items():
+            if name in self._sources:
+                buffer = self._sources[name](piece_of(buffer)).to(buffer.dtype, copy=True)
             assign(self.module, name, self.world.broadcast(buffer, self._dtypes[name]))
 
 

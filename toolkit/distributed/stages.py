@@ -5,7 +5,7 @@ split           each layer over the tensor dimension
 recompute       activation checkpointing
 compile
 shard           DDP or FSDP2, around the root
-fill            each rank's pieces
+fill            each rank's pieces; a model that is not split is filled first, since DDP wraps only real weights
 """
 
 import copy
@@ -27,7 +27,8 @@ from toolkit.console import log
 from toolkit.distributed import internals
 from toolkit.distributed.blocks import blocks, checkpoint_activations, compile_model
 from toolkit.distributed.buckets import wrap_with_one_copy
-from toolkit.distributed.filling import MainProcessWeights, copy_from_main
+from toolkit.distributed.deferred import fill_whole
+from toolkit.distributed.filling import TakenWeights, copy_from_main
 from toolkit.distributed.layout import Layout
 from toolkit.errors import UsageError
 
@@ -65,17 +66,19 @@ class Stages:
 
 
 def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
-    """Works in place, and returns the module to call. Every rank ends up with the main process's weights."""
+    """Works in place, and returns the module to call. Weights that are not deferred are the main process's."""
     if stages.trained:
         train_in_fp32(root)
     weights = None
     if layout.splits_weights:
         if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
             raise UsageError("This model is already sharded by an earlier Trainer. Build it anew for each Trainer.")
-        weights = MainProcessWeights(root, layout.world)
+        weights = TakenWeights(root, layout.world)
         if stages.split and layout.splits_layers:
             stages.split(root.model, layout.mesh.along("tensor"))
             weights.tie()
+    else:
+        fill_whole(root, layout.device)
     if stages.recompute:
         checkpoint_activations(root.model)
     if stages.compile:

@@ -9,6 +9,8 @@ from typing import Any
 
 from safetensors import safe_open
 
+from toolkit.distributed.deferred import Sources, in_parts
+
 
 def export_note(note: Any, model: Path) -> dict[str, Any]:
     """The note of a run's export. Format 1 did not list its files, so they are told by their names."""
@@ -23,11 +25,14 @@ def export_note(note: Any, model: Path) -> dict[str, Any]:
 
 def sampled_weights(model: Any, loaded_as: Any = None) -> str:
     """How format 1 knows pretrained weights: by 64 values of each matrix below the head."""
-    digest = hashlib.sha256()
+    digest, sources = hashlib.sha256(), Sources(model)
     for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
         if parameter.ndim > 1 and "pooler" not in name:
-            sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 64)]
-            digest.update(sample.to(loaded_as).bfloat16().float().cpu().numpy().tobytes())
+            step, passed = max(1, parameter.numel() // 64), 0
+            for part in in_parts(sources[parameter], parameter.shape):
+                sample = part.flatten()[-passed % step :: step].to(parameter.dtype).to(loaded_as)
+                digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+                passed += part.numel()
     return digest.hexdigest()[:12]
 
 

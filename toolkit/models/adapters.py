@@ -13,6 +13,7 @@ from torch import Tensor
 
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
+from toolkit.distributed.deferred import fill_whole
 from toolkit.errors import UsageError, import_extra
 from toolkit.experiment.folder import RunFolder
 from toolkit.loaded_info import Adapters, loaded_info
@@ -163,7 +164,8 @@ def _load_base(folder: Path, config: Any = None) -> Any:
             _restore_sizes(architecture, own)
             _restore_sizes(architecture.get_text_config(), own.get_text_config())
         auto = transformers.AutoModelForCausalLM
-        base = pretrained.load_weights(auto, name, architecture, {"dtype": torch.float32})[0]
+        base = pretrained.open_weights(auto, name, architecture, {"dtype": torch.float32}).model
+        fill_whole(base)
         trained_in = config.dtype if config else None
         if "dtype" in note:
             trained_in = getattr(torch, note["dtype"])

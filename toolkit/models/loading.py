@@ -1,22 +1,23 @@
 """A model from the Hub, a folder, or nothing."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 
-from toolkit import migration, seeds
+from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.data.config import DataConfig
 from toolkit.data.hub import from_hub
+from toolkit.distributed.deferred import fill_whole, sources
 from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
 from toolkit.distributed.world import join
@@ -28,6 +29,7 @@ from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
 from toolkit.models import plain_export, pretrained, sparse_attention
 from toolkit.models.generation import override_generation
+from toolkit.models.initial_weights import defer_initialisation, matrices_on_meta
 from toolkit.models.limits import length_limits
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
@@ -99,59 +101,68 @@ def load_model(
     frozen: bool = False,
     everywhere: bool = False,
     flag: str = "--model.name",
+    deferred: bool = False,
 ) -> Any:
     """An `AutoModelFor<kind>`, with `fields` set in its config.
 
     Its weights are fp32, or in the run's precision if they will stay `frozen`. Where `run` will shard the model, only
-    the main process holds them until then, unless they are wanted `everywhere`.
+    the main process holds them until then, unless they are wanted `everywhere`. If they are `deferred`, no process
+    does: they stay on `meta` until a Trainer or an Engine gives each rank its own pieces.
     """
     run, fields = run or TrainConfig(), fields or {}
     auto_class = getattr(transformers, f"AutoModelFor{kind}")
-    empty = splits_weights(run.parallel) and not join().is_main and not everywhere
     dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
     kept, restored = _trained_model(config, run), will_be_restored() and not frozen
-    with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seeds.derive(run.seed, "model")):
+    seed, opened = seeds.derive(run.seed, "model"), None
+    with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seed):
         architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields, kept)
         if overrides and overrides == kept.get("overrides"):
             _say_what_is_kept(config, architecture)
         build = {"dtype": dtype, "attn_implementation": config.attention}
-        if config.name and config.pretrained and not empty:
-            model, new = pretrained.load_weights(auto_class, config.name, architecture, build, restored)
-        else:
-            model = build_model(auto_class, architecture, empty, **build)
+        if config.name and config.pretrained:
+            opened = pretrained.open_weights(auto_class, config.name, architecture, build, restored, seed)
+        model = opened.model if opened else _new_model(auto_class, architecture, build, seed)
         override_generation(model, generation)
     _check_length(model, seq_len)
 
     info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
+    info.sources = sources(model)
     info.give_to(model)
     info.origin = config.name or "small Llama"
     if not config.pretrained:
         info.origin += ", from scratch"
-    info.identity = {"architecture": source, "overrides": overrides, "first weights": "random"}
+    info.identity = {"architecture": source, "overrides": overrides}
     info.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in fields:
         info.meaning["order of classes"] = list(model.config.id2label.values())
-    if config.name and config.pretrained and not empty:
+    if config.name and opened:
         classifies = kind.endswith("Classification")
         trained = head_labels(config) if classifies else []
         has_head = len(trained) == model.config.num_labels if classifies else True
         if not restored:
-            pretrained.refuse_new_weights(model, config.name, new, needs_head=not has_head)
-        info.identity["first weights"] = migration.sampled_weights(model)
-        info.identity["all first weights"] = pretrained.weights_digest(model, without=new)
+            pretrained.refuse_new_weights(model, config.name, opened.new, needs_head=not has_head)
+        info.identity |= pretrained.weights_identity(opened)
         if trained and has_head and "id2label" in fields:
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
+    else:
+        info.identity["first weights"] = "random"
     info.added_tokens = fit_embeddings(
         model,
         tokenizer,
         reads_special_tokens=_reads_special_tokens(run),
         keeps_size="vocab_size" in config.overrides or bool(kept),
     )
-    if config.pretrained and splits_weights(run.parallel) and not everywhere:  # Every rank must generate alike.
-        model.generation_config = join().on_main(lambda: getattr(model, "generation_config", None))
     sparse_attention.choose_for_each_input(model)
+    if not deferred:
+        fill_now(model, run, everywhere)
     return model
+
+
+def fill_now(model: Any, run: TrainConfig, everywhere: bool = False) -> None:
+    """A model that will be sharded is filled on the main process alone, which then hands its weights out."""
+    if everywhere or not splits_weights(run.parallel) or join().is_main:
+        fill_whole(model)
 
 
 def _reads_special_tokens(run: TrainConfig) -> bool:
@@ -161,10 +172,19 @@ def _reads_special_tokens(run: TrainConfig) -> bool:
     return any(own.special_tokens for role in ("train", "validation", "test") for own in data.sources(role).values())
 
 
-def build_model(auto_class: Any, architecture: Any, empty: bool, **options: Any) -> Any:
-    with init_empty_weights(include_buffers=False) if empty else nullcontext():
+def empty_model(auto_class: Any, architecture: Any, **options: Any) -> Any:
+    """Its matrices are on `meta`, and have no sources."""
+    with matrices_on_meta():
         model = auto_class.from_config(architecture, **options)
     model.tie_weights()
+    return model
+
+
+def _new_model(auto_class: Any, architecture: Any, build: dict[str, Any], seed: int) -> Any:
+    unchanged = copy.deepcopy(architecture)
+    model = empty_model(auto_class, architecture, **build)
+    names = [name for name, _ in model.named_parameters()]
+    defer_initialisation(model, names, seed, lambda: auto_class.from_config(unchanged, **build))
     return model
 
 

@@ -1,23 +1,28 @@
 """LoRA through peft. The adapters go into the model itself, so everything else treats it as it would without them."""
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from toolkit import seeds
 from toolkit.checkpoint.contents import weights
 from toolkit.console import log, plural
+from toolkit.distributed import deferred
+from toolkit.distributed.pieces import Piece
 from toolkit.distributed.stages import train_in_fp32
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra, some
 from toolkit.experiment.stored import decision
 from toolkit.loaded_info import loaded_info
-from toolkit.models import lora_targets, ties, trained_rows
+from toolkit.models import lora_targets, trained_rows
 from toolkit.models.loading import ModelConfig
 from toolkit.models.trained_rows import lookalikes
 from toolkit.settings import Settings, setting
@@ -60,11 +65,12 @@ class _Lora:
         embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
 
         def alike() -> list[list[int]]:
+            rows = deferred.whole(model, embedding)
             if embedding is head:
-                return [lookalikes(head, np.union1d(inputs, targets).tolist())] * 2
-            return [lookalikes(embedding, inputs.tolist()), lookalikes(head, targets.tolist())]
+                return [lookalikes(rows, np.union1d(inputs, targets).tolist())] * 2
+            return [lookalikes(rows, inputs.tolist()), lookalikes(deferred.whole(model, head), targets.tolist())]
 
-        in_embedding, in_head = join().on_main(alike)  # The other ranks may hold no weights.
+        in_embedding, in_head = join().on_main(alike)
         self.train_rows(model, in_embedding, in_head)
         layers = loaded_info(model).decisions[ROWS]
         if ids := sorted({token for blocks in layers.values() for block in blocks for token in block}):
@@ -93,9 +99,8 @@ class _Lora:
         # embedding trains its rows too.
         is_tied_to_adapter = embedding.weight is head.weight and not isinstance(head, nn.Linear)
         if names[embedding] in blocks and is_tied_to_adapter and isinstance(embedding, nn.Embedding):
-            with seeds.seeded(seeds.derive(self.seed, "lora", "embedding")):
+            with _adding_adapters(model, self.seed):
                 lora_targets.adapt_embedding(model, self.peft_config, names[embedding])
-            train_in_fp32(model)
         trained_rows.add_rows(model, blocks)
         _make_optional(model, weights(model).keys() - before)
         decisions[ROWS] = blocks
@@ -110,6 +115,8 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     info = loaded_info(model)
     if not info.identity:
         raise UsageError("add_lora needs the model that load_model gave, since checkpoints leave its weights out.")
+    if "first weights" not in info.identity:
+        raise UsageError(f"{base.name} lacks some weights, which LoRA would leave random. Use a whole model.")
     lost = [name for name in info.identity["overrides"] if not _OF_TRAINING.search(name)]
     if not re.search("dynamic|longrope|yarn", str(getattr(model.config.get_text_config(), "rope_parameters", ""))):
         lost = [name for name in lost if name != "max_position_embeddings"]  # Only these rotary types depend on it.
@@ -124,12 +131,8 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         lora_dropout=config.dropout,
         task_type="CAUSAL_LM",
     )
-    if ties.has_tied_head(model) != join().on_main(lambda: ties.has_tied_head(model)):
-        head = model.get_output_embeddings()  # Loading has untied it, which a rank without weights has not seen.
-        head.weight = nn.Parameter(head.weight.clone())
-    with seeds.seeded(seeds.derive(seed, "lora")):
+    with _adding_adapters(model, seed):
         lora_targets.inject(model, adapters, config.targets)
-    train_in_fp32(model)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
     info.lora = lora = _Lora(config.export, adapters, seed)
     info.reloads_frozen_weights = True
@@ -146,6 +149,32 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
             model, [name for name in adapters_of if ".experts." in name or name.split(".lora_")[0] in wrapped]
         )
     lora.train_rows(model, info.added_tokens, info.added_tokens)
+
+
+@contextmanager
+def _adding_adapters(model: Any, seed: int) -> Iterator[None]:
+    """peft gives adapters the base's device and type. They are made fp32, and start from the seed and their names."""
+    before = set(model.parameters())
+    with seeds.seeded(seed):  # peft's own draws leave the caller's generators as they were.
+        yield
+    train_in_fp32(model)
+    for name, parameter in model.named_parameters():
+        if parameter not in before:
+            deferred.set_values(model, parameter, _first_values(name, seeds.derive(seed, "lora", name)))
+
+
+def _first_values(name: str, seed: int) -> deferred.Source:
+    """From the distributions that peft uses."""
+
+    def draw(piece: Piece) -> Tensor:
+        values, generator = torch.zeros(*piece.shape), torch.Generator().manual_seed(seed)
+        if ".lora_embedding_B." in name:
+            nn.init.normal_(values, generator=generator)
+        elif not _STARTS_AT_ZERO.search(name):
+            nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator)
+        return piece.cut(values)
+
+    return draw
 
 
 def _make_optional(model: Any, names: Collection[str]) -> None:

@@ -1,42 +1,94 @@
 """Pretrained weights: none of them is silently new, and they are known by all their values."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 
+from toolkit import liveness, migration, seeds
 from toolkit.console import log
 from toolkit.data.hub import from_hub
+from toolkit.digests import Stamp, while_untouched
+from toolkit.distributed import deferred
 from toolkit.errors import UsageError, some
-from toolkit.files import fingerprint
+from toolkit.files import fingerprint, user_cache
+from toolkit.models import stored_weights
+from toolkit.models.initial_weights import defer_initialisation
 
+_AT_ONCE = 2**20  # Values.
 _WRAPPERS = re.compile(r"(^|\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.")
 
 
-def load_weights(
-    auto_class: Any, name: str, architecture: Any, build: dict[str, Any], restored: bool = False
-) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files did not give. A checkpoint replaces `restored` ones."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
-    try:
-        model, report = from_hub(
-            name,
-            "weights",
-            auto_class.from_pretrained,
-            config=architecture,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            use_kernels=False,  # Or on a GPU it would download kernels, and fail on a node without a network.
-            **build,
-        )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+class Opened(NamedTuple):
+    model: Any
+    new: list[str]
+    """The names of the weights that its files do not give."""
+    files: list[Path]
+    """Those that its deferred weights are in."""
+
+
+def open_weights(
+    auto_class: Any, name: str, architecture: Any, build: dict[str, Any], restored: bool = False, seed: int = 0
+) -> Opened:
+    """A model with deferred weights. `seed` is for the new ones, unless they will be `restored` by a checkpoint."""
+
+    def load(name: str, **options: Any) -> tuple[Any, dict[str, Any], list[Path]]:
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # Its table of keys would come from every rank.
+        try:
+            model, report = auto_class.from_pretrained(
+                name,
+                config=architecture,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                use_kernels=False,  # Or on a GPU it would download kernels, and fail on a node without a network.
+                **build,
+                **options,
+            )
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        is_deferred = "device_map" in options
+        return model, report, stored_weights.weight_files(model, name, options.get("revision")) if is_deferred else []
+
+    def load_whole() -> Any:
+        with seeds.seeded(seed):
+            return from_hub(name, "weights", load)
+
+    if not getattr(architecture, "quantization_config", None):
+        model, report, files = from_hub(name, "weights", load, device_map="meta")
+        new = _new_weights(model, name, report, restored)
+        if _defer_stored(model, files, new):
+            parameters = dict(model.named_parameters())
+            if unstored := [key for key in new if key in parameters]:
+                defer_initialisation(model, unstored, seed, lambda: load_whole()[0])
+            return Opened(model, new, files)
+    log.info("Some weights of %s are computed as it loads, so each process loads the whole model.", name)
+    model, report, _ = load_whole()
+    return Opened(model, _new_weights(model, name, report, restored), [])
+
+
+def _defer_stored(model: Any, files: list[Path], new: list[str]) -> bool:
+    """False if transformers has found a weight that cannot be traced to the files."""
+    sources = stored_weights.stored_sources(model, files)
+    stored_weights.tie_equal_weights(model, sources)
+    if not stored_weights.are_all_traced(model, sources, new):
+        return False
+    stored_weights.fill_buffers(model, sources)
+    for parameter in model.parameters():
+        if parameter in sources:
+            deferred.defer(model, parameter, sources[parameter])
+    return True
+
+
+def _new_weights(model: Any, name: str, report: dict[str, Any], restored: bool) -> list[str]:
+    """From transformers' report. Files that do not fit the model are refused."""
     resized = sorted(key for key, *_ in report["mismatched_keys"])
     if inner := [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]:
         raise UsageError(
@@ -51,14 +103,12 @@ def load_weights(
         )
     if unused := sorted(report["unexpected_keys"]):
         log.info("In %s, these weights go unused: %s.", name, some(unused))
-    return model, resized + sorted(report["missing_keys"])
+    return resized + sorted(report["missing_keys"])
 
 
 def refuse_new_weights(model: Any, name: str, new: list[str], needs_head: bool) -> None:
     """Only a classifier's head may start new, where the model has none for these classes."""
-    below = f"{model.base_model_prefix}."
-    in_head = {key for key in new if needs_head and (not key.startswith(below) or "pooler" in key)}
-    if lacking := [key for key in new if key not in in_head]:
+    if lacking := _below_head(model, new) if needs_head else new:
         raise UsageError(
             f"{name} has no weights for {some(lacking)}, which would be random. Check that its files are whole and of "
             "this kind of model, and drop any --model.overrides that add to it; or add --model.from_scratch."
@@ -92,7 +142,7 @@ def order_head(model: Any, trained: list[str], only_scored: bool) -> None:
     order = [free.pop(0) if place is None else place for place in places]
     last = [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == len(order)][-1]
     for parameter in last.parameters():
-        parameter.data = parameter.data[order]
+        deferred.set_values(model, parameter, deferred.held(deferred.whole(model, parameter)[order]))
 
 
 def _place(label: str, names: list[str]) -> int | None:
@@ -105,14 +155,41 @@ def _place(label: str, names: list[str]) -> int | None:
 
 def weights_digest(model: nn.Module, loaded_as: torch.dtype | None = None, without: Collection[str] = ()) -> str:
     """Of every value, rounded to bf16 so that the precision of a run does not change it."""
+    sources = deferred.Sources(model)
 
     def digest(parameter: torch.Tensor) -> str:
-        values = parameter.detach().to(loaded_as).to("cpu", torch.bfloat16).reshape(-1)
-        return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()
+        hashed = hashlib.sha256()
+        for part in deferred.in_parts(sources[parameter], parameter.shape):
+            for values in part.reshape(-1).split(_AT_ONCE):
+                if values.dtype != torch.bfloat16 or torch.float16 in (parameter.dtype, loaded_as):
+                    values = values.to(parameter.dtype).to(loaded_as)
+                hashed.update(values.to("cpu", torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
+        return hashed.hexdigest()
 
     parameters = [parameter for name, parameter in sorted(model.named_parameters()) if name not in without]
     with ThreadPoolExecutor(4) as pool:
         return fingerprint(list(pool.map(digest, parameters)))[:12]
+
+
+def weights_identity(opened: Opened) -> dict[str, str]:
+    """What a run knows its first weights by. They are read for it once, and not again while the files are untouched."""
+    model, new, files = opened
+
+    def compute() -> str:
+        known = {"all first weights": weights_digest(model, without=new)}
+        if not _below_head(model, new):  # Or this digest would have random values in it.
+            known["first weights"] = migration.sampled_weights(model)
+        return json.dumps(known, sort_keys=True)
+
+    stamps = [Stamp.of(file) for file in files]
+    form = [(name, list(each.shape), str(each.dtype)) for name, each in model.named_parameters()]
+    note = user_cache() / "digests" / fingerprint(stamps, form, new, type(model).__name__, transformers.__version__)
+    with liveness.working("reading the model's weights"):
+        return json.loads(while_untouched(stamps, note, compute))
+
+
+def _below_head(model: Any, names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
 
 
 def read_config(name: str) -> tuple[Any, dict[str, Any]]:

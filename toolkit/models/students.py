@@ -17,7 +17,7 @@ from toolkit.digests import file_digest
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
-from toolkit.models.loading import ModelConfig, build_model, load_model, loading
+from toolkit.models.loading import ModelConfig, empty_model, fill_now, load_model, loading
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
 
@@ -45,7 +45,9 @@ class StudentConfig(Settings):
     """Start from this many evenly spaced layers of the teacher, in place of --model.name."""
 
 
-def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_len: int | None = None) -> Any:
+def load_teacher(
+    config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_len: int | None = None, *, deferred: bool = False
+) -> Any:
     """The teacher in the run's precision, once its tokenizer is known to agree with the student's."""
     if not config.name:
         raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
@@ -61,7 +63,7 @@ def load_teacher(config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_le
                 f"student of the same family, --student.layers, or a new student with --model.tokenizer {config.name}."
             )
     options: dict[str, Any] = {"frozen": True, "everywhere": not config.shard, "flag": "--teacher.name"}
-    return load_model(ModelConfig(config.name), tokenizer, run, seq_len, **options)
+    return load_model(ModelConfig(config.name), tokenizer, run, seq_len, deferred=deferred, **options)
 
 
 def teacher_files(name: str) -> dict[str, str]:
@@ -83,13 +85,14 @@ def load_student(
     tokenizer: Any,
     run: TrainConfig,
     seq_len: int | None = None,
+    *,
+    deferred: bool = False,
 ) -> Any:
-    """The model that the flags name, or layers of the teacher."""
+    """The model that the flags name, or layers of the teacher. The other layers are never read."""
     if not student.layers:
-        return load_model(model, tokenizer, run, seq_len)
-    whole = load_model(
-        ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention), tokenizer, run, seq_len
-    )
+        return load_model(model, tokenizer, run, seq_len, deferred=deferred)
+    uncut = ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention)
+    whole = load_model(uncut, tokenizer, run, seq_len, deferred=True)
     total = whole.config.get_text_config().num_hidden_layers
     if student.layers > total:
         raise UsageError(f"--student.layers {student.layers} is more than the teacher's {total}. Lower it.")
@@ -103,7 +106,7 @@ def load_student(
     text.num_hidden_layers = len(kept)
     if hasattr(text, "attention_types"):  # GPT-Neo's short form of its list of layers.
         text.attention_types = [[text.attention_layers, 1]]
-    cut = build_model(transformers.AutoModelForCausalLM, architecture, True, attn_implementation=model.attention)
+    cut = empty_model(transformers.AutoModelForCausalLM, architecture, attn_implementation=model.attention)
     lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
     stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.
         name
@@ -129,4 +132,6 @@ def load_student(
     info.origin = f"layers {', '.join(map(str, kept))} of {teacher.name}"
     info.identity["layers"] = kept
     info.give_to(cut)
+    if not deferred:
+        fill_now(cut, run)
     return cut

@@ -260,7 +260,7 @@ class TeacherCache:
         if self._teacher is None:
             if self.run.dry_run:
                 raise UsageError("--dry_run writes nothing, and the teacher cache is not complete. Try it without one.")
-            model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len)
+            model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len, deferred=True)
             self.world.on_main(lambda: self._know_loaded(model))
             run = self.run
             self._teacher = Runner(model, precision=run.precision, parallel=run.parallel, shard=self.config.shard)

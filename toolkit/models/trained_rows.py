@@ -31,10 +31,11 @@ class RowChanges(nn.Module):
 
     def __init__(self, blocks: Blocks, like: Tensor) -> None:
         super().__init__()
+        device = torch.device("cpu") if like.is_meta else like.device
         self.names = [f"rows_{fingerprint(list(block))[:8]}" for block in blocks]
         for name, block in zip(self.names, blocks, strict=True):
-            self.register_parameter(name, nn.Parameter(torch.zeros(len(block), like.shape[1], device=like.device)))
-        ids = torch.tensor([token for block in blocks for token in block], device=like.device)
+            self.register_parameter(name, nn.Parameter(torch.zeros(len(block), like.shape[1], device=device)))
+        ids = torch.tensor([token for block in blocks for token in block], device=device)
         self.register_buffer("ids", ids, persistent=False)
 
     def values(self) -> Tensor:

@@ -9,10 +9,12 @@ import transformers
 from torch import Tensor, nn
 
 from toolkit.console import log, plural
+from toolkit.distributed import deferred
+from toolkit.distributed.pieces import Piece
 from toolkit.errors import UsageError, some
 from toolkit.loaded_info import tokenizer_info
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
 
 def spare_ids(tokenizer: Any, *also_used: str | None) -> set[int]:
@@ -60,7 +62,7 @@ def grow_embeddings(model: Any, size: int) -> None:
     """Extend, in place, every tensor that has an entry for each token. Tied weights stay tied.
 
     A new entry is the mean of the old ones, so a new token starts no likelier than the average one. It is the same
-    whether the model was loaded in fp32 or bf16. The model may be empty.
+    whether the model was loaded in fp32 or bf16. Its weights may be deferred.
     """
     rows = model.get_input_embeddings().weight.shape[0]
     if size <= rows:
@@ -77,7 +79,9 @@ def grow_embeddings(model: Any, size: int) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         for dim, wanted in enumerate(shapes.get(name, ())):
             if tensor.shape[dim] < wanted:
-                tensor.data = _extended(tensor.data, dim, wanted)
+                shape = [*tensor.shape[:dim], wanted, *tensor.shape[dim + 1 :]]
+                extended = _extended(deferred.source_of(model, tensor), tensor.shape, tensor.dtype, dim)
+                deferred.set_values(model, tensor, extended, shape)
     _set_sizes(_configs(model.config), rows, size)
     _set_sizes(model.modules(), rows, size)
     for module in model.modules():
@@ -103,9 +107,18 @@ def _set_sizes(owners: Any, old: int, new: int) -> None:
                 setattr(owner, name, new)
 
 
-def _extended(tensor: Tensor, dim: int, size: int) -> Tensor:
-    entries = tensor.movedim(dim, 0)
-    total = sum(block.bfloat16().double().sum(dim=0) for block in entries.split(_ROWS_AT_ONCE))
-    mean = torch.as_tensor(total / len(entries)).bfloat16().to(tensor.dtype)
-    new = mean.expand(size - len(entries), *mean.shape).movedim(0, dim)
-    return torch.cat([tensor, new], dim=dim)
+def _extended(source: deferred.Source, shape: torch.Size, dtype: torch.dtype, dim: int) -> deferred.Source:
+    """The source of a tensor that has grown from `shape` along `dim`."""
+
+    def read(piece: Piece) -> Tensor:
+        if all(stop <= shape[dim] for _, stop in piece.runs[dim]):
+            return source(Piece(shape, piece.runs))
+        old = source(Piece.whole(shape))
+        blocks = old.split(_ROWS_AT_ONCE, dim)
+        total = sum(block.to(dtype).bfloat16().double().sum(dim, keepdim=True) for block in blocks)
+        mean = torch.as_tensor(total / shape[dim]).bfloat16().to(dtype)
+        values = piece.cut(mean.expand(*piece.shape)).clone(memory_format=torch.contiguous_format)
+        piece.fill(values, Piece.whole(shape), old)
+        return values
+
+    return read

@@ -15,7 +15,7 @@ from toolkit.model_info import model_info
 
 
 class Identity:
-    """Every rank makes the same calls. The main process speaks for all, since it alone may have loaded the weights."""
+    """Every rank makes the same calls. The main process speaks for all."""
 
     def __init__(self, engine: Engine, of_task: Mapping[str, Any], loader: Loader, decisions: dict[str, Any]) -> None:
         self._world, self._trained, self._loader = engine.world, engine.trained, loader

@@ -36,8 +36,7 @@ class Preflight:
         facts: dict[str, Any] = self.evaluator.samples()
         if loader.length and (trains or loader.info.origin):  # Only rank 0 reads an iterable.
             facts |= {f"the training data's {name}": value for name, value in loader.identity().items()}
-        if not layout.splits_weights:  # Or only rank 0 has loaded any weights.
-            facts |= {f"the model's {name}": value for name, value in self.identity.of_model().items()}
+        facts |= {f"the model's {name}": value for name, value in self.identity.of_model().items()}
         refuse_disagreement(layout.world, facts, "Give every node the same files, and seed whatever makes the rows.")
 
     def choose_micro_batch_size(self, folder: RunFolder | None) -> int:
