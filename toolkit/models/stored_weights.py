@@ -7,7 +7,8 @@ and conversions then say which stored tensors make each weight.
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +48,15 @@ def stored_sources(model: Any, files: list[Path]) -> dict[Tensor, Source]:
     groups: dict[str, _Conversion] = {}
     for key, name, converter, pattern in _renamed(model, stored, wanted):
         if converter:
-            groups.setdefault(name, _Conversion(model, name, converter)).inputs[pattern].append(stored[key])
+            groups.setdefault(name, _Conversion(name, converter)).inputs[pattern].append(stored[key])
         elif stored[key].shape == wanted[name].shape:
             sources.setdefault(wanted[name], deferred.held(stored[key]))
-    for group in groups.values():
-        for name, shape in group.shapes().items():
-            if name in wanted and shape == wanted[name].shape:
-                sources[wanted[name]] = group.source(name, shape)
+    if groups:
+        converting = _Converting(copy.deepcopy(model))  # The model itself will be adapted, cut and sharded.
+        for group in groups.values():
+            for name, shape in converting.shapes(group).items():
+                if name in wanted and shape == wanted[name].shape:
+                    sources[wanted[name]] = converting.source(group, name, shape)
     return sources
 
 
@@ -72,56 +75,64 @@ def _renamed(model: Any, stored: Mapping[str, Tensor], wanted: Any) -> Iterator[
             yield key, name, by_pattern.get(pattern), pattern
 
 
-@dataclass
+@dataclass(eq=False)
 class _Conversion:
     """Stored tensors that become one weight or several, as a layer's experts become a stack."""
 
-    model: Any
     first_name: str
     converter: Any
     inputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
-    def __post_init__(self) -> None:
-        self.config = copy.deepcopy(self.model.config)  # A student's, or a grown embedding, changes the model's.
+    def of_member(self, index: int) -> "_Conversion":
+        return replace(self, inputs={pattern: [tensors[index]] for pattern, tensors in self.inputs.items()})
 
-    def shapes(self, members: slice = slice(None)) -> dict[str, torch.Size]:
-        empty = {pattern: [each.to("meta") for each in tensors[members]] for pattern, tensors in self.inputs.items()}
-        return {name: tensor.shape for name, tensor in self._convert(empty).items()}
 
-    def source(self, name: str, shape: torch.Size) -> Source:
-        if not self._has_a_row_for_each_member(name, shape):
-            return lambda piece: piece.cut(self._convert(self.inputs)[name])
+class _Converting:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._convert_whole = lru_cache(maxsize=1)(partial(_convert, model))  # A weight may be read in many pieces.
+
+    def shapes(self, conversion: _Conversion) -> dict[str, torch.Size]:
+        empty = {pattern: [each.to("meta") for each in tensors] for pattern, tensors in conversion.inputs.items()}
+        return {name: each.shape for name, each in _convert(self.model, replace(conversion, inputs=empty)).items()}
+
+    def source(self, conversion: _Conversion, name: str, shape: torch.Size) -> Source:
+        stored = [tensor for tensors in conversion.inputs.values() for tensor in tensors]
+        first, *others = conversion.converter.operations
+        if type(first) is conversions.Transpose and not others and len(stored) == 1:
+            is_left = first.check_dims and stored[0].shape == shape
+            return deferred.held(stored[0] if is_left else stored[0].transpose(first.dim0, first.dim1))
+        if not _has_a_row_for_each_member(conversion, shape[0]):
+            return lambda piece: piece.cut(self._convert_whole(conversion)[name])
 
         def read(piece: Piece) -> Tensor:
-            rows = [row for start, stop in piece.runs[0] for row in range(start, stop)]
-            values = torch.empty(piece.sizes, dtype=next(iter(self.inputs.values()))[0].dtype)
+            values = torch.empty(piece.sizes, dtype=reduce(torch.promote_types, {each.dtype for each in stored}))
             within = Piece(shape[1:], piece.runs[1:])
-            for place, row in enumerate(rows):
-                member = {pattern: [tensors[row]] for pattern, tensors in self.inputs.items()}
-                values[place] = within.cut(self._convert(member)[name][0])
+            for place, row in enumerate(row for start, stop in piece.runs[0] for row in range(start, stop)):
+                values[place] = within.cut(_convert(self.model, conversion.of_member(row))[name][0])
             return values
 
         return read
 
-    def _has_a_row_for_each_member(self, name: str, shape: torch.Size) -> bool:
-        """Then a rank converts only its own experts, one at a time."""
-        stacking, *others = self.converter.operations
-        if not (type(stacking) is conversions.MergeModulelist and stacking.dim == 0):
-            return False
-        keeps_rows = all(type(each) in (conversions.Concatenate, conversions.Transpose) for each in others)
-        has_all = {len(tensors) for tensors in self.inputs.values()} == {shape[0]}
-        is_of_one_type = len({each.dtype for tensors in self.inputs.values() for each in tensors}) == 1
-        if not (keeps_rows and has_all and is_of_one_type) or any(getattr(op, "check_dims", False) for op in others):
-            return False
-        return self.shapes(slice(1))[name] == (1, *shape[1:])
 
-    def _convert(self, inputs: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:
-        converter = copy.deepcopy(self.converter)
-        for pattern, tensors in inputs.items():
-            for tensor in tensors:
-                converter.add_tensor(self.first_name, pattern, pattern, tensor)
-        outputs = converter.convert(self.first_name, model=self.model, config=self.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in outputs.items()}
+def _has_a_row_for_each_member(conversion: _Conversion, rows: int) -> bool:
+    """Then a rank converts only its own experts, one at a time."""
+    first, *others = conversion.converter.operations
+    return (
+        type(first) is conversions.MergeModulelist
+        and first.dim == 0
+        and all(type(each) is conversions.Concatenate and each.dim > 0 for each in others)
+        and {len(tensors) for tensors in conversion.inputs.values()} == {rows}
+    )
+
+
+def _convert(model: Any, conversion: _Conversion) -> dict[str, Tensor]:
+    converter = copy.deepcopy(conversion.converter)
+    for pattern, tensors in conversion.inputs.items():
+        for tensor in tensors:
+            converter.add_tensor(conversion.first_name, pattern, pattern, tensor)
+    outputs = converter.convert(conversion.first_name, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in outputs.items()}
 
 
 def tie_equal_weights(model: Any, sources: Mapping[Tensor, Source]) -> None:
