@@ -1,5 +1,7 @@
 """A resumed run equals an unbroken one: bit for bit under `--deterministic`, and up to rounding on another device."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -24,7 +26,13 @@ def assert_identical(run, reference):
 # These come first, since cuBLAS reads its deterministic setting at a process's first product.
 @pytest.mark.parametrize(
     ("precision", "optimizer", "dropout"),
-    [("bf16", "adamw", 0), ("bf16", "muon", 0.1), (FP16, "adamw", 0.1), ("fp32", "adamw", 0.1)],
+    [
+        ("bf16", "adamw", 0),
+        ("bf16", "muon", 0.1),
+        (FP16, "adamw", 0.1),
+        ("fp32", "adamw", 0.1),
+        pytest.param("bf16", "adamw8bit", 0, marks=pytest.mark.skipif(not find_spec("torchao"), reason="no torchao")),
+    ],
 )
 def test_pretraining_is_bit_identical_with_every_diagnostic_on(recipe, precision, optimizer, dropout):
     write_data()

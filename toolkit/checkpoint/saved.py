@@ -17,7 +17,9 @@ from toolkit.checkpoint.index import Held, Index
 from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader
 from toolkit.distributed.pieces import Piece, local
+from toolkit.errors import UsageError
 from toolkit.model_info import model_info
+from toolkit.optim.adamw8bit import AdamW8Bit, is_own_state
 
 
 class Saved:
@@ -88,7 +90,15 @@ class Saved:
         """Its state for each parameter. The groups' settings stay as they are."""
         optimizer, names, reader = trained.optimizer, trained.parameter_names(), self._reader("optimizer")
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        states = self._document["optimizer"].values()
+        if states and any(map(is_own_state, states)) != isinstance(optimizer, AdamW8Bit):
+            raise UsageError(f"{self.folder} is of another optimizer. Build the Engine as it was then.")
         optimizer.state.clear()
+        if isinstance(optimizer, AdamW8Bit):
+            for parameter in parameters:
+                if stored := self._document["optimizer"].get(names[parameter]):
+                    optimizer.state[parameter] = _filled(reader, stored, optimizer.new_state(parameter))
+            return
         state = {}
         for index, parameter in enumerate(parameters):
             if stored := self._document["optimizer"].get(names[parameter]):
@@ -103,12 +113,19 @@ class Saved:
                     loaded[key] = loaded[key] if loaded[key].dtype == value.dtype else value.to(loaded[key].device)
 
 
+def _filled(reader: Reader, stored: Mapping[str, Any], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A parameter's state, where the optimizer has said how that is divided."""
+    return {key: values.decode(stored[key], partial(reader.fill, target=tensor)) for key, tensor in state.items()}
+
+
 def _moment(reader: Reader, parameter: Tensor, name: str) -> Tensor:
     """A tensor of a parameter's state, divided as the parameter is."""
-    if not isinstance(parameter, DTensor) or not reader.shape(name):
+    if not reader.shape(name):
         return reader.read(name)
-    if reader.shape(name) == parameter.shape:
+    if reader.shape(name) == parameter.shape:  # Made on the device, so that the host never holds all of them.
         return reader.fill(name, torch.empty_like(parameter, dtype=reader.dtype(name)))
+    if not isinstance(parameter, DTensor):
+        return reader.read(name)
     return DTensor.from_local(reader.read(name), parameter.device_mesh)  # A factored moment, such as Adafactor's.
 
 

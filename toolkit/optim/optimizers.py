@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from toolkit.console import log
 from toolkit.errors import UsageError
 from toolkit.optim import lookup
+from toolkit.optim.adamw8bit import AdamW8Bit, require_torchao
 from toolkit.optim.muon import Muon, hidden_matrices
 from toolkit.settings import Settings, setting
 
@@ -22,7 +23,8 @@ _TRANSFORMERS_ADAFACTOR = "transformers.optimization.Adafactor"  # By name, to s
 @dataclass
 class OptimConfig(Settings):
     name: str | None = None
-    """A torch.optim class in any letter case, an import path, or muon (Muon with AdamW). Unset: adamw."""
+    """A torch.optim class in any letter case, an import path, muon (Muon with AdamW), or adamw8bit (AdamW with its
+    state in 8 bits). Unset: adamw."""
     lr: float | None = setting(None, minimum=0)
     """Peak learning rate. Unset: the optimizer's own, but pretrain.py and finetune.py choose one by the model."""
     weight_decay: float | None = setting(None, minimum=0)
@@ -34,7 +36,8 @@ class OptimConfig(Settings):
 
 
 def _find(name: str) -> Any:
-    factory = lookup.find("--optim.name", name, {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon})
+    known = {**lookup.subclasses(torch.optim, Optimizer), "Muon": Muon, "adamw8bit": AdamW8Bit}
+    factory = lookup.find("--optim.name", name, known)
     if not (isinstance(factory, type) and issubclass(factory, Optimizer)):
         raise UsageError(f"--optim.name {name} is not an optimizer class. Name one, such as adamw.")
     return Muon if factory is torch.optim.Muon else factory
@@ -48,6 +51,8 @@ def resolve_optimizer(config: OptimConfig) -> tuple[Any, dict[str, Any]]:
     """The optimizer's class and arguments, checked without a model."""
     factory = _find(config.name or "adamw")
     refuse_closure(factory)
+    if factory is AdamW8Bit:
+        require_torchao()
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in config.args.items()}
     for name, value in (("lr", config.lr), ("weight_decay", config.weight_decay)):
         if name in arguments:
