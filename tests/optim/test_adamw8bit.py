@@ -124,7 +124,7 @@ def test_a_resume_is_exact_with_schedules_monitors_and_a_dry_run(recipe):
     assert losses[-1] < losses[0]
 
 
-def test_a_rollback_equals_skipping_the_same_steps(tmp_path):
+def test_a_rollback_equals_skipping_the_same_steps(tmp_path, said):
     class Poison(Hook):
         def on_gradients(self, trainer):
             if trainer.step + 1 in (4, 5):
@@ -135,7 +135,7 @@ def test_a_rollback_equals_skipping_the_same_steps(tmp_path):
     faulty.fit()
     clean = trainer(settings | {"skip_batches": "3-5"})
     clean.fit()
-    assert faulty.guard.returns == [2] and torch.equal(flat(faulty.model), flat(clean.model))
+    assert "step 2" in said() and torch.equal(flat(faulty.model), flat(clean.model))
 
 
 def test_torchs_state_dict_keeps_the_codes():
