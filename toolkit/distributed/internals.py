@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import fsdp2_prepare_model
+from accelerate.utils import fsdp2_prepare_model, is_torch_version
 from torch import nn
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
@@ -80,9 +80,22 @@ def prepare_fsdp2(accelerator: Accelerator, root: nn.Module, devices: DeviceMesh
     plugin.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32)
     policy = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
     try:
-        return fsdp2_prepare_model(accelerator, root)  # Before 1.16, `prepare` refuses a model with no optimizer.
+        with _sharding_integers(root):
+            return fsdp2_prepare_model(accelerator, root)  # Before 1.16, `prepare` refuses a model with no optimizer.
     finally:  # It fills in this model's blocks, and a teacher has others.
         plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap = policy
+
+
+@contextmanager
+def _sharding_integers(root: nn.Module) -> Iterator[None]:
+    """An older FSDP2 makes each shard a trainable parameter, which integers cannot be, and only then freezes it."""
+    new, defaults = nn.Parameter.__new__, nn.Parameter.__new__.__defaults__
+    if is_torch_version("<", "2.13") and not all(each.is_floating_point() for each in root.parameters()):
+        new.__defaults__ = (None, False)
+    try:
+        yield
+    finally:
+        new.__defaults__ = defaults
 
 
 @contextmanager
