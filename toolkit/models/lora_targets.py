@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from toolkit import lazy_torchao
+from toolkit import lazy_bitsandbytes, lazy_torchao
 from toolkit.console import log
 from toolkit.errors import UsageError, suggest
 
@@ -52,7 +52,7 @@ def inject(model: Any, adapters: Any, targets: Sequence[str]) -> None:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without peft's warnings of what is seen to: a tied layer is untied to merge, and it turns Conv1D by itself."""
-    with warnings.catch_warnings(), lazy_torchao.adding_adapters():
+    with warnings.catch_warnings(), lazy_torchao.adding_adapters(), lazy_bitsandbytes.adding_adapters():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
         yield
 
