@@ -124,7 +124,7 @@ def forget_sources(model: nn.Module) -> None:
 def sampled_digest(model: nn.Module) -> str | None:
     """Of about 64 values of each weight, rounded so that fp32 and bf16 agree. None for fp16, which would not."""
     digest, found = hashlib.sha256(), Sources(model)
-    for parameter in model.parameters():
+    for parameter in filter(Tensor.is_floating_point, model.parameters()):  # Packed bytes would have to be made.
         if parameter.dtype == torch.float16 or isinstance(parameter, DTensor):
             return None
         piece = Piece.whole(parameter.shape)

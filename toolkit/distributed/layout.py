@@ -125,16 +125,16 @@ class Layout:
 
 def splits_weights(config: ParallelConfig) -> bool:
     """Whether this launch will shard the model, so that only the main process needs to load it."""
-    return "LOCAL_RANK" in os.environ and (launcher.is_set("ACCELERATE_USE_FSDP") or _tensor_size(config) > 1)
+    return "LOCAL_RANK" in os.environ and (launcher.is_set("ACCELERATE_USE_FSDP") or tensor_size(config) > 1)
 
 
-def _tensor_size(config: ParallelConfig) -> int:
+def tensor_size(config: ParallelConfig) -> int:
     return max(config.tensor, launcher.requested_size("tp"))
 
 
 def requested_sizes(config: ParallelConfig, processes: int) -> Sizes:
     """What this launch's Accelerate config and flags ask for."""
-    tensor = _tensor_size(config)
+    tensor = tensor_size(config)
     if processes % tensor:
         raise UsageError(
             f"--parallel.tensor {tensor} does not divide the number of processes, {processes}. "

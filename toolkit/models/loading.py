@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
@@ -27,7 +27,7 @@ from toolkit.experiment.stored import current, decision, read_stored
 from toolkit.files import fingerprint
 from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
-from toolkit.models import plain_export, pretrained, sparse_attention
+from toolkit.models import plain_export, pretrained, quantization, sparse_attention
 from toolkit.models.generation import override_generation
 from toolkit.models.initial_weights import defer_initialisation, matrices_on_meta
 from toolkit.models.limits import length_limits
@@ -48,6 +48,8 @@ class ModelConfig(Settings):
     tokenizer: str | None = None
     """A Hub name, a folder, bytes, or bpe (trained on the corpus, to overrides.vocab_size or 4096 tokens). Unset: the
     model's own, or bpe."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the frozen base's matrices in 4 bits, under --lora.rank. It needs the qlora extra."""
     attention: str | None = setting(None, per_launch=True)
     """transformers' attention implementation, such as sdpa or flash_attention_2. Unset: the fastest that is exact."""
 
@@ -119,6 +121,8 @@ def load_model(
         architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields, kept)
         if overrides and overrides == kept.get("overrides"):
             _say_what_is_kept(config, architecture)
+        if config.quantize:
+            quantization.refuse_unfit(flag.replace(".name", ".quantize"), architecture, frozen, run.parallel)
         build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.name and config.pretrained:
             opened = pretrained.open_weights(auto_class, config.name, architecture, build, restored, seed)
@@ -154,6 +158,8 @@ def load_model(
         keeps_size="vocab_size" in config.overrides or bool(kept),
     )
     sparse_attention.choose_for_each_input(model)
+    if config.quantize:
+        quantization.quantize(model)
     if not deferred:
         fill_now(model, run, everywhere)
     return model

@@ -22,7 +22,7 @@ from toolkit.distributed.world import join
 from toolkit.errors import UsageError, import_extra, some
 from toolkit.experiment.stored import decision
 from toolkit.loaded_info import loaded_info
-from toolkit.models import lora_targets, trained_rows
+from toolkit.models import lora_targets, quantization, trained_rows
 from toolkit.models.loading import ModelConfig
 from toolkit.models.trained_rows import lookalikes
 from toolkit.settings import Settings, setting
@@ -131,13 +131,14 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         lora_dropout=config.dropout,
         task_type="CAUSAL_LM",
     )
-    with _adding_adapters(model, seed):
+    with _adding_adapters(model, seed), quantization.adapting(model):
         lora_targets.inject(model, adapters, config.targets)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
     info.lora = lora = _Lora(config.export, adapters, seed)
     info.reloads_frozen_weights = True
     info.meaning |= {
-        "LoRA base": info.identity["first weights"],
+        # In a key that every stored run has, since one that a run lacks counts as equal.
+        "LoRA base": info.identity["first weights"] + (f" in {info.quantization}" if info.quantization else ""),
         "LoRA alpha": adapters.lora_alpha,
         "LoRA base's config": info.identity["architecture"],
         "LoRA base's weights": info.identity.get("all first weights"),

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from toolkit.console import count
 from toolkit.distributed import deferred
+from toolkit.distributed.layout import ParallelConfig, tensor_size
 from toolkit.distributed.pieces import Piece
 from toolkit.distributed.world import joined
 from toolkit.errors import UsageError, some
@@ -37,14 +38,11 @@ NOTE = "base_quantization.json"
 _ROUTERS = ("gate", "router")
 
 
-def refuse_unfit(flag: str, architecture: Any, frozen: bool, splits_layers: bool) -> None:
+def refuse_unfit(flag: str, architecture: Any, frozen: bool, parallel: ParallelConfig) -> None:
     """Before any weight is read. `flag` is the one that asks to quantise."""
     if not frozen:
-        raise UsageError(
-            f"{flag} is for a frozen model, since 4-bit weights cannot be trained. Add --lora.rank in a recipe that "
-            "has it, or drop the flag. To quantise a teacher, use --teacher.quantize."
-        )
-    if splits_layers:
+        raise not_frozen(flag)
+    if tensor_size(parallel) > 1:
         raise UsageError(f"{flag} does not work with tensor parallel. Use FSDP2, with accelerate_configs/fsdp.yaml.")
     if any(getattr(each, "quantization_config", None) for each in (architecture, architecture.get_text_config())):
         raise UsageError(
@@ -52,6 +50,13 @@ def refuse_unfit(flag: str, architecture: Any, frozen: bool, splits_layers: bool
             "the original weights, so name the model that it was made from."
         )
     quantized_format.bitsandbytes()
+
+
+def not_frozen(flag: str) -> UsageError:
+    return UsageError(
+        f"{flag} is for a frozen model, since 4-bit weights cannot be trained. Add --lora.rank in a recipe that has "
+        "it, or drop the flag. To quantise a teacher, use --teacher.quantize."
+    )
 
 
 def quantize(model: Any) -> None:

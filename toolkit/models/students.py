@@ -4,7 +4,7 @@ import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import transformers
@@ -17,6 +17,7 @@ from toolkit.digests import file_digest
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
+from toolkit.models import quantization
 from toolkit.models.loading import ModelConfig, empty_model, fill_now, load_model, loading
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
@@ -26,6 +27,8 @@ from toolkit.settings import SettingError, Settings, setting
 class TeacherConfig(Settings):
     name: str | None = None
     """A Hub name or a folder. It may be left out once the cache is complete."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the teacher's matrices in 4 bits. It needs the qlora extra."""
     shard: bool = setting(True, per_launch=True)
     """Under FSDP2, shard the teacher too. false is faster where it fits on each device."""
     top_k: int | None = setting(None, minimum=1)
@@ -63,7 +66,9 @@ def load_teacher(
                 f"student of the same family, --student.layers, or a new student with --model.tokenizer {config.name}."
             )
     options: dict[str, Any] = {"frozen": True, "everywhere": not config.shard, "flag": "--teacher.name"}
-    return load_model(ModelConfig(config.name), tokenizer, run, seq_len, deferred=deferred, **options)
+    return load_model(
+        ModelConfig(config.name, quantize=config.quantize), tokenizer, run, seq_len, deferred=deferred, **options
+    )
 
 
 def teacher_files(name: str) -> dict[str, str]:
@@ -91,6 +96,8 @@ def load_student(
     """The model that the flags name, or layers of the teacher. The other layers are never read."""
     if not student.layers:
         return load_model(model, tokenizer, run, seq_len, deferred=deferred)
+    if model.quantize:
+        raise quantization.not_frozen("--model.quantize")
     uncut = ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention)
     whole = load_model(uncut, tokenizer, run, seq_len, deferred=True)
     total = whole.config.get_text_config().num_hidden_layers

@@ -83,6 +83,8 @@ class TeacherCache:
         self.meta = self.world.on_main(lambda: self._open(temperature).fields)
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
         self.identity["all first weights"] = self.meta.get("teacher files")
+        if quantize := self.meta.get("quantize"):
+            self.identity["quantization"] = quantize
         self.is_whole = self.meta["top_k"] >= self.vocabulary
 
     def _open(self, temperature: float) -> Description:
@@ -90,6 +92,7 @@ class TeacherCache:
         wanted = {
             "teacher": None,
             **(teacher_files(config.name) if config.name else {}),
+            **({"quantize": config.quantize} if config.quantize else {}),
             "tokenizer": fingerprint(self.tokenizer.get_vocab()),
             "temperature": temperature,
             "top_k": config.top_k and min(config.top_k, self.vocabulary),
@@ -107,6 +110,12 @@ class TeacherCache:
         with _reading(self.folder):
             description = read_description(self.folder, proposed, self.vocabulary)
         meta = description.fields
+        if (config.name or config.quantize) and config.quantize != (made_in := meta.get("quantize")):
+            step = f"Add --teacher.quantize {made_in}" if made_in else "Drop --teacher.quantize"
+            raise UsageError(
+                f"{self.folder} was made with a teacher that was {f'in {made_in}' if made_in else 'not quantised'}, "
+                f"whose answers differ. {step}, or use a new --teacher.cache."
+            )
         if config.name and not wanted["teacher"] and config.name != meta["name"]:
             wanted["teacher"] = config.name
         for key, value in wanted.items():
@@ -254,7 +263,8 @@ class TeacherCache:
         answers = (store.read(part, 0, min(2**16, store.targets(part))) for part in parts)
         rest = np.concatenate([each["log_probs"][:, -1] for each in answers])
         covered = 1 - np.exp(rest.astype(np.float64)).mean()
-        return f"{self.meta['name']}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
+        name = self.meta["name"] + (f" in {self.meta['quantize']}" if "quantize" in self.meta else "")
+        return f"{name}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
 
     def _load(self) -> Runner:
         if self._teacher is None:

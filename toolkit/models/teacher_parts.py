@@ -64,6 +64,8 @@ class AnswerStore:
         self.entry = np.dtype([("ids", id_type, (k,)), ("log_probs", "<f2", (k + 1,)), ("loss", "<f4")])
         self._vocabulary, self._marker = vocabulary, folder / "damaged"
         made_with = [teacher.get(name) for name in ("teacher", "teacher files", "tokenizer", "temperature", "top_k")]
+        if "quantize" in teacher:
+            made_with.append(teacher["quantize"])
         self._key = fingerprint(
             made_with, index.digest, index.rows_per_part, hashlib.sha256(self.ends.data).hexdigest()
         )
