@@ -167,7 +167,7 @@ def test_what_counts_as_alive(work, is_alive):
 
 def test_a_hung_save_is_judged_by_its_own_group_since_the_loop_goes_on():
     reports = {0: Report("a", collectives={"all": 70, "save": 3}), 1: Report("b", collectives={"all": 71, "save": 2})}
-    assert waited_for(reports, "save") == [1]
+    assert waited_for(reports, {"save"}) == [1]
 
 
 def test_the_time_of_a_suspension_does_not_count(monkeypatch):

@@ -62,7 +62,7 @@ def test_every_target_appears_once_per_epoch():
             while cursor["epoch"] == epoch:
                 indices, cursor = order.take(cursor, size, 0)
                 splitters = [Splitter(data, list, MicroBatchPlanner(ranks, micro), rank, 0) for rank in range(ranks)]
-                dealt = splitters[0].deal(indices.tolist())
+                dealt = [each.deal(indices.tolist(), each.rank) for each in splitters]
                 shares = [each.load_step(Dealt(1, len(indices), dealt[each.rank], [], cursor)) for each in splitters]
                 assert {share.passes for share in shares} == {max(len(share.micro_batches) for share in shares)}
                 seen += [row for share in shares for micro in share.micro_batches for row in micro.batch]

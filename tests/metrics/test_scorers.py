@@ -8,7 +8,7 @@ from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
 from tests.support import trainer
 from toolkit.metrics import Scored
-from toolkit.metrics.recorder import Recorder
+from toolkit.metrics.recorder import Recorder, merged
 from toolkit.tasks import Classification
 
 # (prediction, reference)
@@ -134,4 +134,4 @@ def test_f1_from_a_task_of_ones_own_beside_a_rank_without_rows(outputs, f1):
     idle, busy = Recorder(metrics), Recorder(metrics)
     for place in (0, 7):
         busy.measure({"targets": torch.tensor(TRUE), **outputs}, place)
-    assert idle.compute([idle.on_host(), busy.on_host()]) == pytest.approx({"f1": f1})
+    assert idle.compute(merged([idle.on_host(), busy.on_host()])) == pytest.approx({"f1": f1})

@@ -49,6 +49,10 @@ class StepContext:
         """One value from each data rank, on every rank. Every rank must call it."""
         return self._engine.gather(value)
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is set on any rank. Every rank must call it."""
+        return self._engine.world.any([flag])[0]
+
 
 @contextmanager
 def computing_loss(context: StepContext) -> Iterator[None]:

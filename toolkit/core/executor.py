@@ -6,6 +6,7 @@ Training, evaluation and dry runs all go through this.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -53,15 +54,14 @@ class Executor:
 
     def _agreed_fillers(self, weighed: list[MicroBatch]) -> list[MicroBatch]:
         """Where only the ranks know how many micro-batches they have. One that has none borrows a batch."""
-        counts = self.engine.gather(len(weighed))
-        if min(counts) == max(counts):
+        fewest, most, lender = self.engine.combine(len(weighed), _fewest_and_most)
+        if fewest == most:
             return []
         spare = weighed[-1] if weighed else None
-        if min(counts) == 0:
-            lends = self.engine.data_rank == counts.index(max(counts))
-            lent = self.engine.gather(spare if lends else None)
-            spare = spare or next(filter(None, lent))
-        return [MicroBatch.filler(spare.batch)] * (max(counts) - len(weighed)) if spare else []
+        if fewest == 0:
+            lent = self.engine.combine(spare if self.engine.data_rank == lender else None, itemgetter(lender))
+            spare = spare or lent
+        return [MicroBatch.filler(spare.batch)] * (most - len(weighed)) if spare else []
 
     def prepare(self, context: StepContext, rows: list[Row], recorder: Recorder) -> list[list[Row]]:
         """The groups of rows that the task makes of this rank's."""
@@ -118,3 +118,8 @@ class Executor:
         outputs.update({name: value.detach() if isinstance(value, Tensor) else value for name, value in extra.items()})
         outputs.update(loss=loss.detach().reshape(()), batch=batch)
         return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))  # Not a view, which FSDP2 warns of.
+
+
+def _fewest_and_most(counts: list[int]) -> tuple[int, int, int]:
+    """And the first data rank that has the most."""
+    return min(counts), max(counts), counts.index(max(counts))

@@ -24,8 +24,10 @@ def locate(engine: Engine, losses: Sequence[tuple[MicroBatch, Tensor]], indices:
     ]
     names = engine.trained.parameter_names()
     own_names = [name for each, name in names.items() if each.grad is not None and not _is_finite(each.grad)]
-    ranks = engine.world.gather((own_rows, own_names, bool(indices)))
+    return engine.world.combine((own_rows, own_names, bool(indices)), _describe)
 
+
+def _describe(ranks: Sequence[tuple[list[tuple[int, int, bool]], list[str], bool]]) -> str:
     rows = sorted({row for rows, _, _ in ranks for row in rows})
     kind = "rows" if any(is_indexed for _, _, is_indexed in ranks) else "this step's rows"
     if bad := [str(row) for _, row, is_finite in rows if not is_finite]:

@@ -14,6 +14,7 @@ from toolkit.distributed.precision import precision_in_use
 from toolkit.distributed.stages import Root, Stages, place
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 
 class Runner:
@@ -71,6 +72,10 @@ class Runner:
     def gather(self, value: T) -> list[T]:
         """One value from each data rank, on every rank. Every rank must call it."""
         return self.layout.mesh.gather_data_ranks(value)
+
+    def combine(self, value: T, merge: Callable[[list[T]], Result]) -> Result:
+        """`merge(gather(value))`, worked out by the main process alone. Every rank must call it."""
+        return self.layout.mesh.combine_data_ranks(value, merge)
 
 
 @contextmanager

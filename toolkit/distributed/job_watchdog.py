@@ -42,10 +42,10 @@ class JobWatchdog(Watchdog):
     """That of one rank among several. It runs for as long as the process."""
 
     def __init__(
-        self, timeout_minutes: float, peers: Peers, first_host: str, save_group: str, orders: reaper.Orders | None
+        self, timeout_minutes: float, peers: Peers, first_host: str, save_groups: set[str], orders: reaper.Orders | None
     ) -> None:
         super().__init__(timeout_minutes)
-        self.peers, self._first_host, self._save_group, self._orders = peers, first_host, save_group, orders
+        self.peers, self._first_host, self._save_groups, self._orders = peers, first_host, save_groups, orders
         self.has_begun = False
         """Whether the loop has been entered."""
         self._heard: dict[Kind, int] = {}
@@ -180,8 +180,8 @@ class JobWatchdog(Watchdog):
             return Failure(f"error: {name_ranks(absent)} {what}.{seen} {RESUME}")
         if lost:
             return lost
-        group = self._save_group if kind == "save" else None  # The loop may be going on, with its counts in flux.
-        if stuck := {rank: present[rank] for rank in waited_for(present, group)}:
+        groups = self._save_groups if kind == "save" else None  # The loop may be going on, with its counts in flux.
+        if stuck := {rank: present[rank] for rank in waited_for(present, groups)}:
             what = f"{name_ranks(stuck)} made no progress {self._for_how_long()}, while the others waited."
         else:
             stuck = present

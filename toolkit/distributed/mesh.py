@@ -1,7 +1,7 @@
 """Where each process stands among the others. All arithmetic on ranks is here."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from toolkit.distributed.world import PATIENT, World, before_training
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 DIMENSIONS = ("pipeline", "replicate", "shard", "context", "tensor")
 """From the outermost to the innermost, so that neighbouring ranks, which have the fastest links, split a layer."""
@@ -103,10 +104,17 @@ class Mesh:
 
     def gather_data_ranks(self, value: T) -> list[T]:
         """One value for each data rank, on every process."""
-        firsts: dict[int, T] = {}
-        for data_rank, theirs in zip(self._data_ranks, self.world.gather(value), strict=True):
-            firsts.setdefault(data_rank, theirs)
-        return list(firsts.values())
+        return self.combine_data_ranks(value, list)
+
+    def combine_data_ranks(self, value: T, merge: Callable[[list[T]], Result]) -> Result:
+        """The main process merges one value for each data rank, given in their order. Every process gets the result."""
+        values = self.data_ranks_to_main(value)
+        return self.world.on_main(lambda: merge(values))
+
+    def data_ranks_to_main(self, value: T) -> list[T]:
+        """One value for each data rank, on the main process. The others get nothing."""
+        sent = self.world.gather_to_main([value] if self.counts_rows else [])
+        return [each for own in sent for each in own]
 
     def scatter_data_ranks(self, values: Sequence[T] | None) -> T:
         """This data rank's entry of the main process's list."""

@@ -118,12 +118,12 @@ def node() -> str:
     return os.environ.get("GROUP_RANK", socket.gethostname())
 
 
-def waited_for(reports: Mapping[int, Report], only_group: str | None = None) -> list[int]:
+def waited_for(reports: Mapping[int, Report], only_groups: set[str] | None = None) -> list[int]:
     """The ranks that have not begun a collective which others have, and that wait for nobody themselves."""
     members: dict[str, dict[int, int]] = {}
     for rank, report in reports.items():
         for group, count in report.collectives.items():
-            if only_group in (None, group):
+            if only_groups is None or group in only_groups:
                 members.setdefault(group, {})[rank] = count
     behind, ahead = set(), set()
     for counts in members.values():

@@ -28,10 +28,13 @@ from toolkit.distributed.watchdog import Watchdog
 from toolkit.errors import TrainingError, UsageError
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 # Waiting for a peer that prepares data, or writes a large model, is no fault. The watchdog ends a wait that is one.
 PATIENT = timedelta(days=7)
 LOADING_MINUTES = 30.0
+BLOCK = 32
+"""Ranks in one gloo group. Each holds a connection to every other, and a sum passes through them one by one."""
 
 
 @dataclass
@@ -41,10 +44,11 @@ class World:
     rank: int
     size: int
     device: torch.device
-    group: Any = None
+    groups: Sequence[Any] = ()
+    """That of this rank's block. If there are several blocks, the first rank of each is in a second, with the rest."""
     store: Any = None
     background: "World | None" = None
-    """The same processes on a group of their own, for the thread that writes checkpoints."""
+    """The same processes on groups of their own, for the thread that writes checkpoints."""
     watchdog: Watchdog = field(default_factory=lambda: Watchdog(30))
     secret: bytes = field(default=b"", repr=False)
     """Known to all ranks, and never put into the store."""
@@ -54,25 +58,28 @@ class World:
         return self.rank == 0
 
     def barrier(self) -> None:
-        if self.size > 1:
-            dist.all_reduce(torch.zeros(1), group=self.group)
+        self.any([False])
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+        """Every rank's value, on every rank. Each then pays for all, so prefer `combine` for what recurs."""
+        return self._from_main(self.gather_to_main(value))
+
+    def combine(self, value: T, merge: Callable[[list[T]], Result]) -> Result:
+        """The main process merges every rank's value, given in their order. Every rank gets the result."""
+        values = self.gather_to_main(value)
+        return self.on_main(lambda: merge(values))
 
     def first_problem(self, own: str | None) -> str | None:
         """That of the lowest rank which has one, on every rank."""
-        return next(filter(None, self.gather(own)), None)
+        return self.combine(own, lambda problems: next(filter(None, problems), None))
 
     def gather_to_main(self, value: T) -> list[T]:
         """Every rank's value, on the main process. The others get nothing."""
-        values = [value] * self.size if self.is_main else []
-        if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.group)
+        values = [value]
+        for group in self.groups:
+            parts: list[Any] = [None] * group.size() if group.rank() == 0 else []
+            dist.gather_object(values, parts or None, group=group, group_dst=0)
+            values = [each for part in parts for each in part]
         return values
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
@@ -80,7 +87,10 @@ class World:
         if self.size == 1:
             return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(counts, group=self.group)
+        for group in self.groups:
+            dist.all_reduce(counts, group=group)
+        if self.size > BLOCK:
+            dist.broadcast(counts, group=self.groups[0], group_src=0)
         return [count > 0 for count in counts.tolist()]
 
     def broadcast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -92,27 +102,36 @@ class World:
         dist.broadcast(tensor, src=0)
         return tensor
 
-    def scatter(self, values: list[T] | None) -> T:
+    def scatter(self, values: Sequence[T] | None) -> T:
         """This rank's entry of the main process's list."""
-        received: list[Any] = values[:1] if values else [None]
-        if self.size > 1:
-            dist.scatter_object_list(received, values, src=0, group=self.group)
-        return received[0]
+        held = list(values or ())
+        for level, group in reversed(list(enumerate(self.groups))):
+            ranks_each = BLOCK if level else 1
+            parts = [held[first : first + ranks_each] for first in range(0, len(held), ranks_each)]
+            received: list[Any] = [None]
+            dist.scatter_object_list(received, parts or None, group=group, group_src=0)
+            held = received[0]
+        return held[0]
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the main process. Every rank gets its result, or its error."""
-        outcome: list[Any] = [None]
+        outcome: Any = None
         if self.is_main:
             try:
                 with liveness.working("working for all ranks"):
-                    outcome = [action()]
+                    outcome = action()
             except (UsageError, TrainingError, OSError) as error:
-                outcome = [error]
-        if self.size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=self.group)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+                outcome = error
+        outcome = self._from_main(outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _from_main(self, value: T) -> T:
+        box = [value]
+        for group in reversed(self.groups):
+            dist.broadcast_object_list(box, group=group, group_src=0)
+        return box[0]
 
     def leave(self) -> None:
         """At the end of a program, together."""
@@ -179,8 +198,8 @@ def join(timeout_minutes: float = 30) -> World:
 
     world = World(state.process_index, state.num_processes, state.device, store=store)
     if world.size > 1:
-        world.group = dist.new_group(backend="gloo", timeout=PATIENT)
-        world.background = World(world.rank, world.size, world.device, dist.new_group(backend="gloo", timeout=PATIENT))
+        world.groups = _new_groups(world)
+        world.background = World(world.rank, world.size, world.device, _new_groups(world))
         world.secret = world.on_main(lambda: os.urandom(32))
     if world.device.type == "cpu":
         launcher.use_cores(world.gather(socket.gethostname()).count(socket.gethostname()))
@@ -190,6 +209,16 @@ def join(timeout_minutes: float = 30) -> World:
         world.watchdog = _watch_together(world, timeout_minutes)
     _worlds[os.getpid()] = world
     return world
+
+
+def _new_groups(world: World) -> list[Any]:
+    """Every rank takes part in making each group, and keeps those that it is in."""
+    firsts = range(0, world.size, BLOCK)
+    members = [range(first, min(first + BLOCK, world.size)) for first in firsts]
+    if len(firsts) > 1:
+        members.append(firsts)
+    groups = [dist.new_group(list(ranks), backend="gloo", timeout=PATIENT) for ranks in members]
+    return [group for group, ranks in zip(groups, members, strict=True) if world.rank in ranks]
 
 
 def before_training(timeout_minutes: float) -> timedelta:
@@ -217,9 +246,11 @@ def _watch_together(world: World, timeout_minutes: float) -> JobWatchdog:
         peers = connect(prefix, world.rank, world.size, timedelta(minutes=max(timeout_minutes, 1)))
         orders = Orders(world.rank, world.size, pid, os.getppid(), 0, prefix, world.device.type != "cpu")
     else:  # The program has made the default group, on a store of its own choice.
-        peers = Peers(dist.PrefixStore(prefix, world.group.get_group_store().clone()), world.rank, world.size)
-    save_group = (world.background or world).group.group_name
-    watchdog, earlier_hook = JobWatchdog(timeout_minutes, peers, first_host, save_group, orders), sys.excepthook
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        peers = Peers(dist.PrefixStore(prefix, store.clone()), world.rank, world.size)
+    own_names = [group.group_name for group in (world.background or world).groups]
+    save_groups = world.combine(own_names, lambda ranks: {name for names in ranks for name in names})
+    watchdog, earlier_hook = JobWatchdog(timeout_minutes, peers, first_host, save_groups, orders), sys.excepthook
 
     def report(*error: Any) -> None:
         if os.getpid() == pid:

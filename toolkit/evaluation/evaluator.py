@@ -20,7 +20,7 @@ from toolkit.loader.opening import Batching
 from toolkit.loader.plan import Plan
 from toolkit.metric_keys import is_test
 from toolkit.metrics import Metric
-from toolkit.metrics.recorder import Recorder
+from toolkit.metrics.recorder import Recorder, merged
 
 _STEPS_FOR_WORKERS = 32  # Starting workers costs more than a set that is smaller.
 
@@ -114,7 +114,7 @@ class Evaluator:
                 loader.stop_workers()
         own = recorder.on_host()
         with liveness.working("computing the metrics of an evaluation"):
-            values = recorder.compute(self.engine.gather(own))
+            values = recorder.compute(self.engine.combine(own, merged))
         self.listed[name] = recorder.listed
         if "loss" not in values:
             raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")

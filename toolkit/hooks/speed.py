@@ -3,7 +3,9 @@
 import gc
 import socket
 import statistics
+from bisect import bisect_left
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,16 +67,20 @@ class Speed(Hook):
         self._rows, self._tokens = self._rows + count_rows(batch), self._tokens + trainer.task.tokens(batch)
 
     def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        ranks = trainer.world.gather(self._figures(trainer))
+        speed = metrics["speed/tokens_per_second"]
+        metrics |= trainer.world.combine(self._figures(trainer), partial(self._over_all_ranks, trainer.model, speed))
+
+    def _over_all_ranks(self, model: nn.Module, tokens_per_second: float, ranks: list[_Figures]) -> dict[str, float]:
+        """On the main process."""
         row_length = sum(rank.tokens for rank in ranks) / max(1, sum(rank.rows for rank in ranks))
-        flops = flops_per_token(trainer.model, row_length) * metrics["speed/tokens_per_second"] / len(ranks)
-        metrics["speed/tflops"] = flops / 1e12
-        metrics["speed/mfu"] = flops / self.peak
+        flops = flops_per_token(model, row_length) * tokens_per_second / len(ranks)
+        metrics = {"speed/tflops": flops / 1e12, "speed/mfu": flops / self.peak}
         for phase in _PHASES:
             metrics[f"speed/{phase}_seconds"] = statistics.fmean(rank.seconds[phase] for rank in ranks)
         metrics["memory/peak_gb"] = max(rank.peak_memory for rank in ranks) / 1e9
         if len(ranks) > 1:
             self._name_slow_ranks(ranks, sum(metrics[f"speed/{phase}_seconds"] for phase in _OF_A_STEP))
+        return metrics
 
     def _figures(self, trainer: Trainer) -> _Figures:
         engine, before, self._seconds = trainer.engine, self._seconds, dict(trainer.clock.seconds)
@@ -89,16 +95,22 @@ class Speed(Hook):
         return _Figures(seconds, alone, product, peak, self._rows, self._tokens, host)
 
     def _name_slow_ranks(self, ranks: list[_Figures], step_seconds: float) -> None:
+        alone, products = sorted(rank.alone for rank in ranks), sorted(rank.product for rank in ranks)
         for number, rank in enumerate(ranks):
-            others = ranks[:number] + ranks[number + 1 :]
-            usual = statistics.median(other.alone for other in others)
-            usual_product = statistics.median(other.product for other in others)
+            usual, usual_product = _median_without(rank.alone, alone), _median_without(rank.product, products)
             lags = rank.alone > max(SLOWER * usual, usual + 0.1 * step_seconds)
             self._slow[number] = self._slow[number] + 1 if lags or rank.product > SLOWER * usual_product else 0
             if self._slow[number] == PERSISTENT:
                 log.warning(
                     "Rank %d on %s has been much slower than the others for %d logs.", number, rank.host, PERSISTENT
                 )
+
+
+def _median_without(own: float, ordered: list[float]) -> float:
+    """That of the others, in a sorted list which has `own` in it."""
+    left_out, others = bisect_left(ordered, own), len(ordered) - 1
+    middle = ((others - 1) // 2, others // 2)
+    return statistics.fmean(ordered[place if place < left_out else place + 1] for place in middle)
 
 
 class CollectGarbage(Hook):

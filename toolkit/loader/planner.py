@@ -13,18 +13,11 @@ class MicroBatchPlanner:
     budget: int | None
     """The most that a micro-batch may cost. None: a rank's whole share."""
 
-    def deal(self, costs: Sequence[int]) -> list[list[int]]:
-        """The groups of each rank, in order and as evenly as that allows. The last ranks may get none."""
-        shares, number, left = [], 0, sum(costs)
-        for ranks_left in range(self.ranks, 0, -1):
-            share, cost, target = [], 0, math.ceil(left / ranks_left)
-            while number < len(costs) and (cost < target or ranks_left == 1):
-                share.append(number)
-                cost += costs[number]
-                number += 1
-            shares.append(share)
-            left -= cost
-        return shares
+    def share(self, rank: int, groups: int) -> range:
+        """Which of a step's groups a rank gets, in order and as evenly as can be. The last ranks may get none."""
+        each, more = divmod(groups, self.ranks)
+        first = rank * each + min(rank, more)
+        return range(first, first + each + (1 if rank < more else 0))
 
     def cut(self, costs: Sequence[int]) -> list[list[int]]:
         """The groups of each of one rank's micro-batches. A group that is over the budget goes alone."""
@@ -37,11 +30,3 @@ class MicroBatchPlanner:
             micro_batches[-1].append(number)
             room -= cost
         return micro_batches
-
-    def plan(self, costs: Sequence[int]) -> list[list[list[int]]]:
-        """For each rank, the groups of each micro-batch."""
-        plans = []
-        for share in self.deal(costs):
-            cuts = self.cut([costs[number] for number in share])
-            plans.append([[share[position] for position in cut] for cut in cuts])
-        return plans

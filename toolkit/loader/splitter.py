@@ -32,21 +32,26 @@ class Splitter:
     def has_peers(self) -> bool:
         return self.planner.ranks > 1
 
-    def deal(self, items: Sequence[Any]) -> list[dict[int, Any]]:
-        """For each rank, its part of a step's items, by their places."""
-        return [{place: items[place] for place in places} for places in self.planner.deal([1] * len(items))]
+    def deal(self, items: Sequence[Any], rank: int) -> dict[int, Any]:
+        """A rank's part of a step's items, by their places."""
+        return {place: items[place] for place in self.planner.share(rank, len(items))}
+
+    def _places(self, rank: int, rows: int) -> list[list[int]]:
+        """Of each of a rank's micro-batches, in a step of so many rows."""
+        share = self.planner.share(rank, rows)
+        return [[share[position] for position in cut] for cut in self.planner.cut([1] * len(share))]
 
     def load_step(self, dealt: Dealt) -> Share:
-        plans, items = self.planner.plan([1] * dealt.size), dealt.items
+        items, passes = dealt.items, len(self._places(0, dealt.size))  # No rank has more rows than the first.
         micro_batches: list[MicroBatch] = []
         rows: list[Row] = []
-        for places in plans[self.rank]:
+        for places in self._places(self.rank, dealt.size):
             loaded = self.load([items[place] for place in places], dealt.step, places)
             if self.collates:
                 micro_batches.append(MicroBatch(places, loaded))
             else:
                 rows += map(Row, places, loaded)
-        return Share(dealt, micro_batches, rows, max(map(len, plans)), {} if self.data is None else items)
+        return Share(dealt, micro_batches, rows, passes, {} if self.data is None else items)
 
     def load(self, items: Sequence[Any], step: int = 0, places: Sequence[int] = ()) -> Any:
         """The items as a batch, or as a list of rows where the task prepares them."""

@@ -60,7 +60,8 @@ class StreamedLoader(Loader):
         splitter = self.splitter
         spares = [self._spare(step, rows)] if splitter.has_peers and splitter.collates else []
         position = {key: value for key, value in cursor.items() if key != "state"}  # The state may be large.
-        return [Dealt(step, len(rows), items, spares, position) for items in splitter.deal(rows)]
+        ranks = range(self._ranks.data_size)
+        return [Dealt(step, len(rows), splitter.deal(rows, rank), spares, position) for rank in ranks]
 
     def _spare(self, step: int, rows: list[Any]) -> Any:
         return self.splitter.spare(step, rows, self._weigh)

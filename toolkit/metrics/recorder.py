@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,20 +89,20 @@ class Recorder:
             self.totals[key] = known + value
 
     def on_host(self) -> dict[Key, Any]:
-        return {key: value.cpu() if isinstance(value, Tensor) else value for key, value in self.totals.items()}
+        """With arrays in place of tensors, which take a hundred times as long to unpickle."""
+        return {key: value.cpu().numpy() if isinstance(value, Tensor) else value for key, value in self.totals.items()}
 
-    def compute(self, ranks: Iterable[Mapping[Key, Any]]) -> dict[str, float]:
-        """The values that the totals of all ranks give."""
-        merged = Recorder()
-        for totals in ranks:
-            merged.absorb({key: list(value) if isinstance(value, list) else value for key, value in totals.items()})
+    def compute(self, totals: Mapping[Key, Any]) -> dict[str, float]:
+        """The values that totals on the host give, such as those of all ranks `merged`."""
         grouped: dict[tuple[str, str], dict[str, Any]] = {}
-        for (kind, owner, part), value in merged.totals.items():
+        for (kind, owner, part), value in totals.items():
             if isinstance(value, list):
                 value = self.listed[part] = [
                     item for _, items in sorted(value, key=lambda placed: placed[0]) for item in items
                 ]
-            grouped.setdefault((kind, owner), {})[part] = value.tolist() if isinstance(value, Tensor) else value
+            grouped.setdefault((kind, owner), {})[part] = (
+                value if isinstance(value, list) else np.asarray(value).tolist()
+            )
 
         values: dict[str, float] = {}
         for (kind, owner), parts in grouped.items():
@@ -112,6 +113,44 @@ class Recorder:
             elif owner in self.metrics:  # A resumed run may have dropped a metric.
                 values.update(self.metrics[owner].compute(parts))
         return values
+
+
+def merged(ranks: Iterable[Mapping[Key, Any]]) -> dict[Key, Any]:
+    """Totals on the host, added in the order given, so that every run rounds alike."""
+    totals: dict[Key, Any] = {}
+    with np.errstate(all="ignore"):  # What is not finite is logged as that.
+        for own in ranks:
+            for key, value in own.items():
+                if isinstance(value, list):
+                    totals.setdefault(key, []).extend(value)
+                elif key not in totals:
+                    totals[key] = value
+                else:
+                    totals[key] = np.maximum(totals[key], value) if key[0] == "max" else totals[key] + value
+    return totals
+
+
+def stacked(ranks: Sequence[Mapping[Key, Any]]) -> dict[Key, tuple[np.ndarray, Any]]:
+    """For a checkpoint: for each key, the ranks that have it and their totals. Many ranks then make no more arrays."""
+    columns = {}
+    for key in dict.fromkeys(key for own in ranks for key in own):
+        holders = [rank for rank, own in enumerate(ranks) if key in own]
+        values = [ranks[rank][key] for rank in holders]
+        column = values if isinstance(values[0], list) else np.stack(np.broadcast_arrays(*values))
+        columns[key] = np.array(holders), column
+    return columns
+
+
+def unstacked(columns: Mapping[Key, tuple[np.ndarray, Any]], rank: int, ranks: int) -> Iterator[dict[Key, Any]]:
+    """The totals that one rank takes over, to `absorb`. There may have been more or fewer ranks then."""
+    for key, (holders, values) in columns.items():
+        for place in np.flatnonzero(holders % ranks == rank):
+            if isinstance(values, list):
+                yield {key: values[place]}
+            elif (key[0], key[2]) == ("mean", "weight"):  # It is counted on the host.
+                yield {key: values[place].item()}
+            else:
+                yield {key: torch.tensor(values[place])}
 
 
 def _precise(value: Tensor | float) -> Tensor:

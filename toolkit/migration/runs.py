@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.files import fingerprint
+from toolkit.metrics.recorder import stacked
 from toolkit.migration.examples import ANY_SOURCE
 from toolkit.migration.models import model_decisions
 from toolkit.settings import plain
@@ -31,6 +32,7 @@ def run_state(state: dict[str, Any], version: int) -> dict[str, Any]:
     if settings.get("teacher.cache") and (parts["best"]["key"] or "").endswith("/divergence"):
         settings["checkpoint.best"] = settings["checkpoint.best"].replace("divergence", "top_k_divergence")
     parts["meter"] = parts.pop("tally")
+    parts["meter"]["totals"] = stacked(parts["meter"]["totals"])
     parts["best"] |= {"basis": None, "loss": None}  # Its basis was a wording, so the best is scored again.
     return state | {"settings": settings, "record": _record(settings, state["start"]), "decisions": decisions}
 

@@ -138,7 +138,7 @@ def sample(
         groups.append([Draw(Sample(list(prompt)), most_tokens, seeds.derive(seed, number)) for number in range(count)])
 
     def anyone_works(this_rank_does: bool) -> bool:
-        return context.sharded and any(context.gather(this_rank_does))
+        return context.sharded and context.any(this_rank_does)
 
     def run(model: nn.Module) -> None:
         start = choose_continuation(model)

@@ -118,7 +118,7 @@ class LossProbe(ExitStack):
         loss = executor.forward(self.dry_run.context, replace(micro_batch, weight=1.0), recorder, seed=draw)
         if tried.error:
             raise tried.error
-        return Weighed(loss.item() - recorder.compute([recorder.on_host()]).get("aux_loss", 0.0), weight)
+        return Weighed(loss.item() - recorder.compute(recorder.on_host()).get("aux_loss", 0.0), weight)
 
 
 class _Tried(Task):

@@ -11,7 +11,7 @@ from toolkit.distributed.mesh import Mesh
 from toolkit.metric_keys import METRIC_GROUPS
 from toolkit.metrics import Metric
 from toolkit.metrics.metric import ratio
-from toolkit.metrics.recorder import Recorder
+from toolkit.metrics.recorder import Key, Recorder, merged, stacked, unstacked
 
 _GROUPS = tuple(f"{group}/" for group in METRIC_GROUPS)
 
@@ -63,8 +63,9 @@ class Meter:
         metrics["train/skipped"] = counters.skipped
         if self._scales_loss:
             metrics["train/overflows"] = counters.overflows
-        metrics["speed/tokens_per_second"] = min(self._mesh.gather_data_ranks(self.speed))
-        for name, value in self.recorder.compute(self._mesh.gather_data_ranks(self.recorder.on_host())).items():
+        speed, totals = self._mesh.combine_data_ranks((self.speed, self.recorder.on_host()), _slowest_and_merged)
+        metrics["speed/tokens_per_second"] = speed
+        for name, value in self.recorder.compute(totals).items():
             metrics[name if name.startswith(_GROUPS) else f"train/{name}"] = value
         return metrics
 
@@ -80,11 +81,16 @@ class Meter:
         self._tokens, self._seconds = 0, 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call this. Totals are kept by rank, so that a resume adds in the same order."""
-        return {"counters": asdict(self.counters), "totals": self._mesh.gather_data_ranks(self.recorder.on_host())}
+        """Every rank must call this. The main process gets each one's totals, so that a resume rounds alike."""
+        totals = stacked(self._mesh.data_ranks_to_main(self.recorder.on_host()))
+        return {"counters": asdict(self.counters), "totals": totals}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.restart()
         self.counters = Counters(**state["counters"])
-        for totals in state["totals"][self._mesh.data_rank :: self._mesh.data_size]:
+        for totals in unstacked(state["totals"], self._mesh.data_rank, self._mesh.data_size):
             self.recorder.absorb(totals)
+
+
+def _slowest_and_merged(ranks: list[tuple[float, dict[Key, Any]]]) -> tuple[float, dict[Key, Any]]:
+    return min(speed for speed, _ in ranks), merged(totals for _, totals in ranks)

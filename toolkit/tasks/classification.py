@@ -33,8 +33,8 @@ class Classification(ScoringTask):
         experts = choose_experts(runner)
         if not (padding := choose_padding(runner)):
             return experts
-        gather = runner.gather if runner.sharded else None
-        self._padded[runner.model] = partial(padded_logits, padding=padding, gather=gather)
+        most = partial(runner.combine, merge=max) if runner.sharded else None
+        self._padded[runner.model] = partial(padded_logits, padding=padding, most=most)
         return {"padding": padding.value, **experts, **describe_limits(runner.model)}
 
     def weight(self, batch: Any) -> float:

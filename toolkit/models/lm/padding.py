@@ -18,7 +18,8 @@ from toolkit.models.lm.rotary import own_frequencies, switching_length
 
 _ROUNDING = 1e-5
 
-Gather = Callable[[int], list[int]]
+Most = Callable[[int], int]
+"""Gives the largest of the ranks' counts."""
 
 
 class Padding(Enum):
@@ -66,14 +67,14 @@ def _try_sides(model: Any) -> Padding | None:
     return Padding.LEFT if right > max(_ROUNDING, 4 * left) else Padding.RIGHT
 
 
-def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, gather: Gather | None) -> Tensor:
-    """The logits that each row would get alone. `gather` joins ranks that must run the model equally often."""
+def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, most: Most | None) -> Tensor:
+    """The logits that each row would get alone. `most` joins ranks that must run the model equally often."""
     mask = inputs["attention_mask"]
     if padding is not Padding.EITHER:
         order = mask.long().argsort(dim=1, descending=padding is not Padding.LEFT, stable=True)
         inputs = {name: _moved(value, order) for name, value in inputs.items()}
     if padding is Padding.NONE:
-        return _by_length(model, inputs, gather)
+        return _by_length(model, inputs, most)
     scope: Any = nullcontext()
     if switch := switching_length(model):
         scope = own_frequencies(model, mask.sum(dim=1, keepdim=True).expand_as(mask), switch)
@@ -93,12 +94,12 @@ def _is_per_token(value: Any, mask: Tensor) -> bool:
     return isinstance(value, Tensor) and value.ndim <= 3 and value.shape[:2] == mask.shape
 
 
-def _by_length(model: Any, inputs: Mapping[str, Any], gather: Gather | None) -> Tensor:
+def _by_length(model: Any, inputs: Mapping[str, Any], most: Most | None) -> Tensor:
     lengths = inputs["attention_mask"].sum(dim=1)
     groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
     run = partial(_unpadded, model, inputs, lengths)
     logits = torch.cat([run(rows) for rows in groups])[torch.cat(groups).argsort()]
-    most_calls = max(gather(len(groups))) if gather else len(groups)
+    most_calls = most(len(groups)) if most else len(groups)
     for _ in range(most_calls - len(groups)):
         logits = logits + 0 * run(groups[0][:1]).sum()
     return logits
