@@ -12,7 +12,7 @@ import torch
 from tests.checkpoint.stores import run
 from tests.support import ROOT, environment, flat, saved_steps
 from toolkit import TrainingError
-from toolkit.checkpoint import saver, snapshot, tensors
+from toolkit.checkpoint import saver, tensor_file
 from toolkit.checkpoint.store import Store
 from toolkit.recovery import checkpointer
 
@@ -25,14 +25,14 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch):
-    disk, write = Disk(), tensors.save_file
+    disk, write = Disk(), tensor_file.save_file
 
     def failing(values, path):
         if disk.number:
             raise Exception(f"Error while serializing: I/O error: {os.strerror(disk.number)} (os error {disk.number})")
         write(values, path)
 
-    monkeypatch.setattr(tensors, "save_file", failing)
+    monkeypatch.setattr(tensor_file, "save_file", failing)
     return disk
 
 
@@ -71,7 +71,9 @@ def test_the_last_save_gives_its_cause_and_advice(tmp_path, disk, number, words)
     assert "Make room" not in str(raised.value) and "step 6 is unharmed" in str(raised.value)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(snapshot, "Shard"), (saver, "save_registered"), (tensors, "save_file")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(saver, "Snapshot"), (saver, "save_registered"), (tensor_file, "save_file")]
+)
 def test_a_device_error_is_never_a_disks(tmp_path, monkeypatch, said, owner, name):
     def failing(*arguments):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -15,10 +15,11 @@ from tests.support import ROOT, flat, network, trainer
 from toolkit import Engine, UsageError
 from toolkit.checkpoint import tensors
 from toolkit.checkpoint.contents import Trained
-from toolkit.checkpoint.index import Held, Index
+from toolkit.checkpoint.index import Contents, Held, Index
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.snapshot import Snapshot, write_shared
 from toolkit.checkpoint.store import Manifest
+from toolkit.checkpoint.writers import Writer
 from toolkit.distributed.pieces import Piece
 
 
@@ -37,9 +38,10 @@ def test_a_rank_opens_only_the_files_that_hold_its_piece(tmp_path, monkeypatch):
     whole, files = {name: torch.randn(128, 3) for name in "abc"}, []
     for rank in range(64):
         piece = Piece([128, 3], [[(2 * rank, 2 * rank + 2)], [(0, 3)]])
-        save_file({name: each[2 * rank : 2 * rank + 2].clone() for name, each in whole.items()}, tmp_path / f"{rank}")
-        files.append((f"{rank}", dict.fromkeys(whole, Held("float32", piece))))
-    index = Index.from_json(Index.of(files).to_json().encode())
+        own = {name: each[2 * rank : 2 * rank + 2].clone() for name, each in whole.items()}
+        save_file(own, tmp_path / f"weights-{rank}.safetensors")
+        files.append((rank, Contents.of(dict.fromkeys(whole, Held("float32", piece)))))
+    index = Index.from_json(Index.of("weights", files).to_json().encode())
     assert len(index.layouts) == 1
 
     opened, safe_open = [], tensors.safe_open
@@ -47,7 +49,7 @@ def test_a_rank_opens_only_the_files_that_hold_its_piece(tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "piece_of", lambda target: Piece([128, 3], [[(9, 13)], [(0, 3)]]))
     reader = tensors.Reader(tmp_path, index)
     assert all(torch.equal(reader.fill(name, torch.empty(4, 3)), each[9:13]) for name, each in whole.items())
-    assert opened == ["4", "5", "6"]
+    assert opened == [f"weights-{rank}.safetensors" for rank in (4, 5, 6)]
 
 
 def test_ranks_may_hold_different_names_and_quantised_state(tmp_path):
@@ -65,7 +67,7 @@ def test_ranks_may_hold_different_names_and_quantised_state(tmp_path):
     for rank, names in enumerate([("first", "tied"), ("tied", "last")]):
         stage = trained({name: layers[name] for name in names})
         stage.optimizer.state.update({each: states[name] for each, name in stage.parameter_names().items()})
-        ranks.append(Snapshot(stage, {"rank": rank}, owns=lambda tensor: True).write(tmp_path, rank))
+        ranks.append(Snapshot(stage, {"rank": rank}, Writer(owns=lambda tensor: True)).write(tmp_path, rank))
     (tmp_path / "manifest.json").write_text(Manifest(0, files=write_shared(tmp_path, ranks)).to_json())
 
     saved, whole = Saved(tmp_path), trained({name: nn.Linear(3, 3) for name in layers})

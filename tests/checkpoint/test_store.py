@@ -14,7 +14,7 @@ import torch
 
 from tests.support import contents, final_weights, flat, network, records, rows, saved_steps, trainer, without_speed
 from toolkit import Hook, TrainingError, UsageError
-from toolkit.checkpoint import tensors
+from toolkit.checkpoint import tensor_file
 from toolkit.checkpoint.store import damage, read_manifest
 
 
@@ -121,26 +121,26 @@ def test_a_full_disk_is_loud_and_harms_nothing(tmp_path, said):
 
 
 def test_one_failed_save_does_not_end_the_run(tmp_path, monkeypatch, said):
-    write = tensors.save_file
+    write = tensor_file.save_file
 
     def failing(values, path):
         if "00000004" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(values, path)
 
-    monkeypatch.setattr(tensors, "save_file", failing)
+    monkeypatch.setattr(tensor_file, "save_file", failing)
     run(tmp_path)
     assert saved_steps(tmp_path) == [2, 6] and "the disk is full" in said()
 
 
 def test_training_goes_on_during_a_save_and_does_not_alter_it(tmp_path, monkeypatch):
-    write, later = tensors.save_file, threading.Event()
+    write, later = tensor_file.save_file, threading.Event()
 
     def held(values, path):
         assert "00000003" not in str(path) or later.wait(60)
         write(values, path)
 
-    monkeypatch.setattr(tensors, "save_file", held)
+    monkeypatch.setattr(tensor_file, "save_file", held)
     for step in trainer({"max_steps": 9, "output_dir": tmp_path / "a", "checkpoint.every": 3}).steps():
         if step.number == 5:
             later.set()
@@ -190,7 +190,7 @@ def test_two_loops_in_one_process_cannot_share_a_folder(tmp_path):
 
 
 def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch):
-    write = tensors.save_file
+    write = tensor_file.save_file
 
     def failing(values, path):
         if "00000004" in str(path):
@@ -201,7 +201,7 @@ def test_a_new_best_that_fails_to_save_leaves_the_old_best(tmp_path, monkeypatch
         def on_eval_end(self, trainer, metrics):
             metrics["eval/validation/loss"] = {2: 1.0, 4: 0.5}.get(trainer.step, 2.0)
 
-    monkeypatch.setattr(tensors, "save_file", failing)
+    monkeypatch.setattr(tensor_file, "save_file", failing)
     settings = {"max_steps": 12, "eval.every": 2, "checkpoint": {"every": 2, "keep": 1, "best": "loss"}}
     (ours := trainer({**settings, "output_dir": tmp_path}, evals=rows(3), hooks=[Scores()])).fit()
     assert saved_steps(tmp_path) == [2, 12] and ours.export_step == 2

@@ -11,7 +11,7 @@ import pytest
 from tests.core.test_guard import poisoned, run
 from tests.support import TINY, contents, rows, trainer
 from toolkit import Hook, UsageError
-from toolkit.checkpoint import tensors
+from toolkit.checkpoint import tensor_file
 from toolkit.hooks import AlertConfig, alerts
 from toolkit.hooks.alerts import Alerts
 
@@ -56,14 +56,14 @@ def test_each_kind_is_sent_once_and_the_rest_are_counted(inbox, tmp_path):
 
 
 def test_saves_that_fail_are_told_while_the_run_goes_on(inbox, tmp_path, monkeypatch):
-    write = tensors.save_file
+    write = tensor_file.save_file
 
     def full_at_step_2(values, path):
         if "step-00000002" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(values, path)
 
-    monkeypatch.setattr(tensors, "save_file", full_at_step_2)
+    monkeypatch.setattr(tensor_file, "save_file", full_at_step_2)
     settings = {"max_steps": 4, "output_dir": tmp_path, "checkpoint": {"every": 2}}
     trainer(
         settings, data=[row for row in rows() if (row["y"] >= 0).any()], hooks=[Alerts(AlertConfig(inbox.url))]

@@ -3,11 +3,13 @@
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from toolkit.checkpoint.client import StoreError
 from toolkit.checkpoint.remote import Listing, Remote
-from toolkit.checkpoint.store import MANIFEST, Manifest, Store, all_returns, damage, read_manifest
+from toolkit.checkpoint.store import MANIFEST, Manifest, Store, all_returns, damage, damage_of_files, read_manifest
 from toolkit.console import log
 from toolkit.disks import explaining_disk
 from toolkit.distributed.world import World
@@ -32,14 +34,15 @@ class Finder:
         """Why the store has just failed. One search waits for it only once."""
 
     def manifests(self) -> list[Manifest]:
-        """Of every checkpoint, on this disk or in the remote store."""
+        """Of every checkpoint, on this disk or in the remote store. Their lists of files are left out."""
 
         def find() -> list[Manifest]:
             self._outage = None
             self._list_remote(is_needed=not self.store.folders())
             found = [*self._uploaded(), *self.store.manifests()]
             returns = all_returns(found, self._noted_returns())
-            return list({each.step: each for each in found if not each.is_abandoned(returns)}.values())
+            kept = (each for each in found if not each.is_abandoned(returns))
+            return list({each.step: replace(each, files={}) for each in kept}.values())
 
         return self.world.on_main(find)
 
@@ -104,7 +107,7 @@ class Finder:
             path = self.store.path(step)
             with explaining_disk(f"{path.name} could not be downloaded", self.store.root, "Nothing was lost."):
                 problem = self._fetch_and_verify(step)
-            if problem is None and not read_manifest(path).weights_only:
+            if problem is None and not self.world.on_main(partial(_has_only_weights, path)):
                 return path, problems, steps
             if isinstance(problem, str):
                 problems[step] = problem
@@ -216,6 +219,10 @@ class Finder:
         self.world.on_main(rename)
 
 
+def _has_only_weights(path: Path) -> bool:
+    return read_manifest(path).weights_only
+
+
 def unlisted(error: StoreError) -> UsageError:
     return UsageError(
         f"--checkpoint.upload cannot be listed: {error}. This disk has no whole checkpoint, and the store may have "
@@ -225,7 +232,15 @@ def unlisted(error: StoreError) -> UsageError:
 
 def verify(world: World, path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. The ranks share the reading."""
-    return world.first_problem(damage(path, world.rank, world.size))
+    if problem := world.on_main(lambda: damage(path, prefix=MANIFEST)):
+        return problem
+    shares = None
+    if world.is_main:
+        files = sorted(read_manifest(path).files.items())
+        shares = [files[rank :: world.size] for rank in range(world.size)]
+    problem = damage_of_files(path, world.scatter(shares))
+    is_seen = (path / MANIFEST).exists()  # A rank that has no file to check may be on a node that lacks the folder.
+    return world.first_problem(problem if is_seen else f"{MANIFEST} is missing")
 
 
 def chosen(world: World, given: str) -> Path:

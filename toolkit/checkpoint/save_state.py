@@ -21,6 +21,7 @@ from toolkit.checkpoint.finder import verify
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.snapshot import Snapshot, write_shared
 from toolkit.checkpoint.store import MANIFEST, Manifest
+from toolkit.checkpoint.writers import Writer
 from toolkit.console import log
 from toolkit.distributed.internals import held_as_prepared, only_registered_objects
 from toolkit.distributed.mesh import Mesh
@@ -103,7 +104,7 @@ class EngineState:
             return
         state = {"groups": self.trained.hyperparameters(), "scheduler": scheduler.state_dict() if scheduler else None}
         folder.mkdir(exist_ok=True)
-        written = Snapshot(self.trained, state, self.mesh.owns).write(folder, world.rank)
+        written = Snapshot(self.trained, state, Writer(self.mesh.owns)).write(folder, world.rank)
         ranks = world.gather_to_main(written) if self.splits_weights else [written]
         if world.is_main:
             write_atomically(folder / MANIFEST, Manifest(0, files=write_shared(folder, ranks)).to_json())

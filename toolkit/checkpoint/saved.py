@@ -12,10 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from toolkit import migration
 from toolkit.checkpoint import values
-from toolkit.checkpoint.contents import STATE, Trained, all_weights, index_name, weights
-from toolkit.checkpoint.index import Held, Index
+from toolkit.checkpoint.contents import STATE, Trained, all_weights, weights
 from toolkit.checkpoint.store import read_manifest
-from toolkit.checkpoint.tensors import Reader
+from toolkit.checkpoint.tensors import Reader, read_index
 from toolkit.distributed.pieces import Piece, local
 from toolkit.errors import UsageError
 from toolkit.model_info import model_info
@@ -30,12 +29,7 @@ class Saved:
         self._document = json.loads((folder / STATE).read_bytes())
 
     def _reader(self, kind: str) -> Reader:
-        if index_name(kind) in self.manifest.files:
-            return Reader(self.folder, Index.from_json((self.folder / index_name(kind)).read_bytes()))
-        files = []  # It has no tensors of this kind, or is from before there were indexes.
-        for file, tensors in migration.unindexed_tensors(self.folder, self.manifest.files, kind):
-            files.append((file, {name: Held(dtype, Piece(*piece)) for name, (dtype, piece) in tensors.items()}))
-        return Reader(self.folder, Index.of(files))
+        return Reader(self.folder, read_index(self.folder, self.manifest, kind))
 
     @cached_property
     def weights(self) -> Reader:

@@ -8,21 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from toolkit import liveness
 from toolkit.checkpoint.ancestry import Ancestry
-from toolkit.checkpoint.contents import Trained, weights
+from toolkit.checkpoint.contents import Trained
 from toolkit.checkpoint.pruning import Pruner, Retain
 from toolkit.checkpoint.remote import Remote
 from toolkit.checkpoint.save_state import save_registered
 from toolkit.checkpoint.snapshot import Snapshot, Written, write_shared
+from toolkit.checkpoint.staging import Staging
 from toolkit.checkpoint.store import Manifest, Store, describe_file
-from toolkit.checkpoint.tensors import Staging
 from toolkit.checkpoint.uploader import Uploader
+from toolkit.checkpoint.writers import Writer
+from toolkit.devices import synchronize
 from toolkit.disks import DiskFault, disk_fault, explaining_disk
 from toolkit.distributed.layout import Layout
-from toolkit.distributed.pieces import local
 from toolkit.errors import TrainingError
 from toolkit.files import Access, make_folder, sync
 from toolkit.side_channels import cause_of
@@ -44,7 +43,7 @@ class Saver:
         self, layout: Layout, trained: Trained, store: Store, remote: Remote | None, metrics_file: Path
     ) -> None:
         self.layout, self.trained, self.store, self.metrics_file = layout, trained, store, metrics_file
-        self._pruner = Pruner(store)
+        self._pruner, self._writer = Pruner(store), Writer.among_replicas(layout.mesh)
         self._ancestry = remote.ancestry if remote else Ancestry(store)
         self._uploader = Uploader(remote, self._pruner) if remote else None
         self._thread, self._staging = ThreadPoolExecutor(1, "save"), Staging()
@@ -58,18 +57,19 @@ class Saver:
     def warm_up(self) -> None:
         """Have the memory for a save's copy made ready meanwhile."""
         if not (self._warming or self._writing):
-            tensors = [tensor for module in self.trained.modules for tensor in weights(module).values()]
-            tensors += [value for state in self.trained.optimizer.state.values() for value in state.values()]
-            own = [local(each) for each in tensors if isinstance(each, Tensor) and self.layout.mesh.owns(each)]
-            self._warming = self._thread.submit(self._staging.warm, own)
+            self._warming = self._thread.submit(self._staging.warm, Snapshot(self.trained, {}, self._writer).tensors)
 
     def start(self, manifest: Manifest, state: dict[str, Any], retain: Retain, background: bool) -> None:
         """Copy the state and have it written in the `background`; or else write it now, from where it is."""
         if self._warming:
             self._warming.result()
-        self._staging.release()
-        taken: Snapshot | DiskFault
-        taken = Snapshot(self.trained, state, self.layout.mesh.owns, self._staging if background else None)
+        snapshot = Snapshot(self.trained, state, self._writer)
+        if background:
+            snapshot.copy_to(self._staging)
+        else:
+            self.free_staging()
+            synchronize(self.layout.device)  # The thread does not read on this one's stream.
+        taken: Snapshot | DiskFault = snapshot
         try:
             save_registered(self.layout.accelerator, self.store.draft(manifest.step))
         except Exception as error:
@@ -84,6 +84,13 @@ class Saver:
         """Let a write end. It needs no other rank, so it serves one that leaves the loop alone."""
         if self._writing:
             self._writing.exception()
+
+    def free_staging(self) -> None:
+        """Give back the memory of the copy. No write may be under way."""
+        warming, self._warming = self._warming, None
+        if warming:
+            warming.exception()
+        self._staging.free()
 
     def finish_save(self) -> Path | DiskFault | None:
         """Wait for the save under way, if any. Returns where it is, or why it failed."""
@@ -164,6 +171,8 @@ class Saver:
                     files[path.name] = describe_file(path)
             manifest = replace(manifest, files=files, ancestry=self._ancestry.count_save())
             path = self._pruner.commit_and_prune(manifest, retain)
+        except TrainingError as error:
+            return _Fatal(str(error))
         except OSError as error:
             return disk_fault(error, self.store.root) or _Fatal(cause_of(error))
         if self._uploader:

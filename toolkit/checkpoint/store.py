@@ -119,11 +119,19 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.from_json((folder / MANIFEST).read_bytes(), str(folder))
 
 
-def damage(folder: Path, part: int = 0, parts: int = 1, prefix: str = "") -> str | None:
-    """What is wrong with the files that start with `prefix`, if anything. Ranks each check one part of them."""
+def damage(folder: Path, prefix: str = "") -> str | None:
+    """What is wrong with the manifest, or with the files that start with `prefix`, if anything."""
     try:
-        files = sorted(each for each in read_manifest(folder).files.items() if each[0].startswith(prefix))
-        for name, entry in files[part::parts]:
+        files = read_manifest(folder).files
+    except Damaged as error:
+        return str(error)
+    return damage_of_files(folder, sorted(each for each in files.items() if each[0].startswith(prefix)))
+
+
+def damage_of_files(folder: Path, files: Iterable[tuple[str, dict[str, Any]]]) -> str | None:
+    """Each is given with its entry in the manifest."""
+    try:
+        for name, entry in files:
             with _reading(folder / name):
                 if (size := (folder / name).stat().st_size) != entry["size"]:
                     return f"{name} has {size:,} bytes of {entry['size']:,}"

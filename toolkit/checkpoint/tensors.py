@@ -1,69 +1,36 @@
-"""Named tensors in safetensors files, one file per rank, readable on any other layout."""
+"""Read named tensors from the ranks' safetensors files, on any other layout."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from toolkit import liveness
-from toolkit.checkpoint.index import Held, Index
+from toolkit import liveness, migration
+from toolkit.checkpoint.contents import index_name
+from toolkit.checkpoint.index import Contents, Held, Index
+from toolkit.checkpoint.store import Manifest
+from toolkit.distributed.once import once
 from toolkit.distributed.pieces import Piece, local, piece_of
 from toolkit.errors import TrainingError
 
 
-class Staging:
-    """Host memory for a save's copy, kept for the next: touching new memory takes several times as long as copying."""
+def read_index(folder: Path, manifest: Manifest, kind: str) -> Index:
+    if index_name(kind) in manifest.files:
+        return Index.from_json((folder / index_name(kind)).read_bytes())
+    files = {name: entry for name, entry in manifest.files.items() if name.startswith(f"{kind}-")}
+    if not files:
+        return Index(kind)
 
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        self._used: Counter[tuple[Any, ...]] = Counter()
+    def make() -> Index:
+        ranks = []
+        for rank, tensors in migration.unindexed_tensors(folder, files):
+            held = {name: Held(dtype, Piece(*piece)) for name, (dtype, piece) in tensors.items()}
+            ranks.append((rank, Contents.of(held)))
+        return Index.of(kind, ranks)
 
-    def take(self, like: Tensor) -> Tensor:
-        key = (like.shape, like.dtype)
-        if self._used[key] == len(self._buffers[key]):
-            self._buffers[key].append(torch.empty(like.shape, dtype=like.dtype))
-        self._used[key] += 1
-        return self._buffers[key][self._used[key] - 1]
-
-    def release(self) -> None:
-        self._used.clear()
-
-    def warm(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            self.take(tensor).zero_()
-            liveness.progress()
-        self.release()
-
-
-class Shard:
-    """The pieces that one rank writes. With a `place` to copy each to, training may change the originals meanwhile."""
-
-    def __init__(
-        self, tensors: Mapping[str, Tensor], owns: Callable[[Tensor], bool], place: Callable[[Tensor], Tensor] | None
-    ) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.contents: dict[str, Held] = {}
-        storages = set()
-        for name, tensor in tensors.items():
-            liveness.progress()
-            if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
-                tensor = tensor.full_tensor()
-            if owns(tensor):
-                held = local(tensor)
-                shared = held.untyped_storage().data_ptr() in storages  # safetensors refuses two views of one storage.
-                storages.add(held.untyped_storage().data_ptr())
-                self.tensors[name] = place(held).copy_(held) if place else held.to("cpu", copy=shared).contiguous()
-                self.contents[name] = Held(str(held.dtype).removeprefix("torch."), piece_of(tensor))
-
-    def write(self, path: Path) -> None:
-        save_file(self.tensors, path)
-        self.tensors.clear()
+    return once(["the index of", files], make)  # It is from before there were indexes, and that takes every file.
 
 
 class Reader:
@@ -109,6 +76,5 @@ class Reader:
         entry = self.index.tensors[name]
         key = entry.layout, repr(wanted)
         if key not in self._sources:
-            pieces = ((file, Piece(entry.shape, runs)) for file, runs in self.index.layouts[entry.layout])
-            self._sources[key] = [(file, piece) for file, piece in pieces if next(wanted.overlaps(piece), None)]
+            self._sources[key] = list(self.index.overlapping(name, wanted))
         return self._sources[key]

@@ -89,7 +89,13 @@ class Mesh:
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether this process is the first of those that hold its piece of `tensor`, and so counts or saves it."""
-        divided = set(_WITH_OWN_LAYERS)
+        return self._is_first_holder(tensor, set(_WITH_OWN_LAYERS))
+
+    def owns_in_replica(self, tensor: Tensor) -> bool:
+        """The same, among the processes of this replica."""
+        return self._is_first_holder(tensor, {*_WITH_OWN_LAYERS, "replicate"})
+
+    def _is_first_holder(self, tensor: Tensor, divided: set[str]) -> bool:
         if isinstance(tensor, DTensor):
             for name, placement in zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True):
                 if not placement.is_replicate():

@@ -36,16 +36,14 @@ def sampled_weights(model: Any, loaded_as: Any = None) -> str:
     return digest.hexdigest()[:12]
 
 
-def unindexed_tensors(
-    folder: Path, files: Iterable[str], kind: str
-) -> Iterator[tuple[str, dict[str, tuple[str, Any]]]]:
-    """Format 1 has no index. Each file of a kind, with the type and the piece of each tensor, from its own header."""
-    for name in sorted(files):
-        if name.startswith(f"{kind}-"):
-            with safe_open(folder / name, "pt") as file:
-                pieces = json.loads(file.metadata()["pieces"])
-                types = {key: str(file.get_tensor(key).dtype).removeprefix("torch.") for key in pieces}
-            yield name, {key: (types[key], piece) for key, piece in pieces.items()}
+def unindexed_tensors(folder: Path, files: Iterable[str]) -> Iterator[tuple[int, dict[str, tuple[str, Any]]]]:
+    """Format 1 has no index. Each file's rank, with the type and the piece of each tensor, from its own header."""
+    types: dict[str, str] = {}
+    for name in files:
+        with safe_open(folder / name, "pt") as file:
+            pieces = json.loads(file.metadata()["pieces"])
+            types |= {key: str(file.get_tensor(key).dtype).removeprefix("torch.") for key in pieces.keys() - types}
+        yield int(Path(name).stem.rpartition("-")[2]), {key: (types[key], piece) for key, piece in pieces.items()}
 
 
 def engine_weights(state: Path) -> dict[str, Any] | None:

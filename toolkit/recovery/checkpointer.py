@@ -1,5 +1,6 @@
 """When a run saves, and which of its checkpoints it still needs."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,7 +107,10 @@ class Checkpointer:
             self.saver.warm_up()
 
     def _save_is_near(self, step: int) -> bool:
-        return any(is_multiple(step + ahead, self.config.every) for ahead in range(1, _WARM_UP_STEPS + 1))
+        """The run's last is waited for, and so takes no copy."""
+        coming = range(step + 1, step + 1 + _WARM_UP_STEPS)
+        due = next((each for each in coming if is_multiple(each, self.config.every)), None)
+        return due is not None and due < (self.position.last_step or math.inf)
 
     def save(self, is_rollback_target: bool = False, last: bool = False) -> None:
         """Save this step. `last` is for the end of a launch: it waits, and fails if the save does."""
@@ -182,6 +186,7 @@ class Checkpointer:
         """As the loop is left: let a write end, without the other ranks."""
         if self.saver:
             self.saver.wait()
+            self.saver.free_staging()
             self.saver.stop_retrying_uploads()
 
     def postpone_uploads(self) -> None:
