@@ -58,7 +58,8 @@ def _silence_advice(world: World) -> None:
     """Once in a process, torch advises against looking for unused parameters. A model of one weight takes that turn."""
     with torch.random.fork_rng(devices=[]):
         layer = nn.Linear(1, 1, bias=False, device="cpu")
-    small = DistributedDataParallel(layer, process_group=world.group, find_unused_parameters=True, init_sync=False)
+    group = world.groups[0]
+    small = DistributedDataParallel(layer, process_group=group, find_unused_parameters=True, init_sync=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "find_unused_parameters=True")
         _InPython.apply(lambda: small(torch.ones_like(layer.weight)))
