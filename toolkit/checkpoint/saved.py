@@ -15,7 +15,7 @@ from toolkit.checkpoint import values
 from toolkit.checkpoint.contents import STATE, Trained, all_weights, weights
 from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, read_index
-from toolkit.distributed.pieces import Piece, local
+from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError
 from toolkit.model_info import model_info
 from toolkit.optim.adamw8bit import AdamW8Bit, is_own_state
