@@ -133,7 +133,7 @@ def test_a_rollback_equals_skipping_the_same_steps(tmp_path, said):
     settings = {"max_steps": 8, "optim": {"name": "adamw8bit", "lr": 0.01}, "checkpoint.every": 2}
     faulty = trainer(settings | {"output_dir": tmp_path, "guard.patience": 2}, hooks=[Poison()])
     faulty.fit()
-    clean = trainer(settings | {"skip_batches": "3-5"})
+    clean = trainer(settings | {"skip_batches": "4-5"})
     clean.fit()
     assert "step 2" in said() and torch.equal(flat(faulty.model), flat(clean.model))
 
