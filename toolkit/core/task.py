@@ -74,6 +74,11 @@ class Task:
         """Called once on every rank, with the model on its device. Returns lines for the start-up summary."""
         return {}
 
+    @property
+    def reads_first_weights(self) -> bool:
+        """Whether `setup` needs the run's first weights at a resume too. One of your own is taken to need them."""
+        return not type(self).setup.__module__.startswith("toolkit.")
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values to keep in checkpoints."""
         return {}

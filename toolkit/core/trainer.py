@@ -39,6 +39,7 @@ from toolkit.optim import Schedules, build_optimizer
 from toolkit.recovery.identity import Identity
 from toolkit.recovery.parts import connect_recovery
 from toolkit.recovery.position import RunPosition
+from toolkit.recovery.preloading import preload
 from toolkit.recovery.trainer_state import TrainerState
 from toolkit.runtime.capacity import refuse_what_cannot_fit
 from toolkit.runtime.dry_run import DryRun
@@ -81,6 +82,7 @@ class Trainer:
 
         # The model, on its devices. The optimizer is built once it is there, and its schedules below.
         refuse_what_cannot_fit(model, extra_modules, config, optimizer, accelerator)
+        preloaded = None if task.reads_first_weights else preload(model, config, self.folder)
         self.engine = engine = Engine(
             model,
             optimizer or (lambda model: build_optimizer(model, config.optim, trained_modules(extra_modules).values())),
@@ -128,6 +130,7 @@ class Trainer:
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
             config.checkpoint, self.folder, state, position, self._guard, self._best, self._access, on_checkpoint
         )
+        self._resume.preloaded = preloaded
         self._logs = Logs(config.log, config, self.folder, engine.accelerator, self._history.tracking)
         self._launch = Launch(self.folder, position, engine, loader, self._logs, self._checkpointer)
         self._preflight = Preflight(executor, loader, evaluator, identity)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,8 @@ class _Deferred(nn.Parameter):
 
 def sources(model: nn.Module) -> dict[Tensor, Source]:
     """Of the deferred weights of a model, and of the models inside it."""
-    return {weight: source for info in infos_within(model).values() for weight, source in info.sources.items()}
+    infos = reversed(infos_within(model).values())
+    return {weight: source for info in infos for weight, source in info.sources.items()}
 
 
 def defer(model: nn.Module, weight: Tensor, source: Source, shape: Sequence[int] | None = None) -> None:
@@ -45,11 +46,12 @@ def defer(model: nn.Module, weight: Tensor, source: Source, shape: Sequence[int]
     if isinstance(weight, nn.Parameter):
         empty = torch.empty(weight.shape if shape is None else tuple(shape), dtype=weight.dtype, device="meta")
         _become(weight, _Deferred(empty, weight.requires_grad))
-    if own_info(model) is None:
-        ModelInfo().give_to(model)
-    infos = list(infos_within(model).values())
-    info = next((info for info in infos if weight in info.sources), infos[0])
-    info.sources[weight] = lambda piece: source(piece)  # A deep copy of the model shares a function, and all it holds.
+    info = own_info(model)
+    if info is None:
+        info = ModelInfo()
+        info.give_to(model)
+    # It overrides the source that a model inside has. A deep copy of the model shares a function, and all it holds.
+    info.sources[weight] = lambda piece: source(piece)
 
 
 def set_values(model: nn.Module, weight: Tensor, source: Source, shape: Sequence[int] | None = None) -> None:
@@ -107,7 +109,7 @@ def in_parts(source: Source, shape: Sequence[int]) -> Iterator[Tensor]:
 def fill_whole(model: nn.Module, device: torch.device | str = "cpu") -> None:
     """Give each deferred weight all its values. The parameters stay the same objects."""
     found = Sources(model)
-    deferred: Mapping[Tensor, Source] = {w: found[w] for w in (*model.parameters(), *model.buffers()) if w.is_meta}
+    deferred = {weight: found[weight] for weight in (*model.parameters(), *model.buffers()) if weight.is_meta}
     for weight, source in deferred.items():
         liveness.progress()
         values = torch.empty(weight.shape, dtype=weight.dtype, device=device).copy_(source(Piece.whole(weight.shape)))

@@ -13,7 +13,7 @@ import torch
 
 from toolkit.distributed.launcher import launcher
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 OPEN_FILES = 65_536 if sys.platform == "linux" else 10_240  # macOS refuses more, whatever its hard limit says.
 _FILES_BESIDE_GLOO = 128  # Python, the data, a loader's workers and the device.
 
@@ -54,6 +54,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)  # Never.
+
+
+def return_freed_memory() -> None:
+    """glibc would keep blocks of up to 32 MB in its heap, which gathered weights fragment to several models' size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**18)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from toolkit.distributed.buckets import wrap_with_one_copy
 from toolkit.distributed.deferred import fill_whole
 from toolkit.distributed.filling import TakenWeights, copy_from_main
 from toolkit.distributed.layout import Layout
+from toolkit.distributed.process import return_freed_memory
 from toolkit.errors import UsageError
 
 Split = Callable[[Any, DeviceMesh], None]
@@ -73,6 +74,8 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     if layout.splits_weights:
         if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
             raise UsageError("This model is already sharded by an earlier Trainer. Build it anew for each Trainer.")
+        if layout.device.type == "cpu":
+            return_freed_memory()
         weights = TakenWeights(root, layout.world)
         if stages.split and layout.splits_layers:
             stages.split(root.model, layout.mesh.along("tensor"))

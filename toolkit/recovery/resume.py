@@ -41,6 +41,8 @@ class Resume:
     weights: Weights
     checkpointer: Checkpointer
     has_restored: bool = False
+    preloaded: Path | None = None
+    """The checkpoint whose weights the model was filled with, in place of its first ones."""
 
     def __post_init__(self) -> None:
         self.identity, self.history = self.state.identity, self.state.history
@@ -83,6 +85,8 @@ class Resume:
         """A new run, or a branch."""
         if self.folder:
             _refuse_to_overwrite(self.folder)
+        if self.preloaded and not self.config.resume:
+            raise UsageError(f"{self.preloaded} is gone, and the model has its weights. Load the model again.")
         if not self.config.resume:
             self.identity.decide({}, other_data=False)
             return

@@ -25,6 +25,10 @@ class TaskWrapper(Task):
     def prepares_steps(self) -> bool:
         return self.task.prepares_steps or not isinstance(type(self).prepare_step, _Forwarded)
 
+    @property
+    def reads_first_weights(self) -> bool:
+        return self.task.reads_first_weights or super().reads_first_weights
+
 
 for _name in vars(Task):
     if not _name.startswith("_") and _name not in vars(TaskWrapper):
