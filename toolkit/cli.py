@@ -71,7 +71,7 @@ def save(run: str) -> None:
     print("The run will save after its current step.")
 
 
-def export(checkpoint: str, folder: str) -> None:
+def export(checkpoint: str, folder: str, dtype: str) -> None:
     """Make a plain model folder from any checkpoint."""
     source, destination = Path(checkpoint), Path(folder).resolve()
     if not (source / MANIFEST).exists():
@@ -82,9 +82,10 @@ def export(checkpoint: str, folder: str) -> None:
         raise UsageError(f"{folder} already holds something, which is left as it is. Name a new folder.")
     if problem := damage(source):
         raise UsageError(f"{source} is damaged: {problem}. Choose another checkpoint.")
+    from toolkit.distributed.precision import DTYPES
     from toolkit.models.export import export_checkpoint
 
-    export_checkpoint(source, destination)
+    export_checkpoint(source, destination, dtype=DTYPES[dtype])
     print(f"The model is in {printable(folder)}")
 
 
@@ -112,6 +113,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--requeue", action="store_true", help="Leave uploads to the next launch, which must find the same disk.")
     parsers[export].add_argument("checkpoint", metavar="CHECKPOINT", help="Such as RUN/checkpoints/step-00000100.")
     parsers[export].add_argument("folder", metavar="DIR", help="A new or empty folder.")
+    add, types = parsers[export].add_argument, ("fp32", "bf16", "fp16")
+    add("--export.dtype", dest="dtype", choices=types, default="fp32", help="The weights' type (default: fp32).")
     parsers[plot].add_argument("runs", nargs="+", metavar="RUN", help="The runs' folders.")
     parsers[plot].add_argument("-o", "--output", default="plot.png", help="Where it goes (default: plot.png).")
     add = parsers[generate].add_argument

@@ -65,6 +65,12 @@ class LogConfig(Settings):
 
 
 @dataclass
+class ExportConfig(Settings):
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of the exported weights. Giving a finished run another one exports it again."""
+
+
+@dataclass
 class TrainConfig(Settings):
     """The settings of the loop."""
 
@@ -115,6 +121,7 @@ class TrainConfig(Settings):
     eval: EvalConfig = setting(EvalConfig)
     log: LogConfig = setting(LogConfig, neutral=True)
     checkpoint: CheckpointConfig = setting(CheckpointConfig)
+    export: ExportConfig = setting(ExportConfig, neutral=True)
     parallel: ParallelConfig = setting(ParallelConfig, per_launch=True)
 
     def __post_init__(self) -> None:

@@ -3,25 +3,28 @@
 import copy
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
-from toolkit.distributed.deferred import fill_whole
+from toolkit.distributed import deferred
+from toolkit.distributed.pieces import Piece
 from toolkit.errors import UsageError, import_extra
 from toolkit.experiment.folder import RunFolder
 from toolkit.loaded_info import Adapters, loaded_info
 from toolkit.model_info import ModelInfo
-from toolkit.models import pretrained, ties, trained_rows
+from toolkit.models import pretrained, quantization, ties, trained_rows
 from toolkit.models.export_check import WrongExport, compare_names
 from toolkit.models.loading import loading
 from toolkit.models.lora_targets import quietly
+from toolkit.models.streamed import Rows, rows_of, stream_weights, streamed
 from toolkit.models.vocabulary import grow_embeddings
 
 NOTE = "lora.json"
@@ -38,6 +41,7 @@ def describe(model: Any, lora: Adapters, folder: Path) -> None:
     dtype = str(model.config.dtype).removeprefix("torch.")
     grown = {"grown to": added[-1] + 1} if added else {}
     (folder / NOTE).write_text(json.dumps({"export": lora.export, **base, "dtype": dtype, **grown}))
+    quantization.describe(model, folder)
 
 
 def holds_adapter(folder: Path) -> bool:
@@ -45,9 +49,10 @@ def holds_adapter(folder: Path) -> bool:
 
 
 def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trained_rows.Blocks]) -> Any:
-    """The model as it was trained, in fp32, from what `describe` wrote and a checkpoint's weights."""
+    """The model as it was trained, streamed in fp32, from what `describe` wrote and a checkpoint's weights."""
     peft = _peft()
-    model = _load_base(folder, transformers.AutoConfig.from_pretrained(folder))
+    model = _open_base(folder, transformers.AutoConfig.from_pretrained(folder))
+    stream_weights(model)
     with quietly():
         peft.inject_adapter_in_model(peft.LoraConfig.from_pretrained(folder), model)
     trained_rows.add_rows(model, rows)
@@ -67,19 +72,37 @@ def adapts_tied_layer(model: Any) -> bool:
 
 
 def merge(model: Any) -> Any:
-    """Fold adapters and trained rows into the layers, in place. A tied layer with an adapter is untied first."""
+    """Fold adapters and trained rows into a rebuilt model's layers. A tied layer with an adapter is untied first."""
     adapted = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
     outermost = {name: layer for name, layer in adapted.items() if name.rpartition(".")[0] not in adapted}
     if adapts_tied_layer(model):
         ties.untie(model)
     trained_rows.merge_rows(model)
-    with torch.no_grad():
-        for layer in adapted.values():
-            layer.merge()
+    for layer in adapted.values():
+        weight = layer.get_param() if isinstance(layer, _peft().tuners.lora.ParamWrapper) else layer.weight
+        merged = streamed(weight.shape, weight.dtype, partial(_merged_rows, layer, rows_of(weight)))
+        weight.detach().copy_(merged)
     for name, layer in outermost.items():
         model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
     return model
+
+
+@torch.no_grad()
+def _merged_rows(layer: Any, base: Rows, block: slice) -> Tensor:
+    """As peft merges, but it would compute the change of the whole weight."""
+    lora, name = _peft().tuners.lora, "default"
+    if isinstance(layer, lora.ParamWrapper) and layer.num_experts > 1:
+        left, right, _ = layer.get_delta_factors(name)
+        change = left[block] @ right[block]
+    elif isinstance(layer, lora.Embedding):
+        change = (layer.lora_embedding_B[name] @ layer.lora_embedding_A[name][:, block]).T
+    elif isinstance(layer, lora.Linear):
+        down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+        change = (up @ down[:, block]).T if layer.fan_in_fan_out else up[block] @ down
+    else:
+        return base(block) + layer.get_delta_weight(name)[block]
+    return base(block) + change * layer.scaling[name]
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:
@@ -87,8 +110,8 @@ def trained_weights(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in saved_weights(model).items() if tensor.requires_grad}
 
 
-def write_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
-    """Write the adapters of a rebuilt model in peft's format, and return them."""
+def make_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
+    """Write peft's config for a rebuilt model's adapters, and return their tensors under peft's names."""
     trained = {name: tensor for name, tensor in trained_weights(model).items() if ".row_changes." not in name}
     if beside := [name for name in trained if ".lora_" not in name]:
         raise WrongExport(f"{beside[0]} was trained too, and an adapter cannot hold it")
@@ -105,33 +128,55 @@ def write_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
                 tensors[_key(f"{names[layer]}.base_layer.weight")] = layer.weight.clone()
     config.inference_mode = True
     config.save_pretrained(folder)
-    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
-    return tensors
+    return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
 def remove_description(folder: Path) -> None:
     for name in (NOTE, "adapter_config.json"):
         (folder / name).unlink()
+    (folder / quantization.NOTE).unlink(missing_ok=True)
 
 
 def load_as_peft_does(folder: Path) -> tuple[Any, dict[str, Tensor]]:
-    """An exported adapter on its base, with none of our own ways of loading; and the adapter's tensors in it."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(_base_name(folder), dtype=torch.float32, use_kernels=False)
+    """An exported adapter on its streamed base, loaded as its users would; and the adapter's tensors there."""
+    name, auto = _base_name(folder), transformers.AutoModelForCausalLM
+    base = pretrained.open_weights(auto, name, pretrained.read_config(name)[0], {"dtype": torch.float32}).model
+    quantization.round_as_trained(base, folder)
     if size := _note_of(folder).get("grown to"):
-        base.resize_token_embeddings(size)
+        _resize_as_peft_does(base, size)
+    stream_weights(base)
     with quietly():
         model = _peft().PeftModel.from_pretrained(base, folder, torch_device="cpu")
     tensors = {name.replace(".default", ""): tensor for name, tensor in model.state_dict().items()}
     return model.get_base_model(), tensors
 
 
-def load_merged(folder: Path) -> Any:
+def _resize_as_peft_does(base: Any, size: int) -> None:
+    """The new rows are zero. peft's are random, so the adapter must not depend on them."""
+    sources = deferred.Sources(base)
+    before = {name: (sources[weight], weight.shape) for name, weight in base.state_dict(keep_vars=True).items()}
+    with torch.device("meta"):
+        base.resize_token_embeddings(size, mean_resizing=False)
+    for name, weight in base.state_dict(keep_vars=True).items():
+        source, shape = before[name]
+        if weight.shape != shape:
+            deferred.set_values(base, weight, partial(_padded, source, shape))
+
+
+def _padded(source: deferred.Source, shape: torch.Size, piece: Piece) -> Tensor:
+    values = torch.zeros(piece.sizes)
+    for here, there in piece.overlaps(Piece.whole(shape)):
+        values[here] = source(Piece(shape, [[(side.start, side.stop)] for side in there]))
+    return values
+
+
+def load_merged(folder: Path, device: torch.device | str = "cpu") -> Any:
     """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
-    base = _load_base(folder)
+    base = _open_base(folder)
+    deferred.fill_whole(base, device)
     with quietly():
-        model = _peft().PeftModel.from_pretrained(base, folder, torch_device="cpu")
+        model = _peft().PeftModel.from_pretrained(base.to(device), folder, torch_device="cpu")
         if adapts_tied_layer(base):
             ties.untie(base)
         merged = model.merge_and_unload()
@@ -142,7 +187,8 @@ def load_merged(folder: Path) -> Any:
 
 def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     """An exported adapter's weights, under their names in the model that trains them."""
-    base, stored = _load_base(folder), load_file(folder / WEIGHTS)
+    base, stored = _open_base(folder), load_file(folder / WEIGHTS)
+    stream_weights(base)
     found = {name: stored[_key(name)] for name in trained_weights(model) if _key(name) in stored}
     for name, layer in trained_rows.layers_with_rows(model).items():
         if (rows := stored.get(_PREFIX + name + _ROWS)) is not None:
@@ -154,8 +200,8 @@ def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     return found
 
 
-def _load_base(folder: Path, config: Any = None) -> Any:
-    """With the run's `config`, or else with its own."""
+def _open_base(folder: Path, config: Any = None) -> Any:
+    """With deferred weights, and the run's `config`, or else with its own."""
     name, note = _base_name(folder), _note_of(folder)
     with loading("The LoRA base", name):
         own = transformers.AutoConfig.from_pretrained(name)
@@ -165,7 +211,6 @@ def _load_base(folder: Path, config: Any = None) -> Any:
             _restore_sizes(architecture.get_text_config(), own.get_text_config())
         auto = transformers.AutoModelForCausalLM
         base = pretrained.open_weights(auto, name, architecture, {"dtype": torch.float32}).model
-        fill_whole(base)
         trained_in = config.dtype if config else None
         if "dtype" in note:
             trained_in = getattr(torch, note["dtype"])
@@ -179,6 +224,7 @@ def _load_base(folder: Path, config: Any = None) -> Any:
             f"{name} is no longer the model that these adapters were trained on. Put that back"
             + (f": its run has kept {', '.join(map(str, earlier))}." if earlier else ".")
         )
+    quantization.round_as_trained(base, folder)
     grow_embeddings(base, note.get("grown to", 0))
     return base
 

@@ -7,27 +7,32 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from toolkit import migration
+from toolkit import liveness, migration
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.checkpoint.store import damage, read_manifest
 from toolkit.console import log
+from toolkit.core.config import ExportConfig
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
 from toolkit.disks import explaining_disk
-from toolkit.distributed.pieces import fill_from_whole
+from toolkit.distributed import deferred
+from toolkit.distributed.pieces import local, piece_of
+from toolkit.distributed.precision import DTYPES
 from toolkit.distributed.world import join
-from toolkit.errors import TrainingError, UsageError
+from toolkit.errors import TrainingError, UsageError, some
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import model_info
-from toolkit.models import adapters, plain_export, ties
+from toolkit.models import adapters, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
+from toolkit.models.loading import loading
 
 Tensors = dict[str, Tensor]
 
@@ -70,17 +75,22 @@ class Export(Hook):
 
     def load_export(self, model: Any, folder: Path) -> None:
         """Give the model the weights of an export, on any layout. Adapters that are merged into it stay at zero."""
+        sources: dict[Tensor, deferred.Source] = {}
         if adapters.holds_adapter(folder):
             wanted, stored = _adapter_weights(model, folder)
         elif _stock_class(model):
-            wanted, stored = _stock_weights(model, folder)
+            exported = _open_stock(model, folder)
+            wanted, stored = _plain_weights(model), exported.state_dict(keep_vars=True)
+            sources = deferred.sources(exported)
         else:
             path = folder / plain_export.WEIGHTS
             wanted, stored = saved_weights(model), load_file(path) if path.exists() else {}
         for name, tensor in wanted.items():
             if name not in stored or stored[name].shape != tensor.shape:
                 raise UsageError(f"{folder} is of another model, from {name} on. Give that run's model settings.")
-            fill_from_whole(tensor, stored[name])
+            source = sources.get(stored[name]) or deferred.held(stored[name].detach())
+            local(tensor).copy_(source(piece_of(tensor)))
+            liveness.progress()
 
 
 def _describe(model: Any, folder: Path) -> None:
@@ -100,10 +110,18 @@ def _adapter_weights(model: Any, folder: Path) -> tuple[Tensors, Tensors]:
     return {name: trained[name] for name in trained if name in stored or name not in optional}, stored
 
 
-def _stock_weights(model: Any, folder: Path) -> tuple[Tensors, Tensors]:
-    """The model's tensors to fill, and the export's."""
-    plain_export.refuse_to_load("The run's model", folder)
-    exported = _stock_class(model).from_pretrained(folder)
+def _open_stock(model: Any, folder: Path) -> Any:
+    """The export of this model, with deferred weights."""
+    if loaded_info(model).quantization:
+        raise UsageError(
+            f"The checkpoints are gone, and the merged weights of {folder} do not fit a quantised model. "
+            f"Score it as a model of its own: --model.name {folder} --eval.only, without --output_dir."
+        )
+    with loading("The run's model", str(folder)):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        exported, lacking, _ = pretrained.open_weights(_stock_class(model), str(folder), config, {"dtype": torch.float32})
+    if lacking:
+        raise UsageError(f"{folder} has no weights for {some(lacking)}. Check that its files are whole.")
     if (classes := exported.config.id2label) != model.config.id2label:
         raise UsageError(f"{folder} has the classes {', '.join(classes.values())}. Give --data.labels in that order.")
     if loaded_info(model).lora and ties.has_tied_head(model) and not ties.has_tied_head(exported):
@@ -111,12 +129,16 @@ def _stock_weights(model: Any, folder: Path) -> tuple[Tensors, Tensors]:
             f"The checkpoints are gone, and the head of {folder} is no longer tied as its base's is. "
             f"Score it as a model of its own: --model.name {folder} --eval.only, without --output_dir."
         )
-    wanted = {
+    return exported
+
+
+def _plain_weights(model: Any) -> Tensors:
+    """Under the names that they have without adapters."""
+    return {
         name.replace(".base_layer", ""): tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
         if "lora_" not in name and "row_changes" not in name
     }
-    return wanted, exported.state_dict()
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -141,8 +163,11 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
     files = read_manifest(folder.store.path(step)).files
     digests = [entry["sha256"] for name, entry in sorted(files.items()) if name.startswith("weights")]
     note["weights"] = fingerprint(digests)
+    settings = trainer.config.export  # A recipe may have a setting of its own by this name.
+    note["dtype"] = settings.dtype if isinstance(settings, ExportConfig) else "fp32"
     has_same_weights = before["step"] == step and before.get("weights", note["weights"]) == note["weights"]
-    is_current = folder.model.exists() and has_same_weights and _form(before) == _form(note)
+    has_same_form = _form(before) == _form(note) and before.get("dtype", "fp32") == note["dtype"]
+    is_current = folder.model.exists() and has_same_weights and has_same_form
     if is_current and _form(note) == "merged" and adapters.adapts_tied_layer(trainer.model):
         # An export that still ties them has the adapter of one layer merged into both.
         is_current = not transformers.AutoConfig.from_pretrained(folder.model).tie_word_embeddings
@@ -152,7 +177,7 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
         return
     _refuse_damage(folder.store.path(step), "weights")
     earlier = _free_path(folder.path / "exports", f"step-{before['step'] or 0:08d}")
-    export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live)
+    export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live, DTYPES[note["dtype"]])
     folder.write("exported", note | {"files": sorted(path.name for path in folder.model.iterdir())})
     if earlier.exists():
         for path in earlier.iterdir():

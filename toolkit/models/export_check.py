@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from torch import Tensor
 from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.runner import evaluating
+from toolkit.models import quantization
 from toolkit.models.lm import attention as by_document
 from toolkit.models.lm.probes import MODEL_ERRORS
 from toolkit.models.portable import changed_fields
+from toolkit.models.streamed import blocks, same
 
 TOLERANCE = 5e-4
 """How far fp32 outputs may differ, as a share of their size. Rounding explains about a hundredth of it."""
@@ -45,7 +48,7 @@ def probe(model: Any, dtype: torch.dtype = torch.float32) -> Probe | None:
     if model.main_input_name != "input_ids":
         return None
     attention = model.config._attn_implementation
-    has_fp32_weights = all(parameter.dtype == torch.float32 for parameter in model.parameters())
+    has_fp32_weights = all(each.dtype == torch.float32 for each in model.parameters() if each.is_floating_point())
     is_cast = dtype != torch.float32 and (not has_fp32_weights or "flash" in attention)
     try:
         rows = _rows(model)
@@ -61,15 +64,17 @@ def probe(model: Any, dtype: torch.dtype = torch.float32) -> Probe | None:
 
 def compare_outputs(model: Any, expected: Probe) -> None:
     """`model` is in fp32, and may be left in bf16."""
-    found = _outputs(model, expected.rows)[:, : expected.outputs.shape[1]]
-    if found.shape != expected.outputs.shape:
-        raise WrongExport(f"its outputs have the shape {tuple(found.shape)}, and not {tuple(expected.outputs.shape)}")
+    found = _outputs_like(model, expected)
     error, allowed = _distance(found, expected.outputs), TOLERANCE
     if error > allowed and not expected.is_fp32:
         rounded = _outputs(model.to(torch.bfloat16), expected.rows)[:, : found.shape[1]]
         allowed += _ROUNDING_MARGIN * _distance(rounded, found)
     if error > allowed:
         raise WrongExport(f"its outputs are off by {error:.2%}, where rounding explains {allowed:.2%}")
+
+
+def outputs_off_by(model: Any, expected: Probe) -> float:
+    return _distance(_outputs_like(model, expected), expected.outputs)
 
 
 def compare_names(found: Collection[str], expected: Collection[str]) -> None:
@@ -84,23 +89,26 @@ def compare_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor])
     for name, tensor in expected.items():
         if name not in found:
             raise WrongExport(f"it lacks {name}")
-        loaded = found[name]
-        if loaded.shape != tensor.shape or not torch.equal(loaded, tensor.to(loaded.dtype)):
-            fault = "is not finite" if tensor.isnan().any() else "has other values"
+        if not same(found[name], tensor):
+            has_nan = any(tensor[block].isnan().any() for block in blocks(tensor.shape))
+            fault = "is not finite" if has_nan else "has other values"
             raise WrongExport(f"its {name} {fault}")
 
 
 def compare_frozen(found: Any, live: Any) -> None:
     """The base that an export is made from, against the one that adapters were trained on, in that one's precision."""
     base = {name.replace(".base_layer", ""): parameter for name, parameter in found.named_parameters()}
-    for name, parameter in live.named_parameters():
-        name = name.replace(".base_layer", "")
-        if not parameter.requires_grad and not (name in base and base[name].to(parameter).equal(parameter)):
+    frozen = [(name, each) for name, each in live.named_parameters() if not each.requires_grad]
+    plain = [(name.replace(".base_layer", ""), each) for name, each in frozen if each.is_floating_point()]
+    for name, weight in chain(plain, quantization.unpacked_weights(live)):
+        if not (name in base and same(weight, base[name])):
             raise WrongExport(f"the run's frozen {name} is not that of the base's files")
 
 
-def compare_config(folder: Path, expected: Any) -> None:
+def compare_config(folder: Path, expected: Any, dtype: torch.dtype) -> None:
     found = transformers.AutoConfig.from_pretrained(folder)
+    if found.dtype != dtype:
+        raise WrongExport("its config has another dtype")
     if changed := set(changed_fields(found.to_dict(), expected.to_dict())) - _SET_BY_EXPORT:
         raise WrongExport(f"its config has another {min(changed)}")
 
@@ -138,6 +146,15 @@ def _rows(model: Any) -> Tensor:
     if model.config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
         rows[:, -1] = end  # BART classifies by it.
     return rows
+
+
+def _outputs_like(model: Any, expected: Probe) -> Tensor:
+    if expected.attention and model.config._attn_implementation != expected.attention:
+        model.set_attn_implementation(expected.attention)
+    found = _outputs(model, expected.rows)[:, : expected.outputs.shape[1]]
+    if found.shape != expected.outputs.shape:
+        raise WrongExport(f"its outputs have the shape {tuple(found.shape)}, and not {tuple(expected.outputs.shape)}")
+    return found
 
 
 def _outputs(model: Any, rows: Tensor) -> Tensor:

@@ -1,14 +1,18 @@
-"""A plain model folder from a checkpoint, made in one process whatever layout saved it."""
+"""A plain model folder from a checkpoint, made in one process whatever layout saved it.
+
+The weights are `Streamed` throughout, so no step holds the model.
+"""
 
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from toolkit import seeds
@@ -18,11 +22,14 @@ from toolkit.console import log
 from toolkit.disks import explaining_disk
 from toolkit.errors import TrainingError
 from toolkit.files import whole_folder
-from toolkit.models import adapters, export_check, plain_export, ties
+from toolkit.models import adapters, export_check, export_dtype, export_weights, plain_export, pretrained, ties
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
 from toolkit.models.portable import calls_head_untied, make_portable
+from toolkit.models.streamed import blocks, from_source, same, stream_weights
 from toolkit.side_channels import is_device_error
+
+Tensors = dict[str, Tensor]
 
 _ADVICE = "An export holds a config and weights: see whether the recipe changes the model beyond those."
 
@@ -40,6 +47,7 @@ def export_checkpoint(
     lora_note: bytes | None = None,
     earlier: Path | None = None,
     live: Live | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """Write `destination`, whole and checked or not at all.
 
@@ -49,7 +57,10 @@ def export_checkpoint(
     states = [state for state in saved.state["parts"].values() if isinstance(state, dict) and "model files" in state]
     files = states[0]["model files"] if states else {}
     files |= {adapters.NOTE: lora_note} if lora_note else {}  # --lora.export may have changed since.
-    weights = {name: saved.weights.read(name) for name in saved.weights.names()}
+    reader = saved.weights
+    weights = {
+        name: from_source(partial(reader.read, name), reader.shape(name), reader.dtype(name)) for name in reader.names()
+    }
     transformers.utils.logging.disable_progress_bar()
     comfort = f"The weights are safe in {checkpoint}."
     on_disk = explaining_disk(f"{destination} could not be written", Path(destination).parent, comfort)
@@ -57,14 +68,13 @@ def export_checkpoint(
         with on_disk, seeds.seeded(0), whole_folder(Path(destination), earlier) as draft:
             _write_files(draft, files)
             if plain_export.NOTE in files:
-                plain_export.write_weights(draft, weights)
+                plain_export.write_weights(draft, weights, dtype)
                 make_portable(draft)
             elif files:
-                _write_checked(draft, files, weights, saved.state["decisions"].get(ROWS, {}), live)
+                _write_checked(draft, files, weights, saved.state["decisions"].get(ROWS, {}), live, dtype)
             else:
                 log.warning("The run had no Export hook, so there is no config or tokenizer: only the weights.")
-                save_file(weights, draft / "model.safetensors")
-                export_check.compare_tensors(load_file(draft / "model.safetensors"), weights)
+                plain_export.write_bare(draft, weights, dtype)
             if "tokenizer.json" in files:
                 with _reading_back():
                     export_check.compare_tokenizer(draft, files["tokenizer.json"])
@@ -76,17 +86,22 @@ def export_checkpoint(
         ) from None
 
 
-def _probe_live(live: Live, weights: dict[str, Tensor]) -> Probe | None:
+def _probe_live(live: Live, weights: Tensors, scratch: Path) -> Probe | None:
     """With the checkpoint's weights, in case a hook has put others there, such as their average."""
     own = {name: tensor.detach() for name, tensor in saved_weights(live.model).items() if name in weights}
-    others = {name: own[name].to("cpu", copy=True) for name in own if not torch.equal(own[name].cpu(), weights[name])}
-    try:
-        for name in others:
-            own[name].copy_(weights[name])
-        return export_check.probe(live.model, live.dtype)
-    finally:
-        for name, tensor in others.items():
-            own[name].copy_(tensor)
+    others = [(name, block) for name in own if not same(own[name], weights[name]) for block in blocks(own[name].shape)]
+    with tempfile.TemporaryFile(dir=scratch) as aside:
+        for name, block in others:
+            aside.write(export_weights.as_bytes(own[name][block]))
+        aside.seek(0)
+        try:
+            for name, block in others:
+                own[name][block] = weights[name][block]
+            return export_check.probe(live.model, live.dtype)
+        finally:
+            for name, block in others:
+                part = own[name][block]
+                part.copy_(torch.frombuffer(bytearray(aside.read(part.nbytes)), dtype=part.dtype).view(part.shape))
 
 
 def _write_files(folder: Path, files: dict[str, bytes]) -> None:
@@ -97,48 +112,57 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _write_checked(
-    folder: Path, files: dict[str, bytes], weights: dict[str, Tensor], rows: dict[str, Any], live: Live | None
+    folder: Path, files: dict[str, bytes], weights: Tensors, rows: dict[str, Any], live: Live | None, dtype: torch.dtype
 ) -> None:
     """Write the export, load it as its users will, and compare it with what was trained."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    probes = [_probe_live(live, weights)] if live else []
+    probes = [_probe_live(live, weights, folder.parent)] if live else []
     if adapters.NOTE in files:
-        weights, unmerged = _write_lora(folder, weights, rows, live)
+        written, unmerged = _write_lora(folder, weights, rows, live, dtype)
         probes.insert(0, unmerged)
     else:
-        _save(_assemble(folder, weights), folder)
-    if (name := "generation_config.json") in files:
-        (folder / name).write_bytes(files[name])  # The run's own, in place of the default just written.
+        written = _save(_assemble(folder, weights), folder, dtype)
     make_portable(folder)
 
     with _reading_back():
         loaded, tensors = _load(folder)
-        export_check.compare_tensors(tensors, weights)
-        del tensors
-        for probe in filter(None, probes):
-            if probe.attention and loaded.config._attn_implementation != probe.attention:
-                loaded.set_attn_implementation(probe.attention)
+        export_check.compare_tensors(tensors, written.stored)
+        made = [probe for probe in probes if probe]
+        if made and dtype != torch.float32:
+            moved = export_check.outputs_off_by(loaded, made[0])
+            log.info("With its weights rounded, the export's outputs differ by %.2f%%.", 100 * moved)
+            for name, tensor in written.exact.items():  # So that no other fault can hide behind the rounding.
+                tensors[name].copy_(tensor)
+        for probe in made:
             export_check.compare_outputs(loaded, probe)
         if not adapters.holds_adapter(folder):
-            export_check.compare_config(folder, config)
+            export_check.compare_config(folder, config, dtype)
+
+
+class _Written(NamedTuple):
+    exact: Tensors
+    stored: Tensors
+    """In the types that the files have."""
 
 
 def _write_lora(
-    folder: Path, weights: dict[str, Tensor], rows: dict[str, Any], live: Live | None
-) -> tuple[dict[str, Tensor], Probe | None]:
-    """Returns the tensors that were written, and what the model gave before anything was merged."""
+    folder: Path, weights: Tensors, rows: dict[str, Any], live: Live | None, dtype: torch.dtype
+) -> tuple[_Written, Probe | None]:
+    """Also returns what the model gave before anything was merged."""
     model = adapters.rebuild(folder, weights, rows)
     if live:
         export_check.compare_frozen(model, live.model)
     unmerged = export_check.probe(model)
     if json.loads((folder / adapters.NOTE).read_bytes())["export"] == "adapter":
-        return adapters.write_adapter(model, folder), unmerged
+        exact = adapters.make_adapter(model, folder)
+        stored = export_dtype.rounded(exact, dtype)
+        export_weights.write_file(folder / adapters.WEIGHTS, stored)
+        return _Written(exact, stored), unmerged
     adapters.remove_description(folder)
-    _save(adapters.merge(model), folder)
-    return model.state_dict(), unmerged
+    return _save(adapters.merge(model), folder, dtype), unmerged
 
 
-def _assemble(folder: Path, weights: dict[str, Tensor]) -> Any:
+def _assemble(folder: Path, weights: Tensors) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = getattr(transformers, config.architectures[0])._from_config(config)
@@ -152,7 +176,7 @@ def _assemble(folder: Path, weights: dict[str, Tensor]) -> Any:
     return model
 
 
-def _save(model: Any, folder: Path) -> None:
+def _save(model: Any, folder: Path, dtype: torch.dtype) -> _Written:
     """transformers 4 ties a head whenever the config says so, whatever the files hold."""
     config, head = model.config, model.get_output_embeddings()
     is_tied, says_tied = ties.has_tied_head(model), getattr(config, "tie_word_embeddings", False)
@@ -160,19 +184,28 @@ def _save(model: Any, folder: Path) -> None:
         head.weight = nn.Parameter(head.weight.clone())
     elif says_tied and not is_tied and head is not None and not config.is_encoder_decoder:
         ties.untie(model)
-    model._keys_to_ignore_on_save = None  # Such as Marian's tables of positions, which training may have changed.
-    model.save_pretrained(folder, max_shard_size="5GB")
+    stored = export_dtype.rounded_as_transformers_loads(model, dtype)
+    first_names: dict[Tensor, str] = {}
+    for name in sorted(stored, key=model.all_tied_weights_keys.__contains__):  # Others are tied to the one that stays.
+        first_names.setdefault(stored[name], name)
+    export_weights.write_model(model, {name: stored[name] for name in stored if first_names[stored[name]] == name}, folder)
+    export_dtype.state_in_config(config, dtype)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    return _Written(model.state_dict(), stored)
 
 
-def _load(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+def _load(folder: Path) -> tuple[Any, Tensors]:
     """The exported model in fp32, and its tensors."""
     if adapters.holds_adapter(folder):
         return adapters.load_as_peft_does(folder)
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, use_kernels=False, output_loading_info=True)
-    if report["missing_keys"]:
-        raise WrongExport(f"it lacks {min(report['missing_keys'])}")
-    return model, model.state_dict()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = getattr(transformers, config.architectures[0])
+    model, lacking, _ = pretrained.open_weights(kind, str(folder), config, {"dtype": torch.float32})
+    if lacking:
+        raise WrongExport(f"it lacks {min(lacking)}")
+    stream_weights(model)
+    return model.eval(), model.state_dict()
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def load_generator(name: str) -> tuple[Any, Any]:
     """A causal or encoder-decoder model on the best device, and its tokenizer."""
     with loading("MODEL", name):
         if adapters.holds_adapter(Path(name)):
-            model = adapters.load_merged(Path(name))
+            model = adapters.load_merged(Path(name), join().device)
         else:
             known = transformers.AutoConfig.from_pretrained(name)
             if any("Classification" in kind for kind in known.architectures or ()):

@@ -4,13 +4,16 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.console import log
 from toolkit.errors import UsageError, some
 from toolkit.models import export_check
+from toolkit.models.export_dtype import rounded
+from toolkit.models.export_weights import write_file
 from toolkit.models.lm.plain import name_of
 
 NOTE = "module.json"
@@ -26,12 +29,16 @@ def describe(model: nn.Module, folder: Path) -> None:
     (folder / NOTE).write_text(json.dumps({"class": name_of(model), "tied": tied, "left out": left_out}, indent=2))
 
 
-def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
+def write_bare(folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    tensors = rounded(weights, dtype)
+    write_file(folder / WEIGHTS, tensors)
+    export_check.compare_tensors(load_file(folder / WEIGHTS), tensors)
+
+
+def write_weights(folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
     """Under every name that `load_state_dict` asks for."""
     note = json.loads((folder / NOTE).read_bytes())
-    tensors = {**weights, **{name: weights[first].clone() for name, first in note["tied"].items()}}
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    export_check.compare_tensors(load_file(folder / WEIGHTS), tensors)
+    write_bare(folder, {**weights, **{name: weights[first] for name, first in note["tied"].items()}}, dtype)
     if note["left out"]:
         log.warning(
             "The export lacks %s: a LoRA base's weights, or state that is no tensor. Load it with strict=False.",
