@@ -119,7 +119,9 @@ def _open_stock(model: Any, folder: Path) -> Any:
         )
     with loading("The run's model", str(folder)):
         config = transformers.AutoConfig.from_pretrained(folder)
-        exported, lacking, _ = pretrained.open_weights(_stock_class(model), str(folder), config, {"dtype": torch.float32})
+        exported, lacking, _ = pretrained.open_weights(
+            _stock_class(model), str(folder), config, {"dtype": torch.float32}
+        )
     if lacking:
         raise UsageError(f"{folder} has no weights for {some(lacking)}. Check that its files are whole.")
     if (classes := exported.config.id2label) != model.config.id2label:

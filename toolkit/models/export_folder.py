@@ -188,7 +188,9 @@ def _save(model: Any, folder: Path, dtype: torch.dtype) -> _Written:
     first_names: dict[Tensor, str] = {}
     for name in sorted(stored, key=model.all_tied_weights_keys.__contains__):  # Others are tied to the one that stays.
         first_names.setdefault(stored[name], name)
-    export_weights.write_model(model, {name: stored[name] for name in stored if first_names[stored[name]] == name}, folder)
+    export_weights.write_model(
+        model, {name: stored[name] for name in stored if first_names[stored[name]] == name}, folder
+    )
     export_dtype.state_in_config(config, dtype)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
