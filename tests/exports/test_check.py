@@ -96,7 +96,7 @@ def test_a_recipe_that_changes_what_an_export_cannot_hold_is_caught(recipe, caps
 def test_an_earlier_best_step_passes(recipe):
     Path("odd.txt").write_text("ZQXJ" * 50)
     flags = f"{TINY} --data.train prose.txt --data.validation odd.txt --eval.every 1 --checkpoint.best loss"
-    assert recipe(f"{flags} --max_steps 4 --sample.tokens 0 --output_dir run") == 0
+    assert recipe(f"{flags} --max_steps 4 --optim.lr 0.03 --sample.tokens 0 --output_dir run") == 0
     assert min(records("run"), key=lambda each: each["eval/validation/loss"])["step"] < 4
 
 
