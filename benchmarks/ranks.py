@@ -40,14 +40,14 @@ PHASES = ("load", "step", "log", "evaluation", "save", "resume")
 
 
 class WithoutValues(TorchDispatchMode):
-    """An operation on a large tensor gives one of the right shape, whose memory is never touched."""
+    """An operation on many real numbers gives a tensor of the right shape, whose memory is never touched."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented
         kwargs = kwargs or {}
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        is_large = any(each.numel() > LARGE and not each.is_meta for each in given)
+        is_large = any(each.numel() > LARGE and each.is_floating_point() and not each.is_meta for each in given)
         if operation is torch.ops.aten.zeros.default and torch.Size(args[0]).numel() > LARGE:
             return torch.empty(args[0], dtype=kwargs.get("dtype"), device=kwargs.get("device"))
         if not is_large or operation.is_view or operation.namespace == "c10d" or "empty" in str(operation):
@@ -134,9 +134,8 @@ def main() -> None:
             counts = (first if phase == "load" else resumed)[phase]
             figures = f"{counts['seconds']:12.2f}{counts['bytes'] / 1e3:13.1f}{counts['files']:7}{counts['pieces']:8}"
             print(f"{role:5}{phase:11}{figures}")
-        print(
-            f"{role}: {resumed['load']['seconds']:.2f} s to load at a resume; {first['gloo']['connections']} gloo connections"
-        )
+        seconds, connections = resumed["load"]["seconds"], first["gloo"]["connections"]
+        print(f"{role}: {seconds:.2f} s to load at a resume; {connections} gloo connections")
 
 
 if __name__ == "__main__":

@@ -228,4 +228,6 @@ def save_sparse(save_file, values, path):
     """The real header, and a hole for the values."""
     with mock.patch.object(tensor_file, "_blocks", lambda tensor: ()):
         save_file(values, path)
-    os.truncate(path, path.stat().st_size + sum(each.nbytes for each in values.values()))
+    with path.open("r+b") as file:
+        header = int.from_bytes(file.read(8), "little")
+        file.truncate(8 + header + sum(each.nbytes for each in values.values()))
