@@ -22,8 +22,10 @@ def test_a_low_soft_limit_of_open_files_is_raised(before, after):
 
 def test_a_hard_limit_is_refused_only_where_it_cannot_serve_the_ranks(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
-    assert process.lack_of_open_files(256, "nccl") is None
-    assert "512 ranks needs at least 1,158" in process.lack_of_open_files(512, "nccl")
+    assert process.lack_of_open_files(512, "nccl") is None
+    assert process.launcher_can_watch(256) and not process.launcher_can_watch(512)
+    assert "1,024 ranks needs at least 1,292" in process.lack_of_open_files(1024, "nccl")
+    assert "512 ranks needs at least 1,260" in process.lack_of_open_files(512, "nccl", launcher_has_store=False)
 
 
 def test_a_site_may_tell_nccl_its_interface_in_a_file(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
-"""Three replicas in gloo groups of two: the collectives, and a run whose replicas share the writing."""
+"""Three replicas, joined as hundreds would be: the collectives, and a run whose replicas share the writing."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -9,10 +10,14 @@ from torch import nn
 from tests.support import Tagging, flat, records, rows, trainer, without_speed
 from toolkit import record
 from toolkit.checkpoint.saved import Saved
+from toolkit.distributed import process
 from toolkit.distributed import world as worlds
 
 worlds.BLOCK = 2
+process.launcher_can_watch = lambda ranks: False
 world = worlds.join()
+assert world.watchdog._orders.port != int(os.environ["MASTER_PORT"])
+assert world.gather(world.watchdog.peers.store.add("count", 1)) and world.watchdog.peers.store.add("count", 0) == 3
 assert [group.size() for group in world.groups] == [[2, 2], [2], [1, 2]][world.rank]
 for each in (world, world.background):
     assert each.gather(each.rank) == [0, 1, 2]

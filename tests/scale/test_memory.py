@@ -1,7 +1,8 @@
-"""The host memory of a save, a resume and a rollback. On a CPU `.cpu()` copies nothing, so stand-ins play the device."""
+"""The host memory of a save, a resume and a rollback. On a CPU `.cpu()` copies nothing, so stand-ins are used."""
 
 import threading
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def host(monkeypatch):
 def deep(device="cpu"):
     torch.manual_seed(0)
     widths = [6, *[WIDTH] * 9, 4]
-    return nn.Sequential(*(nn.Linear(*pair, device=device) for pair in zip(widths, widths[1:], strict=False)))
+    return nn.Sequential(*(nn.Linear(*pair, device=device) for pair in pairwise(widths)))
 
 
 MODEL = deep()

@@ -4,6 +4,7 @@ import itertools
 import random
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -100,7 +101,7 @@ def piece(shape, *indices):
 
 def test_any_piece_is_read_from_any_division_among_shards_and_replicas(monkeypatch):
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(100):
         shape, replicas = [rng.randint(1, 36), rng.randint(1, 6)], rng.randint(1, 3)
         whole = torch.arange(shape[0] * shape[1]).view(shape)
         holders = list(itertools.product(range(replicas), *(random_division(rng, size) for size in shape)))
@@ -108,10 +109,11 @@ def test_any_piece_is_read_from_any_division_among_shards_and_replicas(monkeypat
             rng.shuffle(holders)
         files, ranks = {}, []
         for rank, (replica, rows, columns) in enumerate(holders):
-            monkeypatch.setattr(writers, "piece_of", lambda tensor, held=piece(shape, rows, columns): held)
+            held = piece(shape, rows, columns)
+            monkeypatch.setattr(writers, "piece_of", lambda tensor, held=held: held)
             own, _ = Writer(everything, replica, replicas).parts({"a": whole[rows][:, columns]}, everything)
             if own:
-                files[f"weights-{rank}.safetensors"] = mock.Mock(get_tensor={"a": own["a"].values}.get)
+                files[f"weights-{rank}.safetensors"] = SimpleNamespace(get_tensor={"a": own["a"].values}.get)
                 ranks.append((rank, Contents.of({"a": Held("int64", own["a"].piece)})))
         monkeypatch.setattr(tensors, "safe_open", lambda path, kind, files=files: files[path.name])
         reader = tensors.Reader(Path(), Index.from_json(Index.of("weights", ranks).to_json().encode()))

@@ -58,7 +58,7 @@ class Meeting:
         self._claim_rank()
         if not self._is_on_first_node:
             self.store.compare_set("another node", "", network.source_address(self._main) or self._main)
-        self._refuse(self._first_problem(process.lack_of_open_files(self.size, backend)))
+        self._refuse(self._first_problem(process.lack_of_open_files(self.size, backend, launcher_has_store())))
         self.store.set("begun", "yes")
         if spans_nodes():
             destination = self.store.get("another node").decode() if self._is_on_first_node else self._main

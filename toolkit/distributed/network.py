@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+BLOCK = 32
+"""Ranks in one gloo group. Each holds a connection to every other, and a sum passes through them one by one."""
 
 
 def interfaces() -> dict[str, list[str]]:

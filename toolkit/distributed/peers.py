@@ -108,9 +108,20 @@ class Peers:
         return present, absent
 
 
-def connect(prefix: str, rank: int, size: int, timeout: timedelta) -> Peers:
-    """On a connection of its own to the launcher's store."""
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False, timeout=timeout)
+_own_stores: list[dist.TCPStore] = []
+
+
+def choose_port(in_launcher: bool) -> int:
+    """On the main process: that of the launcher's store, which outlives every rank, or else of one in this process."""
+    if in_launcher:
+        return int(os.environ["MASTER_PORT"])
+    _own_stores.append(dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True, wait_for_workers=False))
+    return _own_stores[-1].port
+
+
+def connect(port: int, prefix: str, rank: int, size: int, timeout: timedelta) -> Peers:
+    """On a connection of its own to the first node."""
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], port, is_master=False, timeout=timeout)
     return Peers(dist.PrefixStore(prefix, store), rank, size)
 
 

@@ -1,6 +1,7 @@
 """Settings that hold for the whole process."""
 
 import ctypes
+import math
 import os
 import platform
 import resource
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from toolkit.distributed.launcher import launcher
+from toolkit.distributed.network import BLOCK
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 OPEN_FILES = 65_536 if sys.platform == "linux" else 10_240  # macOS refuses more, whatever its hard limit says.
@@ -35,14 +37,27 @@ def _raised(soft: int, hard: int) -> tuple[int, int]:
     return max(soft, most), hard
 
 
-def lack_of_open_files(ranks: int, backend: str) -> str | None:
-    """Each gloo group takes a connection to every rank. A job has two, and on CPUs the default group as well."""
-    needed = (3 if backend == "gloo" else 2) * (ranks + 3) + _FILES_BESIDE_GLOO
+def launcher_can_watch(ranks: int) -> bool:
+    """Whether the first node's launcher may open a second connection for each rank, which is its watchdog's."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit == resource.RLIM_INFINITY or limit >= 2 * ranks + ranks // 4 + _FILES_BESIDE_GLOO
+
+
+def lack_of_open_files(ranks: int, backend: str, launcher_has_store: bool = True) -> str | None:
+    """By what the main process needs, which is the most. A gloo group takes 3 files, and one for each member."""
+    groups = [ranks] if ranks <= BLOCK else [BLOCK, math.ceil(ranks / BLOCK)]
+    needed = 2 * sum(members + 3 for members in groups) + _FILES_BESIDE_GLOO  # Saving has groups of its own.
+    if backend == "gloo":  # The default group is then one too.
+        needed += ranks + 3
+    if not launcher_has_store:
+        needed += 2 * ranks
+    elif not launcher_can_watch(ranks):
+        needed += ranks
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if ranks == 1 or limit == resource.RLIM_INFINITY or limit >= needed:
         return None
     return (
-        f"Each of {ranks:,} ranks needs at least {needed:,} open files, and {socket.gethostname()} allows {limit:,}. "
+        f"A job of {ranks:,} ranks needs at least {needed:,} open files, and {socket.gethostname()} allows {limit:,}. "
         f"Have its hard limit (ulimit -Hn) raised to {OPEN_FILES}: that is `nofile` in /etc/security/limits.conf, "
         "LimitNOFILE in slurmd's service, or --ulimit nofile for a container."
     )

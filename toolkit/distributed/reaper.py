@@ -36,6 +36,7 @@ class Orders:
     pid: int
     launcher: int
     seconds: float
+    port: int
     prefix: str
     reports_a_kill: bool
     """Gloo tells the other ranks at once. In a collective of NCCL's they would wait."""
@@ -127,9 +128,9 @@ class _Watch:
     def _connect(self) -> "Peers | None":
         from toolkit.distributed.peers import connect
 
-        orders = self.orders
+        orders, timeout = self.orders, timedelta(seconds=_STORE_SECONDS)
         self._peers = self._peers or within(
-            _STORE_SECONDS, lambda: connect(orders.prefix, orders.rank, orders.size, timedelta(seconds=_STORE_SECONDS))
+            _STORE_SECONDS, lambda: connect(orders.port, orders.prefix, orders.rank, orders.size, timeout)
         )
         return self._peers
 

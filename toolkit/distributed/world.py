@@ -22,7 +22,8 @@ from toolkit.distributed import internals, launcher, process
 from toolkit.distributed.exit_barrier import ExitBarrier
 from toolkit.distributed.job_watchdog import JobWatchdog
 from toolkit.distributed.meeting import Meeting, launcher_has_store, spans_nodes
-from toolkit.distributed.peers import ANSWER_SECONDS, Peers, connect
+from toolkit.distributed.network import BLOCK
+from toolkit.distributed.peers import ANSWER_SECONDS, Peers, choose_port, connect
 from toolkit.distributed.reaper import Orders
 from toolkit.distributed.watchdog import Watchdog
 from toolkit.errors import TrainingError, UsageError
@@ -33,8 +34,6 @@ Result = TypeVar("Result")
 # Waiting for a peer that prepares data, or writes a large model, is no fault. The watchdog ends a wait that is one.
 PATIENT = timedelta(days=7)
 LOADING_MINUTES = 30.0
-BLOCK = 32
-"""Ranks in one gloo group. Each holds a connection to every other, and a sum passes through them one by one."""
 
 
 @dataclass
@@ -243,8 +242,9 @@ def _watch_together(world: World, timeout_minutes: float) -> JobWatchdog:
     prefix, first_host = world.on_main(lambda: (f"watchdog-{uuid.uuid4().hex}", socket.gethostname()))
     pid, orders = os.getpid(), None
     if world.store is not None or launcher_has_store():
-        peers = connect(prefix, world.rank, world.size, timedelta(minutes=max(timeout_minutes, 1)))
-        orders = Orders(world.rank, world.size, pid, os.getppid(), 0, prefix, world.device.type != "cpu")
+        port = world.on_main(lambda: choose_port(in_launcher=process.launcher_can_watch(world.size)))
+        peers = connect(port, prefix, world.rank, world.size, timedelta(minutes=max(timeout_minutes, 1)))
+        orders = Orders(world.rank, world.size, pid, os.getppid(), 0, port, prefix, world.device.type != "cpu")
     else:  # The program has made the default group, on a store of its own choice.
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         peers = Peers(dist.PrefixStore(prefix, store.clone()), world.rank, world.size)

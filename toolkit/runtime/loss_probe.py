@@ -82,15 +82,17 @@ class LossProbe(ExitStack):
 
         A loss may be the same for all rows at the start, as DPO's is, and so show no difference.
         """
-        generator, room = torch.Generator().manual_seed(0), _MOST_PERTURBED_VALUES
-        trained = (each for each in nn.ModuleList(self.engine.trained.modules).parameters() if each.requires_grad)
+        parameters = list(nn.ModuleList(self.engine.trained.modules).parameters())
+        eighth = sum(each.numel() for each in parameters) // 8  # With its noise, a copy takes a quarter at most.
+        generator, room = torch.Generator().manual_seed(0), min(max(eighth, 2**20), _MOST_PERTURBED_VALUES)
+        trained = (each for each in parameters if each.requires_grad)
         for parameter in sorted(trained, key=Tensor.numel):
             room -= parameter.numel()
             piece = local(parameter)
             if room > 0 and piece.numel():
                 self.callback(piece.copy_, piece.to("cpu", copy=True))
                 size = 0.2 * piece.float().square().mean().sqrt().clamp(min=0.05)
-                piece.add_(torch.randn(piece.shape, generator=generator).to(piece) * size)
+                piece.add_(torch.randn(piece.shape, generator=generator).to(piece).mul_(size))
 
     def groups_by_length(self) -> list[Group]:
         """Those of the dry run that have weight."""
