@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tests.exports.support import FAMILIES, LORA, load, prepare
 from tests.recipes.support import save_model
 from tests.support import ROOT, finish, start, trainer
-from toolkit.checkpoint.index import Held, Index
+from toolkit.checkpoint.index import Contents, Held, Index
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.tensors import Reader
 from toolkit.distributed.pieces import Piece
@@ -152,8 +152,8 @@ def test_a_checkpoint_of_more_ranks_than_open_files_is_exported(recipe, monkeypa
     for rank in range(1100):
         save_file({"weight": weight[rank : rank + 1]}, f"weights-{rank}.safetensors")
         held = Held("float32", Piece.rows(weight.shape, rank, rank + 1))
-        files.append((f"weights-{rank}.safetensors", {"weight": held}))
-    monkeypatch.setattr(Saved, "weights", Reader(Path(), Index.of(files)))
+        files.append((rank, Contents.of({"weight": held})))
+    monkeypatch.setattr(Saved, "weights", Reader(Path(), Index.of("weights", files)))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
