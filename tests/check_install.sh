@@ -55,5 +55,6 @@ needs plots toolkit plot run
 needs s3 python recipes/pretrain.py --data.train s3://bucket/corpus.txt
 needs alerts python recipes/finetune.py "${pairs[@]}" --alerts.urls json://127.0.0.1/
 needs lora python recipes/finetune.py "${pairs[@]}" --lora.rank 2
+needs qlora python recipes/finetune.py "${pairs[@]}" --lora.rank 2 --model.quantize nf4
 needs metrics python recipes/seq2seq.py "${pairs[@]}"
 echo "The $1 install works."

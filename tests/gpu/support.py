@@ -4,6 +4,7 @@ import json
 import random
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,9 @@ PRETRAIN += f" --model.overrides.hidden_size {HIDDEN} --model.overrides.num_hidd
 
 shares_of_limits = []
 """Each error of the test under way, over its limit."""
+
+NF4 = "--model.quantize nf4"
+NEEDS_BITSANDBYTES = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
 
 
 def only_on_cuda(reason):

@@ -4,7 +4,18 @@ import pytest
 from torch._dynamo.utils import counters
 
 from tests.gpu.recipes import Case
-from tests.gpu.support import BF16, ON_CUDA, PRETRAIN, WAIT, NoWaiting, assert_same_run, precision_in, write_data
+from tests.gpu.support import (
+    BF16,
+    NEEDS_BITSANDBYTES,
+    NF4,
+    ON_CUDA,
+    PRETRAIN,
+    WAIT,
+    NoWaiting,
+    assert_same_run,
+    precision_in,
+    write_data,
+)
 from toolkit import Hook
 
 pytestmark = pytest.mark.usefixtures("compiler")
@@ -49,7 +60,13 @@ def test_pretraining_follows_fp32_and_compiles_only_its_steps(recipe, said, hook
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("window", "--lora.rank 8"), ("distill", "--activation_checkpointing")], ids=["lora", "distill"]
+    ("name", "flags"),
+    [
+        ("window", "--lora.rank 8"),
+        ("distill", "--activation_checkpointing"),
+        pytest.param("lora", NF4, marks=NEEDS_BITSANDBYTES),
+    ],
+    ids=["lora", "distill", "qlora"],
 )
 def test_other_recipes_follow_fp32(recipe, name, flags):
     case = Case(name)

@@ -8,6 +8,8 @@ from tests.gpu.support import (
     BF16,
     CHUNKED,
     FP16,
+    NEEDS_BITSANDBYTES,
+    NF4,
     PRETRAIN,
     VARIABLE_LENGTH,
     assert_same_run,
@@ -38,11 +40,13 @@ def test_fsdp2_in_fp16_across_a_stop(recipe):
     assert precision_in(output) == FP16 and not waits_in(output)
 
 
-@pytest.mark.parametrize("name", ["lora", "distill"])
-def test_fsdp2_with_frozen_weights(recipe, name):
+@pytest.mark.parametrize(
+    ("name", "flags"), [("lora", ""), ("distill", ""), pytest.param("lora", NF4, marks=NEEDS_BITSANDBYTES)]
+)
+def test_fsdp2_with_frozen_weights(recipe, name, flags):
     case = Case(name)
-    output = run_on_ranks("fsdp", case.flags("ranks", f"{BF16} --activation_checkpointing"), case.recipe)
-    assert recipe(case.flags("alone", "--precision fp32"), case.recipe) == 0
+    output = run_on_ranks("fsdp", case.flags("ranks", f"{flags} {BF16} --activation_checkpointing"), case.recipe)
+    assert recipe(case.flags("alone", f"{flags} --precision fp32"), case.recipe) == 0
     assert_same_run("ranks", "alone")
     assert VARIABLE_LENGTH in output and not waits_in(output)
 

@@ -9,6 +9,9 @@ from tests.gpu.recipes import CASES, Case
 from tests.gpu.support import (
     BF16,
     CHUNKED,
+    DEVICE,
+    NEEDS_BITSANDBYTES,
+    NF4,
     PRETRAIN,
     TEXT,
     VARIABLE_LENGTH,
@@ -21,6 +24,7 @@ from tests.gpu.support import (
 )
 from tests.support import records
 from toolkit import Hook
+from toolkit.models.quantized_format import pack, unpack
 
 AUTO = {"seq2seq": transformers.AutoModelForSeq2SeqLM, "classify": transformers.AutoModelForSequenceClassification}
 
@@ -75,3 +79,24 @@ def test_a_wait_would_be_noticed(recipe, hooks, capsys):
     hooks += [NoWaiting(), Reads()]
     assert recipe(f"{PRETRAIN} --output_dir run") == 1
     assert WAIT in capsys.readouterr().err and torch.cuda.get_sync_debug_mode() == 0
+
+
+@NEEDS_BITSANDBYTES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_nf4_has_the_same_values_as_on_a_cpu(dtype):
+    """An export rebuilds a run's base on whichever device it has."""
+    weight = torch.randn(1031, 4100, generator=torch.Generator().manual_seed(0)).to(dtype)
+    packed = pack(weight, DEVICE)
+    assert packed.equal(pack(weight, torch.device("cpu")))
+    found = unpack(packed.to(DEVICE), weight.shape, dtype).cpu()
+    assert found.equal(unpack(packed, weight.shape, torch.float32).to(dtype))
+
+
+@NEEDS_BITSANDBYTES
+def test_qlora_follows_fp32_and_never_waits(recipe, hooks):
+    case = Case("lora")
+    hooks.append(NoWaiting())
+    assert recipe(case.flags("half", f"{NF4} {BF16}"), case.recipe) == 0
+    hooks.clear()
+    assert recipe(case.flags("full", f"{NF4} --precision fp32"), case.recipe) == 0
+    assert_same_run("half", "full")
