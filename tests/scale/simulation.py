@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 from toolkit.checkpoint import tensor_file, tensors, writers
+from toolkit.checkpoint.index import file_name, unpacked
 from toolkit.checkpoint.saver import Saver
 from toolkit.checkpoint.snapshot import Snapshot, Written
 from toolkit.checkpoint.store import describe_file
@@ -181,28 +182,51 @@ class Rank:
     # The other ranks' part of a save
 
     def _note_save(self, saver, manifest, *others):
-        self._saving = saver, saver.store.draft(manifest.step)
+        lengths = {len(each) for each in saver.trained.model.parameters()}
+        self._saving = saver, saver.store.draft(manifest.step), lengths, {}
 
     def _write_as(self, rank):
-        saver, draft = self._saving
+        saver, draft, lengths, known = self._saving
         mesh = Mesh(World(rank, self.size, torch.device("cpu")), saver.layout.mesh.sizes)
+        shard, shards = mesh.place["shard"], mesh.sizes["shard"]
+
+        def rows_of(shape):
+            rows = math.ceil(shape[0] / shards)
+            first = min(shape[0], rows * shard)
+            return Piece.rows(shape, first, first + rows)
 
         def piece_of(tensor):
-            if not isinstance(tensor, DTensor):
-                return Piece.whole(tensor.shape)
-            rows = math.ceil(len(tensor) / mesh.sizes["shard"])
-            first = min(len(tensor), rows * mesh.place["shard"])
-            return Piece.rows(tensor.shape, first, first + rows)
+            return rows_of(tensor.shape) if isinstance(tensor, DTensor) else Piece.whole(tensor.shape)
 
         def local(tensor):
             return torch.empty(piece_of(tensor).sizes, dtype=tensor.dtype, device="meta")
 
-        with mock.patch.multiple(writers, piece_of=piece_of, local=local):
-            written = Snapshot(saver.trained, {}, writers.Writer.among_replicas(mesh)).write(draft, rank)
+        alike = mesh.place["replicate"], shard == 0, repr([rows_of([length]).sizes for length in lengths])
+        if alike not in known:
+            with mock.patch.multiple(writers, piece_of=piece_of, local=local):
+                known[alike] = rank, Snapshot(saver.trained, {}, writers.Writer.among_replicas(mesh)).write(draft, rank)
+        written = _moved(*known[alike], rank, shards, draft)
         generators = draft / f"random_states_{rank}.pkl"
         generators.write_bytes((draft / "random_states_0.pkl").read_bytes())
         written.files[generators.name] = describe_file(generators)
         return written
+
+
+def _moved(earlier, written, rank, shards, draft):
+    """What an earlier rank of the replica wrote, for one whose pieces are as large and lie further down."""
+    files, contents = {}, {}
+    for kind, held in written.contents.items():
+        files[file_name(kind, rank)] = written.files[file_name(kind, earlier)]
+        if rank == earlier:
+            contents[kind] = held
+            continue
+        (draft / file_name(kind, rank)).hardlink_to(draft / file_name(kind, earlier))
+        runs = []
+        for (_, shape), (rows, *others) in zip(unpacked(held.names)[0], held.runs, strict=True):
+            shift = (rank - earlier) * math.ceil(shape[0] / shards)
+            runs.append([[(start + shift, stop + shift) for start, stop in rows], *others])
+        contents[kind] = held._replace(runs=runs)
+    return written._replace(files=files, contents=contents)
 
 
 def _method(bound):
