@@ -230,13 +230,13 @@ def unlisted(error: StoreError) -> UsageError:
     )
 
 
-def verify(world: World, path: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. The ranks share the reading."""
+def verify(world: World, path: Path, prefixes: tuple[str, ...] = ("",)) -> str | None:
+    """What is wrong with a checkpoint's files of those names, if anything. The ranks share the reading."""
     if problem := world.on_main(lambda: damage(path, prefix=MANIFEST)):
         return problem
     shares = None
     if world.is_main:
-        files = sorted(read_manifest(path).files.items())
+        files = sorted(each for each in read_manifest(path).files.items() if each[0].startswith(prefixes))
         shares = [files[rank :: world.size] for rank in range(world.size)]
     problem = damage_of_files(path, world.scatter(shares))
     is_seen = (path / MANIFEST).exists()  # A rank that has no file to check may be on a node that lacks the folder.

@@ -6,8 +6,9 @@ from pathlib import Path
 from torch import nn
 
 from toolkit.checkpoint.contents import all_weights
+from toolkit.checkpoint.finder import verify
 from toolkit.checkpoint.saved import Saved
-from toolkit.checkpoint.store import MANIFEST, damage
+from toolkit.checkpoint.store import MANIFEST
 from toolkit.core.config import TrainConfig
 from toolkit.distributed import deferred
 from toolkit.distributed.world import join
@@ -26,7 +27,7 @@ def preload(model: nn.Module, config: TrainConfig, folder: RunFolder | None) -> 
     path = world.on_main(lambda: _likely(config, folder) if deferred.sources(model) else None)
     if path is None:
         return None
-    if any(world.first_problem(damage(path, world.rank, world.size, prefix)) for prefix in ("state", "weights")):
+    if verify(world, path, prefixes=("state", "weights")):
         return None
     saved = Saved(path)
     if saved.mismatch(model):
