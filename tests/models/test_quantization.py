@@ -163,8 +163,14 @@ def test_what_cannot_work_is_refused(monkeypatch):
         with pytest.raises(UsageError, match=r"needs bitsandbytes. Run: pip install 'accelerate-toolkit\[qlora\]'"):
             loaded()
 
+
+def test_a_folder_that_is_quantised_already_can_only_be_run():
+    prepare()
     config = transformers.BitsAndBytesConfig(**NF4)
     theirs = transformers.AutoModelForCausalLM.from_pretrained("base", quantization_config=config, device_map="cpu")
     theirs.save_pretrained("base")
-    with pytest.raises(UsageError, match="base is quantised already"):
-        loaded()
+    base = ModelConfig(name="base")
+    for attempt in (loaded, lambda: adapted(loaded(None)), lambda: load_model(base, load_tokenizer(base))):
+        with pytest.raises(UsageError, match="base is quantised already"):
+            attempt()
+    torch.testing.assert_close(loaded(None, deferred=True)(IDS).logits, theirs(IDS).logits)

@@ -129,6 +129,8 @@ def load_model(
         model = opened.model if opened else _new_model(auto_class, architecture, build, seed)
         override_generation(model, generation)
     _check_length(model, seq_len)
+    if not frozen or (splits_weights(run.parallel) and not everywhere):
+        quantization.refuse_quantized_files(model, config.name)
 
     info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
     info.sources = sources(model)

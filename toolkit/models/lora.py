@@ -112,6 +112,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
+    quantization.refuse_quantized_files(model, base.name)
     info = loaded_info(model)
     if not info.identity:
         raise UsageError("add_lora needs the model that load_model gave, since checkpoints leave its weights out.")

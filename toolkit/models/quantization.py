@@ -59,6 +59,16 @@ def not_frozen(flag: str) -> UsageError:
     )
 
 
+def refuse_quantized_files(model: Any, name: str | None) -> None:
+    """A model that transformers has left quantised can only be run, and only whole."""
+    if getattr(model, "is_quantized", False):
+        raise UsageError(
+            f"{name} is quantised already, so it cannot be trained, adapted or sharded. Name the model that it was "
+            "made from, with --model.quantize nf4 under LoRA, or with --teacher.quantize nf4. As it is, it can be a "
+            "teacher with --teacher.shard false."
+        )
+
+
 def quantize(model: Any) -> None:
     """Freeze a model that is on `meta`, and pack its matrices. Each is read and quantised when it is filled."""
     info, chosen = loaded_info(model), _choose(model)
