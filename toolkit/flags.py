@@ -147,9 +147,10 @@ def _parser(flags: Mapping[str, Flag], keys: set[str], description: str, with_he
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
         options: dict[str, Any] = {"metavar": flag.name.rpartition(".")[2].upper()}
-        first = alternatives(flag.kind)[0]
+        first, *others = alternatives(flag.kind)
         if first is bool:
-            options = {"nargs": "?", "const": "true", "metavar": "true|false"}
+            words = [word for other in others if get_origin(other) is Literal for word in get_args(other)]
+            options = {"nargs": "?", "const": "true", "metavar": "|".join(["true", "false", *words])}
         elif get_origin(first) is Literal:
             options["metavar"] = "|".join(get_args(first))
         elif flag.takes(list):

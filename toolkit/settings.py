@@ -250,9 +250,15 @@ def convert(value: Any, kind: Any) -> Any:
             continue
     if get_origin(options[0]) is Literal:
         raise SettingError("", f"cannot be {value!r}. {suggest(str(value), get_args(options[0]))}")
-    wanted = " or ".join(_KINDS.get(get_origin(option) or option, "a section of settings") for option in options)
+    wanted = " or ".join(map(_in_words, options))
     shown = f", not {value!r}" if (get_origin(options[0]) or options[0]) in _KINDS else ""  # It may be a secret.
     raise SettingError("", f"must be {wanted}{shown}.")
+
+
+def _in_words(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(get_args(kind))
+    return _KINDS.get(get_origin(kind) or kind, "a section of settings")
 
 
 def _convert(value: Any, kind: Any) -> Any:

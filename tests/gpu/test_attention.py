@@ -137,10 +137,11 @@ def test_backward_drops_what_forward_dropped():
         assert_near((values * values.grad).sum(1), (output * output.grad).sum(0), 0.05, "the two derivatives")
 
 
-def test_activation_checkpointing_repeats_the_dropout():
-    model = model_of("a window across tiles", attention_dropout=0.5)
+@pytest.mark.parametrize(("how", "dropout"), [(True, 0.5), ("selective", 0.5), ("selective", 0.0)])
+def test_activation_checkpointing_repeats_the_dropout(how, dropout):
+    model = model_of("a window across tiles", attention_dropout=dropout)
     recomputing, keeping = (
-        Training(copy.deepcopy(model), "bf16", activation_checkpointing=True),
+        Training(copy.deepcopy(model), "bf16", activation_checkpointing=how),
         Training(model, "bf16"),
     )
     assert_near(with_seed(recomputing, 0), with_seed(keeping, 0), 1e-3, "the losses")

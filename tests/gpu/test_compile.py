@@ -65,8 +65,9 @@ def test_pretraining_follows_fp32_and_compiles_only_its_steps(recipe, said, hook
         ("window", "--lora.rank 8"),
         ("distill", "--activation_checkpointing"),
         pytest.param("lora", NF4, marks=NEEDS_BITSANDBYTES),
+        ("window", "--activation_checkpointing selective"),
     ],
-    ids=["lora", "distill", "qlora"],
+    ids=["lora", "distill", "qlora", "selective"],
 )
 def test_other_recipes_follow_fp32(recipe, name, flags):
     case = Case(name)

@@ -7,6 +7,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.core.guard import GuardConfig, parse_ranges
+from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.layout import ParallelConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.loader.plan import Plan, RampConfig
@@ -106,8 +107,9 @@ class TrainConfig(Settings):
     Accelerate's bf16 or fp16 if it was given one, or else bf16 on a CUDA GPU that has it, or else fp32."""
     compile: bool = setting(False, per_launch=True)
     """Compile the model's blocks and a language model's loss with torch.compile, which slows the first steps."""
-    activation_checkpointing: bool = setting(False, per_launch=True)
-    """Recompute each block's activations in the backward pass, to save memory."""
+    activation_checkpointing: Recompute = setting(False, per_launch=True)
+    """Recompute each block's activations in the backward pass, to save memory: false, true or selective. selective
+    keeps the outputs of attention and of the narrow layers, which takes more memory than true and less time."""
     deterministic: bool = setting(False, neutral=True)
     """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
     tune_allocator: bool = setting(False, per_launch=True)

@@ -17,6 +17,7 @@ from toolkit.checkpoint.save_state import EngineState, join_save_state
 from toolkit.core.runner import Runner, evaluating
 from toolkit.devices import send
 from toolkit.distributed import launcher
+from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.deferred import sampled_digest
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.pieces import local
@@ -24,6 +25,7 @@ from toolkit.distributed.stages import Root, Split, Stages
 from toolkit.errors import UsageError
 from toolkit.optim import modes
 from toolkit.optim.adopting import follow_parameters, refuse_left_out
+from toolkit.settings import SettingError, convert
 
 T = TypeVar("T")
 
@@ -77,14 +79,14 @@ class Engine(Runner):
         handlers: Sequence[Callable[[nn.Module], None]] = (),
         precision: str | None = None,
         compile: bool = False,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: Recompute = False,
         parallel: ParallelConfig | None = None,
         split: Split | None = None,
         accelerator: Accelerator | None = None,
         extra_modules: Mapping[str, ExtraModule] | None = None,
     ) -> None:
         self.max_grad_norm, self.handlers = max_grad_norm, list(handlers)
-        self.recomputes = activation_checkpointing or launcher.asks_to_recompute()
+        self.recomputes: Recompute = _checked(activation_checkpointing) or launcher.asks_to_recompute()
         self.compiled = compile or (launcher.asks_to_compile() and accelerator is None)
         layout, extra_modules = Layout(parallel, precision, accelerator), extra_modules or {}
         if layout.splits_layers and split is None:
@@ -284,6 +286,13 @@ class Engine(Runner):
 
 def trained_modules(extra: Mapping[str, ExtraModule]) -> dict[str, nn.Module]:
     return {name: each.module for name, each in extra.items() if each.trained}
+
+
+def _checked(activation_checkpointing: object) -> Recompute:
+    try:
+        return convert(activation_checkpointing or False, Recompute)
+    except SettingError as error:
+        raise UsageError(f"activation_checkpointing {error.problem}") from None
 
 
 def _check_extra_modules(extra: Mapping[str, ExtraModule], model: nn.Module, splits_weights: bool) -> None:

@@ -2,13 +2,16 @@
 
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.distributed import selective
 from toolkit.errors import UsageError
+
+Recompute = bool | Literal["selective"]
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -23,19 +26,24 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for group in found for block in group if next(block.parameters(), None) is not None]
 
 
-def checkpoint_activations(model: Any) -> None:
+def checkpoint_activations(model: Any, how: Recompute = True) -> None:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if how == "selective":
+        options["context_fn"] = selective.contexts
     if getattr(model, "supports_gradient_checkpointing", False):
         with warnings.catch_warnings():  # This name is in every transformers 5, and its successor is not.
             warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated", FutureWarning)
-            model.gradient_checkpointing_enable()
+            model.gradient_checkpointing_enable(options)
         return
     if not (found := blocks(model)):
         raise UsageError(
             "--activation_checkpointing found no blocks to recompute. Keep them in an nn.ModuleList or nn.Sequential."
         )
     for block in found:
-        if not isinstance(block.forward, partial):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        forward = block.forward
+        if isinstance(forward, partial) and forward.func is checkpoint:  # An earlier Engine had this model.
+            forward = forward.args[0]
+        block.forward = partial(checkpoint, forward, **options)
 
 
 def compile_model(model: nn.Module) -> None:
@@ -43,6 +51,8 @@ def compile_model(model: nn.Module) -> None:
     for module in blocks(model) if getattr(model, "_no_split_modules", None) else [model]:
         module.compile()
     torch._dynamo.config.allow_unspec_int_on_nn_module = True  # Or each layer's index makes a new graph.
+    # transformers' layers set a variable as they run. Without this, a recomputed block would not be compiled at all.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Each kind of block, with a window or a frozen input, takes graphs for training and for evaluation. Beyond the
     # limit, which is 8 by default, it would run uncompiled.
     torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)

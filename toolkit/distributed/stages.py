@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 from toolkit import liveness
 from toolkit.console import log
 from toolkit.distributed import internals
-from toolkit.distributed.blocks import blocks, checkpoint_activations, compile_model
+from toolkit.distributed.blocks import Recompute, blocks, checkpoint_activations, compile_model
 from toolkit.distributed.buckets import wrap_with_one_copy
 from toolkit.distributed.deferred import fill_whole
 from toolkit.distributed.filling import TakenWeights, copy_from_main
@@ -61,7 +61,7 @@ class Stages:
 
     trained: bool
     split: Split | None = None
-    recompute: bool = False
+    recompute: Recompute = False
     compile: bool = False
     shard: bool = True
 
@@ -83,7 +83,7 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     else:
         fill_whole(root, layout.device)
     if stages.recompute:
-        checkpoint_activations(root.model)
+        checkpoint_activations(root.model, stages.recompute)
     if stages.compile:
         compile_model(root.model)
     wrapped = _shard(root, layout, stages)

@@ -15,6 +15,7 @@ from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
+from toolkit.distributed import selective
 from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError
 from toolkit.side_channels import SideChannel
@@ -117,6 +118,7 @@ class Memory(Hook):
             stack.enter_context(module.register_forward_pre_hook(enter))
             stack.enter_context(module.register_forward_hook(leave, always_call=True))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
+        stack.enter_context(selective.watching(keep))
         return stack
 
 

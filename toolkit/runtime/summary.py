@@ -37,6 +37,8 @@ def say_summary(
         lines["precision"] += ", compiled"
     if engine.recomputes:
         lines["precision"] += ", activation checkpointing"
+    if engine.recomputes == "selective":
+        lines["precision"] += " (selective)"
     lines |= of_task
     if config.output_dir and not config.dry_run:
         lines["output"] = str(Path(config.output_dir).expanduser())
