@@ -71,7 +71,7 @@ def save(run: str) -> None:
     print("The run will save after its current step.")
 
 
-def export(checkpoint: str, folder: str, dtype: str) -> None:
+def export(checkpoint: str, folder: str, dtype: str, trust_remote_code: bool) -> None:
     """Make a plain model folder from any checkpoint."""
     source, destination = Path(checkpoint), Path(folder).resolve()
     if not (source / MANIFEST).exists():
@@ -85,7 +85,7 @@ def export(checkpoint: str, folder: str, dtype: str) -> None:
     from toolkit.distributed.precision import DTYPES
     from toolkit.models.export import export_checkpoint
 
-    export_checkpoint(source, destination, dtype=DTYPES[dtype])
+    export_checkpoint(source, destination, dtype=DTYPES[dtype], trusted=trust_remote_code)
     print(f"The model is in {printable(folder)}")
 
 
@@ -115,6 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parsers[export].add_argument("folder", metavar="DIR", help="A new or empty folder.")
     add, types = parsers[export].add_argument, ("fp32", "bf16", "fp16")
     add("--export.dtype", dest="dtype", choices=types, default="fp32", help="The weights' type (default: fp32).")
+    add("--trust_remote_code", action="store_true", help="Run the Python code that came with the model.")
     parsers[plot].add_argument("runs", nargs="+", metavar="RUN", help="The runs' folders.")
     parsers[plot].add_argument("-o", "--output", default="plot.png", help="Where it goes (default: plot.png).")
     add = parsers[generate].add_argument

@@ -20,7 +20,7 @@ FULL = f"{CHATS} --max_steps 1"
 
 def damage_exports(monkeypatch, harm):
     written = export_folder.make_portable
-    monkeypatch.setattr(export_folder, "make_portable", lambda folder: (written(folder), harm(folder)))
+    monkeypatch.setattr(export_folder, "make_portable", lambda folder, *rest: (written(folder, *rest), harm(folder)))
 
 
 def change_one_value(folder):

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
+from toolkit.data.hub import Repository
 from toolkit.distributed import deferred
 from toolkit.distributed.pieces import Piece
 from toolkit.errors import UsageError, import_extra
@@ -48,10 +50,11 @@ def holds_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").exists()
 
 
-def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trained_rows.Blocks]) -> Any:
+def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trained_rows.Blocks], trusted: bool) -> Any:
     """The model as it was trained, streamed in fp32, from what `describe` wrote and a checkpoint's weights."""
     peft = _peft()
-    model = _open_base(folder, transformers.AutoConfig.from_pretrained(folder))
+    adapter = Repository(str(folder), trusted=trusted)
+    model = _open_base(adapter, adapter.config())
     stream_weights(model)
     with quietly():
         peft.inject_adapter_in_model(peft.LoraConfig.from_pretrained(folder), model)
@@ -138,10 +141,10 @@ def remove_description(folder: Path) -> None:
     (folder / quantization.NOTE).unlink(missing_ok=True)
 
 
-def load_as_peft_does(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+def load_as_peft_does(folder: Path, trusted: bool) -> tuple[Any, dict[str, Tensor]]:
     """An exported adapter on its streamed base, loaded as its users would; and the adapter's tensors there."""
-    name, auto = _base_name(folder), transformers.AutoModelForCausalLM
-    base = pretrained.open_weights(auto, name, pretrained.read_config(name)[0], {"dtype": torch.float32}).model
+    repository = _base_of(Repository(str(folder), trusted=trusted))
+    base = _open(repository, repository.config())
     quantization.round_as_trained(base, folder)
     if size := _note_of(folder).get("grown to"):
         _resize_as_peft_does(base, size)
@@ -171,9 +174,9 @@ def _padded(source: deferred.Source, shape: torch.Size, piece: Piece) -> Tensor:
     return values
 
 
-def load_merged(folder: Path, device: torch.device | str = "cpu") -> Any:
+def load_merged(adapter: Repository, device: torch.device | str = "cpu") -> Any:
     """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
-    base = _open_base(folder)
+    folder, base = Path(adapter.name), _open_base(adapter)
     deferred.fill_whole(base, device)
     with quietly():
         model = _peft().PeftModel.from_pretrained(base.to(device), folder, torch_device="cpu")
@@ -185,9 +188,9 @@ def load_merged(folder: Path, device: torch.device | str = "cpu") -> Any:
     return merged
 
 
-def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
+def read_adapter(model: Any, folder: Path, trusted: bool) -> dict[str, Tensor]:
     """An exported adapter's weights, under their names in the model that trains them."""
-    base, stored = _open_base(folder), load_file(folder / WEIGHTS)
+    base, stored = _open_base(Repository(str(folder), trusted=trusted)), load_file(folder / WEIGHTS)
     stream_weights(base)
     found = {name: stored[_key(name)] for name in trained_weights(model) if _key(name) in stored}
     for name, layer in trained_rows.layers_with_rows(model).items():
@@ -200,17 +203,17 @@ def read_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     return found
 
 
-def _open_base(folder: Path, config: Any = None) -> Any:
+def _open_base(adapter: Repository, config: Any = None) -> Any:
     """With deferred weights, and the run's `config`, or else with its own."""
-    name, note = _base_name(folder), _note_of(folder)
+    folder, repository = Path(adapter.name), _base_of(adapter)
+    name, note = repository.name, _note_of(folder)
     with loading("The LoRA base", name):
-        own = transformers.AutoConfig.from_pretrained(name)
+        own = repository.config()
         architecture = copy.deepcopy(config or own)
         if "grown to" in note:
             _restore_sizes(architecture, own)
             _restore_sizes(architecture.get_text_config(), own.get_text_config())
-        auto = transformers.AutoModelForCausalLM
-        base = pretrained.open_weights(auto, name, architecture, {"dtype": torch.float32}).model
+        base = _open(repository, architecture)
         trained_in = config.dtype if config else None
         if "dtype" in note:
             trained_in = getattr(torch, note["dtype"])
@@ -236,8 +239,14 @@ def _restore_sizes(config: Any, base: Any) -> None:
             setattr(config, name, value)
 
 
-def _base_name(folder: Path) -> str:
-    return json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+def _base_of(adapter: Repository) -> Repository:
+    config = json.loads(Path(adapter.name, "adapter_config.json").read_bytes())
+    return replace(adapter, name=config["base_model_name_or_path"], revision=config.get("revision"))
+
+
+def _open(base: Repository, config: Any) -> Any:
+    build = {"dtype": torch.float32, "trust_remote_code": base.trusted}
+    return pretrained.open_weights(transformers.AutoModelForCausalLM, base.name, config, build).model
 
 
 def _note_of(folder: Path) -> dict[str, Any]:

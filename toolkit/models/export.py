@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -20,6 +19,7 @@ from toolkit.console import log
 from toolkit.core.config import ExportConfig
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
+from toolkit.data.hub import Repository
 from toolkit.disks import explaining_disk
 from toolkit.distributed import deferred
 from toolkit.distributed.pieces import local, piece_of
@@ -30,7 +30,7 @@ from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import model_info
-from toolkit.models import adapters, plain_export, pretrained, ties
+from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
 from toolkit.models.loading import loading
 
@@ -52,7 +52,7 @@ class Export(Hook):
     def on_run_start(self, trainer: Trainer) -> None:
         on_disk = explaining_disk("The model's config could not be written to a temporary folder", Path("$TMPDIR"))
         with on_disk, tempfile.TemporaryDirectory() as folder:
-            if _stock_class(trainer.model):
+            if own_code.model_class(trainer.model):
                 _describe(trainer.model, Path(folder))
             else:
                 plain_export.describe(trainer.model, Path(folder))
@@ -70,7 +70,7 @@ class Export(Hook):
         is_whole = not any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
         live = Live(trainer.model, trainer.engine.dtype) if is_whole else None
         with explaining_disk(f"The export in {folder.path} could not be completed", folder.path, "Nothing was lost."):
-            join().on_main(lambda: _export_run(folder, trainer, self.files.get(adapters.NOTE), live))
+            join().on_main(lambda: _export_run(folder, trainer, self.files, live))
         log.info("The model is in %s", folder.model)
 
     def load_export(self, model: Any, folder: Path) -> None:
@@ -78,7 +78,7 @@ class Export(Hook):
         sources: dict[Tensor, deferred.Source] = {}
         if adapters.holds_adapter(folder):
             wanted, stored = _adapter_weights(model, folder)
-        elif _stock_class(model):
+        elif own_code.model_class(model):
             exported = _open_stock(model, folder)
             wanted, stored = _plain_weights(model), exported.state_dict(keep_vars=True)
             sources = deferred.sources(exported)
@@ -95,7 +95,9 @@ class Export(Hook):
 
 def _describe(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [_stock_class(model).__name__]
+    kind = own_code.model_class(model)
+    config.architectures = [kind.__name__]
+    own_code.save_code(kind, config, folder)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
@@ -105,7 +107,10 @@ def _describe(model: Any, folder: Path) -> None:
 
 def _adapter_weights(model: Any, folder: Path) -> tuple[Tensors, Tensors]:
     """The model's tensors to fill, and the export's."""
-    stored, optional = adapters.read_adapter(model, folder), model_info(model).optional_weights
+    stored, optional = (
+        adapters.read_adapter(model, folder, own_code.runs_own_code(model)),
+        model_info(model).optional_weights,
+    )
     trained = adapters.trained_weights(model)
     return {name: trained[name] for name in trained if name in stored or name not in optional}, stored
 
@@ -118,9 +123,9 @@ def _open_stock(model: Any, folder: Path) -> Any:
             f"Score it as a model of its own: --model.name {folder} --eval.only, without --output_dir."
         )
     with loading("The run's model", str(folder)):
-        config = transformers.AutoConfig.from_pretrained(folder)
+        config = Repository(str(folder), trusted=own_code.runs_own_code(model)).config()
         exported, lacking, _ = pretrained.open_weights(
-            _stock_class(model), str(folder), config, {"dtype": torch.float32}
+            own_code.model_class(model), str(folder), config, {"dtype": torch.float32}
         )
     if lacking:
         raise UsageError(f"{folder} has no weights for {some(lacking)}. Check that its files are whole.")
@@ -150,20 +155,15 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         shutil.copyfile(source, folder / source.name)
 
 
-def _stock_class(model: Any) -> Any:
-    """The class that transformers has for a model, past FSDP2's subclass or the user's. None if it has none."""
-    own = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return next(own, None)
-
-
-def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, live: Live | None) -> None:
+def _export_run(folder: RunFolder, trainer: Trainer, files: dict[str, bytes], live: Live | None) -> None:
     """Write `model/` unless it is current. An earlier export moves to `exports/`, and the user's own files stay."""
-    step, last_step = trainer.export_step, trainer.step
+    step, last_step, lora_note = trainer.export_step, trainer.step, files.get(adapters.NOTE)
+    trusted = loaded_info(trainer.model).trusted or own_code.has_code(files)  # Then that code is running already.
     before = migration.export_note(folder.read("exported"), folder.model)
     note: dict[str, Any] = {"step": step, "last step": last_step, "lora": json.loads(lora_note) if lora_note else None}
     _refuse_damage(folder.store.path(step), "state")
-    files = read_manifest(folder.store.path(step)).files
-    digests = [entry["sha256"] for name, entry in sorted(files.items()) if name.startswith("weights")]
+    saved = read_manifest(folder.store.path(step)).files
+    digests = [entry["sha256"] for name, entry in sorted(saved.items()) if name.startswith("weights")]
     note["weights"] = fingerprint(digests)
     settings = trainer.config.export  # A recipe may have a setting of its own by this name.
     note["dtype"] = settings.dtype if isinstance(settings, ExportConfig) else "fp32"
@@ -172,14 +172,14 @@ def _export_run(folder: RunFolder, trainer: Trainer, lora_note: bytes | None, li
     is_current = folder.model.exists() and has_same_weights and has_same_form
     if is_current and _form(note) == "merged" and adapters.adapts_tied_layer(trainer.model):
         # An export that still ties them has the adapter of one layer merged into both.
-        is_current = not transformers.AutoConfig.from_pretrained(folder.model).tie_word_embeddings
+        is_current = not Repository(str(folder.model), trusted=own_code.has_code(files)).config().tie_word_embeddings
     if is_current:
         if before["last step"] != last_step:
             folder.write("exported", before | {"last step": last_step})
         return
     _refuse_damage(folder.store.path(step), "weights")
     earlier = _free_path(folder.path / "exports", f"step-{before['step'] or 0:08d}")
-    export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live, DTYPES[note["dtype"]])
+    export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live, DTYPES[note["dtype"]], trusted)
     folder.write("exported", note | {"files": sorted(path.name for path in folder.model.iterdir())})
     if earlier.exists():
         for path in earlier.iterdir():

@@ -15,6 +15,7 @@ from torch import Tensor
 from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.runner import evaluating
+from toolkit.data.hub import Repository
 from toolkit.models import quantization
 from toolkit.models.lm import attention as by_document
 from toolkit.models.lm.probes import MODEL_ERRORS
@@ -105,20 +106,19 @@ def compare_frozen(found: Any, live: Any) -> None:
             raise WrongExport(f"the run's frozen {name} is not that of the base's files")
 
 
-def compare_config(folder: Path, expected: Any, dtype: torch.dtype) -> None:
-    found = transformers.AutoConfig.from_pretrained(folder)
+def compare_config(found: Any, expected: Any, dtype: torch.dtype) -> None:
     if found.dtype != dtype:
         raise WrongExport("its config has another dtype")
     if changed := set(changed_fields(found.to_dict(), expected.to_dict())) - _SET_BY_EXPORT:
         raise WrongExport(f"its config has another {min(changed)}")
 
 
-def compare_tokenizer(folder: Path, trained: bytes) -> None:
+def compare_tokenizer(folder: Path, trained: bytes, trusted: bool) -> None:
     """`trained` is the tokenizer.json of the run."""
     expected = Tokenizer.from_buffer(trained)
     expected.no_truncation()
     expected.no_padding()
-    found = transformers.AutoTokenizer.from_pretrained(folder)
+    found = Repository(str(folder), trusted=trusted).tokenizer()
     has_ids = found.get_vocab().items() >= expected.get_vocab().items()
     texts = [_TEXT, *(f"a{token.content} b" for token in list(expected.get_added_tokens_decoder().values())[:8])]
     options = {"split_special_tokens": False, "verbose": False}

@@ -19,10 +19,20 @@ from toolkit import seeds
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.checkpoint.saved import Saved
 from toolkit.console import log
+from toolkit.data.hub import Repository
 from toolkit.disks import explaining_disk
-from toolkit.errors import TrainingError
+from toolkit.errors import TrainingError, UsageError
 from toolkit.files import whole_folder
-from toolkit.models import adapters, export_check, export_dtype, export_weights, plain_export, pretrained, ties
+from toolkit.models import (
+    adapters,
+    export_check,
+    export_dtype,
+    export_weights,
+    own_code,
+    plain_export,
+    pretrained,
+    ties,
+)
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
 from toolkit.models.portable import calls_head_untied, make_portable
@@ -41,6 +51,26 @@ class Live(NamedTuple):
     dtype: torch.dtype
 
 
+class _Draft(NamedTuple):
+    """The folder that is being written, and what was asked of it."""
+
+    folder: Path
+    dtype: torch.dtype
+    trusted: bool
+
+    def config(self) -> Any:
+        return Repository(str(self.folder), trusted=self.trusted).config()
+
+    def model_class(self) -> Any:
+        return own_code.exported_class(self.folder, self.config(), self.trusted)
+
+
+class _Written(NamedTuple):
+    exact: Tensors
+    stored: Tensors
+    """In the types that the files have."""
+
+
 def export_checkpoint(
     checkpoint: str | Path,
     destination: str | Path,
@@ -48,15 +78,22 @@ def export_checkpoint(
     earlier: Path | None = None,
     live: Live | None = None,
     dtype: torch.dtype = torch.float32,
+    trusted: bool = False,
 ) -> None:
     """Write `destination`, whole and checked or not at all.
 
-    A checkpoint made without `Export` gives only model.safetensors.
+    A checkpoint made without `Export` gives only model.safetensors. Code that came with the model runs if `trusted`.
     """
     saved = Saved(Path(checkpoint))
     states = [state for state in saved.state["parts"].values() if isinstance(state, dict) and "model files" in state]
     files = states[0]["model files"] if states else {}
     files |= {adapters.NOTE: lora_note} if lora_note else {}  # --lora.export may have changed since.
+    if own_code.has_code(files) and not trusted:
+        raise UsageError(
+            f"{checkpoint} holds Python code that came with its model, which the export would run with your "
+            "permissions. If you trust that model, run `toolkit export` with --trust_remote_code."
+        )
+    trusted = own_code.has_code(files)  # A config may name code that the run did not use.
     reader = saved.weights
     weights = {
         name: from_source(partial(reader.read, name), reader.shape(name), reader.dtype(name)) for name in reader.names()
@@ -69,15 +106,15 @@ def export_checkpoint(
             _write_files(draft, files)
             if plain_export.NOTE in files:
                 plain_export.write_weights(draft, weights, dtype)
-                make_portable(draft)
+                make_portable(draft, trusted)
             elif files:
-                _write_checked(draft, files, weights, saved.state["decisions"].get(ROWS, {}), live, dtype)
+                _write_checked(_Draft(draft, dtype, trusted), weights, saved.state["decisions"].get(ROWS, {}), live)
             else:
                 log.warning("The run had no Export hook, so there is no config or tokenizer: only the weights.")
                 plain_export.write_bare(draft, weights, dtype)
             if "tokenizer.json" in files:
                 with _reading_back():
-                    export_check.compare_tokenizer(draft, files["tokenizer.json"])
+                    export_check.compare_tokenizer(draft, files["tokenizer.json"], trusted)
     except WrongExport as fault:
         is_adapter = adapters.NOTE in files and json.loads(files[adapters.NOTE])["export"] == "adapter"
         raise TrainingError(
@@ -111,24 +148,22 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> None:
             (folder / name).write_bytes(content)
 
 
-def _write_checked(
-    folder: Path, files: dict[str, bytes], weights: Tensors, rows: dict[str, Any], live: Live | None, dtype: torch.dtype
-) -> None:
+def _write_checked(draft: _Draft, weights: Tensors, rows: dict[str, Any], live: Live | None) -> None:
     """Write the export, load it as its users will, and compare it with what was trained."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    folder, config = draft.folder, draft.config()
     probes = [_probe_live(live, weights, folder.parent)] if live else []
-    if adapters.NOTE in files:
-        written, unmerged = _write_lora(folder, weights, rows, live, dtype)
+    if (folder / adapters.NOTE).exists():
+        written, unmerged = _write_lora(draft, weights, rows, live)
         probes.insert(0, unmerged)
     else:
-        written = _save(_assemble(folder, weights), folder, dtype)
-    make_portable(folder)
+        written = _save(_assemble(draft, weights), draft)
+    make_portable(folder, draft.trusted)
 
     with _reading_back():
-        loaded, tensors = _load(folder)
+        loaded, tensors = _load(draft)
         export_check.compare_tensors(tensors, written.stored)
         made = [probe for probe in probes if probe]
-        if made and dtype != torch.float32:
+        if made and draft.dtype != torch.float32:
             moved = export_check.outputs_off_by(loaded, made[0])
             log.info("With its weights rounded, the export's outputs differ by %.2f%%.", 100 * moved)
             for name, tensor in written.exact.items():  # So that no other fault can hide behind the rounding.
@@ -136,36 +171,31 @@ def _write_checked(
         for probe in made:
             export_check.compare_outputs(loaded, probe)
         if not adapters.holds_adapter(folder):
-            export_check.compare_config(folder, config, dtype)
-
-
-class _Written(NamedTuple):
-    exact: Tensors
-    stored: Tensors
-    """In the types that the files have."""
+            export_check.compare_config(draft.config(), config, draft.dtype)
 
 
 def _write_lora(
-    folder: Path, weights: Tensors, rows: dict[str, Any], live: Live | None, dtype: torch.dtype
+    draft: _Draft, weights: Tensors, rows: dict[str, Any], live: Live | None
 ) -> tuple[_Written, Probe | None]:
     """Also returns what the model gave before anything was merged."""
-    model = adapters.rebuild(folder, weights, rows)
+    folder = draft.folder
+    model = adapters.rebuild(folder, weights, rows, draft.trusted)
     if live:
         export_check.compare_frozen(model, live.model)
     unmerged = export_check.probe(model)
     if json.loads((folder / adapters.NOTE).read_bytes())["export"] == "adapter":
         exact = adapters.make_adapter(model, folder)
-        stored = export_dtype.rounded(exact, dtype)
+        stored = export_dtype.rounded(exact, draft.dtype)
         export_weights.write_file(folder / adapters.WEIGHTS, stored)
         return _Written(exact, stored), unmerged
     adapters.remove_description(folder)
-    return _save(adapters.merge(model), folder, dtype), unmerged
+    return _save(adapters.merge(model), draft), unmerged
 
 
-def _assemble(folder: Path, weights: Tensors) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
+def _assemble(draft: _Draft, weights: Tensors) -> Any:
+    kind, config = draft.model_class(), draft.config()
     with torch.device("meta"):
-        model = getattr(transformers, config.architectures[0])._from_config(config)
+        model = kind._from_config(config)
     slots = model.state_dict(keep_vars=True)
     filled = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in weights.items()}
     by_slot = {id(slots[name]): filled[name] for name in reversed(filled) if name in slots}  # A tied one is saved once.
@@ -176,7 +206,7 @@ def _assemble(folder: Path, weights: Tensors) -> Any:
     return model
 
 
-def _save(model: Any, folder: Path, dtype: torch.dtype) -> _Written:
+def _save(model: Any, draft: _Draft) -> _Written:
     """transformers 4 ties a head whenever the config says so, whatever the files hold."""
     config, head = model.config, model.get_output_embeddings()
     is_tied, says_tied = ties.has_tied_head(model), getattr(config, "tie_word_embeddings", False)
@@ -184,26 +214,24 @@ def _save(model: Any, folder: Path, dtype: torch.dtype) -> _Written:
         head.weight = nn.Parameter(head.weight.clone())
     elif says_tied and not is_tied and head is not None and not config.is_encoder_decoder:
         ties.untie(model)
-    stored = export_dtype.rounded_as_transformers_loads(model, dtype)
+    stored = export_dtype.rounded_as_transformers_loads(model, draft.dtype)
     first_names: dict[Tensor, str] = {}
     for name in sorted(stored, key=model.all_tied_weights_keys.__contains__):  # Others are tied to the one that stays.
         first_names.setdefault(stored[name], name)
-    export_weights.write_model(
-        model, {name: stored[name] for name in stored if first_names[stored[name]] == name}, folder
-    )
-    export_dtype.state_in_config(config, dtype)
+    distinct = {name: tensor for name, tensor in stored.items() if first_names[tensor] == name}
+    export_weights.write_model(model, distinct, draft.folder)
+    export_dtype.state_in_config(config, draft.dtype)
     config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
+    config.save_pretrained(draft.folder)
     return _Written(model.state_dict(), stored)
 
 
-def _load(folder: Path) -> tuple[Any, Tensors]:
+def _load(draft: _Draft) -> tuple[Any, Tensors]:
     """The exported model in fp32, and its tensors."""
-    if adapters.holds_adapter(folder):
-        return adapters.load_as_peft_does(folder)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    kind = getattr(transformers, config.architectures[0])
-    model, lacking, _ = pretrained.open_weights(kind, str(folder), config, {"dtype": torch.float32})
+    if adapters.holds_adapter(draft.folder):
+        return adapters.load_as_peft_does(draft.folder, draft.trusted)
+    build = {"dtype": torch.float32}
+    model, lacking, _ = pretrained.open_weights(draft.model_class(), str(draft.folder), draft.config(), build)
     if lacking:
         raise WrongExport(f"it lacks {min(lacking)}")
     stream_weights(model)

@@ -13,6 +13,7 @@ from toolkit.data.examples.chat import Chat
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.template import Template
 from toolkit.data.examples.generation import stop_ids
+from toolkit.data.hub import Repository
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.models import adapters
@@ -27,7 +28,7 @@ def load_generator(name: str) -> tuple[Any, Any]:
     """A causal or encoder-decoder model on the best device, and its tokenizer."""
     with loading("MODEL", name):
         if adapters.holds_adapter(Path(name)):
-            model = adapters.load_merged(Path(name), join().device)
+            model = adapters.load_merged(Repository(name), join().device)
         else:
             known = transformers.AutoConfig.from_pretrained(name)
             if any("Classification" in kind for kind in known.architectures or ()):

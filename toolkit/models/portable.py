@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from toolkit.console import log
+from toolkit.data.hub import Repository
 
 # The older names of the rotary base, in the families that have one for each kind of layer.
 _GEMMA = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
@@ -33,21 +34,21 @@ def calls_head_untied(config: Any) -> bool:
     return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
 
 
-def make_portable(folder: Path) -> None:
+def make_portable(folder: Path, trusted: bool) -> None:
     if (folder / "config.json").exists():
-        _config(folder)
+        _config(folder, trusted)
     if (folder / "tokenizer_config.json").exists():
         _tokenizer(folder)
 
 
-def _config(folder: Path) -> None:
+def _config(folder: Path, trusted: bool) -> None:
     path = folder / "config.json"
-    plain, meant = path.read_bytes(), transformers.AutoConfig.from_pretrained(folder)
+    plain, meant = path.read_bytes(), Repository(str(folder), trusted=trusted).config()
     with _editing(path) as config:
         _add_older_names(config)
         if calls_head_untied(meant):
             config["tie_word_embeddings"] = False
-    if changed_fields(transformers.AutoConfig.from_pretrained(folder).to_dict(), meant.to_dict()):
+    if changed_fields(Repository(str(folder), trusted=trusted).config().to_dict(), meant.to_dict()):
         path.write_bytes(plain)
         log.warning("transformers 4 has no way to state this model's config. Load the export with transformers 5.")
 

@@ -52,11 +52,11 @@ class Streamed(Tensor):
 
     @staticmethod
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, values: _Values) -> "Streamed":
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor.values_ = values
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Streamed({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
