@@ -1,6 +1,6 @@
 """Distil a causal language model into a smaller one, on plain text or conversations, from a live or cached teacher."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from toolkit import RecipeConfig, Trainer, UsageError, launch, setting
 from toolkit.data import Chat, ChatConfig, Corpus, Examples, holds_conversations, preview
@@ -41,7 +41,7 @@ def main(config: Config) -> None:
     )
     if config.student.layers and (config.model.name or config.model.from_scratch):
         raise UsageError("--student.layers stands in place of --model.name and --model.from_scratch. Drop one.")
-    tokenizer = load_tokenizer(replace(config.model, name=config.model.name or config.teacher.name))
+    tokenizer = load_tokenizer(config.model, teacher=config.teacher)
     chat = Chat(tokenizer, config.data) if holds_conversations(config.data) else None
     if chat:
         data = Examples(config.data, eval_only=config.eval.only).prepare(chat)

@@ -42,14 +42,17 @@ def plot(runs: list[str], output: str) -> None:
     print(f"The plot is in {printable(output)}")
 
 
-def generate(model: str, prompt: str, tokens: int, temperature: float, seed: int, raw: bool) -> None:
+def generate(
+    model: str, prompt: str, tokens: int, temperature: float, seed: int, raw: bool, trust_remote_code: bool
+) -> None:
     """Let a model continue a text, or answer it."""
     if tokens < 1 or not temperature >= 0:
         raise UsageError("--tokens must be at least 1, and --temperature at least 0.")
     from toolkit import seeds
     from toolkit.models.generator import generate_text, load_generator
 
-    loaded, tokenizer = load_generator(str(RunFolder(model).model) if RunFolder(model).model.is_dir() else model)
+    name = str(RunFolder(model).model) if RunFolder(model).model.is_dir() else model
+    loaded, tokenizer = load_generator(name, trust_remote_code)
     seeds.reseed(seed, loaded.device)
     print(printable(generate_text(loaded, tokenizer, prompt, tokens, temperature, chat=not raw)))
 
@@ -125,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token (default: 0.8).")
     add("--seed", type=int, default=0, help="Another seed gives another text (default: 0).")
     add("--raw", action="store_true", help="Continue the prompt as it is, without the model's chat template.")
+    add("--trust_remote_code", action="store_true", help="Let the Python code that comes with the model run.")
 
     arguments = vars(parser.parse_args(argv))
     try:

@@ -41,13 +41,23 @@ def read_config(path: str, flags: Collection[str]) -> Layer:
     try:
         content = parse_yaml(text, written=bool(header))
         if isinstance(content, Mapping):
-            return Layer(by_flag(content, flags), path, is_stored=bool(header))
+            values = by_flag(content, flags)
+            return Layer(_without_trust(values, path) if header else values, path, is_stored=bool(header))
     except BadYaml as error:
         where = f"{path}, line {error.line}" if error.line else path
         raise UsageError(f"{where}: {error.problem}") from None
     except SettingError as error:
         raise UsageError(f"{path}: {error.name} {error.problem}") from None
     raise UsageError(f"--config {path} holds no settings. Write them as `name: value`, such as `max_steps: 100`.")
+
+
+def _without_trust(values: dict[str, Any], path: str) -> dict[str, Any]:
+    """A run's config.yaml may be anyone's, so it cannot let a model's code run."""
+    trust = [name for name in values if name.endswith(".trust_remote_code")]
+    for name in trust:
+        if str(values[name]).lower() != "false":
+            log.info("%s cannot grant trust. If you trust that code, give --%s yourself.", path, name)
+    return {name: value for name, value in values.items() if name not in trust}
 
 
 def by_flag(content: Mapping[Any, Any], flags: Collection[str]) -> dict[str, Any]:

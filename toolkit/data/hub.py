@@ -3,19 +3,24 @@
 One process of the job asks the Hub, which limits how often it may be asked.
 """
 
+import re
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import transformers
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
-from toolkit.distributed.once import download_once
+from toolkit.distributed.once import download_once, once
 from toolkit.errors import UsageError
+from toolkit.experiment.stored import current
 
 T = TypeVar("T")
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class _Snapshot(NamedTuple):
@@ -36,6 +41,21 @@ class Repository:
     trust_flag: str = "--model.trust_remote_code"
     """How the user says so, in this command."""
 
+    def pinned(self, commits: dict[str, str] | None = None) -> "Repository":
+        """At the commit that the run began with, or else at today's, which is then added to `commits`.
+
+        Those are by default the running recipe's. Where the Hub names no commit, the revision stays as it is.
+        """
+        if is_path(self.name):
+            return self
+        if commits is None:
+            commits = stored.commits if (stored := current()) else {}
+        revision = self.revision or "main"
+        key = f"{self.name}@{revision}"
+        if key not in commits and (commit := once(["commit", key], lambda: _newest_commit(self.name, revision))):
+            commits[key] = commit
+        return replace(self, revision=commits.get(key, self.revision))
+
     def config(self) -> Any:
         return self.from_pretrained("config", transformers.AutoConfig)
 
@@ -47,12 +67,11 @@ class Repository:
 
     def from_pretrained(self, part: str, cls: Any, **options: Any) -> Any:
         """Of a class that takes `trust_remote_code`, such as an auto class."""
-        with self._naming_the_flag():
-            return self.load(part, cls.from_pretrained, trust_remote_code=self.trusted, **options)
+        return self.load(part, cls.from_pretrained, trust_remote_code=self.trusted, **options)
 
     def from_config(self, auto_class: Any, config: Any, **options: Any) -> Any:
         """A new model. `config` came from here, and may name a class in this repository's code."""
-        if self.trusted and self.revision and auto_class.__name__ in getattr(config, "auto_map", {}):
+        if self.trusted and self.revision and _takes_code_from_repository(auto_class, config):
             options["code_revision"] = self.revision
         with self._naming_the_flag():
             return auto_class.from_config(config, trust_remote_code=self.trusted, **options)
@@ -72,15 +91,18 @@ class Repository:
     def load(self, part: str, load: Callable[..., T], **options: Any) -> T:
         """`load(name, revision=..., **options)`. Every rank gets the same commit.
 
-        `part` says which files that takes, such as "tokenizer".
+        `part` says which files that takes, such as "tokenizer". A `load` that can run the model's code must be given
+        `trust_remote_code=trusted`.
         """
+        return self._load(part, self._naming_the_flag()(load), **options)
+
+    def _load(self, part: str, load: Callable[..., T], **options: Any) -> T:
         name = self.name
         if Path(name).is_dir():
-            return load(name, **options)
+            return self._from_disk(part, lambda: load(name, **options))
         if constants.HF_HUB_OFFLINE:
-            return load(name, revision=self.revision, **options)
-        cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-        commit = ""
+            return self._from_disk(part, lambda: load(name, revision=self.revision, **options))
+        cache, commit = _cache_of(name), ""
 
         def download(wanted: _Snapshot | None) -> T:
             nonlocal commit
@@ -88,8 +110,7 @@ class Repository:
                 commit = wanted.commit
                 return load(name, revision=commit, **options)
             loaded = load(name, revision=self.revision, **options)
-            reference = cache / "refs" / (self.revision or "main")
-            commit = reference.read_text() if reference.is_file() else self.revision or ""
+            commit = _cached_commit(name, self.revision or "main") or ""
             return loaded
 
         def describe(loaded: T) -> _Snapshot:
@@ -104,6 +125,44 @@ class Repository:
 
         return download_once(["model", name, self.revision, part], download, describe, reuse)
 
+    def _from_disk(self, part: str, load: Callable[[], T]) -> T:
+        """transformers copies a model's code into a cache, where a second rank could import half a file."""
+        if not self.trusted:
+            return load()
+        host = socket.gethostname()
+        return download_once(
+            ["code", self.name, part], lambda _: load(), lambda _: host, lambda first: load() if first == host else None
+        )
 
-def from_hub(name: str, part: str, load: Callable[..., T], **options: Any) -> T:
-    return Repository(name).load(part, load, **options)
+
+def is_path(name: str) -> bool:
+    """Whether it is meant as a folder, even one that is not there."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name.partition("/")[0]).exists()
+
+
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
+def _cached_commit(name: str, revision: str) -> str | None:
+    """What the revision was when the Hub was last asked."""
+    reference = _cache_of(name) / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return commit if _COMMIT.fullmatch(commit) else None
+
+
+def _newest_commit(name: str, revision: str) -> str | None:
+    """By a download, which leaves the answer in the cache for a later launch without a network."""
+    if not (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(revision)):
+        with suppress(Exception):  # Loading will say what is wrong. A tokenizer's repository may lack this file.
+            hf_hub_download(name, "config.json", revision=revision)
+    return _cached_commit(name, revision)
+
+
+def _takes_code_from_repository(auto_class: Any, config: Any) -> bool:
+    """transformers does not for a class from another repository, or one that it has loaded before."""
+    reference = getattr(config, "auto_map", {}).get(auto_class.__name__)
+    if reference is None or "--" in reference:
+        return False
+    known = auto_class._model_mapping
+    return type(config) not in known or known[type(config)].__module__.startswith("transformers.")

@@ -38,6 +38,8 @@ _CHOICES = [
     ("optim.name", "optim.args", "adamw"),
     ("schedule.name", "schedule.args", "constant"),
     ("checkpoint.best", "checkpoint.best_mode", ""),
+    ("model.name", "model.revision", ""),
+    ("teacher.name", "teacher.revision", ""),
 ]
 _TAKES = {"optim.name": optimizer_takes, "schedule.name": schedule_takes}
 

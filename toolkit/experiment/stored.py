@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,9 @@ from toolkit.files import fingerprint
 from toolkit.paths import respelt
 from toolkit.settings import S, copied, flat
 from toolkit.urls import lacks_secret
+
+COMMITS = "commits"
+"""The name of a decision."""
 
 
 class UncheckedUpload(NamedTuple):
@@ -56,6 +59,11 @@ class StoredRun:
     effects: Effects | None = None
     """For a recipe, what refuses the flags that have no effect."""
     unchecked_upload: UncheckedUpload | None = None
+
+    @cached_property
+    def commits(self) -> dict[str, str]:
+        """Of each repository on the Hub, by `name@revision`: the stored run's, and those that this launch adds."""
+        return dict(self.decisions.get(COMMITS, {}))
 
     @property
     def settled(self) -> dict[str, Any]:

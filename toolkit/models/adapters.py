@@ -220,7 +220,7 @@ def _open_base(adapter: Repository, config: Any = None) -> Any:
         found = {"base": migration.sampled_weights(base, trained_in)}
         found["weights"] = pretrained.weights_digest(base, trained_in)
         if config is None:
-            found["config"] = pretrained.architecture_name(name)
+            found["config"] = pretrained.architecture_name(repository)
     if any(note.get(key, value) != value for key, value in found.items()):
         earlier = sorted(Path(name).parent.glob("exports/*"))
         raise UsageError(
@@ -245,8 +245,7 @@ def _base_of(adapter: Repository) -> Repository:
 
 
 def _open(base: Repository, config: Any) -> Any:
-    build = {"dtype": torch.float32, "trust_remote_code": base.trusted}
-    return pretrained.open_weights(transformers.AutoModelForCausalLM, base.name, config, build).model
+    return pretrained.open_weights(transformers.AutoModelForCausalLM, base, config, {"dtype": torch.float32}).model
 
 
 def _note_of(folder: Path) -> dict[str, Any]:

@@ -123,9 +123,9 @@ def _open_stock(model: Any, folder: Path) -> Any:
             f"Score it as a model of its own: --model.name {folder} --eval.only, without --output_dir."
         )
     with loading("The run's model", str(folder)):
-        config = Repository(str(folder), trusted=own_code.runs_own_code(model)).config()
+        files = Repository(str(folder), trusted=own_code.runs_own_code(model))
         exported, lacking, _ = pretrained.open_weights(
-            own_code.model_class(model), str(folder), config, {"dtype": torch.float32}
+            own_code.model_class(model), files, files.config(), {"dtype": torch.float32}
         )
     if lacking:
         raise UsageError(f"{folder} has no weights for {some(lacking)}. Check that its files are whole.")

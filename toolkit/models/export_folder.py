@@ -58,8 +58,11 @@ class _Draft(NamedTuple):
     dtype: torch.dtype
     trusted: bool
 
+    def files(self) -> Repository:
+        return Repository(str(self.folder), trusted=self.trusted)
+
     def config(self) -> Any:
-        return Repository(str(self.folder), trusted=self.trusted).config()
+        return self.files().config()
 
     def model_class(self) -> Any:
         return own_code.exported_class(self.folder, self.config(), self.trusted)
@@ -231,7 +234,7 @@ def _load(draft: _Draft) -> tuple[Any, Tensors]:
     if adapters.holds_adapter(draft.folder):
         return adapters.load_as_peft_does(draft.folder, draft.trusted)
     build = {"dtype": torch.float32}
-    model, lacking, _ = pretrained.open_weights(draft.model_class(), str(draft.folder), draft.config(), build)
+    model, lacking, _ = pretrained.open_weights(draft.model_class(), draft.files(), draft.config(), build)
     if lacking:
         raise WrongExport(f"it lacks {min(lacking)}")
     stream_weights(model)

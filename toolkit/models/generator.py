@@ -24,18 +24,19 @@ from toolkit.models.loading import loading
 from toolkit.models.sampling import Draw, Sample, Sampler
 
 
-def load_generator(name: str) -> tuple[Any, Any]:
+def load_generator(name: str, trusted: bool = False) -> tuple[Any, Any]:
     """A causal or encoder-decoder model on the best device, and its tokenizer."""
     with loading("MODEL", name):
+        repository = Repository(name, trusted=trusted, trust_flag="--trust_remote_code").pinned()
         if adapters.holds_adapter(Path(name)):
-            model = adapters.load_merged(Repository(name), join().device)
+            model = adapters.load_merged(repository, join().device)
         else:
-            known = transformers.AutoConfig.from_pretrained(name)
+            known = repository.config()
             if any("Classification" in kind for kind in known.architectures or ()):
                 raise UsageError(f"{name} is a classifier, which generates no text. Use transformers.pipeline for it.")
             auto = transformers.AutoModelForSeq2SeqLM if known.is_encoder_decoder else transformers.AutoModelForCausalLM
-            model = auto.from_pretrained(name)
-        return model.to(join().device), transformers.AutoTokenizer.from_pretrained(name)
+            model = repository.from_pretrained("weights", auto)
+        return model.to(join().device), repository.tokenizer()
 
 
 def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options: Any) -> list[list[int]]:

@@ -44,7 +44,7 @@ def describe_limits(model: Any) -> dict[str, str]:
 
 def _skeleton(config: Any) -> Any:
     with suppress(Exception), torch.device("meta"):  # Not every config has a model of its own, or can build it empty.
-        return transformers.AutoModel.from_config(config)
+        return transformers.AutoModel.from_config(config, trust_remote_code=False)
     return torch.nn.Module()
 
 

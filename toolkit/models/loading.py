@@ -16,14 +16,14 @@ from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.data.config import DataConfig
-from toolkit.data.hub import from_hub
+from toolkit.data.hub import Repository, is_path
 from toolkit.distributed.deferred import fill_whole, sources
 from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.experiment.command import Command
-from toolkit.experiment.stored import current, decision, read_stored
+from toolkit.experiment.stored import COMMITS, StoredRun, current, read_stored
 from toolkit.files import fingerprint
 from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
@@ -50,11 +50,17 @@ class ModelConfig(Settings):
     model's own, or bpe."""
     quantize: Literal["nf4"] | None = None
     """Keep the frozen base's matrices in 4 bits, under --lora.rank. It needs the qlora extra."""
+    revision: str | None = None
+    """The branch, tag or commit of a name on the Hub. A run keeps the commit that it began with. Unset: main."""
+    trust_remote_code: bool = setting(False, per_launch=True)
+    """Let the Python code that comes with the model or its tokenizer run. Read it first. No stored run passes this
+    on, so give it at every launch."""
     attention: str | None = setting(None, per_launch=True)
     """transformers' attention implementation, such as sdpa or flash_attention_2. Unset: the fastest that is exact."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._need(self.name is not None, "--model.name", "revision")
         size = self.overrides.get("vocab_size", 1)
         if not isinstance(size, int) or size < 1:
             raise SettingError("overrides.vocab_size", f"must be a whole number of at least 1, not {size!r}.")
@@ -64,13 +70,29 @@ class ModelConfig(Settings):
         """Whether weights are loaded, as opposed to made anew."""
         return self.name is not None and not self.from_scratch
 
+    @property
+    def section(self) -> str:
+        """Of the flags that name it."""
+        return "model"
+
+
+def repository_of(config: ModelConfig, commits: dict[str, str] | None = None) -> Repository:
+    """At the commit that the run keeps. The small Llama's has no name."""
+    if config.name is None:
+        return Repository("")
+    if config.revision and Path(config.name).is_dir():
+        raise UsageError(
+            f"--{config.section}.revision is for a name on the Hub, and {config.name} is a folder. Drop the revision."
+        )
+    trust_flag = f"--{config.section}.trust_remote_code"
+    return Repository(config.name, config.revision, config.trust_remote_code, trust_flag).pinned(commits)
+
 
 @contextmanager
 def loading(flag: str, name: str) -> Iterator[None]:
     """Report whatever transformers finds wrong with a name as a mistake in its flag."""
     transformers.utils.logging.disable_progress_bar()
-    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name.partition("/")[0]).exists()
-    if is_path and not Path(name).is_dir():
+    if is_path(name) and not Path(name).is_dir():
         raise UsageError(f"{flag} {name} is not a folder. Give a model's folder, or a name on the Hub.")
     if (Path(name) / "model" / "config.json").exists() and not (Path(name) / "config.json").exists():
         raise UsageError(f"{flag} {name} is a run's folder. Its model is in {Path(name) / 'model'}.")
@@ -115,18 +137,23 @@ def load_model(
     auto_class = getattr(transformers, f"AutoModelFor{kind}")
     dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.
-    kept, restored = _trained_model(config, run), will_be_restored() and not frozen
+    stored = _stored_run(config, run)
+    kept, commits = (stored.decisions.get("model", {}), stored.commits) if stored else ({}, {})
+    restored = will_be_restored() and not frozen
     seed, opened = seeds.derive(run.seed, "model"), None
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seed):
-        architecture, source, overrides, generation = _architecture(config, tokenizer, seq_len, fields, kept)
+        repository = repository_of(config, commits)
+        architecture, source, overrides, generation = _architecture(
+            config, repository, tokenizer, seq_len, fields, kept
+        )
         if overrides and overrides == kept.get("overrides"):
             _say_what_is_kept(config, architecture)
         if config.quantize:
             quantization.refuse_unfit(flag.replace(".name", ".quantize"), architecture, frozen, run.parallel)
         build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.name and config.pretrained:
-            opened = pretrained.open_weights(auto_class, config.name, architecture, build, restored, seed)
-        model = opened.model if opened else _new_model(auto_class, architecture, build, seed)
+            opened = pretrained.open_weights(auto_class, repository, architecture, build, restored, seed)
+        model = opened.model if opened else _new_model(auto_class, repository, architecture, build, seed)
         override_generation(model, generation)
     _check_length(model, seq_len)
     if not frozen or (splits_weights(run.parallel) and not everywhere):
@@ -135,16 +162,22 @@ def load_model(
     info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
     info.sources = sources(model)
     info.give_to(model)
+    info.revision, info.trusted = repository.revision, repository.trusted
+    info.decisions = {COMMITS: commits} if commits else {}
     info.origin = config.name or "small Llama"
+    if repository.revision:
+        info.origin += f" at {repository.revision[:12]}"
     if not config.pretrained:
         info.origin += ", from scratch"
     info.identity = {"architecture": source, "overrides": overrides}
+    if getattr(architecture, "auto_map", None):  # Without trust, transformers may take a class of its own for it.
+        info.identity[f"{config.section}.trust_remote_code"] = repository.trusted
     info.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in fields:
         info.meaning["order of classes"] = list(model.config.id2label.values())
     if config.name and opened:
         classifies = kind.endswith("Classification")
-        trained = head_labels(config) if classifies else []
+        trained = pretrained.stored_labels(pretrained.read_config(repository)[0]) if classifies else []
         has_head = len(trained) == model.config.num_labels if classifies else True
         if not restored:
             pretrained.refuse_new_weights(model, config.name, opened.new, needs_head=not has_head)
@@ -180,19 +213,19 @@ def _reads_special_tokens(run: TrainConfig) -> bool:
     return any(own.special_tokens for role in ("train", "validation", "test") for own in data.sources(role).values())
 
 
-def empty_model(auto_class: Any, architecture: Any, **options: Any) -> Any:
+def empty_model(auto_class: Any, repository: Repository, architecture: Any, **options: Any) -> Any:
     """Its matrices are on `meta`, and have no sources."""
     with matrices_on_meta():
-        model = auto_class.from_config(architecture, **options)
+        model = repository.from_config(auto_class, architecture, **options)
     model.tie_weights()
     return model
 
 
-def _new_model(auto_class: Any, architecture: Any, build: dict[str, Any], seed: int) -> Any:
+def _new_model(auto_class: Any, repository: Repository, architecture: Any, build: dict[str, Any], seed: int) -> Any:
     unchanged = copy.deepcopy(architecture)
-    model = empty_model(auto_class, architecture, **build)
+    model = empty_model(auto_class, repository, architecture, **build)
     names = [name for name, _ in model.named_parameters()]
-    defer_initialisation(model, names, seed, lambda: auto_class.from_config(unchanged, **build))
+    defer_initialisation(model, names, seed, lambda: repository.from_config(auto_class, unchanged, **build))
     return model
 
 
@@ -212,7 +245,12 @@ class _Architecture(NamedTuple):
 
 
 def _architecture(
-    config: ModelConfig, tokenizer: Any, seq_len: int | None, options: Mapping[str, Any], trained: Mapping[str, Any]
+    config: ModelConfig,
+    repository: Repository,
+    tokenizer: Any,
+    seq_len: int | None,
+    options: Mapping[str, Any],
+    trained: Mapping[str, Any],
 ) -> _Architecture:
     """`trained` has the config and the overrides of a stored run that keeps its own."""
     fields: dict[str, Any] = {}
@@ -228,8 +266,8 @@ def _architecture(
         fields["max_position_embeddings"] = max(2048, seq_len or 0)
         known, stored, source = transformers.LlamaConfig(), {}, "small Llama"
     else:
-        known, stored = pretrained.read_config(config.name)
-        source = pretrained.architecture_name(config.name)
+        known, stored = pretrained.read_config(repository)
+        source = pretrained.architecture_name(repository)
     stored |= {known.attribute_map.get(name, name): value for name, value in (fields | dict(options)).items()}
     changes, generation = split_overrides(known, config.overrides)
     shaping = {name: value for name, value in config.overrides.items() if name in changes or name not in generation}
@@ -244,11 +282,12 @@ def _architecture(
     return _Architecture(built, source, shaping, generation)
 
 
-def _trained_model(config: ModelConfig, run: TrainConfig) -> Mapping[str, Any]:
-    """What the stored run keeps of its model. Outside a recipe, nothing has read that run yet."""
-    if current() is None and config.overrides and run.output_dir and Path(run.output_dir).is_dir():
-        return read_stored(Command.of(run), run.output_dir, None).decisions.get("model", {})
-    return decision("model") or {}
+def _stored_run(config: ModelConfig, run: TrainConfig) -> StoredRun | None:
+    """It keeps what its overrides came to, and its commits. Outside a recipe, nothing has read that run yet."""
+    may_differ = config.overrides or (config.name and not Path(config.name).is_dir())
+    if current() is None and may_differ and run.output_dir and Path(run.output_dir).is_dir():
+        return read_stored(Command.of(run), run.output_dir, None)
+    return current()
 
 
 def _say_what_is_kept(config: ModelConfig, kept: Any) -> None:
@@ -268,10 +307,10 @@ def head_labels(config: ModelConfig) -> list[str]:
     if not (config.pretrained and config.name):
         return []
     with loading("--model.name", config.name):
-        return pretrained.stored_labels(pretrained.read_config(config.name)[0])
+        return pretrained.stored_labels(pretrained.read_config(repository_of(config))[0])
 
 
-def describe_model(config: ModelConfig, tokenizer: Any) -> None:
+def describe_model(config: ModelConfig, repository: Repository, tokenizer: Any) -> None:
     """Note in the tokenizer's info what preparing data must know of the model."""
     architecture = transformers.PreTrainedConfig(
         max_position_embeddings=config.overrides.get("max_position_embeddings")
@@ -280,11 +319,10 @@ def describe_model(config: ModelConfig, tokenizer: Any) -> None:
     if config.name:
         # Loading the model will say what is wrong. In distillation, the overrides may be for another model.
         with suppress(UsageError), loading("--model.name", config.name):
-            architecture = pretrained.read_config(config.name)[0]
-            architecture = _architecture(config, tokenizer, None, {}, {}).config
+            architecture = repository.config()
+            architecture = _architecture(config, repository, tokenizer, None, {}, {}).config
         with suppress(OSError, ValueError):
-            generation = from_hub(config.name, "generation", transformers.GenerationConfig.from_pretrained)
-            ends.append(generation.eos_token_id)
+            ends.append(repository.generation_config().eos_token_id)
     ends += [getattr(part, "eos_token_id", None) for part in (architecture, architecture.get_text_config())]
     ends = [config.overrides.get("eos_token_id"), *ends]
     info = tokenizer_info(tokenizer)

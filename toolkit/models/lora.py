@@ -135,6 +135,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
     with _adding_adapters(model, seed), quantization.adapting(model):
         lora_targets.inject(model, adapters, config.targets)
     adapters.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
+    adapters.revision = info.revision
     info.lora = lora = _Lora(config.export, adapters, seed)
     info.reloads_frozen_weights = True
     info.meaning |= {

@@ -14,7 +14,7 @@ from torch import nn
 
 from toolkit import liveness, migration, seeds
 from toolkit.console import log
-from toolkit.data.hub import from_hub
+from toolkit.data.hub import Repository
 from toolkit.digests import Stamp, while_untouched
 from toolkit.distributed import deferred
 from toolkit.errors import UsageError, some
@@ -35,9 +35,15 @@ class Opened(NamedTuple):
 
 
 def open_weights(
-    auto_class: Any, name: str, architecture: Any, build: dict[str, Any], restored: bool = False, seed: int = 0
+    auto_class: Any,
+    repository: Repository,
+    architecture: Any,
+    build: dict[str, Any],
+    restored: bool = False,
+    seed: int = 0,
 ) -> Opened:
     """A model with deferred weights. `seed` is for the new ones, unless they will be `restored` by a checkpoint."""
+    name = repository.name
 
     def load(name: str, **options: Any) -> tuple[Any, dict[str, Any], list[Path]]:
         verbosity = transformers.logging.get_verbosity()
@@ -46,6 +52,7 @@ def open_weights(
             model, report = auto_class.from_pretrained(
                 name,
                 config=architecture,
+                trust_remote_code=repository.trusted,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 use_kernels=False,  # Or on a GPU it would download kernels, and fail on a node without a network.
@@ -59,10 +66,10 @@ def open_weights(
 
     def load_whole() -> Any:
         with seeds.seeded(seed):
-            return from_hub(name, "weights", load)
+            return repository.load("weights", load)
 
     if not getattr(architecture, "quantization_config", None):
-        model, report, files = from_hub(name, "weights", load, device_map="meta")
+        model, report, files = repository.load("weights", load, device_map="meta")
         new = _new_weights(model, name, report, restored)
         if _defer_stored(model, files, new):
             parameters = dict(model.named_parameters())
@@ -192,17 +199,17 @@ def _below_head(model: Any, names: list[str]) -> list[str]:
     return [name for name in names if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
 
 
-def read_config(name: str) -> tuple[Any, dict[str, Any]]:
+def read_config(repository: Repository) -> tuple[Any, dict[str, Any]]:
     """A model's config, and the fields of its config.json."""
 
     def load(name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
-        known = transformers.AutoConfig.from_pretrained(name, **options)
+        known = transformers.AutoConfig.from_pretrained(name, trust_remote_code=repository.trusted, **options)
         return known, type(known).get_config_dict(name, **options)[0]
 
-    return from_hub(name, "config", load)
+    return repository.load("config", load)
 
 
-def architecture_name(name: str) -> str:
+def architecture_name(repository: Repository) -> str:
     """Of a model's config.json, whatever its folder or the version of transformers."""
-    known, stored = read_config(name)
+    known, stored = read_config(repository)
     return f"{known.model_type} {fingerprint({k: v for k, v in stored.items() if not k.startswith('_')})[:12]}"

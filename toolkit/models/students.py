@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,13 +12,12 @@ from torch import nn
 
 from toolkit import migration
 from toolkit.core.config import TrainConfig
-from toolkit.data.hub import from_hub
 from toolkit.digests import file_digest
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
 from toolkit.models import quantization
-from toolkit.models.loading import ModelConfig, empty_model, fill_now, load_model, loading
+from toolkit.models.loading import ModelConfig, empty_model, fill_now, load_model, loading, repository_of
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
 
@@ -27,6 +26,11 @@ from toolkit.settings import SettingError, Settings, setting
 class TeacherConfig(Settings):
     name: str | None = None
     """A Hub name or a folder. It may be left out once the cache is complete."""
+    revision: str | None = None
+    """The branch, tag or commit of a name on the Hub. A run and a cache keep the commit that they began with. Unset:
+    main."""
+    trust_remote_code: bool = setting(False, per_launch=True)
+    """Let the Python code that comes with the teacher run. Read it first, and give this at every launch."""
     quantize: Literal["nf4"] | None = None
     """Keep the teacher's matrices in 4 bits. It needs the qlora extra."""
     shard: bool = setting(True, per_launch=True)
@@ -38,8 +42,23 @@ class TeacherConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._need(self.name is not None, "--teacher.name", "revision")
         if self.top_k and not self.cache:
             raise SettingError("top_k", "is for a cached teacher. Add --teacher.cache DIR.")
+
+
+class _OfTeacher(ModelConfig):
+    @property
+    def section(self) -> str:
+        return "teacher"
+
+
+def from_teacher(teacher: TeacherConfig, model: ModelConfig) -> ModelConfig:
+    """The model's settings, on the teacher's files."""
+    own = {field.name: getattr(model, field.name) for field in fields(ModelConfig)}
+    return _OfTeacher(
+        **own | {"name": teacher.name, "revision": teacher.revision, "trust_remote_code": teacher.trust_remote_code}
+    )
 
 
 @dataclass
@@ -54,8 +73,9 @@ def load_teacher(
     """The teacher in the run's precision, once its tokenizer is known to agree with the student's."""
     if not config.name:
         raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
+    model = from_teacher(config, ModelConfig(quantize=config.quantize))
     with loading("--teacher.name", config.name):
-        theirs = from_hub(config.name, "tokenizer", transformers.AutoTokenizer.from_pretrained).get_vocab()
+        theirs = repository_of(model).tokenizer().get_vocab()
     meanings, spare = {index: token for token, index in theirs.items()}, spare_ids(tokenizer)
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
         is_unused = index in spare and index not in meanings and token not in theirs
@@ -66,9 +86,7 @@ def load_teacher(
                 f"student of the same family, --student.layers, or a new student with --model.tokenizer {config.name}."
             )
     options: dict[str, Any] = {"frozen": True, "everywhere": not config.shard, "flag": "--teacher.name"}
-    return load_model(
-        ModelConfig(config.name, quantize=config.quantize), tokenizer, run, seq_len, deferred=deferred, **options
-    )
+    return load_model(model, tokenizer, run, seq_len, deferred=deferred, **options)
 
 
 def teacher_files(name: str) -> dict[str, str]:
@@ -98,7 +116,7 @@ def load_student(
         return load_model(model, tokenizer, run, seq_len, deferred=deferred)
     if model.quantize:
         raise quantization.not_frozen("--model.quantize")
-    uncut = ModelConfig(teacher.name, overrides=model.overrides, attention=model.attention)
+    uncut = from_teacher(teacher, ModelConfig(overrides=model.overrides, attention=model.attention))
     whole = load_model(uncut, tokenizer, run, seq_len, deferred=True)
     total = whole.config.get_text_config().num_hidden_layers
     if student.layers > total:
@@ -113,7 +131,8 @@ def load_student(
     text.num_hidden_layers = len(kept)
     if hasattr(text, "attention_types"):  # GPT-Neo's short form of its list of layers.
         text.attention_types = [[text.attention_layers, 1]]
-    cut = empty_model(transformers.AutoModelForCausalLM, architecture, attn_implementation=model.attention)
+    repository = replace(repository_of(uncut), revision=loaded_info(whole).revision)
+    cut = empty_model(transformers.AutoModelForCausalLM, repository, architecture, attn_implementation=model.attention)
     lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
     stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.
         name
@@ -136,7 +155,7 @@ def load_student(
         ) from None
     cut.generation_config = whole.generation_config
     info = loaded_info(whole)
-    info.origin = f"layers {', '.join(map(str, kept))} of {teacher.name}"
+    info.origin = f"layers {', '.join(map(str, kept))} of {info.origin}"
     info.identity["layers"] = kept
     info.give_to(cut)
     if not deferred:

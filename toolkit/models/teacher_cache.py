@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +32,8 @@ from toolkit.loader.data import data_info
 from toolkit.losses.divergences import TopTokens
 from toolkit.losses.head import summed_loss
 from toolkit.models.lm.checks import choose_decoder
-from toolkit.models.students import TeacherConfig, load_teacher, teacher_files
+from toolkit.models.loading import ModelConfig, repository_of
+from toolkit.models.students import TeacherConfig, from_teacher, load_teacher, teacher_files
 from toolkit.models.teacher_answers import (
     Rows,
     RowsWithAnswers,
@@ -81,11 +83,25 @@ class TeacherCache:
         self._lacking: dict[Path, list[int]] = {}
         """By each store's folder, the parts that are absent or damaged."""
         self.meta = self.world.on_main(lambda: self._open(temperature).fields)
+        self._keep_commit()
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
         self.identity["all first weights"] = self.meta.get("teacher files")
         if quantize := self.meta.get("quantize"):
             self.identity["quantization"] = quantize
         self.is_whole = self.meta["top_k"] >= self.vocabulary
+
+    def _keep_commit(self) -> None:
+        """Missing answers come from the commit that the first ones did, wherever its branch has moved."""
+        config, commit = self.config, self.meta.get("commit")
+        if not (commit and config.name):
+            return
+        is_other = config.revision not in (None, self.meta.get("revision"))
+        if is_other and repository_of(from_teacher(config, ModelConfig())).revision != commit:
+            raise UsageError(
+                f"{self.folder} was made with another revision of the teacher ({commit}). Drop --teacher.revision, or "
+                "use a new --teacher.cache."
+            )
+        self.config = replace(config, revision=commit)
 
     def _open(self, temperature: float) -> Description:
         config = self.config
@@ -283,6 +299,9 @@ class TeacherCache:
         loaded = [identity["architecture"], identity["all first weights"]]
         if self.meta.setdefault("loaded", loaded) != loaded:
             raise UsageError(f"{self.folder} was made with another teacher of that name. Use a new --teacher.cache.")
+        if commit := loaded_info(model).revision:
+            self.meta.setdefault("commit", commit)
+            self.meta.setdefault("revision", self.config.revision or "main")
 
     def _store_for(self, name: str, digest: str, rows: Rows) -> AnswerStore:
         """The store for a set of rows. There is one training set, and any number of evaluation sets."""

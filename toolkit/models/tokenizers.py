@@ -12,25 +12,34 @@ from torch import Tensor
 
 from toolkit import liveness
 from toolkit.data.cache import cached
-from toolkit.data.hub import from_hub
+from toolkit.data.hub import Repository
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.experiment.stored import decision
 from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, describe_model, loading, will_be_restored
+from toolkit.models.loading import ModelConfig, describe_model, loading, repository_of, will_be_restored
+from toolkit.models.students import TeacherConfig, from_teacher
 
 EOS = "<|endoftext|>"
 BPE_SIZE, BPE_SAMPLE = 4096, 32 * 2**20
 
 
-def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
-    """The tokenizer that the config names. `bpe` is trained on `corpus`, less what that holds out."""
+def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None, *, teacher: TeacherConfig | None = None) -> Any:
+    """The tokenizer that the config names. `bpe` is trained on `corpus`, less what that holds out.
+
+    A student with no name of its own takes that of its `teacher`.
+    """
+    trusted = config.trust_remote_code
+    if teacher and not config.name:
+        config = from_teacher(teacher, config)
+    of_model = repository_of(config)
     name = config.tokenizer or config.name or "bpe"
     is_foreign = config.pretrained and name != config.name and not will_be_restored()
     if name.lower() == "bytes":
         tokenizer = _wrap(_byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(_byte_symbols())}, [])))
     elif name.lower() != "bpe":
-        tokenizer = _named("--model.tokenizer" if config.tokenizer else "--model.name", name)
+        repository = of_model if name == config.name else Repository(name, trusted=trusted).pinned()
+        tokenizer = _named("--model.tokenizer" if config.tokenizer else f"--{config.section}.name", repository)
     elif is_foreign:
         raise UsageError(
             f"A new bpe tokenizer would give the ids of {config.name} other meanings. Drop --model.tokenizer, or add "
@@ -39,20 +48,21 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None) -> Any:
     else:
         tokenizer = _bpe(corpus, config.overrides.get("vocab_size", BPE_SIZE))
     if is_foreign and config.name:
-        _refuse_other_ids(tokenizer, config.name)
-    describe_model(config, tokenizer)
+        _refuse_other_ids(tokenizer, of_model)
+    describe_model(config, of_model, tokenizer)
     return tokenizer
 
 
-def _named(flag: str, name: str) -> Any:
+def _named(flag: str, repository: Repository) -> Any:
+    name = repository.name
     with loading(flag, name):
-        tokenizer = from_hub(name, "tokenizer", transformers.AutoTokenizer.from_pretrained)
+        tokenizer = repository.tokenizer()
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # What transformers makes up when it finds no files.
         raise UsageError(f"{name} holds no tokenizer. Name the one that it was trained with, as --model.tokenizer.")
     return tokenizer
 
 
-def _refuse_other_ids(tokenizer: Any, model: str) -> None:
+def _refuse_other_ids(tokenizer: Any, model: Repository) -> None:
     """Added tokens may be renamed, as a chat model does with the reserved ones of its base."""
     own = None
     with suppress(UsageError):
@@ -64,8 +74,8 @@ def _refuse_other_ids(tokenizer: Any, model: str) -> None:
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
         if meanings.get(index, token) != token and index not in added:
             raise UsageError(
-                f"Id {index} is {token!r} to --model.tokenizer, and {model} has learnt it as {meanings[index]!r}. "
-                "Drop --model.tokenizer, or add --model.from_scratch."
+                f"Id {index} is {token!r} to --model.tokenizer, and {model.name} has learnt it as "
+                f"{meanings[index]!r}. Drop --model.tokenizer, or add --model.from_scratch."
             )
 
 

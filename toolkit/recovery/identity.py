@@ -10,6 +10,7 @@ import torch
 from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
 from toolkit.errors import UsageError
+from toolkit.experiment.stored import COMMITS, current
 from toolkit.loader.loader import Loader
 from toolkit.model_info import model_info
 
@@ -57,6 +58,8 @@ class Identity:
         if origin := self._loader.info.origin:
             before = origin.decide(before, other_data)
         self.decisions = before | model_info(self._trained.model).decisions
+        if (stored := current()) and stored.commits:  # A teacher's and a tokenizer's too.
+            self.decisions[COMMITS] = stored.commits
 
     def adopt_decisions_of(self, saved: Saved) -> None:
         other_data = self._loader.info.origin is not None and bool(self.data_changes(saved))

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -35,7 +34,7 @@ from toolkit.data.examples.forms import (
 from toolkit.data.examples.generation import stop_ids
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows
-from toolkit.data.hub import from_hub
+from toolkit.data.hub import Repository
 from toolkit.data.previews import show_row
 from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, is_unicode
 from toolkit.data.rows import IGNORE, Row, collate_rows
@@ -230,8 +229,8 @@ def _find_template(name: str) -> str | dict[str, str]:
         return Path(name).read_text(encoding="utf-8-sig")
     template = None
     if not name.endswith(_FILES):
-        with suppress(OSError, ValueError):
-            template = from_hub(name, "tokenizer", transformers.AutoTokenizer.from_pretrained).chat_template
+        with suppress(OSError, ValueError, UsageError):  # No template is worth running a model's code for.
+            template = Repository(name).pinned().tokenizer().chat_template
     if not template:
         raise UsageError(f"--data.chat_template {name} is no file, and no model with a template. Try plain.")
     return template
