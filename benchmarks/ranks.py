@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.scale.simulation import Rank, save_sparse, simulate
-from toolkit import TrainConfig, Trainer
+from toolkit import Task, TrainConfig, Trainer
 from toolkit.checkpoint import store, tensor_file
 from toolkit.console import log
 from toolkit.core import trainer
@@ -46,11 +46,13 @@ class WithoutValues(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         kwargs = kwargs or {}
+        if operation.is_view:
+            return operation(*args, **kwargs)
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         is_large = any(each.numel() > LARGE and each.is_floating_point() and not each.is_meta for each in given)
         if operation is torch.ops.aten.zeros.default and torch.Size(args[0]).numel() > LARGE:
             return torch.empty(args[0], dtype=kwargs.get("dtype"), device=kwargs.get("device"))
-        if not is_large or operation.is_view or operation.namespace == "c10d" or "empty" in str(operation):
+        if not is_large or operation.namespace == "c10d" or "empty" in str(operation):
             return operation(*args, **kwargs)
         if operation._schema.is_mutable:
             return kwargs.get("out", args[0]) if operation._schema.returns else None
@@ -80,20 +82,23 @@ def write_pretrained(layers: int) -> int:
 
 
 def program(rank: Rank) -> None:
-    settings = {"output_dir": "run", "max_steps": 9, "stop_after": 2, "batch_size": rank.size, "precision": "fp32"}
-    settings |= {"eval.every": 2, "log.tensorboard": False, "tune_allocator": False, "workers": 0}
+    settings = {"output_dir": "run", "max_steps": 9, "stop_after": 1, "batch_size": rank.size, "precision": "fp32"}
+    settings |= {"eval.every": 1, "log.tensorboard": False, "tune_allocator": False, "workers": 0}
     run = TrainConfig.from_dict(settings | {"checkpoint.background": False, "guard.rollbacks": 0})
     config, data = ModelConfig(name="llama", tokenizer="bytes"), torch.ones(9 * rank.size, 16, dtype=torch.long)
     with WithoutValues():
         with rank.phase("load"):
             model = load_model(config, load_tokenizer(config), run, deferred=True)
-            ours = Trainer(model, loss, data, run, evals=data[: rank.size], hooks=[Speed()])
+            ours = Trainer(model, NextToken(), data, run, evals=data[: rank.size], hooks=[Speed()])
         ours.fit()
     assert ours.updates == ours.step
 
 
-def loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
-    return model(batch, labels=batch, use_cache=False).loss
+class NextToken(Task):
+    couples_rows = True  # So that the split check, which compares values, is left out.
+
+    def loss(self, model: Any, batch: torch.Tensor) -> torch.Tensor:
+        return model(batch, labels=batch, use_cache=False).loss
 
 
 def leave_values_alone() -> None:
@@ -118,6 +123,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=512)
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--only_main", action="store_true", help="Leave out the last rank, which does less.")
     given = parser.parse_args()
     log.setLevel("WARNING")
     torch.set_num_threads(1)
@@ -126,7 +132,7 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = folder
         parameters = write_pretrained(given.layers)
         leave_values_alone()
-        found = simulate(program, given.ranks, given.replicas)
+        found = simulate(program, given.ranks, given.replicas, plays_last=not given.only_main)
     print(f"{parameters / 1e9:.1f}B parameters on {given.replicas} x {given.ranks // given.replicas} ranks")
     print(f"{'':16}{'CPU seconds':>12}{'kB received':>13}{'files':>7}{'pieces':>8}")
     for role, (first, resumed) in found.items():

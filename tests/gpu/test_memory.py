@@ -2,13 +2,16 @@
 
 import re
 import sys
+import threading
+from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from tests.gpu.support import ON_CUDA, only_on_cuda
-from tests.support import ROOT, finish, prose, records, start
+from tests.support import ROOT, final_weights, finish, prose, records, start, trainer
 
 # On a GPU, the whole step would take several hundred GB.
 HIDDEN, LAYERS, LENGTH, ROWS = (1024, 16, 1024, 768) if ON_CUDA else (64, 2, 64, 16)
@@ -47,3 +50,27 @@ def test_auto_uses_most_of_the_memory_and_a_dry_run_foretells_the_peak():
     assert float(foretold) == pytest.approx(peak, rel=0.2)
     if ON_CUDA:
         assert size < ROWS and peak > 0.5 * torch.cuda.get_device_properties(0).total_memory / 1e9
+
+
+@only_on_cuda("a copy from the device")
+def test_a_save_that_is_waited_for_takes_no_copy_on_the_host():
+    widths = [6, *[4096] * 17, 4]
+    model = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in pairwise(widths)))
+    share = 3 * sum(each.nbytes for each in model.parameters())
+    steps = trainer({"output_dir": "run", "max_steps": 3, "checkpoint.every": 0}, model).steps()
+    next(steps), next(steps)
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        list(steps)
+    finally:
+        done.set()
+    assert len(sizes) > 10 and max(sizes) - sizes[0] < share / 8
+    weights = model.state_dict()
+    assert torch.equal(final_weights("run"), torch.cat([weights[name].flatten().cpu() for name in sorted(weights)]))

@@ -51,16 +51,17 @@ TIMED = {
 }
 
 
-def simulate(program, ranks, replicas=1):
+def simulate(program, ranks, replicas=1, plays_last=True):
     """Two launches in the present folder, of which the second resumes. `program(rank)` makes one, as a `Rank`.
 
     Returns the counts of each launch and each of its phases, for "main" and for "last".
     """
-    found = {"main": [], "last": []}
+    found = defaultdict(list)
     for _ in range(2):
         counts, sent = _forked(Rank(0, ranks, replicas, defaultdict(deque)).play, program)
         found["main"].append(counts)
-        found["last"].append(_forked(Rank(ranks - 1, ranks, replicas, sent).play, program)[0])
+        if plays_last:
+            found["last"].append(_forked(Rank(ranks - 1, ranks, replicas, sent).play, program)[0])
     return found
 
 

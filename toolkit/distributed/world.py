@@ -246,7 +246,7 @@ def _watch_together(world: World, timeout_minutes: float) -> JobWatchdog:
         peers = connect(port, prefix, world.rank, world.size, timedelta(minutes=max(timeout_minutes, 1)))
         orders = Orders(world.rank, world.size, pid, os.getppid(), 0, port, prefix, world.device.type != "cpu")
     else:  # The program has made the default group, on a store of its own choice.
-        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         peers = Peers(dist.PrefixStore(prefix, store.clone()), world.rank, world.size)
     own_names = [group.group_name for group in (world.background or world).groups]
     save_groups = world.combine(own_names, lambda ranks: {name for names in ranks for name in names})

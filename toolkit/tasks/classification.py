@@ -33,7 +33,7 @@ class Classification(ScoringTask):
         experts = choose_experts(runner)
         if not (padding := choose_padding(runner)):
             return experts
-        most = partial(runner.combine, merge=max) if runner.sharded else None
+        most = (lambda count: runner.combine(count, max)) if runner.sharded else None
         self._padded[runner.model] = partial(padded_logits, padding=padding, most=most)
         return {"padding": padding.value, **experts, **describe_limits(runner.model)}
 
