@@ -9,29 +9,41 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee00" * 5
-_FILE = re.compile(r"/(?:datasets/|spaces/)?[\w-]+/(?P<name>[\w-]+)/resolve/[^/]+/(?P<path>.+)")
-_API = re.compile(r"/api/\w+/(?P<owner>[\w-]+)/(?P<name>[\w-]+)(?:/(?P<call>[\w-]+)/[^/]+/?(?P<path>.*))?")
+_FILE = re.compile(r"/(?:datasets/|spaces/)?[\w-]+/(?P<name>[\w-]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+_API = re.compile(
+    r"/api/\w+/(?P<owner>[\w-]+)/(?P<name>[\w-]+)(?:/(?P<call>[\w-]+)/(?P<revision>[^/]+)/?(?P<path>.*))?"
+)
 
 
 @contextmanager
 def serving(folder):
-    """`ANY/name` is the repository in `folder / name`. Yields the address, and each request's path and token."""
+    """`ANY/name` is the repository in `folder / name`. Yields the address, and each request's path and token.
+
+    One with a history has a folder for each commit, and a file in `refs` for each branch.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
+        commit = COMMIT
+
         def do_GET(self):
             url = unquote(urlsplit(self.path).path)
             requests.append((url, self.headers.get("Authorization", "")))
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             found = _FILE.fullmatch(url) or _API.fullmatch(url)
-            if not found or not (folder / found["name"]).is_dir():
-                self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-            elif not (folder / found["name"] / (found["path"] or "")).exists():
-                self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
-            elif found.re is _FILE:
-                self.send_file((folder / found["name"] / found["path"]).read_bytes())
-            else:
-                self.reply(200, json.dumps(_describe(folder / found["name"], found, unquote(sent.decode()))).encode())
+            if not found or not (files := folder / found["name"]).is_dir():
+                return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            if (files / "refs").is_dir():
+                branch = files / "refs" / (found["revision"] or "main")
+                files /= branch.read_text() if branch.exists() else found["revision"]
+                if not files.is_dir():
+                    return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+                self.commit = files.name
+            if not (files / (found["path"] or "")).exists():
+                return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+            if found.re is _FILE:
+                return self.send_file((files / found["path"]).read_bytes())
+            return self.reply(200, json.dumps(_describe(files, self.commit, found, unquote(sent.decode()))).encode())
 
         do_HEAD = do_POST = do_GET
 
@@ -43,7 +55,7 @@ def serving(folder):
 
         def reply(self, status, body, headers=None):
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **(headers or {})}.items():
+            for name, value in {"Content-Length": len(body), "X-Repo-Commit": self.commit, **(headers or {})}.items():
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command != "HEAD":
@@ -60,7 +72,7 @@ def serving(folder):
             server.shutdown()
 
 
-def _describe(repository, call, sent):
+def _describe(repository, commit, call, sent):
     files = [
         {
             "type": "file",
@@ -75,4 +87,4 @@ def _describe(repository, call, sent):
     if call["call"] == "paths-info":
         return [file for file in files if file["path"] in sent]
     siblings = [{"rfilename": file["path"]} for file in files]
-    return {"id": f"{call['owner']}/{call['name']}", "sha": COMMIT, "siblings": siblings, "tags": []}
+    return {"id": f"{call['owner']}/{call['name']}", "sha": commit, "siblings": siblings, "tags": []}
