@@ -80,6 +80,19 @@ def test_weights_that_are_stored_as_one_are_converted_together(tmp_path, small_b
     assert any("Wqkv" in name for name in load_file(tmp_path / "model.safetensors"))
 
 
+@SOAK
+def test_a_conversion_gets_the_weights_that_it_only_asks_for(tmp_path):
+    text = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_num_experts": 2, "moe_k": 1}
+    text |= {"moe_intermediate_size": [16, 8]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 4}
+    config = transformers.AutoConfig.for_model("ernie4_5_vl_moe", text_config=text, vision_config=vision)
+    model = transformers.AutoModel.from_config(config)
+    model.save_pretrained(tmp_path / "theirs")
+    export_weights.write_model(model, model.state_dict(), tmp_path)
+    assert weight_files(tmp_path) == weight_files(tmp_path / "theirs")
+
+
 def test_a_file_of_any_tensors_is_that_of_save_file(tmp_path, small_blocks):
     tensors = {
         "turned": torch.randn(40, 90).T,

@@ -1,5 +1,7 @@
 """Every recipe from a pretrained folder: bf16 without a flag, the same run as in fp32, and no wait for the device."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -24,6 +26,7 @@ from tests.gpu.support import (
 )
 from tests.support import records
 from toolkit import Hook
+from toolkit.models.generator import load_generator
 from toolkit.models.quantized_format import pack, unpack
 
 AUTO = {"seq2seq": transformers.AutoModelForSeq2SeqLM, "classify": transformers.AutoModelForSequenceClassification}
@@ -100,3 +103,13 @@ def test_qlora_follows_fp32_and_never_waits(recipe, hooks):
     hooks.clear()
     assert recipe(case.flags("full", f"{NF4} --precision fp32"), case.recipe) == 0
     assert_same_run("half", "full")
+
+
+def test_an_adapter_is_merged_on_the_device_as_the_export_merges_it(recipe):
+    case = Case("lora")
+    for form in ("merged", "adapter"):
+        assert recipe(case.flags("run", f"{BF16} --lora.export {form}"), case.recipe) == 0
+    (merged,) = Path("run/exports").iterdir()
+    found, expected = load_generator("run/model")[0], transformers.AutoModelForCausalLM.from_pretrained(merged)
+    assert found.device.type == DEVICE.type
+    torch.testing.assert_close(found.cpu().state_dict(), expected.state_dict(), atol=1e-5, rtol=0)

@@ -161,7 +161,8 @@ def _outputs(model: Any, rows: Tensor) -> Tensor:
     """A vector for each position, or for each row of a classifier."""
     outputs = []
     with evaluating(model), seeds.seeded(0, model.device), torch.compiler.set_stance("force_eager"):
-        for ids in rows[:, None].to(model.device):
+        # Each call reads all of a streamed model. A classifier without a padding token takes one row at a time.
+        for ids in rows.to(model.device).split(len(rows) if model.can_generate() else 1):
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             if model.config.is_encoder_decoder:
                 inputs["decoder_input_ids"] = ids

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import UsageError
-from toolkit.models.streamed import blocks
+from toolkit.models.streamed import Streamed, rows_of, streamed
 
 _ROUNDED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -47,13 +47,20 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     tensor = tensor.detach()
     if tensor.dtype not in _ROUNDED:
         return tensor
-    if torch.finfo(dtype).max < torch.finfo(tensor.dtype).max:
-        for block in blocks(tensor.shape):
-            values = tensor[block]
-            if (lost := values.to(dtype).isinf()).any() and (lost := lost & values.isfinite()).any():
-                kind, others = ("fp16", "bf16 or fp32") if dtype == torch.float16 else ("bf16", "fp32")
-                raise UsageError(
-                    f"{name} holds {float(values[lost][0]):.6g}, and {kind} ends at ±{torch.finfo(dtype).max:.6g}. "
-                    f"Nothing was exported, and the checkpoint is as it was. Run again with --export.dtype {others}."
-                )
-    return tensor.to(dtype)
+    if isinstance(tensor, Streamed):
+        rows = rows_of(tensor)
+        return streamed(tensor.shape, dtype, lambda block: _without_overflow(name, rows(block), dtype))
+    return _without_overflow(name, tensor, dtype)
+
+
+def _without_overflow(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = values.to(dtype)
+    if values.dtype == dtype or not cast.isinf().any():
+        return cast
+    if len(lost := values[cast.isinf() & values.isfinite()]):
+        kind, others = ("fp16", "bf16 or fp32") if dtype == torch.float16 else ("bf16", "fp32")
+        raise UsageError(
+            f"{name} holds {float(lost[0]):.6g}, and {kind} ends at {torch.finfo(dtype).max:.6g}. Nothing was "
+            f"exported, and the checkpoint is as it was. Run again with --export.dtype {others}."
+        )
+    return cast

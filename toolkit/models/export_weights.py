@@ -1,6 +1,7 @@
 """Write the files that `save_file` and `save_pretrained` would, with a few rows in memory at a time."""
 
 import json
+import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -62,11 +63,15 @@ def write_model(model: Any, tensors: Tensors, folder: Path) -> None:
         file: _File(folder / file, {name: stored[name] for name in names})
         for file, names in shards.filename_to_tensors.items()
     }
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    for name, empty in shapes.items():
+        by_layer.setdefault(_layer_of(name), {})[name] = empty
     for inputs, outputs in origins.groups(stored):
         if len(outputs) == 1 and stored[outputs[0]] is shapes[inputs[0]]:  # Only renamed.
             converted = {outputs[0]: tensors[inputs[0]]}
         else:
-            converted = revert_weight_conversion(model, {name: whole(tensors[name]) for name in inputs})
+            beside = by_layer[_layer_of(inputs[0])]  # A conversion may ask for weights that it does not mix with these.
+            converted = revert_weight_conversion(model, beside | {name: whole(tensors[name]) for name in inputs})
         for name in outputs:
             files[shards.tensor_to_filename[name]].write(name, converted[name])
         del converted
@@ -74,6 +79,11 @@ def write_model(model: Any, tensors: Tensors, folder: Path) -> None:
         metadata = {"total_parameters": model.num_parameters(), **shards.metadata}
         index = json.dumps({"metadata": metadata, "weight_map": shards.tensor_to_filename}, indent=2, sort_keys=True)
         (folder / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
+
+
+def _layer_of(name: str) -> str:
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else ""
 
 
 def _on_meta(tensors: Tensors) -> dict[str, Tensor]:

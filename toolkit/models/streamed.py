@@ -19,7 +19,10 @@ BLOCK = 2**20
 """Values that are read at once."""
 
 Rows = Callable[[slice], Tensor]
-"""Gives a range of a weight's first dimension, on the CPU, in any type. They must not be changed."""
+"""Gives a range of a weight's first dimension, on the CPU, in any type. They must not be changed.
+
+One that builds on a streamed tensor takes its `rows_of`: indexing it from in there would read it whole.
+"""
 
 aten = torch.ops.aten
 
