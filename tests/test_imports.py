@@ -25,8 +25,10 @@ LAYERS = [
     {"models"},
     {"hooks", "tasks"},
     {"commands"},
+    {"planning"},
+    {"cli"},
 ]
-COMMANDS = {"cli", "config_files", "doctor", "flags", "plots", "recipe", "run", "starter"}
+COMMANDS = {"config_files", "doctor", "flags", "plots", "recipe", "run", "starter"}
 PAIR = {"toolkit.core.hook", "toolkit.core.trainer"}  # A hook's methods receive the trainer.
 
 
@@ -56,7 +58,7 @@ def owner(module):
     first = module.split(".")[1]
     if module == "toolkit.core.trainer":
         return "core.trainer"
-    if (ROOT / "toolkit" / first).is_dir():
+    if (ROOT / "toolkit" / first).is_dir() or first == "cli":
         return first
     return "commands" if first in COMMANDS else "shared"
 

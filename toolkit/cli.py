@@ -24,6 +24,25 @@ def init(folder: str) -> None:
     print(f"  cd {printable(shlex.quote(str(destination)))} && accelerate launch recipes/pretrain.py")
 
 
+def plan(
+    recipe: str, flags: list[str], gpus: int | None, gpu_memory: float | None, gpus_per_node: int, cpus: int | None
+) -> None:
+    """Say how much memory a recipe needs with its flags, and which layouts fit. It loads no weights and no data."""
+    if (cpus is None) == (gpu_memory is None) or (cpus is not None and gpus is not None):
+        raise UsageError("Give the GPUs, as in --gpus 8 --gpu_memory 80; or --cpus N, for N processes on this CPU.")
+    for flag, value in {"gpus": gpus, "gpu_memory": gpu_memory, "gpus_per_node": gpus_per_node, "cpus": cpus}.items():
+        if value is not None and not 0 < value <= 10**6:
+            raise UsageError(f"--{flag} must be above 0 and at most a million, not {value}.")
+    if gpus and gpus > gpus_per_node and gpus % gpus_per_node:
+        raise UsageError(f"--gpus {gpus} do not fill nodes of {gpus_per_node}. Give a multiple, or --gpus_per_node.")
+    from toolkit.planning.plan import Devices
+    from toolkit.planning.report import report
+
+    devices = Devices(gpus or 1, gpu_memory * 1e9, gpus_per_node) if gpu_memory else Devices.of_this_cpu(cpus or 1)
+    for line in report(Path(recipe).expanduser(), flags, devices):
+        print(printable(line))
+
+
 def status(run: str) -> None:
     """Say how a run is doing."""
     print(printable(Run(run).status()))
@@ -105,12 +124,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parsers: dict[object, argparse.ArgumentParser] = {}
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, status, plot, stop, save, export, generate):
+    for command in (init, plan, status, plot, stop, save, export, generate):
         parsers[command] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parsers[command].set_defaults(command=command)
     for command in (status, stop, save):
         parsers[command].add_argument("run", metavar="RUN", help="The run's folder.")
     parsers[init].add_argument("folder", metavar="DIR", help="Where to work; it is made if need be.")
+    parsers[plan].allow_abbrev = False
+    add = parsers[plan].add_argument
+    add("recipe", metavar="RECIPE", help="Such as recipes/finetune.py. Its own flags follow it, --config too.")
+    add("--gpus", type=int, metavar="N", help="Over all nodes (default: 1).")
+    add("--gpu_memory", type=float, metavar="GB", help="Of each GPU, such as 80.")
+    add("--gpus_per_node", type=int, default=8, metavar="N", help="(default: 8)")
+    add("--cpus", type=int, metavar="N", help="In place of GPUs: this many processes on this machine's CPU.")
     add = parsers[stop].add_mutually_exclusive_group().add_argument
     add("--at", type=int, metavar="STEP", help="The last step to take; it outlasts a restart.")
     add("--requeue", action="store_true", help="Leave uploads to the next launch, which must find the same disk.")
@@ -130,7 +156,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--raw", action="store_true", help="Continue the prompt as it is, without the model's chat template.")
     add("--trust_remote_code", action="store_true", help="Let the Python code that comes with the model run.")
 
-    arguments = vars(parser.parse_args(argv))
+    known, flags = parser.parse_known_args(argv)
+    arguments = vars(known) | {"flags": flags} if known.command is plan else vars(parser.parse_args(argv))
     try:
         arguments.pop("command")(**arguments)
     except (UsageError, TrainingError) as error:

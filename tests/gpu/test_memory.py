@@ -12,6 +12,9 @@ import torch
 
 from tests.gpu.support import ON_CUDA, only_on_cuda
 from tests.support import ROOT, final_weights, finish, prose, records, start, trainer
+from toolkit.distributed.layout import Sizes
+from toolkit.planning.job import run_to_trainer
+from toolkit.planning.plan import Devices, Plan
 
 # On a GPU, the whole step would take several hundred GB.
 HIDDEN, LAYERS, LENGTH, ROWS = (1024, 16, 1024, 768) if ON_CUDA else (64, 2, 64, 16)
@@ -50,6 +53,18 @@ def test_auto_uses_most_of_the_memory_and_a_dry_run_foretells_the_peak():
     assert float(foretold) == pytest.approx(peak, rel=0.2)
     if ON_CUDA:
         assert size < ROWS and peak > 0.5 * torch.cuda.get_device_properties(0).total_memory / 1e9
+
+
+@only_on_cuda("its kernels and its allocator")
+@pytest.mark.parametrize("more", ["", "--activation_checkpointing"])
+def test_the_plan_foretells_the_peak_of_tensors(more, recipe):
+    flags = f"{RUN} --batch_size 16 --micro_batch_size 8 --workers 0 {more}"
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    assert recipe(flags) == 0
+    peak = torch.cuda.max_memory_allocated() - before
+    plan = Plan(run_to_trainer(ROOT / "recipes/pretrain.py", flags.split(), on_cpu=False), on_cpu=False)
+    assert plan.outcome(Devices(1, 80e9, 1), Sizes()).total == pytest.approx(peak, rel=0.15)
 
 
 @only_on_cuda("a copy from the device")

@@ -31,16 +31,14 @@ def allow(monkeypatch, size):
     monkeypatch.setattr(capacity, "capacity", lambda device: size)
 
 
-@pytest.mark.parametrize("name", [*sorted(capacity._STATE.keys() - {"AdamW8bit"}), "SGD", "Adafactor"])
+@pytest.mark.parametrize("name", [*capacity._STATE, "SGD", "Adafactor"])
 def test_a_launch_is_refused_only_where_its_tensors_are_more_than_the_memory(name, monkeypatch):
     config, model = TrainConfig(optim=OptimConfig(name=name)), llama()
     optimizer = build_optimizer(model, config.optim)
     model(input_ids=torch.ones(1, 2, dtype=torch.long)).logits.sum().backward()
     optimizer.step()
     state = [each for own in optimizer.state.values() for each in own.values() if torch.is_tensor(each)]
-    parts = [getattr(each, name) for each in state if hasattr(each, "codes") for name in ("codes", "scale")]
-    plain = [each for each in state if not hasattr(each, "codes")]
-    held = sum(each.nbytes for each in (*parts, *plain)) + 2 * sum(each.nbytes for each in model.parameters())
+    held = sum(each.nbytes for each in state) + 2 * sum(each.nbytes for each in model.parameters())
     allow(monkeypatch, held)
     capacity.refuse_what_cannot_fit(model, {}, config)
     allow(monkeypatch, held * 0.9)

@@ -53,6 +53,11 @@ class Sizes:
     def processes(self) -> int:
         return self.replicate * self.shard * self.tensor
 
+    @property
+    def is_ddp(self) -> bool:
+        """Whether torch's DDP wraps the model."""
+        return self.replicate > 1 and not self.fsdp and self.tensor == 1
+
     def describe(self) -> str:
         """Nothing for one plain process."""
         used = []

@@ -17,7 +17,8 @@ _STYLES = {"colwise", "rowwise", "colwise_gather_output", "rowwise_split_input",
 _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
 
 
-def split_model(model: Any, mesh: DeviceMesh) -> None:
+def checked_plan(model: Any, size: int) -> dict[str, str]:
+    """How each layer is split over `size` processes, by patterns of their names."""
     if is_plain(model):
         raise UsageError(f"--parallel.tensor has no plan for a plain module. {_INSTEAD} Or override Task.split.")
     name, config = type(model).__name__, model.config.get_text_config()
@@ -27,16 +28,21 @@ def split_model(model: Any, mesh: DeviceMesh) -> None:
         raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")
     require_transformers("5.27", "--parallel.tensor", _INSTEAD)
     from transformers.distributed import DistributedConfig
-    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-    plan = model._resolve_parallel_plans(DistributedConfig(tp_size=mesh.size()))[0]
+    plan = model._resolve_parallel_plans(DistributedConfig(tp_size=size))[0]
     if unknown := set(plan.values()) - _STYLES:
         raise UsageError(
             f"--parallel.tensor: the plan of {name} uses {min(unknown)}, which is not supported. {_INSTEAD}"
         )
     for field in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(config, field, None) or 0) % mesh.size():
-            raise UsageError(f"--parallel.tensor {mesh.size()} does not divide the model's {field}, {heads}. Lower it.")
+        if (heads := getattr(config, field, None) or 0) % size:
+            raise UsageError(f"--parallel.tensor {size} does not divide the model's {field}, {heads}. Lower it.")
+    return plan
+
+
+def split_model(model: Any, mesh: DeviceMesh) -> None:
+    plan = checked_plan(model, mesh.size())
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
     names = {module: key for key, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -25,7 +25,7 @@ TIGHT = 0.8  # Of a device's memory. Activations and gathered weights come on to
 
 # The least bytes of state for each trained value, by the name of the class. Any other optimizer counts as none.
 _STATE = dict.fromkeys(("Adam", "AdamW", "Adamax", "Adadelta", "NAdam", "RAdam", "Rprop"), 8)
-_STATE |= dict.fromkeys(("Adagrad", "ASGD", "Muon", "RMSprop"), 4) | {"AdamW8bit": 2}
+_STATE |= dict.fromkeys(("Adagrad", "ASGD", "Muon", "RMSprop"), 4) | {"AdamW8Bit": 2}
 
 
 class Need(NamedTuple):
