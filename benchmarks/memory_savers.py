@@ -19,6 +19,8 @@ VARIANTS = {
     "adamw8bit": "--optim.name adamw8bit",
     "selective": "--activation_checkpointing selective",
     "recomputed": "--activation_checkpointing true",
+    "lora": "--lora.rank 16 --optim.lr 3e-4",
+    "qlora": "--lora.rank 16 --optim.lr 3e-4 --model.quantize nf4",
 }
 PARTS = ("parameters", "gradients", "optimizer state", "activations")
 

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.exports.support import FAMILIES, prepare
 from tests.recipes.support import save_model
-from toolkit import TrainConfig
+from toolkit import Engine, TrainConfig
 from toolkit.errors import UsageError
 from toolkit.hooks.speed import flops_per_token
 from toolkit.model_info import model_info, parameter_count
@@ -109,6 +109,18 @@ def test_backward_keeps_no_dequantised_weight(family, targets, monkeypatch):
     assert not {each.shape for each in kept} & {(4, 96, 32), (4, 32, 96), (4, 32, 48), (4, 48, 32)}, "stacks of experts"
     loss.backward()
     assert all(each.expired() for each in made)
+
+
+@pytest.mark.parametrize("mode", [True, "selective"])
+def test_recomputing_changes_no_gradient(mode):
+    prepare("mixtral")
+    model = adapted(loaded())
+    expected = loss_and_gradients(copy.deepcopy(model))
+    Engine(model, torch.optim.SGD(model.parameters()), precision="fp32", activation_checkpointing=mode)
+    calls = []
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(loss_and_gradients(model), expected, rtol=0, atol=0)
+    assert len(calls) == 2
 
 
 def test_a_block_takes_under_three_tenths_of_its_bf16_bytes():

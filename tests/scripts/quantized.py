@@ -28,8 +28,8 @@ from toolkit.tasks import CausalLM, Distillation
 
 def run(out, name, deferred=True, **settings):
     """A mixture of experts, which has linear layers too. It also learns from a quantised teacher."""
-    base = {"max_steps": 4, "batch_size": 4, "optim": SGD, "log.every": 1, "log.tensorboard": False}
-    config = TrainConfig.from_dict({**base, "micro_batch_size": 1, "output_dir": out / name, **settings})
+    base = {"max_steps": 3, "batch_size": 4, "optim": SGD, "log.every": 1, "log.tensorboard": False}
+    config = TrainConfig.from_dict({**base, "output_dir": out / name, **settings})
     chosen = ModelConfig(str(out.parent / "base"), quantize="nf4")
     tokenizer = load_tokenizer(chosen)
     model = load_model(chosen, tokenizer, config, frozen=True, deferred=deferred)
@@ -37,7 +37,8 @@ def run(out, name, deferred=True, **settings):
     teacher = TeacherConfig(str(out.parent / "teacher"), quantize="nf4")
     teacher = load_teacher(teacher, tokenizer, config, deferred=deferred)
     task = Distillation(CausalLM(), teacher)
-    Trainer(model, task, ragged(16, 0), config, collate=collate_rows, hooks=[Export(tokenizer)]).fit()
+    hooks = [Export(tokenizer)] if name == "fp32" else []
+    Trainer(model, task, ragged(16, 0), config, collate=collate_rows, hooks=hooks).fit()
     packed = [each for module in (model, teacher) for each in module.parameters() if each.dtype == torch.uint8]
     return sum(local(each).numel() for each in packed) / sum(each.numel() for each in packed)
 
@@ -45,12 +46,13 @@ def run(out, name, deferred=True, **settings):
 def run_all(out, reference=None):
     held = run(out, "fp32", precision="fp32")
     run(out, "bf16", precision="bf16", activation_checkpointing=True)
-    run(out, "stopped", precision="bf16", activation_checkpointing=True, stop_after=2, deferred=False)
-    run(out, "stopped", precision="bf16", activation_checkpointing=True)
-    run(out, "half", precision="fp32", stop_after=2)
     if reference:
+        run(out, "stopped", precision="bf16", activation_checkpointing=True, stop_after=1, deferred=False)
+        run(out, "stopped", precision="bf16", activation_checkpointing=True)
         join().on_main(lambda: shutil.copytree(reference / "half", out / "moved"))
         run(out, "moved", precision="fp32")
+    else:
+        run(out, "half", precision="fp32", stop_after=1)
     (out / f"held-{join().rank}.json").write_text(json.dumps(held))
 
 

@@ -117,8 +117,8 @@ def _is_product(path: str, layer: nn.Module, weight: Tensor) -> bool:
 
 def _pack(layer: nn.Module, weight: Tensor) -> Tensor:
     world = joined()
-    device = world.device if world and world.device.type == "cuda" else torch.device("cpu")
-    return quantized_format.pack(as_packed(layer, weight), device)
+    device = world.device if world else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return quantized_format.pack(as_packed(layer, weight), device if device.type == "cuda" else torch.device("cpu"))
 
 
 def _read_packed(layer: nn.Module, source: deferred.Source, shape: torch.Size, piece: Piece) -> Tensor:
