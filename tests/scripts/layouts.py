@@ -42,7 +42,8 @@ def language_model(out, name, tensor=1, data=None, hooks=(), **settings):
         "tie_word_embeddings": True,
     }
     shape = out / f"shape-{name}-{torch.distributed.get_rank() if torch.distributed.is_initialized() else 0}"
-    transformers.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2).save_pretrained(shape)
+    architecture = transformers.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    architecture.save_pretrained(shape)
     base = {
         "max_steps": 10,
         "batch_size": 5,
@@ -56,7 +57,12 @@ def language_model(out, name, tensor=1, data=None, hooks=(), **settings):
     )
     chosen = ModelConfig(str(shape), from_scratch=True, tokenizer="bytes")
     tokenizer = load_tokenizer(chosen)
-    model = load_model(chosen, tokenizer, config)
+    if name.startswith("stream"):  # Its ranks read their pieces from files. In the other deferred runs they draw them.
+        architecture.vocab_size = len(tokenizer)
+        torch.manual_seed(0)
+        transformers.Qwen3ForCausalLM(architecture).save_pretrained(shape), tokenizer.save_pretrained(shape)
+        chosen = ModelConfig(str(shape))
+    model = load_model(chosen, tokenizer, config, deferred=name != "sgd")
     loaded = not any(parameter.is_meta for parameter in model.parameters())
     data = data(tokenizer) if data else ragged(21, 0)  # Each epoch ends with one row: fewer than there are ranks.
     evals = {"one": ragged(1, 1), "seven": ragged(7, 2)}

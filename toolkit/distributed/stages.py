@@ -27,10 +27,12 @@ from toolkit.console import log
 from toolkit.distributed import internals
 from toolkit.distributed.blocks import Recompute, blocks, checkpoint_activations, compile_model
 from toolkit.distributed.buckets import wrap_with_one_copy
+from toolkit.distributed.cpu_gather import gather_in_place
 from toolkit.distributed.deferred import fill_whole
 from toolkit.distributed.filling import TakenWeights, copy_from_main
 from toolkit.distributed.layout import Layout
 from toolkit.distributed.process import return_freed_memory
+from toolkit.distributed.tables import hidden, whole_tables
 from toolkit.errors import UsageError
 
 Split = Callable[[Any, DeviceMesh], None]
@@ -42,6 +44,7 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module, extra: Mapping[str, nn.Module], accelerator: Accelerator) -> None:
         super().__init__()
         self.model, self.extra = model, nn.ModuleDict(extra)
+        self.whole_tables: list[nn.Module] = []
         self._is_on_cpu = accelerator.device.type == "cpu"  # Only there does waiting leave a thread idle.
         # Taken now: `accelerator.autocast()` would follow the precision of whichever Accelerator was made last.
         self._autocast = get_mixed_precision_context_manager(accelerator.native_amp, accelerator.autocast_handler)
@@ -50,6 +53,10 @@ class Root(nn.Module):
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         liveness.progress()
+        if any(table.weight.requires_grad for table in self.whole_tables):  # Nothing would average its gradient.
+            raise UsageError(
+                "Under FSDP2, a LoRA base's embedding or head must be unfrozen before the Trainer is made."
+            )
         computing = liveness.working("running the model") if self._is_on_cpu else nullcontext()
         with computing, copy.copy(self._autocast):  # It keeps what to go back to, so a nested call needs its own.
             return function(self.model)
@@ -98,7 +105,12 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
 
 def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     if layout.fsdp and stages.shard:
-        return internals.prepare_fsdp2(layout.accelerator, root, layout.mesh.devices, layout.dtype)
+        root.whole_tables = whole_tables(root.model, stages.trained, layout.dtype)
+        with hidden(root.whole_tables):
+            internals.prepare_fsdp2(layout.accelerator, root, layout.mesh.devices, layout.dtype)
+        if layout.device.type == "cpu":
+            gather_in_place(root)
+        return root
     if layout.splits_weights:
         return root
     if stages.trained:
