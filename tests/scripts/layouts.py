@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_model
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -60,7 +61,8 @@ def language_model(out, name, tensor=1, data=None, hooks=(), **settings):
     if name.startswith("stream"):  # Its ranks read their pieces from files. In the other deferred runs they draw them.
         architecture.vocab_size = len(tokenizer)
         torch.manual_seed(0)
-        transformers.Qwen3ForCausalLM(architecture).save_pretrained(shape), tokenizer.save_pretrained(shape)
+        save_model(transformers.Qwen3ForCausalLM(architecture), shape / "model.safetensors")
+        architecture.save_pretrained(shape), tokenizer.save_pretrained(shape)
         chosen = ModelConfig(str(shape))
     model = load_model(chosen, tokenizer, config, deferred=name != "sgd")
     loaded = not any(parameter.is_meta for parameter in model.parameters())
