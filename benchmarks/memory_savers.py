@@ -61,13 +61,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds gsm8k.jsonl.")
     parser.add_argument("--only", nargs="+", choices=list(VARIANTS)[1:], help="Beside the plain run.")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch_size", type=int, default=2)
     parser.add_argument("--held_out", type=int, default=30, help="Rows that the loss is measured on.")
     parser.add_argument("--precision", default="auto")
     args = parser.parse_args()
     common = (
-        f"--model.name {MODEL} --data.chat_template plain --max_steps {args.steps} --batch_size {args.batch_size} "
+        f"--model.name {args.model} --data.chat_template plain --max_steps {args.steps} --batch_size {args.batch_size} "
         f"--precision {args.precision} --optim.lr 1e-4 --log.every 1 --log.tensorboard false --monitor.memory "
         "--sample.tokens 0 --workers 0 --guard.rollbacks 0"
     )

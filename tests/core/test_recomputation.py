@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -130,7 +131,8 @@ def test_memory_and_work_lie_between_the_two_others():
     kept, work, attention = [], [], []
     for how in WAYS:
         with flash_on_the_cpu() as calls:
-            counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._flash_attention_forward: nothing})
+            flash = (torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward)
+            counter = FlopCounterMode(display=False, custom_mapping=dict.fromkeys(flash, nothing))
             kept.append(one_pass(build("llama"), how, "bf16", Made(), counter))
             attention.append(len(calls))
         work.append(counter.get_total_flops())
@@ -191,6 +193,8 @@ def test_compiled_blocks_recompute_the_same(how, products):
     with flash_on_the_cpu():
         one_pass(plain, False, "bf16")
     assert (flat(model) - flat(plain)).norm() < 0.01 * flat(plain).norm()
+    if "__call__" in vars(transformers.GradientCheckpointingLayer):  # An older one recomputes outside the graph.
+        products = 0
     assert operators["aten.mm.default"] == 2 * 7 + products  # Each of 7 layers has two in its backward pass.
     assert operators["aten._flash_attention_backward.default"]
     assert not operators["aten._flash_attention_forward.default"]

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
@@ -36,7 +37,7 @@ _watcher: ContextVar[Callable[[Tensor], object] | None] = ContextVar("watcher", 
 
 def contexts() -> tuple[Any, Any]:
     """For `checkpoint`: what surrounds a block's forward pass, and what surrounds its recomputation."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or get_proxy_mode():  # torch 2.11 tells only the second way, at this stage.
         return create_selective_checkpoint_contexts(_policy)
     kept: dict[object, Any] = {}
     return _Keeping(kept), _Reusing(kept)
