@@ -5,12 +5,14 @@
 It also runs under `accelerate launch`, where the main process prints both as JSON.
 """
 
+import gc
 import json
 import os
 import random
 import runpy
 import sys
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
@@ -55,7 +57,7 @@ def write_rows(folder, tokens, targets=0):
 
 def measure(recipe, flags):
     """Returns the bytes, and the run's layout."""
-    take, layouts = TrainStep.take, []
+    take, layouts, held = TrainStep.take, [], set()
 
     def marked(step):
         with record_function("a step"):
@@ -63,6 +65,8 @@ def measure(recipe, flags):
         layouts.append(step.executor.engine.layout)
         if len(layouts) == STEPS:
             layouts[0].world.barrier()
+            plain = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+            held.update(each.untyped_storage().data_ptr() for each in plain if each.layout == torch.strided)
             raise Enough
         return result
 
@@ -73,10 +77,11 @@ def measure(recipe, flags):
         suppress(Enough),
     ):
         runpy.run_path(str(recipe), run_name="__main__")
-    return peak_in_steps(profiler), layouts[0].sizes
+    return peak_in_steps(profiler, held if layouts[0].world.size > 1 else None), layouts[0].sizes
 
 
-def peak_in_steps(profiler):
+def peak_in_steps(profiler, held):
+    """The profiler misses a free on one of gloo's threads. Given the addresses `held` at the end, those are left out."""
     events, changes, steps = list(profiler.profiler.kineto_results.experimental_event_tree()), [], []
     while events:
         event = events.pop()
@@ -85,15 +90,15 @@ def peak_in_steps(profiler):
             changes.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
         elif event.name == "a step":
             steps.append(range(event.start_time_ns, event.end_time_ns))
-    live, total, peak = {}, 0, 0
+    live, seen = {}, []
     for time, address, size in sorted(changes):
-        total -= live.pop(address, 0)
         if size > 0:
-            live[address] = size
-            total += size
-        if any(time in step for step in steps):
-            peak = max(peak, total)
-    return peak
+            live[address] = (time, size)
+        elif address in live:
+            seen += [live.pop(address), (time, size)]
+    seen += [made for address, made in live.items() if held is None or address in held]
+    times, sizes = zip(*sorted(seen), strict=True)
+    return max(total for time, total in zip(times, accumulate(sizes), strict=True) if any(time in s for s in steps))
 
 
 def planned(recipe, flags, sizes=None):
