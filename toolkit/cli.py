@@ -157,7 +157,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--trust_remote_code", action="store_true", help="Let the Python code that comes with the model run.")
 
     known, flags = parser.parse_known_args(argv)
-    arguments = vars(known) | {"flags": flags} if known.command is plan else vars(parser.parse_args(argv))
+    arguments = vars(known if known.command is plan else parser.parse_args(argv))  # The latter refuses unknown flags.
+    if known.command is plan:
+        arguments["flags"] = flags
     try:
         arguments.pop("command")(**arguments)
     except (UsageError, TrainingError) as error:

@@ -81,7 +81,7 @@ def measure(recipe, flags):
 
 
 def peak_in_steps(profiler, held):
-    """The profiler misses a free on one of gloo's threads. Given the addresses `held` at the end, those are left out."""
+    """The profiler misses a free on one of gloo's threads. Given the addresses `held` at the end, it is left out."""
     events, changes, steps = list(profiler.profiler.kineto_results.experimental_event_tree()), [], []
     while events:
         event = events.pop()

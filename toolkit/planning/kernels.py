@@ -54,8 +54,7 @@ def _fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace
 def _layer_norm_in_fp32(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """CUDA's autocast does this, and a CPU's does not."""
     if torch.is_autocast_enabled("cpu"):
-        input, *rest = (each.float() if isinstance(each, Tensor) else each for each in (input, *args))
-        return _layer_norm(input, *rest, **kwargs)
+        input, args = input.float(), tuple(each.float() if isinstance(each, Tensor) else each for each in args)
     return _layer_norm(input, *args, **kwargs)
 
 

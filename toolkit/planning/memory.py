@@ -2,20 +2,23 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.layout import Sizes
+from toolkit.distributed.precision import DTYPES
+from toolkit.distributed.tables import whole_tables
 from toolkit.model_info import PackedLayer
 from toolkit.models.tensor_parallel import checked_plan
 from toolkit.planning.optimizer import OptimizerNeeds
-from toolkit.planning.passes import Moment, Subject, Trace, Way, trace_pass
+from toolkit.planning.passes import Subject, Trace, Way, trace_pass
 from toolkit.planning.skeleton import Skeleton
 from toolkit.planning.tracer import first_line
 
@@ -34,10 +37,9 @@ class _Weight(NamedTuple):
     """One weight, after tensor parallel and before FSDP2."""
 
     block: nn.Module | None
-    count: int
+    copies: int
     """How many blocks have it."""
     values: float
-    size: float
     gathered: float
     """Its bytes once FSDP2 has gathered it."""
 
@@ -84,25 +86,21 @@ class _Placed:
         if sizes.tensor > 1 and subject.trains:
             self._split(subject.skeleton.model)
         self.weights: dict[nn.Parameter, _Weight] = {}
-        self.fixed: Counter[str] = Counter()
-        self.units: Counter[nn.Module | None] = Counter()
+        self.fixed: Memory = defaultdict(float)
+        self.units: dict[nn.Module | None, float] = defaultdict(float)
         """The gathered bytes of each block."""
-        self.teachers_blocks = {block for skeleton in subject.frozen for block in skeleton.counts}
         for skeleton in subject.skeletons:
             self._place(skeleton, is_sharded=sizes.fsdp and skeleton not in estimator.whole)
         self.trained = {each: self.weights[each] for each in self.optimizer.state}
-        self.values = sum(each.values * each.count for each in self.trained.values())
+        self.values = sum(each.values * each.copies for each in self.trained.values())
         for parameter, weight in self.trained.items():
             pieces = self._pieces.get(parameter, 1) * sizes.shard
-            self.fixed["optimizer"] += self.optimizer.state[parameter] * weight.count / pieces
+            self.fixed["optimizer"] += self.optimizer.state[parameter] * weight.copies / pieces
 
     def _split(self, model: nn.Module) -> None:
-        plan = {
-            re.sub(r"\.\d+(?=\.|$)", ".*", name): style
-            for name, style in checked_plan(model, self.sizes.tensor).items()
-        }
+        styles = {_any_layer(name): style for name, style in checked_plan(model, self.sizes.tensor).items()}
         for name, parameter in model.named_parameters():
-            style = plan.get(re.sub(r"\.\d+(?=\.)", ".*", name).rpartition(".")[0], "")
+            style = styles.get(_any_layer(name.rpartition(".")[0]), "")
             dim = 1 if style.startswith("rowwise") else 0
             if "wise" in style and dim < parameter.ndim:
                 self._pieces[parameter] = self.sizes.tensor
@@ -111,72 +109,68 @@ class _Placed:
                     self.shapes[parameter][dim] //= self.sizes.tensor
 
     def _place(self, skeleton: Skeleton, is_sharded: bool) -> None:
-        block_of, is_teacher = skeleton.block_of(), skeleton in self.subject.frozen or not self.subject.trains
+        model, block_of = skeleton.model, skeleton.block_of()
+        is_teacher = skeleton in self.subject.frozen or not self.subject.trains
         kind = "teacher" if is_teacher else "weights"
-        for parameter in skeleton.model.parameters():
+        dtype = torch.bfloat16 if self.gathers_in_bf16 else torch.float32
+        tables = {table.weight for table in whole_tables(model, not is_teacher, dtype)}
+        for parameter in model.parameters():
             block, values = block_of.get(parameter), parameter.numel() / self._pieces.get(parameter, 1)
-            size = values * parameter.element_size()
+            size, copies = values * parameter.element_size(), skeleton.counts[block] if block else 1
             gathered = 2 * values if self.gathers_in_bf16 and parameter.is_floating_point() else size
-            weight = self.weights[parameter] = _Weight(
-                block, skeleton.counts[block] if block else 1, values, size, gathered
-            )
-            self.fixed[kind] += weight.count * size / (self.sizes.shard if is_sharded else 1)
-            if is_sharded:  # What is in no block stays gathered through the pass.
+            self.weights[parameter] = _Weight(block, copies, values, gathered)
+            if is_sharded and parameter not in tables:
+                self.fixed[kind] += copies * size / self.sizes.shard
                 self.units[block] += gathered
-        self.fixed[kind] += sum(each.nbytes for each in skeleton.model.buffers())
-        if packed := [each for each in skeleton.model.modules() if isinstance(each, PackedLayer)]:
-            shapes = [shape for layer in packed for shape in layer.packed_shapes.values() if len(shape) == 2]
-            width = 4 if self.subject.precision == "fp32" else 2
-            largest = width * max(
-                map(math.prod, shapes), default=0
-            )  # Unpacked inside an operator, which is not traced.
-            self.fixed["cast weights"] = max(self.fixed["cast weights"], largest)
+            else:
+                self.fixed[kind] += copies * size
+        self.fixed[kind] += sum(each.nbytes for each in model.buffers())
+        # A quantised matrix is unpacked inside an operator, which the trace does not see into.
+        packed = [each for each in model.modules() if isinstance(each, PackedLayer)]
+        matrices = [math.prod(shape) for layer in packed for shape in layer.packed_shapes.values() if len(shape) == 2]
+        unpacked = max(matrices, default=0) * DTYPES[self.subject.precision].itemsize
+        self.fixed["cast weights"] = max(self.fixed["cast weights"], unpacked)
 
     def at_the_update(self) -> Memory:
         optimizer, shard = self.optimizer, self.sizes.shard
         temporary = optimizer.per_value * self.values / shard + optimizer.largest / shard + optimizer.unsharded
-        memory = {**self.fixed, "gradients": 4 * self.values / shard}
-        return {**memory, "optimizer": self.fixed["optimizer"] + temporary}
+        return {**self.fixed, "gradients": 4 * self.values / shard, "optimizer": self.fixed["optimizer"] + temporary}
 
     def during(self, trace: Trace, accumulates: bool) -> Iterator[Memory]:
-        order = [self.weights[each] for each in trace.order]
+        order, sizes = [self.weights[each] for each in trace.order], self.sizes
         # FSDP2 reduces the gradients of what is in no block at the very end.
-        stored = [
-            0,
-            *accumulate(4 * each.values * each.count * bool(each.block or not self.sizes.fsdp) for each in order),
-        ]
-        waiting = [0, *accumulate(0 if each.block else each.gathered for each in order)]
-        trained_in: Counter[nn.Module | None] = Counter()
+        reduced = (4 * each.values * each.copies if each.block or not sizes.fsdp else 0 for each in order)
+        stored = [0, *accumulate(reduced)]
+        trained_in: dict[nn.Module | None, float] = defaultdict(float)
         for weight in self.trained.values():
             trained_in[weight.block] += weight.values
+        reduced_at_once = 4 * max((values for block, values in trained_in.items() if block), default=0)
         for moment in trace.moments:
-            memory: Counter[str] = self.fixed + moment.live
-            gradients = 4 * self.values if accumulates or self.sizes.is_ddp else stored[moment.finished]
-            memory["gradients"] = gradients / self.sizes.shard
-            if self.sizes.fsdp:
-                own = [each for each in order[: moment.finished] if moment.block and each.block is moment.block]
-                unreduced = waiting[moment.finished] + sum(each.gathered for each in own)
-                is_after_a_block = any(each.block not in (None, moment.block) for each in order[: moment.finished])
-                reducing = 4 * max(values for block, values in trained_in.items() if block) if is_after_a_block else 0
-                memory["gathered"] = self._gathered(moment) + unreduced + reducing
+            memory = {kind: self.fixed.get(kind, 0) + moment.live[kind] for kind in (*self.fixed, *moment.live)}
+            gradients = 4 * self.values if accumulates or sizes.is_ddp else stored[moment.finished]
+            memory["gradients"] = gradients / sizes.shard
+            if sizes.fsdp:
+                memory["gathered"] = self._gathered(moment.block, order[: moment.finished], reduced_at_once)
             yield memory
-        if self.sizes.fsdp and trace.moments:
-            yield from self._around_the_root(trained_in[None], waiting[-1], accumulates)
+        if sizes.fsdp and trace.moments:
+            yield from self._around_the_root(trained_in[None], accumulates)
 
-    def _gathered(self, moment: Moment) -> float:
-        """A block's weights, and the buffer of the one before or of the next."""
-        if moment.block is None:
-            return self.units[None]
-        return self.units[None] + 2 * self.units[moment.block]
+    def _gathered(self, block: nn.Module | None, finished: list[_Weight], reduced_at_once: float) -> float:
+        """FSDP2's whole tensors. What is in no block stays gathered, and a block has its neighbour's buffer too."""
+        weights = self.units[None] + (2 * self.units[block] if block else 0)
+        unreduced = sum(each.gathered for each in finished if each.block in (None, block))
+        is_reducing = any(each.block not in (None, block) for each in finished)
+        return weights + unreduced + (reduced_at_once if is_reducing else 0)
 
-    def _around_the_root(self, values: float, unreduced: float, accumulates: bool) -> Iterator[Memory]:
-        gradients = 4 * self.values / self.sizes.shard
-        own_share = 4 * values / self.sizes.shard
-        yield {**self.fixed, "gradients": gradients * accumulates, "gathered": 2 * self.units[None]}
-        before = gradients if accumulates else gradients - own_share
+    def _around_the_root(self, values: float, accumulates: bool) -> Iterator[Memory]:
+        """When what is in no block is gathered, and when the gradients of its trained `values` are reduced."""
+        gradients, own_share = 4 * self.values / self.sizes.shard, 4 * values / self.sizes.shard
+        yield {**self.fixed, "gradients": gradients if accumulates else 0, "gathered": 2 * self.units[None]}
+        unreduced = values * (2 if self.gathers_in_bf16 else 4)
         copies = 2 if self.subject.on_cpu else 1  # Gloo reduces a copy.
-        yield {
-            **self.fixed,
-            "gradients": before,
-            "gathered": max(unreduced + 4 * values, copies * 4 * values + own_share),
-        }
+        buffers = max(unreduced + 4 * values, copies * 4 * values + own_share)
+        yield {**self.fixed, "gradients": gradients if accumulates else gradients - own_share, "gathered": buffers}
+
+
+def _any_layer(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
