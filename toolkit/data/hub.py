@@ -130,9 +130,14 @@ class Repository:
         if not self.trusted:
             return load()
         host = socket.gethostname()
-        return download_once(
-            ["code", self.name, part], lambda _: load(), lambda _: host, lambda first: load() if first == host else None
-        )
+
+        def first(wanted: str | None) -> T:
+            return load()
+
+        def after(first_host: str) -> T | None:
+            return load() if first_host == host else None
+
+        return download_once(["code", self.name, part], first, lambda loaded: host, after)
 
 
 def is_path(name: str) -> bool:

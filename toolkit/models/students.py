@@ -56,9 +56,8 @@ class _OfTeacher(ModelConfig):
 def from_teacher(teacher: TeacherConfig, model: ModelConfig) -> ModelConfig:
     """The model's settings, on the teacher's files."""
     own = {field.name: getattr(model, field.name) for field in fields(ModelConfig)}
-    return _OfTeacher(
-        **own | {"name": teacher.name, "revision": teacher.revision, "trust_remote_code": teacher.trust_remote_code}
-    )
+    own.update(name=teacher.name, revision=teacher.revision, trust_remote_code=teacher.trust_remote_code)
+    return _OfTeacher(**own)
 
 
 @dataclass
