@@ -45,7 +45,7 @@ def train(name: str, folder: Path, common: str) -> Result:
     flags = f"{common} {VARIANTS[name]}".split()
     finished = measure.run([measure.ROOT / "recipes/finetune.py", *data, "--output_dir", folder / name, *flags])
     sizes = (re.findall(rf"^  {part} +([\d,.]+) MB", finished.output, re.MULTILINE)[0] for part in PARTS)
-    loss = Run(folder / name).metrics["validation/loss"].dropna().iloc[-1]
+    loss = Run(folder / name).metrics["eval/validation/loss"].dropna().iloc[-1]
     # The memory report follows the first step, and so falls into the first interval.
     return Result([float(size.replace(",", "")) for size in sizes], loss, finished.step_seconds()[1:])
 
