@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from toolkit.devices import has_bf16
 
-_BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalised together, up to this many values at a time.
+BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalised together, up to this many values at a time.
 
 
 class Muon(torch.optim.AdamW):
@@ -91,7 +91,7 @@ def _by_shape(parameters: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     for parameter in parameters:
         shapes[parameter.shape].append(parameter)
     for shape, alike in shapes.items():
-        size = max(1, _BATCH_ELEMENTS // shape.numel())
+        size = max(1, BATCH_ELEMENTS // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from toolkit.optim import OptimConfig, adamw8bit, build_optimizer, modes
-from toolkit.optim.muon import Muon
+from toolkit.optim.muon import BATCH_ELEMENTS, Muon
 from toolkit.optim.optimizers import resolve_optimizer
+from toolkit.planning.skeleton import Skeleton
 from toolkit.planning.tracer import Allocation, Tracer, first_line
 
 _EIGHT_BIT_STEP = {True: 2**23, False: 7e8}  # Bytes, on a CPU or not: it updates a bounded number of values at a time.
@@ -33,9 +35,10 @@ class OptimizerNeeds(NamedTuple):
 
 
 def trace_optimizer(
-    modules: Sequence[nn.Module], config: OptimConfig, passed: Optimizer | None, on_cpu: bool
+    skeletons: Sequence[Skeleton], config: OptimConfig, passed: Optimizer | None, on_cpu: bool
 ) -> OptimizerNeeds:
-    """`modules` are the model and those that are trained beside it."""
+    """`skeletons` are those of the model and of what is trained beside it."""
+    modules = [each.model for each in skeletons]
     kind = type(passed) if passed else resolve_optimizer(config)[0]
     weights = list(nn.ModuleList(modules).parameters())
     trained = [each for each in weights if each.requires_grad]
@@ -76,8 +79,24 @@ def trace_optimizer(
     if at_once:
         return OptimizerNeeds(kind.__name__, state, per_value=temporary / sum(each.numel() for each in trained))
     if issubclass(kind, Muon):  # Every rank orthogonalises whole matrices.
-        return OptimizerNeeds(kind.__name__, state, unsharded=temporary)
+        return OptimizerNeeds(kind.__name__, state, unsharded=temporary * _muon_growth(skeletons))
     return OptimizerNeeds(kind.__name__, state, largest=temporary)
+
+
+def _muon_growth(skeletons: Sequence[Skeleton]) -> float:
+    """Muon takes matrices of one shape together, and the whole model has more of them than its skeleton."""
+    traced, real = Counter[torch.Size](), Counter[torch.Size]()
+    for skeleton in skeletons:
+        for matrix, block in skeleton.block_of().items():
+            if matrix.requires_grad and matrix.ndim > 1:
+                traced[matrix.shape] += 1
+                real[matrix.shape] += skeleton.counts[block]
+
+    def largest_batch(counts: Counter[torch.Size]) -> int:
+        sizes = (each.numel() * min(count, max(1, BATCH_ELEMENTS // each.numel())) for each, count in counts.items())
+        return max(sizes, default=1)
+
+    return largest_batch(real) / largest_batch(traced)
 
 
 def _peak(allocations: list[Allocation]) -> int:

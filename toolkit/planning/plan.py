@@ -78,7 +78,7 @@ class Plan:
         subject = Subject(
             skeletons[0], job.task, self.batch, job.precision, on_cpu, frozen, skeletons[1:], job.cached_top_k
         )
-        self.optimizer = trace_optimizer(trained, self.config.optim, job.optimizer, on_cpu)
+        self.optimizer = trace_optimizer(skeletons, self.config.optim, job.optimizer, on_cpu)
         whole = [skeleton for skeleton in frozen if any(e.module is skeleton.model and not e.shard for e in extra)]
         self.training = Estimator(subject, self.optimizer, whole)
         self.caching = None
