@@ -23,7 +23,7 @@ _INSTEAD = "Drop deferred=True where the model is loaded: its weights are then t
 class _Deferred(nn.Parameter):
     """Writing to `meta` does nothing. Here every write counts as a version, so that it can be refused."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
