@@ -24,6 +24,10 @@ def init(folder: str) -> None:
     print(f"  cd {printable(shlex.quote(str(destination)))} && accelerate launch recipes/pretrain.py")
 
 
+def gigabytes(text: str) -> float:
+    return float(text.upper().removesuffix("B").removesuffix("G"))
+
+
 def plan(
     recipe: str, flags: list[str], gpus: int | None, gpu_memory: float | None, gpus_per_node: int, cpus: int | None
 ) -> None:
@@ -134,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parsers[plan].add_argument
     add("recipe", metavar="RECIPE", help="Such as recipes/finetune.py. Its own flags follow it, --config too.")
     add("--gpus", type=int, metavar="N", help="Over all nodes (default: 1).")
-    add("--gpu_memory", type=float, metavar="GB", help="Of each GPU, such as 80.")
+    add("--gpu_memory", type=gigabytes, metavar="GB", help="Of each GPU, such as 80.")
     add("--gpus_per_node", type=int, default=8, metavar="N", help="(default: 8)")
     add("--cpus", type=int, metavar="N", help="In place of GPUs: this many processes on this machine's CPU.")
     add = parsers[stop].add_mutually_exclusive_group().add_argument

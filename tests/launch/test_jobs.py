@@ -52,7 +52,7 @@ def two_nodes(*arguments, folders=(None, None)):
 def test_every_config_parses(path):
     config = load_config_from_file(str(path))
     assert (config.num_processes > 1) == (path.stem not in ("cpu", "single_gpu"))
-    assert config.fsdp_config.get("fsdp_version") == (2 if "fsdp" in path.stem else None)
+    assert config.fsdp_config.get("fsdp_version") == (2 if path.stem.endswith(("fsdp", "sharded")) else None)
 
 
 @pytest.mark.parametrize(

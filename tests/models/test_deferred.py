@@ -1,6 +1,7 @@
 """Deferred weights, against the models that transformers loads and builds by itself."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from tests.exports.support import FAMILIES
 from tests.models.test_families import DBRX
 from tests.models.test_vocabulary import BART
-from tests.recipes.support import save_model
+from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
+from tests.support import ROOT, finish, records, start_launcher
 from toolkit import Engine, TrainConfig, UsageError
 from toolkit.distributed import deferred
 from toolkit.distributed.pieces import Piece
@@ -237,6 +239,8 @@ CHANGES = {
     "data": lambda model: model.lm_head.weight.data.zero_(),
     "new data": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data * 2),
     "init": lambda model: torch.nn.init.normal_(model.lm_head.weight),
+    "init that skips meta": lambda model: torch.nn.init.trunc_normal_(model.lm_head.weight),
+    "the same on its data": lambda model: torch.nn.init.orthogonal_(model.lm_head.weight.data),
     "resize": lambda model: model.resize_token_embeddings(300, mean_resizing=False),
     "layer": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
 }
@@ -249,3 +253,67 @@ def test_a_change_that_would_be_lost_is_refused(change):
     CHANGES[change](model)
     with pytest.raises(UsageError, match="weight .*Drop deferred=True"):
         engine_for(model)
+
+
+def test_an_optimizer_with_state_from_deferred_weights_is_refused():
+    save_model("base")
+    model = load()
+    with pytest.raises(UsageError, match="made its state from deferred weights"):
+        Engine(model, torch.optim.Adagrad(model.parameters()))
+
+
+def save_in_fp8(folder, in_text_config=False):
+    """Returns what transformers makes of it on a CPU, where it dequantises."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if in_text_config:
+        text, vision = {**sizes, "vocab_size": 259, "num_key_value_heads": 1}, {**sizes, "image_size": 28}
+        save_model(folder, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=1)
+    else:
+        save_model(folder, noise=0.05, tie_word_embeddings=True)
+    weights, config = load_file(f"{folder}/model.safetensors"), json.loads(Path(folder, "config.json").read_text())
+    for name in [name for name in weights if name.endswith("_proj.weight") and "vision" not in name]:
+        weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in weights[name].shape], 1e-3)
+        weights[name] = (weights[name] * 1000).to(torch.float8_e4m3fn)
+    save_file({name: each.clone() for name, each in weights.items()}, f"{folder}/model.safetensors", {"format": "pt"})
+    config.get("text_config", config)["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+dequantises = pytest.mark.skipif(torch.cuda.is_available(), reason="transformers dequantises only without a GPU")
+
+
+@dequantises
+@pytest.mark.parametrize("in_text_config", [False, True])
+def test_quantised_files_are_dequantised_by_transformers(in_text_config):
+    expected = save_in_fp8("base", in_text_config)
+    assert_same(load(), expected)
+
+
+@dequantises
+@pytest.mark.matrix
+def test_only_the_main_process_loads_a_model_that_must_be_whole(recipe):
+    save_in_fp8("base").save_pretrained("plain")
+    larger = tokenizer()
+    larger.add_tokens(["<gate>"]), larger.save_pretrained("base"), larger.save_pretrained("plain")
+    write_lines("rows.jsonl", [{"prompt": "<gate>" * length, "completion": "b"} for length in range(1, 9)])
+    Path("noting.py").write_text(NOTING)
+    flags = f"--data.train rows.jsonl --data.holdout 0 --lora.rank 2 --max_steps 2 --log.every 1 {QUICK}"
+    script = ["noting.py", ROOT / "recipes/finetune.py", *flags.split()]
+    finish(start_launcher("cpu_fsdp", *script, "--model.name", "base", "--output_dir", "two", cwd=Path.cwd()))
+    assert [path.name for path in Path().glob("loaded-*")] == ["loaded-0"]
+    assert recipe(f"{flags} --model.name plain --output_dir one", "finetune") == 0
+    found, expected = ([each["train/loss"] for each in records(run)] for run in ("two", "one"))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+NOTING = """
+import os, pathlib, runpy, sys, transformers
+load = transformers.AutoModelForCausalLM.from_pretrained
+def noting(*args, **options):
+    pathlib.Path("loaded-" + os.environ["RANK"]).touch()
+    return load(*args, **options)
+transformers.AutoModelForCausalLM.from_pretrained = noting
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""

@@ -9,9 +9,10 @@ import transformers
 from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from tests.support import records
 from toolkit import UsageError
+from toolkit.distributed.deferred import fill_whole, source_of
+from toolkit.distributed.pieces import Piece
 from toolkit.loaded_info import loaded_info
 from toolkit.models import ModelConfig, load_model, load_tokenizer
-from toolkit.models.loading import _new_model
 from toolkit.models.vocabulary import grow_embeddings
 
 BART = {"decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "decoder_attention_heads": 4}
@@ -31,11 +32,16 @@ def test_old_logits_stay_and_new_ones_are_their_mean(tmp_path, kind, auto, field
     auto_class, ids = getattr(transformers, f"AutoModelFor{auto}"), torch.tensor([[5, 6, 7]])
     inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if auto == "Seq2SeqLM" else {})}
     before, count = model(**inputs).logits, len(list(model.parameters()))
-    empty, rounded = _new_model(auto_class, copy.deepcopy(model.config), {}, 0), copy.deepcopy(model).bfloat16()
+    config, rounded = ModelConfig(str(tmp_path / "base")), copy.deepcopy(model).bfloat16()
+    empty = load_model(config, load_tokenizer(config), kind=auto, deferred=True)
     for each in (model, empty, rounded):
         grow_embeddings(each, 262)
     assert len(list(model.parameters())) == count
-    assert [each.shape for each in empty.parameters()] == [each.shape for each in model.parameters()]
+    head, expected = empty.get_output_embeddings().weight, model.get_output_embeddings().weight
+    for start, stop in ((250, 259), (255, 261), (260, 262)):
+        assert torch.equal(source_of(empty, head)(Piece.rows(head.shape, start, stop)), expected[start:stop])
+    fill_whole(empty)
+    torch.testing.assert_close(empty.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert torch.equal(rounded.get_output_embeddings().weight[259:].float(), model.get_output_embeddings().weight[259:])
     model.save_pretrained(tmp_path / "grown")
     after = auto_class.from_pretrained(tmp_path / "grown")(**inputs).logits

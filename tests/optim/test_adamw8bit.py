@@ -45,6 +45,16 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def test_tiny_gradients_take_the_same_steps_as_large_ones():
+    """Those of a 70B model are near 1e-6. A power of two scales them without rounding."""
+    first, gradients = noise(64, 128), [noise(64, 128, seed=seed) for seed in range(1, 20)]
+    large, tiny = (
+        follow(lambda weights: AdamW8Bit(weights, lr=0.01, eps=0.0), first, [each * scale for each in gradients])
+        for scale in (1.0, 2.0**-24)
+    )
+    assert torch.equal(large, tiny) and not torch.equal(large, first)
+
+
 def stored_state(folder, step):
     reader = Saved(Path(folder, f"checkpoints/step-{step:08d}"))._reader("optimizer")
     return {name: reader.read(name) for name in reader.names()}

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.support import ROOT, TINY, Tagging, finish, network, start_launcher, trainer
-from toolkit import ExtraModule, TrainConfig, UsageError
+from toolkit import ExtraModule, TrainConfig, Trainer, UsageError
 from toolkit.core import runner
 from toolkit.distributed import device, launcher
 from toolkit.distributed.advice import Advice
@@ -167,3 +167,11 @@ def test_a_number_of_replicas_is_kept_on_any_number_of_nodes(config, edit, repli
 def test_ddp_holds_its_gradients_once_and_its_ranks_refuse_together():
     output = finish(start_launcher("cpu_ddp", ROOT / "tests/planning/on_two_ranks.py"))
     assert output.count("all is well") == 2 and "find_unused_parameters" not in output
+
+
+def test_an_optimizer_that_is_made_later_is_not_counted():
+    model = torch.nn.Linear(2, 1)
+    before, config = model.weight.detach().clone(), TrainConfig(max_steps=1, batch_size=1)
+    options = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1)}
+    Trainer(model, lambda model, batch: model(batch).sum(), [torch.ones(2)], config, **options).fit()
+    assert not torch.equal(model.weight, before)

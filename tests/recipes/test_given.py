@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -13,7 +14,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tests.recipes.support import CHATML, QUICK, save_model, tokenizer, write_lines
 from tests.support import TINY, prose, records
 from toolkit.data import Chat, ChatConfig, Examples, Labelled, LabelledConfig, Pairs, PairsConfig
-from toolkit.distributed import device
 from toolkit.models import ModelConfig, load_tokenizer
 from toolkit.tasks import CausalLM
 
@@ -63,11 +63,11 @@ def test_a_row_that_cannot_fit_is_met_at_the_start(recipe, monkeypatch, capsys, 
     save_model("base")
     short = [{"prompt": "a" * n, "completion": "b"} for n in range(1, 60)]
     write_lines("short.jsonl", short), write_lines("long.jsonl", [*short, {"prompt": "a" * 900, "completion": "b"}])
-    scores, limit = CausalLM.scores, device.memory_limit(torch.device("cpu"))
+    scores = CausalLM.scores
 
     def greedy(task, model, batch):
         if batch["length"].max() > 900:
-            torch.empty(limit + 2**28, dtype=torch.uint8)
+            torch.empty(psutil.virtual_memory().total - 2**27, dtype=torch.uint8)  # Linux would promise so much.
         return scores(task, model, batch)
 
     monkeypatch.setattr(CausalLM, "scores", greedy)

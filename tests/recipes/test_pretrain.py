@@ -233,8 +233,7 @@ def test_a_preset_has_its_size_and_trains_when_made_small(recipe, preset, millio
     path = ROOT / f"recipes/configs/{preset}.yaml"
     config = ModelConfig(tokenizer="bytes", overrides=yaml.safe_load(path.read_bytes())["model"]["overrides"])
     tokenizer = load_tokenizer(config)
-    with torch.device("meta"):
-        assert load_model(config, tokenizer).num_parameters() / 1e6 == pytest.approx(millions, rel=0.01)
+    assert load_model(config, tokenizer, deferred=True).num_parameters() / 1e6 == pytest.approx(millions, rel=0.01)
     small = "--model.overrides.hidden_size 192 --model.overrides.intermediate_size 32 --model.overrides.vocab_size 257"
     assert (
         recipe(f"--config {path} {TINY} {small} --data.train prose.txt --max_steps 2 --compile false --precision fp32")

@@ -38,7 +38,8 @@ LORA = f"--model.name base --data.train pairs.jsonl --lora.rank 2 --optim.lr 0.0
 
 @pytest.fixture
 def files(recipe):
-    Path("odd.txt").write_text("ZQXJ" * 50)  # Training makes it ever less likely, so the first step is the best.
+    # A new model with a tied head expects each token again. Training unlearns that, so the first step is the best.
+    Path("odd.txt").write_text("Z" * 200)
     write_lines("pairs.jsonl", [{"prompt": "a" * n, "completion": "b"} for n in range(1, 21)])
 
 
@@ -51,7 +52,7 @@ def score(recipe, model, data="odd.txt"):
 def test_a_finished_run_keeps_its_export_and_scores_it_again(recipe, files, capsys, change):
     assert recipe(f"{BEST} --max_steps 6") == 0
     exported, logged = contents("run/model"), records("run")
-    Path("odd.txt").write_text("ZQXJ" * 51)
+    Path("odd.txt").write_text("Z" * 204)
     capsys.readouterr()
     assert recipe(f"{BEST} --max_steps 6 {change}") == 0
     output = capsys.readouterr().out
@@ -64,7 +65,7 @@ def test_a_finished_run_keeps_its_export_and_scores_it_again(recipe, files, caps
 def test_an_earlier_best_is_scored_again_before_it_can_lose(recipe, files):
     assert recipe(f"{BEST} --max_steps 8 --stop_after 4") == 0
     shutil.copytree("run", "stopped")
-    for text, best in (("XJQZ" * 70, 1), (prose(200, 5), 8)):
+    for text, best in (("Q" * 280, 1), (prose(200, 5), 8)):
         Path("odd.txt").write_text(text)
         shutil.rmtree("run"), shutil.copytree("stopped", "run")
         assert recipe(f"{BEST} --max_steps 8") == 0 and saved_steps("run") == sorted({best, 8})

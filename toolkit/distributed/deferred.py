@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -25,7 +26,7 @@ class _Deferred(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return _Deferred(self.detach(), requires_grad=False)
 
     @data.setter
     def data(self, new: Tensor) -> None:
@@ -33,6 +34,12 @@ class _Deferred(nn.Parameter):
         if new.shape != self.shape or not is_cast:
             torch.autograd.graph.increment_version(self)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        if sys._getframe(1).f_globals.get("__name__") == "torch.nn.init":  # Some of those then return without a write.
+            torch.autograd.graph.increment_version(self)
+        return True
 
 
 def sources(model: nn.Module) -> dict[Tensor, Source]:

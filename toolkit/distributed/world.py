@@ -216,7 +216,14 @@ def _new_groups(world: World) -> list[Any]:
     members = [range(first, min(first + BLOCK, world.size)) for first in firsts]
     if len(firsts) > 1:
         members.append(firsts)
-    groups = [dist.new_group(list(ranks), backend="gloo", timeout=PATIENT) for ranks in members]
+    # Where a program has bound its NCCL group to a device, the ranks outside a new group would split that one, and
+    # wait for those inside, which do not.
+    default: Any = dist.group.WORLD
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        groups = [dist.new_group(list(ranks), backend="gloo", timeout=PATIENT) for ranks in members]
+    finally:
+        default.bound_device_id = device
     return [group for group, ranks in zip(groups, members, strict=True) if world.rank in ranks]
 
 

@@ -213,6 +213,9 @@ def _open_base(adapter: Repository, config: Any = None) -> Any:
         if "grown to" in note:
             _restore_sizes(architecture, own)
             _restore_sizes(architecture.get_text_config(), own.get_text_config())
+        for ours, theirs in ((architecture, own), (architecture.get_text_config(), own.get_text_config())):
+            if form := getattr(theirs, "quantization_config", None):  # Dequantising took it out of the run's config.
+                ours.quantization_config = form
         base = _open(repository, architecture)
         trained_in = config.dtype if config else None
         if "dtype" in note:

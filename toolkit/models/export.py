@@ -172,7 +172,8 @@ def _export_run(folder: RunFolder, trainer: Trainer, files: dict[str, bytes], li
     is_current = folder.model.exists() and has_same_weights and has_same_form
     if is_current and _form(note) == "merged" and adapters.adapts_tied_layer(trainer.model):
         # An export that still ties them has the adapter of one layer merged into both.
-        is_current = not Repository(str(folder.model), trusted=own_code.has_code(files)).config().tie_word_embeddings
+        exported = Repository(str(folder.model), trusted=own_code.has_model_code(files))
+        is_current = not exported.config().tie_word_embeddings
     if is_current:
         if before["last step"] != last_step:
             folder.write("exported", before | {"last step": last_step})

@@ -96,7 +96,7 @@ def export_checkpoint(
             f"{checkpoint} holds Python code that came with its model, which the export would run with your "
             "permissions. If you trust that model, run `toolkit export` with --trust_remote_code."
         )
-    trusted = own_code.has_code(files)  # A config may name code that the run did not use.
+    trusts_model = own_code.has_model_code(files)
     reader = saved.weights
     weights = {
         name: from_source(partial(reader.read, name), reader.shape(name), reader.dtype(name)) for name in reader.names()
@@ -109,15 +109,16 @@ def export_checkpoint(
             _write_files(draft, files)
             if plain_export.NOTE in files:
                 plain_export.write_weights(draft, weights, dtype)
-                make_portable(draft, trusted)
+                make_portable(draft, trusts_model)
             elif files:
-                _write_checked(_Draft(draft, dtype, trusted), weights, saved.state["decisions"].get(ROWS, {}), live)
+                rows = saved.state["decisions"].get(ROWS, {})
+                _write_checked(_Draft(draft, dtype, trusts_model), weights, rows, live)
             else:
                 log.warning("The run had no Export hook, so there is no config or tokenizer: only the weights.")
                 plain_export.write_bare(draft, weights, dtype)
             if "tokenizer.json" in files:
                 with _reading_back():
-                    export_check.compare_tokenizer(draft, files["tokenizer.json"], trusted)
+                    export_check.compare_tokenizer(draft, files["tokenizer.json"], own_code.has_code(files))
     except WrongExport as fault:
         is_adapter = adapters.NOTE in files and json.loads(files[adapters.NOTE])["export"] == "adapter"
         raise TrainingError(

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from toolkit import seeds
 from toolkit.console import log
+from toolkit.data.hub import Repository
 from toolkit.distributed import deferred
 from toolkit.distributed.pieces import Piece, Runs
 
@@ -24,7 +25,7 @@ _NORMAL, _UNIFORM = torch.ops.aten.normal_.default, torch.ops.aten.uniform_.defa
 
 
 @contextmanager
-def matrices_on_meta() -> Iterator[None]:
+def _matrices_on_meta() -> Iterator[None]:
     """For building a model. Its vectors and buffers stay real, since only a constructor may know their values."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -34,6 +35,14 @@ def matrices_on_meta() -> Iterator[None]:
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
+
+
+def empty_model(auto_class: Any, repository: Repository, architecture: Any, **options: Any) -> Any:
+    """Its matrices are on `meta`, and have no sources."""
+    with _matrices_on_meta():
+        model = repository.from_config(auto_class, architecture, **options)
+    model.tie_weights()
+    return model
 
 
 def defer_initialisation(model: Any, names: Iterable[str], seed: int, build_whole: Callable[[], Any]) -> None:

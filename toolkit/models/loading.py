@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +30,7 @@ from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
 from toolkit.models import plain_export, pretrained, quantization, sparse_attention
 from toolkit.models.generation import override_generation
-from toolkit.models.initial_weights import defer_initialisation, matrices_on_meta
+from toolkit.models.initial_weights import defer_initialisation, empty_model
 from toolkit.models.limits import length_limits
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
@@ -140,6 +141,7 @@ def load_model(
     stored = _stored_run(config, run)
     kept, commits = (stored.decisions.get("model", {}), stored.commits) if stored else ({}, {})
     restored = will_be_restored() and not frozen
+    is_sharded = splits_weights(run.parallel) and not everywhere
     seed, opened = seeds.derive(run.seed, "model"), None
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seed):
         repository = repository_of(config, commits)
@@ -152,12 +154,13 @@ def load_model(
             quantization.refuse_unfit(flag.replace(".name", ".quantize"), architecture, frozen, run.parallel)
         build = {"dtype": dtype, "attn_implementation": config.attention}
         if config.name and config.pretrained:
-            opened = pretrained.open_weights(auto_class, repository, architecture, build, restored, seed)
+            on_main = is_sharded and not config.quantize  # Each rank quantises its own pieces.
+            opened = pretrained.open_weights(auto_class, repository, architecture, build, restored, seed, on_main)
         model = opened.model if opened else _new_model(auto_class, repository, architecture, build, seed)
         override_generation(model, generation)
     _check_length(model, seq_len)
-    if not frozen or (splits_weights(run.parallel) and not everywhere):
-        quantization.refuse_quantized_files(model, config.name)
+    if not frozen or is_sharded:
+        pretrained.refuse_quantized_files(model, config.name)
 
     info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
     info.sources = sources(model)
@@ -181,7 +184,8 @@ def load_model(
         has_head = len(trained) == model.config.num_labels if classifies else True
         if not restored:
             pretrained.refuse_new_weights(model, config.name, opened.new, needs_head=not has_head)
-        info.identity |= pretrained.weights_identity(opened)
+        identify = partial(pretrained.weights_identity, opened)
+        info.identity |= join().on_main(identify) if is_sharded and not opened.files else identify()
         if trained and has_head and "id2label" in fields:
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
     else:
@@ -211,14 +215,6 @@ def _reads_special_tokens(run: TrainConfig) -> bool:
     if not isinstance(data, DataConfig):
         return False
     return any(own.special_tokens for role in ("train", "validation", "test") for own in data.sources(role).values())
-
-
-def empty_model(auto_class: Any, repository: Repository, architecture: Any, **options: Any) -> Any:
-    """Its matrices are on `meta`, and have no sources."""
-    with matrices_on_meta():
-        model = repository.from_config(auto_class, architecture, **options)
-    model.tie_weights()
-    return model
 
 
 def _new_model(auto_class: Any, repository: Repository, architecture: Any, build: dict[str, Any], seed: int) -> Any:

@@ -24,6 +24,7 @@ from toolkit.experiment.stored import decision
 from toolkit.loaded_info import loaded_info
 from toolkit.models import lora_targets, quantization, trained_rows
 from toolkit.models.loading import ModelConfig
+from toolkit.models.pretrained import refuse_quantized_files
 from toolkit.models.trained_rows import lookalikes
 from toolkit.settings import Settings, setting
 
@@ -112,7 +113,7 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         return
     if not (base.pretrained and base.name):
         raise UsageError("LoRA adapts pretrained weights. Drop --model.from_scratch, or set --lora.rank 0.")
-    quantization.refuse_quantized_files(model, base.name)
+    refuse_quantized_files(model, base.name)
     info = loaded_info(model)
     if not info.identity:
         raise UsageError("add_lora needs the model that load_model gave, since checkpoints leave its weights out.")

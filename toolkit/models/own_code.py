@@ -1,6 +1,7 @@
 """The class that builds an exported model: transformers' own, or one from the code that came with the model."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,13 @@ def runs_own_code(model: Any) -> bool:
 
 def has_code(files: Iterable[str]) -> bool:
     return any(name.endswith(".py") for name in files)
+
+
+def has_model_code(files: Mapping[str, bytes]) -> bool:
+    """As opposed to a tokenizer's alone. A config may name code that the run did not use."""
+    named = json.loads(files.get("config.json", b"{}")).get("auto_map") or {}
+    references = [reference for auto, reference in named.items() if auto.startswith(("AutoConfig", "AutoModel"))]
+    return any(f"{reference.rpartition('.')[0]}.py" in files for reference in references)
 
 
 def exported_class(folder: Path, config: Any, trusted: bool) -> Any:

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,12 @@ from toolkit.console import log
 from toolkit.data.hub import Repository
 from toolkit.digests import Stamp, while_untouched
 from toolkit.distributed import deferred
+from toolkit.distributed.pieces import Piece
+from toolkit.distributed.world import join
 from toolkit.errors import UsageError, some
 from toolkit.files import fingerprint, user_cache
-from toolkit.models import stored_weights
-from toolkit.models.initial_weights import defer_initialisation
+from toolkit.models import stored_weights, ties
+from toolkit.models.initial_weights import defer_initialisation, empty_model
 
 _AT_ONCE = 2**20  # Values.
 _WRAPPERS = re.compile(r"(^|\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.")
@@ -41,8 +44,12 @@ def open_weights(
     build: dict[str, Any],
     restored: bool = False,
     seed: int = 0,
+    sharded: bool = False,
 ) -> Opened:
-    """A model with deferred weights. `seed` is for the new ones, unless they will be `restored` by a checkpoint."""
+    """A model with deferred weights. `seed` is for the new ones, unless they will be `restored` by a checkpoint.
+
+    Where the weights cannot be deferred, they are real. If it will be `sharded`, only the main process has them then.
+    """
     name = repository.name
 
     def load(name: str, **options: Any) -> tuple[Any, dict[str, Any], list[Path]]:
@@ -68,7 +75,11 @@ def open_weights(
         with seeds.seeded(seed):
             return repository.load("weights", load)
 
-    if not getattr(architecture, "quantization_config", None):
+    def open_whole() -> Opened:
+        model, report, _ = load_whole()
+        return Opened(model, _new_weights(model, name, report, restored), [])
+
+    if not has_quantized_files(architecture):
         model, report, files = repository.load("weights", load, device_map="meta")
         new = _new_weights(model, name, report, restored)
         if _defer_stored(model, files, new):
@@ -76,9 +87,50 @@ def open_weights(
             if unstored := [key for key in new if key in parameters]:
                 defer_initialisation(model, unstored, seed, lambda: load_whole()[0])
             return Opened(model, new, files)
-    log.info("Some weights of %s are computed as it loads, so each process loads the whole model.", name)
-    model, report, _ = load_whole()
-    return Opened(model, _new_weights(model, name, report, restored), [])
+    log.info("Some weights of %s are computed as it loads, so the model is loaded whole.", name)
+    if not sharded:
+        return open_whole()
+    return _on_main_alone(open_whole, lambda config: empty_model(auto_class, repository, config, **build))
+
+
+def has_quantized_files(architecture: Any) -> bool:
+    return any(getattr(each, "quantization_config", None) for each in (architecture, architecture.get_text_config()))
+
+
+def _on_main_alone(open_whole: Callable[[], Opened], build_empty: Callable[[Any], Any]) -> Opened:
+    """The other ranks get a model of the same form, and later their pieces from the main process."""
+    world, own = join(), []
+
+    def describe() -> tuple[Any, ...]:
+        own.append(open_whole())
+        model, new, _ = own[0]
+        refuse_quantized_files(model, model.name_or_path)
+        return model.config, getattr(model, "generation_config", None), ties.has_tied_head(model), new
+
+    config, generation, is_tied, new = world.on_main(describe)
+    if world.is_main:
+        return own[0]
+    model = build_empty(config)
+    model.generation_config = generation
+    if ties.has_tied_head(model) and not is_tied:
+        model.get_output_embeddings().weight = nn.Parameter(torch.empty_like(model.get_output_embeddings().weight))
+    for parameter in model.parameters():
+        deferred.defer(model, parameter, _held_by_main)
+    return Opened(model, new, [])
+
+
+def _held_by_main(piece: Piece) -> torch.Tensor:
+    raise UsageError("Only the main process has this model's weights. Load it with everywhere=True to read them here.")
+
+
+def refuse_quantized_files(model: Any, name: str | None) -> None:
+    """A model that transformers has left quantised can only be run, and only whole."""
+    if getattr(model, "is_quantized", False):
+        raise UsageError(
+            f"{name} is quantised already, so it cannot be trained, adapted or sharded. Name the model that it was "
+            "made from, with --model.quantize nf4 under LoRA, or with --teacher.quantize nf4. As it is, it can be a "
+            "teacher with --teacher.shard false."
+        )
 
 
 def _defer_stored(model: Any, files: list[Path], new: list[str]) -> bool:
@@ -149,7 +201,11 @@ def order_head(model: Any, trained: list[str], only_scored: bool) -> None:
     order = [free.pop(0) if place is None else place for place in places]
     last = [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == len(order)][-1]
     for parameter in last.parameters():
-        deferred.set_values(model, parameter, deferred.held(deferred.whole(model, parameter)[order]))
+        deferred.set_values(model, parameter, partial(_reordered, deferred.source_of(model, parameter), order))
+
+
+def _reordered(source: deferred.Source, order: list[int], piece: Piece) -> torch.Tensor:
+    return piece.cut(source(Piece.whole(piece.shape))[order])
 
 
 def _place(label: str, names: list[str]) -> int | None:

@@ -24,6 +24,7 @@ from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import parameter_count
 from toolkit.models import quantized_format
+from toolkit.models.pretrained import has_quantized_files
 from toolkit.models.quantized_layers import (
     QuantizedExperts,
     QuantizedLayer,
@@ -44,7 +45,7 @@ def refuse_unfit(flag: str, architecture: Any, frozen: bool, parallel: ParallelC
         raise not_frozen(flag)
     if tensor_size(parallel) > 1:
         raise UsageError(f"{flag} does not work with tensor parallel. Use FSDP2, with accelerate_configs/fsdp.yaml.")
-    if any(getattr(each, "quantization_config", None) for each in (architecture, architecture.get_text_config())):
+    if has_quantized_files(architecture):
         raise UsageError(
             f"{architecture.name_or_path} is quantised already: its config has a quantization_config. {flag} needs "
             "the original weights, so name the model that it was made from."
@@ -57,16 +58,6 @@ def not_frozen(flag: str) -> UsageError:
         f"{flag} is for a frozen model, since 4-bit weights cannot be trained. Add --lora.rank in a recipe that has "
         "it, or drop the flag. To quantise a teacher, use --teacher.quantize."
     )
-
-
-def refuse_quantized_files(model: Any, name: str | None) -> None:
-    """A model that transformers has left quantised can only be run, and only whole."""
-    if getattr(model, "is_quantized", False):
-        raise UsageError(
-            f"{name} is quantised already, so it cannot be trained, adapted or sharded. Name the model that it was "
-            "made from, with --model.quantize nf4 under LoRA, or with --teacher.quantize nf4. As it is, it can be a "
-            "teacher with --teacher.shard false."
-        )
 
 
 def quantize(model: Any) -> None:

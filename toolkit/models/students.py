@@ -17,7 +17,8 @@ from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
 from toolkit.models import quantization
-from toolkit.models.loading import ModelConfig, empty_model, fill_now, load_model, loading, repository_of
+from toolkit.models.initial_weights import empty_model
+from toolkit.models.loading import ModelConfig, fill_now, load_model, loading, repository_of
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.errors import UsageError
@@ -16,6 +16,8 @@ def follow_parameters(
     refuse_closure(type(optimizer))
     if sharded and optimizer.state:
         raise UsageError("An optimizer that already has state cannot follow sharded weights. Use --optim.name.")
+    if any(isinstance(each, Tensor) and each.is_meta for state in optimizer.state.values() for each in state.values()):
+        raise UsageError("The optimizer made its state from deferred weights. Use --optim.name, or drop deferred=True.")
     for group in optimizer.param_groups:
         if any(parameter not in names for parameter in group["params"]):
             raise UsageError(

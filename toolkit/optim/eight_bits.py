@@ -63,10 +63,10 @@ class Quantised(NamedTuple):
         return self._from_blocks(self._as_blocks(levels) * self.scales.view(-1, 1))
 
     def write(self, values: Tensor) -> None:
-        from torchao.optim.quant_utils import scale_tensor
-
-        shares, scales = scale_tensor(self._as_blocks(values), BLOCK)
-        self.codes.copy_(self._from_blocks(self.code.nearest(shares)))
+        blocks = self._as_blocks(values)
+        # torchao's least scale, 1e-12, is above the second moments of a large model.
+        scales = blocks.abs().amax(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
+        self.codes.copy_(self._from_blocks(self.code.nearest(blocks / scales[:, None])))
         self.scales.copy_(scales.view_as(self.scales))
 
     def _as_blocks(self, values: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ from toolkit.flags import CommandLine
 from toolkit.loader.data import indexed_length
 from toolkit.model_info import ModelInfo
 from toolkit.models import loading, lora, pretrained
+from toolkit.models.initial_weights import empty_model
 from toolkit.models.students import TeacherConfig, load_teacher
 from toolkit.models.teacher_cache import TeacherCache
 from toolkit.models.tokenizers import load_tokenizer
@@ -169,7 +170,7 @@ def _own_tokenizer_or_bytes(repository: Repository) -> Any:
 
 
 def _open_nothing(auto_class: Any, repository: Repository, architecture: Any, build: dict[str, Any], *_: Any) -> Any:
-    model = loading.empty_model(auto_class, repository, architecture, **build)
+    model = empty_model(auto_class, repository, architecture, **build)
     ModelInfo().give_to(model)
     for weight in model.parameters():
         if weight.is_meta:

@@ -50,6 +50,8 @@ def refuse_what_cannot_fit(
     """Warns of a launch that is tight. Every rank must call it, and all decide alike."""
     if not all(isinstance(each, ExtraModule) for each in extra.values()):
         return  # The Engine says what is wrong.
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        return  # A function makes it later, so nothing is certain.
     world = join(config.parallel.timeout)
     sizes, on_cpu = requested_sizes(config.parallel, world.size), world.device.type == "cpu"
     kind, arguments = (type(optimizer), optimizer.defaults) if optimizer else resolve_optimizer(config.optim)

@@ -47,6 +47,7 @@ class DryRun:
         self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.world
         self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True)
         self._has_state = any(self.engine.optimizer.state.values())
+        self.micro_batch_size = 0  # Not known until the task has prepared some rows.
 
         for size in (PREPARED_SAMPLE, sample) if self.task.prepares_steps else (sample,):
             rows = self._read(loader.sample(size))
