@@ -15,12 +15,13 @@ class _InPlace:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
         parts = output_tensor.view(group.size(), -1)
         parts[group.rank()].copy_(input_tensor)
         sending = [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
         for work in sending:
             work.wait()
+        return sending[-1]  # Given no work, FSDP2 keeps each buffer until the next, for streams that a CPU lacks.
 
 
 def gather_in_place(root: nn.Module) -> None:

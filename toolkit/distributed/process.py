@@ -74,7 +74,7 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """glibc would keep blocks of up to 32 MB in its heap, which gathered weights fragment to several models' size."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**18)
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**16)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import get_mixed_precision_context_manager
 from torch import nn
@@ -108,7 +109,7 @@ def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:
         root.whole_tables = whole_tables(root.model, stages.trained, layout.dtype)
         with hidden(root.whole_tables):
             internals.prepare_fsdp2(layout.accelerator, root, layout.mesh.devices, layout.dtype)
-        if layout.device.type == "cpu":
+        if dist.get_backend() == "gloo":
             gather_in_place(root)
         return root
     if layout.splits_weights:
