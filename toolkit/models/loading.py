@@ -21,6 +21,7 @@ from toolkit.data.hub import Repository, is_path
 from toolkit.distributed.deferred import fill_whole, sources
 from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
+from toolkit.distributed.process import return_freed_memory
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.experiment.command import Command
@@ -142,6 +143,8 @@ def load_model(
     kept, commits = (stored.decisions.get("model", {}), stored.commits) if stored else ({}, {})
     restored = will_be_restored() and not frozen
     is_sharded = splits_weights(run.parallel) and not everywhere
+    if is_sharded and join().device.type == "cpu":
+        return_freed_memory()  # Before building leaves holes in the heap, which gathered weights would fill.
     seed, opened = seeds.derive(run.seed, "model"), None
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seed):
         repository = repository_of(config, commits)
