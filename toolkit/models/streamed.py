@@ -59,7 +59,7 @@ class Streamed(Tensor):
         tensor.values_ = values
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Streamed({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
