@@ -26,6 +26,8 @@ class EvalConfig(Settings):
     """Steps between evaluations; 0 means only at the end."""
     each_epoch: bool = setting(False, neutral=True)
     """Evaluate at the end of every epoch too."""
+    at_start: bool = setting(False, neutral=True)
+    """Evaluate before the first step too, as a baseline. It is never the best, and test sets are left out."""
     micro_batch_size: int | None = setting(None, minimum=1, per_launch=True)
     """Rows per forward pass in evaluation. Unset: as in training."""
     max_rows: int | None = setting(None, minimum=1, neutral=True)

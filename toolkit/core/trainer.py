@@ -41,6 +41,7 @@ from toolkit.recovery.parts import connect_recovery
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.preloading import preload
 from toolkit.recovery.trainer_state import TrainerState
+from toolkit.runtime.baseline import Baseline
 from toolkit.runtime.capacity import refuse_what_cannot_fit
 from toolkit.runtime.dry_run import DryRun
 from toolkit.runtime.final_scores import FinalScores
@@ -134,6 +135,7 @@ class Trainer:
         self._logs = Logs(config.log, config, self.folder, engine.accelerator, self._history.tracking)
         self._launch = Launch(self.folder, position, engine, loader, self._logs, self._checkpointer)
         self._preflight = Preflight(executor, loader, evaluator, identity)
+        self._baseline = Baseline(self.folder, evaluator, self._meter, self._logs, self._checkpointer)
         self._final_scores = FinalScores(self.folder, position, self._best, evaluator, self._weights, self._logs)
 
     # The loop
@@ -204,6 +206,8 @@ class Trainer:
         if self.folder:
             notes = self._identity.notes()
             self._history.record_launch(self.world, self.folder, self.step, self.config, not self.finished, notes)
+        if not (after_a_break or self.finished):
+            self._metrics = self._baseline.take(self.step, self._metrics)
         self._checkpointer.save_start_or_upload()
 
     def _check_what_hooks_may_prepare(self) -> None:

@@ -6,7 +6,7 @@ import os
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -114,6 +114,12 @@ def last_record(path: Path, step: float = math.inf) -> Record:
         for _ in islice(_backwards(path), _CHECKED):
             pass
     return find_record(path, step)[0]
+
+
+def first_record(path: Path) -> Record:
+    with _passing_over(path), suppress(FileNotFoundError), path.open("rb") as file:
+        return next(filter(None, map(_parse, file)), {})
+    return {}
 
 
 def _end_of_steps(path: Path, step: int) -> int:

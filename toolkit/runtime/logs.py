@@ -63,6 +63,14 @@ class Logs:
             self._file.write(metrics)
         self._trackers.log({key: value for key, value in metrics.items() if key != "step"}, int(metrics["step"]))
 
+    def write_first(self, metrics: Mapping[str, float]) -> None:
+        """The record from before the first step. It replaces one that a launch which saved nothing has left."""
+        step = int(metrics["step"])
+        if self._file:
+            self._file.rewind(step - 1)
+        self.write(metrics)
+        self._began = (step, time.monotonic())
+
     def amend(self, logged: Mapping[str, float], more: Mapping[str, float]) -> None:
         """Add to the last step's record, which may be from an earlier launch."""
         step = int(logged["step"])

@@ -1,7 +1,8 @@
 """The run's counters, and what has been measured since the last log."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -59,15 +60,32 @@ class Meter:
         """The metrics of the last step. Every rank must call this."""
         counters, metrics = self.counters, dict(self._last)
         metrics["train/loss_avg"] = ratio(counters.loss_sum, counters.loss_steps)
-        metrics["train/tokens"] = counters.tokens
+        metrics |= self.spent()
         metrics["train/skipped"] = counters.skipped
         if self._scales_loss:
             metrics["train/overflows"] = counters.overflows
         speed, totals = self._mesh.combine_data_ranks((self.speed, self.recorder.on_host()), _slowest_and_merged)
         metrics["speed/tokens_per_second"] = speed
-        for name, value in self.recorder.compute(totals).items():
-            metrics[name if name.startswith(_GROUPS) else f"train/{name}"] = value
-        return metrics
+        return metrics | self._named(totals)
+
+    def spent(self) -> dict[str, float]:
+        """What the run has taken so far."""
+        return {"train/tokens": self.counters.tokens}
+
+    def _named(self, totals: dict[Key, Any]) -> dict[str, float]:
+        values = self.recorder.compute(totals)
+        return {name if name.startswith(_GROUPS) else f"train/{name}": value for name, value in values.items()}
+
+    @contextmanager
+    def apart(self) -> Iterator[dict[str, float]]:
+        """What is recorded in the block is in the dictionary after it, and in no step's record. For every rank."""
+        recorded: dict[str, float] = {}
+        kept, self.recorder.totals = self.recorder.totals, {}
+        try:
+            yield recorded
+            recorded |= self._named(self._mesh.combine_data_ranks(self.recorder.on_host(), merged))
+        finally:
+            self.recorder.totals = kept
 
     def say_skips(self) -> None:
         if self.counters.skipped:
