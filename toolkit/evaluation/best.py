@@ -41,7 +41,7 @@ class Best:
             if evaluator.regular and not self.name.startswith("eval/"):
                 self.key = f"eval/{evaluator.regular[0]}/{self.name}"
             self.set = next((name for name in evaluator.regular if f"{self.key}".startswith(f"eval/{name}/")), None)
-            self.mode = self.mode or _usual_mode(self.name)
+            self.mode = self.mode or usual_mode(self.name)
         self.is_from_hooks = False
         """Whether the metric is not among the task's, so that a hook must add it."""
         self.load_state_dict({})
@@ -137,7 +137,7 @@ class Best:
         self.stale, self._scored_on = state.get("stale", 0), state.get("basis")
 
 
-def _usual_mode(name: str) -> Literal["min", "max"] | None:
+def usual_mode(name: str) -> Literal["min", "max"] | None:
     metric = name.rpartition("/")[2].lower()
     if metric.endswith(_LOWER):
         return "min"

@@ -66,7 +66,7 @@ class Evaluator:
     @property
     def has_work(self) -> bool:
         """During training."""
-        return bool(self.regular) or (self.hooks.evaluate and self.config.is_regular)
+        return bool(self.regular) or (self.hooks.evaluate and (self.config.is_regular or self.config.at_start))
 
     def is_due(self, step: int, ends_epoch: bool, is_last: bool) -> bool:
         if not self.has_work:

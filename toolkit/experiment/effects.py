@@ -151,6 +151,8 @@ class Effects:
         if not (hooks_evaluate and self._config.eval.is_regular):
             asked = [name for name in ("eval.every", "eval.each_epoch", "sample.each_eval") if self._value(name)]
             self._refuse(" ".join(asked), "without a validation set, named or held out")
+        if not hooks_evaluate:
+            self._refuse("eval.at_start", "without a validation set, named or held out")
         if not has_test:
             self._refuse("eval.max_rows eval.metrics", "without a validation or test set")
 

@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -140,16 +139,24 @@ def sample(
     def anyone_works(this_rank_does: bool) -> bool:
         return context.sharded and context.any(this_rank_does)
 
-    def run(model: nn.Module) -> None:
+    batches = in_batches([draw for group in groups for draw in group], batch_size)
+    context.run(model, lambda model: fill_batches(model, sampler, batches, anyone_works))
+    return [[draw.sample for draw in group] for group in groups]
+
+
+def fill_batches(
+    model: nn.Module,
+    sampler: Sampler,
+    batches: Iterable[list[Draw]],
+    anyone_works: Callable[[bool], bool] = lambda this_rank_does: False,
+) -> None:
+    """Where the model is sharded, every rank calls this, and `anyone_works` asks them all before each of its calls."""
+    with torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile again for each new shape.
         start = choose_continuation(model)
-        for batch in _batches([draw for group in groups for draw in group], batch_size):
+        for batch in batches:
             sampler.fill(start, batch, before_call=lambda: anyone_works(True))
         while anyone_works(False):  # The others need this rank's shards for each of their calls.
             start([[0]]).next_logits()
-
-    with torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile again for each new shape.
-        context.run(model, run)
-    return [[draw.sample for draw in group] for group in groups]
 
 
 def _stops(model: Any, stop: int | Collection[int] | None) -> set[int]:
@@ -181,10 +188,18 @@ def _ids(values: Any, what: str) -> list[int]:
         raise UsageError(f"{what} must be token ids, not {repr(values)[:60]}. Tokenize it first.") from None
 
 
-def _batches(draws: list[Draw], size: int) -> list[list[Draw]]:
-    """Prompts of like lengths go together. With equal `most_tokens`, no batch outgrows the model's positions."""
-    batches = []
-    for _, alike in groupby(sorted(draws, key=lambda draw: len(draw.sample.prompt)), lambda draw: draw.most_tokens):
-        group = list(alike)
-        batches += [group[first : first + size] for first in range(0, len(group), size)]
+def in_batches(draws: Iterable[Draw], size: int, tokens: int | None = None) -> list[list[Draw]]:
+    """Prompts of like lengths go together. With equal `most_tokens`, no batch outgrows the model's positions.
+
+    A batch has at most `size` draws. It can come to hold at most `tokens`, padding included, unless one draw has more.
+    """
+    batches: list[list[Draw]] = []
+    for draw in sorted(draws, key=lambda draw: len(draw.sample.prompt)):
+        last = batches[-1] if batches else []
+        padded = (len(last) + 1) * (len(draw.sample.prompt) + draw.most_tokens)
+        has_room = len(last) < size and (tokens is None or padded <= tokens)
+        if last and has_room and last[0].most_tokens == draw.most_tokens:
+            last.append(draw)
+        else:
+            batches.append([draw])
     return batches
