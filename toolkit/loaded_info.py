@@ -34,7 +34,9 @@ class LoadedInfo(ModelInfo):
     given_generation: set[str] = field(default_factory=set)
     """The generation settings that --model.overrides gave, which nothing else may change."""
     revision: str | None = None
-    """The commit on the Hub that it came from."""
+    """The commit on the Hub that it came from, or that the base of its adapter did."""
+    has_merged_adapter: bool = False
+    """Whether it came from an adapter's folder, and so no files hold its weights."""
     trusted: bool = False
     """Whether this launch lets its own code run."""
     lora: Adapters | None = None

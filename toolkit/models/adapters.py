@@ -1,9 +1,7 @@
 """What a LoRA run exports: its adapters as peft loads them, or its base with them merged in."""
 
-import copy
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,21 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from toolkit import migration
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.data.hub import Repository
 from toolkit.distributed import deferred
 from toolkit.distributed.pieces import Piece
 from toolkit.errors import UsageError, import_extra
-from toolkit.experiment.folder import RunFolder
 from toolkit.loaded_info import Adapters, loaded_info
 from toolkit.model_info import ModelInfo
 from toolkit.models import pretrained, quantization, ties, trained_rows
 from toolkit.models.export_check import WrongExport, compare_names
-from toolkit.models.loading import loading
 from toolkit.models.lora_targets import quietly
-from toolkit.models.streamed import Rows, rows_of, stream_weights, streamed
-from toolkit.models.vocabulary import grow_embeddings
+from toolkit.models.merging import adapts_tied_layer, add_changes, open_base, open_merged
+from toolkit.models.model_files import CONFIG, NOTE, WEIGHTS, Adapter, ModelFiles
+from toolkit.models.model_files import holds_adapter as holds_adapter
+from toolkit.models.streamed import hold_weights, stream_weights
 
-NOTE = "lora.json"
-WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -46,15 +41,11 @@ def describe(model: Any, lora: Adapters, folder: Path) -> None:
     quantization.describe(model, folder)
 
 
-def holds_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
-
-
 def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trained_rows.Blocks], trusted: bool) -> Any:
     """The model as it was trained, streamed in fp32, from what `describe` wrote and a checkpoint's weights."""
     peft = _peft()
     adapter = Repository(str(folder), trusted=trusted)
-    model = _open_base(adapter, adapter.config())
+    model = open_base(ModelFiles.find(adapter), adapter.config()).model
     stream_weights(model)
     with quietly():
         peft.inject_adapter_in_model(peft.LoraConfig.from_pretrained(folder), model)
@@ -67,13 +58,6 @@ def rebuild(folder: Path, weights: Mapping[str, Tensor], rows: Mapping[str, trai
     return model.eval()
 
 
-def adapts_tied_layer(model: Any) -> bool:
-    """Merging its adapter would then change the other layer too."""
-    shared = {getattr(module, name) for module, name in ties.shared_parameters(model)}
-    adapted = [module for module in model.modules() if hasattr(module, "lora_A")]
-    return any(not shared.isdisjoint(layer.get_base_layer().parameters()) for layer in adapted)
-
-
 def merge(model: Any) -> Any:
     """Fold adapters and trained rows into a rebuilt model's layers. A tied layer with an adapter is untied first."""
     adapted = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
@@ -81,31 +65,11 @@ def merge(model: Any) -> Any:
     if adapts_tied_layer(model):
         ties.untie(model)
     trained_rows.merge_rows(model)
-    for layer in adapted.values():
-        weight = layer.get_param() if isinstance(layer, _peft().tuners.lora.ParamWrapper) else layer.weight
-        merged = streamed(weight.shape, weight.dtype, partial(_merged_rows, layer, rows_of(weight)))
-        weight.detach().copy_(merged)
+    add_changes(model)
     for name, layer in outermost.items():
         model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
     return model
-
-
-@torch.no_grad()
-def _merged_rows(layer: Any, base: Rows, block: slice) -> Tensor:
-    """As peft merges, but it would compute the change of the whole weight."""
-    lora, name = _peft().tuners.lora, "default"
-    if isinstance(layer, lora.ParamWrapper) and layer.num_experts > 1:
-        left, right, _ = layer.get_delta_factors(name)
-        change = left[block] @ right[block]
-    elif isinstance(layer, lora.Embedding):
-        change = (layer.lora_embedding_B[name] @ layer.lora_embedding_A[name][:, block]).T
-    elif isinstance(layer, lora.Linear):
-        down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-        change = (up @ down[:, block]).T if layer.fan_in_fan_out else up[block] @ down
-    else:
-        return base(block) + layer.get_delta_weight(name)[block]
-    return base(block) + change * layer.scaling[name]
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:
@@ -124,7 +88,7 @@ def make_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
     for changes, name in layers.items():  # peft ties the head's rows to the embedding's by itself.
         tensors[_PREFIX + name + _ROWS] = changes.added_to(model.get_submodule(name).weight)
     config.trainable_token_indices = {name: changes.ids.tolist() for changes, name in layers.items()} or None
-    if "grown to" in _note_of(folder):  # An adapter adds to the new rows, which peft would start at other values.
+    if "grown to" in Adapter(folder).note:  # An adapter adds to the new rows, which peft would start at other values.
         names = {module: name for name, module in model.named_modules()}
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             if hasattr(layer, "base_layer"):
@@ -136,17 +100,17 @@ def make_adapter(model: Any, folder: Path) -> dict[str, Tensor]:
 
 
 def remove_description(folder: Path) -> None:
-    for name in (NOTE, "adapter_config.json"):
+    for name in (NOTE, CONFIG):
         (folder / name).unlink()
     (folder / quantization.NOTE).unlink(missing_ok=True)
 
 
 def load_as_peft_does(folder: Path, trusted: bool) -> tuple[Any, dict[str, Tensor]]:
     """An exported adapter on its streamed base, loaded as its users would; and the adapter's tensors there."""
-    repository = _base_of(Repository(str(folder), trusted=trusted))
-    base = _open(repository, repository.config())
+    repository, build = ModelFiles.find(Repository(str(folder), trusted=trusted)).base, {"dtype": torch.float32}
+    base = pretrained.open_weights(transformers.AutoModelForCausalLM, repository, repository.config(), build).model
     quantization.round_as_trained(base, folder)
-    if size := _note_of(folder).get("grown to"):
+    if size := Adapter(folder).note.get("grown to"):
         _resize_as_peft_does(base, size)
     stream_weights(base)
     with quietly():
@@ -176,21 +140,17 @@ def _padded(source: deferred.Source, shape: torch.Size, piece: Piece) -> Tensor:
 
 def load_merged(adapter: Repository, device: torch.device | str = "cpu") -> Any:
     """An adapter's base with the adapter merged in, if that is still the base it was trained on."""
-    folder, base = Path(adapter.name), _open_base(adapter)
-    deferred.fill_whole(base, device)
-    with quietly():
-        model = _peft().PeftModel.from_pretrained(base.to(device), folder, torch_device="cpu")
-        if adapts_tied_layer(base):
-            ties.untie(base)
-        merged = model.merge_and_unload()
-    if (folder / "generation_config.json").exists():
-        merged.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return merged
+    model = open_merged(ModelFiles.find(adapter)).model
+    if any("Classification" in kind.__name__ for kind in type(model).__mro__):
+        raise UsageError(f"{adapter.name} is a classifier, which generates no text. Use transformers.pipeline for it.")
+    hold_weights(model, device)
+    return model.to(device).eval()
 
 
 def read_adapter(model: Any, folder: Path, trusted: bool) -> dict[str, Tensor]:
     """An exported adapter's weights, under their names in the model that trains them."""
-    base, stored = _open_base(Repository(str(folder), trusted=trusted)), load_file(folder / WEIGHTS)
+    base = open_base(ModelFiles.find(Repository(str(folder), trusted=trusted))).model
+    stored = load_file(folder / WEIGHTS)
     stream_weights(base)
     found = {name: stored[_key(name)] for name in trained_weights(model) if _key(name) in stored}
     for name, layer in trained_rows.layers_with_rows(model).items():
@@ -201,64 +161,6 @@ def read_adapter(model: Any, folder: Path, trusted: bool) -> dict[str, Tensor]:
                     size = len(getattr(layer.row_changes, key))
                     found[f"{name}.row_changes.{key}"], changes = changes[:size], changes[size:]
     return found
-
-
-def _open_base(adapter: Repository, config: Any = None) -> Any:
-    """With deferred weights, and the run's `config`, or else with its own."""
-    folder, repository = Path(adapter.name), _base_of(adapter)
-    name, note = repository.name, _note_of(folder)
-    with loading("The LoRA base", name):
-        own = repository.config()
-        architecture = copy.deepcopy(config or own)
-        if "grown to" in note:
-            _restore_sizes(architecture, own)
-            _restore_sizes(architecture.get_text_config(), own.get_text_config())
-        for ours, theirs in ((architecture, own), (architecture.get_text_config(), own.get_text_config())):
-            if form := getattr(theirs, "quantization_config", None):  # Dequantising took it out of the run's config.
-                ours.quantization_config = form
-        base = _open(repository, architecture)
-        trained_in = config.dtype if config else None
-        if "dtype" in note:
-            trained_in = getattr(torch, note["dtype"])
-        found = {"base": migration.sampled_weights(base, trained_in)}
-        found["weights"] = pretrained.weights_digest(base, trained_in)
-        if config is None:
-            found["config"] = pretrained.architecture_name(repository)
-    if any(note.get(key, value) != value for key, value in found.items()):
-        earlier = sorted(Path(name).parent.glob("exports/*"))
-        raise UsageError(
-            f"{name} is no longer the model that these adapters were trained on. Put that back"
-            + (f": its run has kept {', '.join(map(str, earlier))}." if earlier else ".")
-        )
-    quantization.round_as_trained(base, folder)
-    grow_embeddings(base, note.get("grown to", 0))
-    return base
-
-
-def _restore_sizes(config: Any, base: Any) -> None:
-    base = base if type(base) is type(config) else base.get_text_config()
-    for name, value in vars(base).items():
-        if "vocab_size" in name:
-            setattr(config, name, value)
-
-
-def _base_of(adapter: Repository) -> Repository:
-    config = json.loads(Path(adapter.name, "adapter_config.json").read_bytes())
-    return replace(adapter, name=config["base_model_name_or_path"], revision=config.get("revision"))
-
-
-def _open(base: Repository, config: Any) -> Any:
-    return pretrained.open_weights(transformers.AutoModelForCausalLM, base, config, {"dtype": torch.float32}).model
-
-
-def _note_of(folder: Path) -> dict[str, Any]:
-    """What `describe` wrote, which the adapter's run has too. Of someone else's adapter, nothing is known."""
-    if (folder / NOTE).exists():
-        return json.loads((folder / NOTE).read_bytes())
-    run = RunFolder(folder.parent)
-    if folder != run.model:
-        return {}
-    return migration.export_note(run.read("exported"), folder)["lora"] or {}
 
 
 def _key(name: str) -> str:

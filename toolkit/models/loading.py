@@ -3,10 +3,9 @@
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +16,7 @@ from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.data.config import DataConfig
-from toolkit.data.hub import Repository, is_path
+from toolkit.data.hub import Repository
 from toolkit.distributed.deferred import fill_whole, sources
 from toolkit.distributed.layout import splits_weights
 from toolkit.distributed.precision import DTYPES, resolve_precision
@@ -29,10 +28,13 @@ from toolkit.experiment.stored import COMMITS, StoredRun, current, read_stored
 from toolkit.files import fingerprint
 from toolkit.loaded_info import LoadedInfo, tokenizer_info
 from toolkit.migration.models import same_overrides
-from toolkit.models import plain_export, pretrained, quantization, sparse_attention
+from toolkit.models import pretrained, quantization, sparse_attention
 from toolkit.models.generation import override_generation
 from toolkit.models.initial_weights import defer_initialisation, empty_model
 from toolkit.models.limits import length_limits
+from toolkit.models.merging import open_model
+from toolkit.models.model_files import ModelFiles
+from toolkit.models.model_files import loading as loading
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
 from toolkit.settings import SettingError, Settings, setting
@@ -41,7 +43,8 @@ from toolkit.settings import SettingError, Settings, setting
 @dataclass
 class ModelConfig(Settings):
     name: str | None = None
-    """A Hub name or a folder. Unset in pretraining: a small Llama from scratch."""
+    """A Hub name or a folder. An adapter's folder is its base with the adapter merged in. Unset in pretraining: a
+    small Llama from scratch."""
     from_scratch: bool = False
     """Take only the architecture and tokenizer from name, with new weights."""
     overrides: dict[str, Any] = setting(dict)
@@ -78,42 +81,19 @@ class ModelConfig(Settings):
         return "model"
 
 
-def repository_of(config: ModelConfig, commits: dict[str, str] | None = None) -> Repository:
-    """At the commit that the run keeps. The small Llama's has no name."""
+def files_of(config: ModelConfig, commits: dict[str, str] | None = None) -> ModelFiles:
+    """At the commit that the run keeps. The small Llama's have no name."""
     if config.name is None:
-        return Repository("")
-    if config.revision and Path(config.name).is_dir():
-        raise UsageError(
-            f"--{config.section}.revision is for a name on the Hub, and {config.name} is a folder. Drop the revision."
-        )
+        return ModelFiles(Repository(""))
     trust_flag = f"--{config.section}.trust_remote_code"
-    return Repository(config.name, config.revision, config.trust_remote_code, trust_flag).pinned(commits)
-
-
-@contextmanager
-def loading(flag: str, name: str) -> Iterator[None]:
-    """Report whatever transformers finds wrong with a name as a mistake in its flag."""
-    transformers.utils.logging.disable_progress_bar()
-    if is_path(name) and not Path(name).is_dir():
-        raise UsageError(f"{flag} {name} is not a folder. Give a model's folder, or a name on the Hub.")
-    if (Path(name) / "model" / "config.json").exists() and not (Path(name) / "config.json").exists():
-        raise UsageError(f"{flag} {name} is a run's folder. Its model is in {Path(name) / 'model'}.")
-    if (Path(name) / "adapter_config.json").exists() and flag in ("--model.name", "--teacher.name"):
+    files = ModelFiles.find(Repository(config.name, config.revision, config.trust_remote_code, trust_flag))
+    files.refuse_lost_base()
+    if config.revision and Path(files.base.name).is_dir():
         raise UsageError(
-            f"{flag} {name} holds a LoRA adapter, and not a whole model. Merge it into its base first: a run's "
-            "adapter with --lora.export merged, or any other with peft's merge_and_unload."
+            f"--{config.section}.revision is for a name on the Hub, and {files.base.name} is a folder. Drop the "
+            "revision."
         )
-    if flag != "--model.tokenizer":
-        plain_export.refuse_to_load(flag, Path(name))
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # A wrong name or field surfaces as any of a dozen errors.
-        reason = " ".join(str(error).split())[:500]
-        raise UsageError(
-            f"{flag} {name} cannot be loaded: {reason} Check the name and the flags that go with it."
-        ) from None
+    return replace(files, base=files.base.pinned(commits))
 
 
 def load_model(
@@ -129,7 +109,7 @@ def load_model(
     flag: str = "--model.name",
     deferred: bool = False,
 ) -> Any:
-    """An `AutoModelFor<kind>`, with `fields` set in its config.
+    """An `AutoModelFor<kind>`, with `fields` set in its config. An adapter's folder gives its base, merged with it.
 
     Its weights are fp32, or in the run's precision if they will stay `frozen`. Where `run` will shard the model, only
     the main process holds them until then, unless they are wanted `everywhere`. If they are `deferred`, no process
@@ -145,54 +125,37 @@ def load_model(
     is_sharded = splits_weights(run.parallel) and not everywhere
     if is_sharded and join().device.type == "cpu":
         return_freed_memory()  # Before building leaves holes in the heap, which gathered weights would fill.
-    seed, opened = seeds.derive(run.seed, "model"), None
+    seed, weights = seeds.derive(run.seed, "model"), None
     with loading(flag, config.name or "(the small Llama)"), seeds.seeded(seed):
-        repository = repository_of(config, commits)
-        architecture, source, overrides, generation = _architecture(
-            config, repository, tokenizer, seq_len, fields, kept
-        )
-        if overrides and overrides == kept.get("overrides"):
-            _say_what_is_kept(config, architecture)
+        files = files_of(config, commits)
+        architecture = _architecture(config, files.base, tokenizer, seq_len, fields, kept)
+        if architecture.overrides and architecture.overrides == kept.get("overrides"):
+            _say_what_is_kept(config, architecture.config)
         if config.quantize:
-            quantization.refuse_unfit(flag.replace(".name", ".quantize"), architecture, frozen, run.parallel)
+            quantization.refuse_unfit(flag.replace(".name", ".quantize"), architecture.config, frozen, run.parallel)
         build = {"dtype": dtype, "attn_implementation": config.attention}
-        if config.name and config.pretrained:
+        if config.pretrained:
             on_main = is_sharded and not config.quantize  # Each rank quantises its own pieces.
-            opened = pretrained.open_weights(auto_class, repository, architecture, build, restored, seed, on_main)
-        model = opened.model if opened else _new_model(auto_class, repository, architecture, build, seed)
-        override_generation(model, generation)
+            weights = open_model(auto_class, files, architecture.config, build, restored, seed, on_main)
+        model = weights.model if weights else _new_model(auto_class, files.base, architecture.config, build, seed)
+        override_generation(model, architecture.generation)
     _check_length(model, seq_len)
     if not frozen or is_sharded:
         pretrained.refuse_quantized_files(model, config.name)
 
-    info = LoadedInfo(attention_is_chosen=config.attention is not None, given_generation=set(generation))
-    info.sources = sources(model)
-    info.give_to(model)
-    info.revision, info.trusted = repository.revision, repository.trusted
-    info.decisions = {COMMITS: commits} if commits else {}
-    info.origin = config.name or "small Llama"
-    if repository.revision:
-        info.origin += f" at {repository.revision[:12]}"
-    if not config.pretrained:
-        info.origin += ", from scratch"
-    info.identity = {"architecture": source, "overrides": overrides}
-    if getattr(architecture, "auto_map", None):  # Without trust, transformers may take a class of its own for it.
-        info.identity[f"{config.section}.trust_remote_code"] = repository.trusted
+    info = _give_info(model, config, files, architecture, commits)
     info.meaning = {"tokenizer": fingerprint(tokenizer.get_vocab())[:12]}
     if "id2label" in fields:
         info.meaning["order of classes"] = list(model.config.id2label.values())
-    if config.name and opened:
+    if weights:
         classifies = kind.endswith("Classification")
-        trained = pretrained.stored_labels(pretrained.read_config(repository)[0]) if classifies else []
-        has_head = len(trained) == model.config.num_labels if classifies else True
+        trained = files.labels() if classifies else []
+        needs_head = classifies and len(trained) != model.config.num_labels
         if not restored:
-            pretrained.refuse_new_weights(model, config.name, opened.new, needs_head=not has_head)
-        identify = partial(pretrained.weights_identity, opened)
-        info.identity |= join().on_main(identify) if is_sharded and not opened.files else identify()
-        if trained and has_head and "id2label" in fields:
+            pretrained.refuse_new_weights(model, config.name or "", weights.new, needs_head)
+        info.identity |= weights.identify()
+        if trained and not needs_head and "id2label" in fields:
             pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
-    else:
-        info.identity["first weights"] = "random"
     info.added_tokens = fit_embeddings(
         model,
         tokenizer,
@@ -205,6 +168,37 @@ def load_model(
     if not deferred:
         fill_now(model, run, everywhere)
     return model
+
+
+def _give_info(
+    model: Any, config: ModelConfig, files: ModelFiles, architecture: "_Architecture", commits: dict[str, str]
+) -> LoadedInfo:
+    """Where the model came from, and all of its identity but that of pretrained weights."""
+    base, is_merged = files.base, config.pretrained and bool(files.adapters)
+    origin = base.name or "small Llama"
+    if base.revision:
+        origin += f" at {base.revision[:12]}"
+    if is_merged:
+        origin += f", merged with {' and '.join(str(adapter.folder) for adapter in files.adapters)}"
+    identity = {"architecture": architecture.name, "overrides": architecture.overrides}
+    if getattr(architecture.config, "auto_map", None):  # Without trust, transformers may take a class of its own.
+        identity[f"{config.section}.trust_remote_code"] = base.trusted
+    if not config.pretrained:
+        origin += ", from scratch"
+        identity["first weights"] = "random"
+    info = LoadedInfo(
+        origin=origin,
+        identity=identity,
+        decisions={COMMITS: commits} if commits else {},
+        sources=sources(model),
+        attention_is_chosen=config.attention is not None,
+        given_generation=set(architecture.generation),
+        revision=base.revision,
+        has_merged_adapter=is_merged,
+        trusted=base.trusted,
+    )
+    info.give_to(model)
+    return info
 
 
 def fill_now(model: Any, run: TrainConfig, everywhere: bool = False) -> None:
@@ -283,7 +277,7 @@ def _architecture(
 
 def _stored_run(config: ModelConfig, run: TrainConfig) -> StoredRun | None:
     """It keeps what its overrides came to, and its commits. Outside a recipe, nothing has read that run yet."""
-    may_differ = config.overrides or (config.name and not Path(config.name).is_dir())
+    may_differ = config.overrides or (config.name and not Path(config.name, "config.json").exists())
     if current() is None and may_differ and run.output_dir and Path(run.output_dir).is_dir():
         return read_stored(Command.of(run), run.output_dir, None)
     return current()
@@ -306,10 +300,10 @@ def head_labels(config: ModelConfig) -> list[str]:
     if not (config.pretrained and config.name):
         return []
     with loading("--model.name", config.name):
-        return pretrained.stored_labels(pretrained.read_config(repository_of(config))[0])
+        return files_of(config).labels()
 
 
-def describe_model(config: ModelConfig, repository: Repository, tokenizer: Any) -> None:
+def describe_model(config: ModelConfig, files: ModelFiles, tokenizer: Any) -> None:
     """Note in the tokenizer's info what preparing data must know of the model."""
     architecture = transformers.PreTrainedConfig(
         max_position_embeddings=config.overrides.get("max_position_embeddings")
@@ -318,10 +312,10 @@ def describe_model(config: ModelConfig, repository: Repository, tokenizer: Any) 
     if config.name:
         # Loading the model will say what is wrong. In distillation, the overrides may be for another model.
         with suppress(UsageError), loading("--model.name", config.name):
-            architecture = repository.config()
-            architecture = _architecture(config, repository, tokenizer, None, {}, {}).config
+            architecture = files.base.config()
+            architecture = _architecture(config, files.base, tokenizer, None, {}, {}).config
         with suppress(OSError, ValueError):
-            ends.append(repository.generation_config().eos_token_id)
+            ends.append(files.generation_config().eos_token_id)
     ends += [getattr(part, "eos_token_id", None) for part in (architecture, architecture.get_text_config())]
     ends = [config.overrides.get("eos_token_id"), *ends]
     info = tokenizer_info(tokenizer)

@@ -119,6 +119,11 @@ def add_lora(model: Any, config: LoraConfig, base: ModelConfig, seed: int = 0) -
         raise UsageError("add_lora needs the model that load_model gave, since checkpoints leave its weights out.")
     if "first weights" not in info.identity:
         raise UsageError(f"{base.name} lacks some weights, which LoRA would leave random. Use a whole model.")
+    if config.export == "adapter" and info.has_merged_adapter:
+        raise UsageError(
+            f"{base.name} is an adapter itself. peft would load one that is trained on top of it without it, and so "
+            "get another model. Drop --lora.export adapter: the export then has both merged in."
+        )
     lost = [name for name in info.identity["overrides"] if not _OF_TRAINING.search(name)]
     if not re.search("dynamic|longrope|yarn", str(getattr(model.config.get_text_config(), "rope_parameters", ""))):
         lost = [name for name in lost if name != "max_position_embeddings"]  # Only these rotary types depend on it.

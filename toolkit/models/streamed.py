@@ -1,7 +1,7 @@
 """Weights that stay in their files. A model that has them runs, merges and is saved with a few rows in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,6 +124,23 @@ def from_source(source: deferred.Source, shape: Sequence[int], dtype: torch.dtyp
     return streamed(shape, dtype, lambda block: source(Piece.rows(shape, block.start, block.stop)))
 
 
+def as_source(tensor: Tensor) -> deferred.Source:
+    """A streamed tensor is read in the same blocks for any piece, so its values do not depend on the layout."""
+    if not isinstance(tensor, Streamed):
+        return deferred.held(tensor.detach())
+    rows, shape, dtype = rows_of(tensor), tensor.shape, tensor.dtype
+
+    def read(piece: Piece) -> Tensor:
+        values = torch.empty(piece.sizes, dtype=dtype)
+        for block in blocks(shape):
+            part = Piece.rows(shape, block.start, block.stop)
+            if any(piece.overlaps(part)):
+                piece.fill(values, part, rows(block))
+        return values
+
+    return read
+
+
 def stream_weights(model: nn.Module) -> None:
     """Make a model with deferred weights one that runs. Tied weights stay tied."""
     sources = deferred.Sources(model)
@@ -132,10 +149,20 @@ def stream_weights(model: nn.Module) -> None:
         for old in model.parameters()
         if old.is_meta
     }
+    _replace_parameters(model, new)
+    deferred.forget_sources(model)
+
+
+def hold_weights(model: nn.Module, device: torch.device | str) -> None:
+    """Read a model's streamed weights onto a device, one at a time."""
+    found = [each for each in model.parameters() if isinstance(each, Streamed)]
+    _replace_parameters(model, {old: nn.Parameter(whole(old).to(device), old.requires_grad) for old in found})
+
+
+def _replace_parameters(model: nn.Module, new: Mapping[nn.Parameter, nn.Parameter]) -> None:
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, new.get(old, old))
-    deferred.forget_sources(model)
 
 
 def _are_ids(index: Any) -> bool:

@@ -12,13 +12,15 @@ from torch import nn
 
 from toolkit import migration
 from toolkit.core.config import TrainConfig
+from toolkit.data.hub import Repository
 from toolkit.digests import file_digest
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
 from toolkit.loaded_info import loaded_info
 from toolkit.models import quantization
 from toolkit.models.initial_weights import empty_model
-from toolkit.models.loading import ModelConfig, fill_now, load_model, loading, repository_of
+from toolkit.models.loading import ModelConfig, files_of, fill_now, load_model
+from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
 
@@ -26,7 +28,7 @@ from toolkit.settings import SettingError, Settings, setting
 @dataclass
 class TeacherConfig(Settings):
     name: str | None = None
-    """A Hub name or a folder. It may be left out once the cache is complete."""
+    """A Hub name or a folder, also an adapter's. It may be left out once the cache is complete."""
     revision: str | None = None
     """The branch, tag or commit of a name on the Hub. A run and a cache keep the commit that they began with. Unset:
     main."""
@@ -75,7 +77,7 @@ def load_teacher(
         raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
     model = from_teacher(config, ModelConfig(quantize=config.quantize))
     with loading("--teacher.name", config.name):
-        theirs = repository_of(model).tokenizer().get_vocab()
+        theirs = files_of(model).tokenizer().get_vocab()
     meanings, spare = {index: token for token, index in theirs.items()}, spare_ids(tokenizer)
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
         is_unused = index in spare and index not in meanings and token not in theirs
@@ -91,6 +93,10 @@ def load_teacher(
 
 def teacher_files(name: str) -> dict[str, str]:
     """Recognises a teacher without loading it. Nothing for a folder that is gone."""
+    files = ModelFiles.find(Repository(name))
+    if files.adapters:
+        digests = [adapter.digest() for adapter in files.adapters]
+        return {key: fingerprint(value, digests) for key, value in teacher_files(files.base.name).items()}
     if not Path(name).is_dir():
         is_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir()
         return {"teacher": name} if is_on_the_hub else {}
@@ -131,7 +137,7 @@ def load_student(
     text.num_hidden_layers = len(kept)
     if hasattr(text, "attention_types"):  # GPT-Neo's short form of its list of layers.
         text.attention_types = [[text.attention_layers, 1]]
-    repository = replace(repository_of(uncut), revision=loaded_info(whole).revision)
+    repository = replace(files_of(uncut).base, revision=loaded_info(whole).revision)
     cut = empty_model(transformers.AutoModelForCausalLM, repository, architecture, attn_implementation=model.attention)
     lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
     stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.

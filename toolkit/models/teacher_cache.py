@@ -32,7 +32,7 @@ from toolkit.loader.data import data_info
 from toolkit.losses.divergences import TopTokens
 from toolkit.losses.head import summed_loss
 from toolkit.models.lm.checks import choose_decoder
-from toolkit.models.loading import ModelConfig, repository_of
+from toolkit.models.loading import ModelConfig, files_of
 from toolkit.models.students import TeacherConfig, from_teacher, load_teacher, teacher_files
 from toolkit.models.teacher_answers import (
     Rows,
@@ -96,7 +96,7 @@ class TeacherCache:
         if not (commit and config.name):
             return
         is_other = config.revision not in (None, self.meta.get("revision"))
-        if is_other and repository_of(from_teacher(config, ModelConfig())).revision != commit:
+        if is_other and files_of(from_teacher(config, ModelConfig())).base.revision != commit:
             raise UsageError(
                 f"{self.folder} was made with another revision of the teacher ({commit}). Drop --teacher.revision, or "
                 "use a new --teacher.cache."

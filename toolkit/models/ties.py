@@ -24,6 +24,8 @@ def shared_parameters(model: nn.Module) -> list[tuple[nn.Module, str]]:
 def untie(model: Any) -> None:
     """Give each layer a copy of its own, and say so in the config, or loading would tie them again."""
     for module, name in shared_parameters(model):
-        setattr(module, name, nn.Parameter(getattr(module, name).detach().clone(), requires_grad=False))
+        shared = getattr(module, name)
+        setattr(module, name, nn.Parameter(shared.detach().clone(), shared.requires_grad))
+    model.all_tied_weights_keys = {}
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False

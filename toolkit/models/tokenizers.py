@@ -12,12 +12,12 @@ from torch import Tensor
 
 from toolkit import liveness
 from toolkit.data.cache import cached
-from toolkit.data.hub import Repository
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
 from toolkit.experiment.stored import decision
 from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, describe_model, loading, repository_of, will_be_restored
+from toolkit.models.loading import ModelConfig, describe_model, files_of, will_be_restored
+from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.students import TeacherConfig, from_teacher
 
 EOS = "<|endoftext|>"
@@ -32,14 +32,14 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None, *, teacher
     trusted = config.trust_remote_code
     if teacher and not config.name:
         config = from_teacher(teacher, config)
-    of_model = repository_of(config)
+    of_model = files_of(config)
     name = config.tokenizer or config.name or "bpe"
     is_foreign = config.pretrained and name != config.name and not will_be_restored()
     if name.lower() == "bytes":
         tokenizer = _wrap(_byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(_byte_symbols())}, [])))
     elif name.lower() != "bpe":
-        repository = of_model if name == config.name else Repository(name, trusted=trusted).pinned()
-        tokenizer = _named("--model.tokenizer" if config.tokenizer else f"--{config.section}.name", repository)
+        files = of_model if name == config.name else files_of(ModelConfig(name, trust_remote_code=trusted))
+        tokenizer = _named("--model.tokenizer" if config.tokenizer else f"--{config.section}.name", files)
     elif is_foreign:
         raise UsageError(
             f"A new bpe tokenizer would give the ids of {config.name} other meanings. Drop --model.tokenizer, or add "
@@ -53,16 +53,16 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None, *, teacher
     return tokenizer
 
 
-def _named(flag: str, repository: Repository) -> Any:
-    name = repository.name
+def _named(flag: str, files: ModelFiles) -> Any:
+    name = files.name
     with loading(flag, name):
-        tokenizer = repository.tokenizer()
+        tokenizer = files.tokenizer()
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # What transformers makes up when it finds no files.
         raise UsageError(f"{name} holds no tokenizer. Name the one that it was trained with, as --model.tokenizer.")
     return tokenizer
 
 
-def _refuse_other_ids(tokenizer: Any, model: Repository) -> None:
+def _refuse_other_ids(tokenizer: Any, model: ModelFiles) -> None:
     """Added tokens may be renamed, as a chat model does with the reserved ones of its base."""
     own = None
     with suppress(UsageError):

@@ -59,13 +59,18 @@ def fit_embeddings(model: Any, tokenizer: Any, *, reads_special_tokens: bool, ke
 
 
 def grow_embeddings(model: Any, size: int) -> None:
-    """Extend, in place, every tensor that has an entry for each token. Tied weights stay tied.
+    if size > model.get_input_embeddings().weight.shape[0]:
+        resize_embeddings(model, size)
+
+
+def resize_embeddings(model: Any, size: int) -> None:
+    """Extend or cut, in place, every tensor that has an entry for each token. Tied weights stay tied.
 
     A new entry is the mean of the old ones, so a new token starts no likelier than the average one. It is the same
     whether the model was loaded in fp32 or bf16. Its weights may be deferred.
     """
     rows = model.get_input_embeddings().weight.shape[0]
-    if size <= rows:
+    if size == rows:
         return
     larger = copy.deepcopy(model.config)
     _set_sizes(_configs(larger), rows, size)
@@ -78,7 +83,7 @@ def grow_embeddings(model: Any, size: int) -> None:
     shapes = {name: tensor.shape for name, tensor in pattern.state_dict().items()}
     for name, tensor in model.state_dict(keep_vars=True).items():
         for dim, wanted in enumerate(shapes.get(name, ())):
-            if tensor.shape[dim] < wanted:
+            if tensor.shape[dim] != wanted:
                 shape = [*tensor.shape[:dim], wanted, *tensor.shape[dim + 1 :]]
                 extended = _extended(deferred.source_of(model, tensor), tensor.shape, tensor.dtype, dim)
                 deferred.set_values(model, tensor, extended, shape)
@@ -91,6 +96,14 @@ def grow_embeddings(model: Any, size: int) -> None:
             module.out_features = module.weight.shape[0]
         if isinstance(own := getattr(module, "config", None), transformers.PreTrainedConfig):
             _set_sizes([own], rows, size)  # A part may hold a copy.
+
+
+def restore_sizes(config: Any, base: Any) -> None:
+    """Give a config the vocabulary's sizes of its base's."""
+    base = base if type(base) is type(config) else base.get_text_config()
+    for name, value in vars(base).items():
+        if "vocab_size" in name:
+            setattr(config, name, value)
 
 
 def _configs(config: Any) -> Iterator[Any]:
@@ -108,7 +121,7 @@ def _set_sizes(owners: Any, old: int, new: int) -> None:
 
 
 def _extended(source: deferred.Source, shape: torch.Size, dtype: torch.dtype, dim: int) -> deferred.Source:
-    """The source of a tensor that has grown from `shape` along `dim`."""
+    """The source of a tensor that has been resized from `shape` along `dim`."""
 
     def read(piece: Piece) -> Tensor:
         if all(stop <= shape[dim] for _, stop in piece.runs[dim]):
