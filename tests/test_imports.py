@@ -23,7 +23,7 @@ LAYERS = [
     {"data"},
     {"losses"},
     {"models"},
-    {"hooks", "tasks"},
+    {"harness", "hooks", "tasks"},
     {"commands"},
     {"planning"},
     {"cli"},
@@ -97,7 +97,7 @@ def test_only_distributed_touches_process_groups():
 
 
 def test_nothing_reaches_through_an_engine_from_above():
-    above = [name for name in FILES if owner(name) in ("data", "losses", "models", "hooks", "tasks")]
+    above = [name for name in FILES if owner(name) in ("data", "losses", "models", "harness", "hooks", "tasks")]
     assert not [name for name in above if re.search(r"\b(engine|runner)\.layout\b", FILES[name].read_text())]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from toolkit.console import log
 from toolkit.errors import TrainingError
+from toolkit.evaluation.benchmark import Benchmark
 from toolkit.evaluation.best import Best
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
@@ -29,7 +30,7 @@ class FinalScores:
         step, export_step, evaluator = self.position.step, self.position.export_step, self.evaluator
         self._explain_early_end()
         record = dict(logged) if logged.get("step") == step else {"step": step}
-        missing = [name for name in evaluator.sets if f"eval/{name}/loss" not in record]
+        missing = [name for name in evaluator.sets if not self._is_scored(name, record)]
         outdated = [] if trained_now else self._outdated([name for name in evaluator.sets if name not in missing])
 
         scores: dict[str, float] = {}
@@ -54,6 +55,11 @@ class FinalScores:
             say_scores(export_step, scores)
             record |= scores
         return record
+
+    def _is_scored(self, name: str, record: Mapping[str, float]) -> bool:
+        if isinstance(self.evaluator.sets[name], Benchmark):
+            return any(key.startswith(f"eval/{name}/") for key in record)
+        return f"eval/{name}/loss" in record
 
     def _explain_early_end(self) -> None:
         if self.best.out_of_patience:
