@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from toolkit import RecipeConfig, Trainer, UsageError, launch, setting
+from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, UsageError, launch, setting
 from toolkit.data import Chat, ChatConfig, Corpus, Examples, holds_conversations, preview
-from toolkit.hooks import SampleConfig, Samples
+from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, StudentConfig, TeacherConfig, load_student, load_teacher, load_tokenizer
-from toolkit.tasks import CausalLM, Distillation, KDConfig, LossConfig, TeacherCache
+from toolkit.tasks import AnswerConfig, Answers, CausalLM, Distillation, KDConfig, LossConfig, TeacherCache
 
 DEFAULTS = {
     "workers": 1,
@@ -25,7 +25,9 @@ class Config(RecipeConfig):
     kd: KDConfig = setting(KDConfig)
     data: ChatConfig = setting(ChatConfig)
     loss: LossConfig = setting(LossConfig)
+    generate: AnswerConfig = setting(AnswerConfig, neutral=True)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
+    eval: ScoredEvalConfig = setting(ScoredEvalConfig)
 
 
 def main(config: Config) -> None:
@@ -47,6 +49,7 @@ def main(config: Config) -> None:
         data = Examples(config.data, eval_only=config.eval.only).prepare(chat)
     else:
         data = Corpus(config.data, eval_only=config.eval.only).prepare(tokenizer, config.seed, config.shuffle)
+    answers = Answers(data.evals, config.eval.metrics, config.generate)
     if config.preview or config.prepare:
         preview(data, config)
         return
@@ -67,8 +70,13 @@ def main(config: Config) -> None:
         config,
         collate=data.collate,
         evals=data.evals,
-        metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Samples(tokenizer, config.sample, chat=chat or False), Export(tokenizer), *config.monitors()],
+        metrics=[Perplexity(), Accuracy(), PerSource(data.sources), answers],
+        hooks=[
+            Predictions(),
+            Samples(tokenizer, config.sample, chat=chat or False),
+            Export(tokenizer),
+            *config.monitors(),
+        ],
     ).fit()
 
 

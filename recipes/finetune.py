@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from toolkit import RecipeConfig, Trainer, launch, setting
+from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
 from toolkit.data import Chat, ChatConfig, Examples, preview
-from toolkit.hooks import SampleConfig, Samples
+from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer
-from toolkit.tasks import CausalLM, LossConfig
+from toolkit.tasks import AnswerConfig, Answers, CausalLM, LossConfig
 
 DEFAULTS = {
     "workers": 1,
@@ -23,7 +23,9 @@ class Config(RecipeConfig):
     lora: LoraConfig = setting(LoraConfig)
     data: ChatConfig = setting(ChatConfig)
     loss: LossConfig = setting(LossConfig)
+    generate: AnswerConfig = setting(AnswerConfig, neutral=True)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
+    eval: ScoredEvalConfig = setting(ScoredEvalConfig)
 
 
 def main(config: Config) -> None:
@@ -41,6 +43,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config.model)
     chat = Chat(tokenizer, config.data)
     data = examples.prepare(chat)
+    answers = Answers(data.evals, config.eval.metrics, config.generate)
     if config.preview or config.prepare:
         preview(data, config)
         return
@@ -55,8 +58,8 @@ def main(config: Config) -> None:
         config,
         collate=data.collate,
         evals=data.evals,
-        metrics=[Perplexity(), Accuracy(), PerSource(data.sources)],
-        hooks=[Samples(tokenizer, config.sample, chat=chat), Export(tokenizer), *config.monitors()],
+        metrics=[Perplexity(), Accuracy(), PerSource(data.sources), answers],
+        hooks=[Predictions(), Samples(tokenizer, config.sample, chat=chat), Export(tokenizer), *config.monitors()],
     ).fit()
 
 

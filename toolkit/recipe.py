@@ -56,7 +56,8 @@ class RecipeConfig(TrainConfig):
 @dataclass
 class ScoredEvalConfig(EvalConfig):
     metrics: list[str] = setting(list, neutral=True)
-    """Built-in names (rouge, bleu, exact_match, accuracy, f1, macro_f1), paths of `evaluate` scripts, or Hub names."""
+    """Scores of generated texts or of classes: built-in names (rouge, bleu, exact_match, accuracy, f1, macro_f1), paths
+    of `evaluate` scripts, Hub names, or functions as file.py:name."""
 
 
 C = TypeVar("C", bound=RecipeConfig)

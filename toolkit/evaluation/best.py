@@ -10,8 +10,9 @@ from toolkit.errors import UsageError, suggest
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint
 
-_LOWER = ("loss", "perplexity", "bits_per_byte", "divergence")
-_HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match")
+_LOWER = ("loss", "perplexity", "bits_per_byte", "divergence", "error", "errors", "error_rate", "distance")
+_LOWER_WORDS = ("wer", "cer", "ter", "cut", "unmatched")  # As the last word only, since "better" ends like one.
+_HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match", "meteor", "chrf", "precision", "recall")
 
 
 class Best:
@@ -139,6 +140,6 @@ class Best:
 
 def usual_mode(name: str) -> Literal["min", "max"] | None:
     metric = name.rpartition("/")[2].lower()
-    if metric.endswith(_LOWER):
+    if metric.endswith(_LOWER) or metric.rpartition("_")[2] in _LOWER_WORDS:
         return "min"
     return "max" if any(word in metric for word in _HIGHER) else None

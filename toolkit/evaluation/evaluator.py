@@ -11,6 +11,7 @@ from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
 from toolkit.errors import UsageError
+from toolkit.evaluation.set_metric import SetMetric
 from toolkit.files import fingerprint
 from toolkit.loader.data import data_info, indexed_length
 from toolkit.loader.digests import rows_digest, sample_digest
@@ -54,6 +55,7 @@ class Evaluator:
         self.sets = _by_name(sets)
         self.config, self.executor, self.batching, self.metrics = config, executor, batching, metrics
         self.hooks, self._training, self.seed, self._code = hooks, training, training.options.seed, code
+        self._set_metrics = [metric for metric in metrics if isinstance(metric, SetMetric) and metric.keys != []]
         self.engine, self.world = executor.engine, executor.engine.world
         self.tests = [name for name in self.sets if is_test(name)]
         """Scored only once, at the end, with the weights that the run ends with."""
@@ -91,6 +93,9 @@ class Evaluator:
             for name in names:
                 with self.engine.advice.while_scoring(flag, self.config.micro_batch_size):
                     values = self._score(name, context, limit or self.config.max_rows)
+                for metric in self._set_metrics:
+                    for key, value in self._score_own_pass(metric, name, limit or self.config.max_rows).items():
+                        values[f"{type(metric).__name__.lower()}_{key}" if key in values else key] = value
                 scores.update({f"eval/{name}/{key}": value for key, value in values.items()})
         return scores
 
@@ -105,20 +110,30 @@ class Evaluator:
         loader = self.batching.open(self.sets[name], options, size)
         loader.seek(0, {**loader.start, "state": self._starts.get(name)})
 
-        recorder = Recorder(self.metrics)
+        recorder = Recorder([metric for metric in self.metrics if not isinstance(metric, SetMetric)])
         with progress_bar(total=length, desc=f"evaluating {name}", unit="row", leave=False, delay=1) as bar:
             try:
                 while loader.cursor["epoch"] == 0:
                     bar.update(self._score_next(loader, context, recorder))
             finally:
                 loader.stop_workers()
-        own = recorder.on_host()
-        with liveness.working("computing the metrics of an evaluation"):
-            values = recorder.compute(self.engine.combine(own, merged))
-        self.listed[name] = recorder.listed
+        values = self._compute(name, recorder)
         if "loss" not in values:
             raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")
         return {"loss": values.pop("loss"), **values}
+
+    def _score_own_pass(self, metric: SetMetric, name: str, limit: int | None) -> dict[str, float]:
+        recorder = Recorder([metric])
+        for place, outputs in metric.outputs(self.engine, name, limit):
+            recorder.measure(outputs, place)
+        return self._compute(name, recorder)
+
+    def _compute(self, name: str, recorder: Recorder) -> dict[str, float]:
+        own = recorder.on_host()
+        with liveness.working("computing the metrics of an evaluation"):
+            values = recorder.compute(self.engine.combine(own, merged))
+        self.listed.setdefault(name, {}).update(recorder.listed)
+        return values
 
     def _score_next(self, loader: Loader, context: StepContext, recorder: Recorder) -> int:
         """Returns the number of rows, over all ranks."""
@@ -133,7 +148,7 @@ class Evaluator:
         """A digest of all that a set's scores depend on, besides the weights. Every rank must ask together."""
         if name not in self._bases:
             rows = self.world.on_main(lambda: self._digest(name))
-            metrics = [[type(metric).__name__, metric.keys] for metric in self.metrics]
+            metrics = [[type(metric).__name__, metric.keys, *metric.scoring.items()] for metric in self.metrics]
             how = self.config.max_rows, self.engine.layout.precision, self.executor.task.scoring, metrics, self._code
             self._bases[name] = fingerprint(rows, repr(how))
         return self._bases[name]

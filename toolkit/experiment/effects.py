@@ -82,6 +82,9 @@ class Effects:
             refuse("log.project", "without one of --log.trackers, such as wandb", "log.trackers")
             if config.log.trackers and not config.log.tensorboard:
                 refuse("log.trackers", "beside --log.tensorboard false", "log.tensorboard")
+        if self._has("eval.metrics") and not config.eval.metrics:
+            names = "generate.max_new_tokens generate.answer_pattern generate.batch_tokens"
+            refuse(names, "without --eval.metrics", "eval.metrics")
         if self._has("sample.prompts", "sample.tokens"):
             if not config.sample.tokens:
                 refuse("sample.prompts sample.temperature sample.each_eval", "with --sample.tokens 0", "sample.tokens")

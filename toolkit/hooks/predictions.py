@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import partial
 
+from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
 from toolkit.experiment.folder import RunFolder
@@ -26,11 +27,15 @@ class Predictions(Hook):
 
     def on_eval_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         folder = trainer.folder
-        if not (folder and trainer.accelerator.is_main_process) or (trainer.config.eval.only and folder.has_trained()):
+        listed = {name: columns for name, columns in trainer.listed.items() if columns}
+        if not (listed and folder and trainer.accelerator.is_main_process):
+            return
+        if trainer.config.eval.only and folder.has_trained():
+            log.info("The predictions are not saved. To get them, score --model.name %s in a new folder.", folder.model)
             return
         if trainer.config.eval.only:  # The folder is claimed only once there are scores to write.
             folder.refuse_foreign_files()
-        for name, columns in trainer.listed.items():
+        for name, columns in listed.items():
             if self.labels:
                 columns = {key: [self.labels[index] for index in values] for key, values in columns.items()}
             rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))

@@ -1,37 +1,56 @@
-"""Metrics from the `evaluate` library, computed once over a whole set's predictions."""
+"""Metrics from the `evaluate` library and plain functions, computed once over a whole set's predictions."""
 
 import importlib
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from toolkit.console import log, plural
 from toolkit.distributed.once import download_once
 from toolkit.errors import UsageError, suggest
+from toolkit.metrics.functions import Function, load_function
 from toolkit.metrics.metric import Metric
+from toolkit.metrics.pattern import AnswerPattern
+from toolkit.side_channels import is_device_error
 
 # The keys and indices that lead to a part of a metric's result. None stands for every entry of a list.
 _Place = tuple[str | None, ...]
 _OPTIONS: dict[str, Any] = {"keep_in_memory": True, "seed": 0}
+_TEXTS = ["the cat sat down", "a dog ran off", "one bird flew by"]
 
 
 class Scored(Metric):
-    """`names` are built-in metrics, paths of metric scripts, or Hub names. They score generated `texts`, or classes.
+    """`names` are built-in metrics, paths of metric scripts, Hub names or functions. They score `texts`, or classes.
 
-    Each is loaded and tried here, so that none can fail for the first time hours into a run.
+    Of a text, only the part that `pattern` finds is compared. Each metric is loaded and tried here, so that none can
+    fail for the first time hours into a run: on the `references` of each set, where those are given.
     """
 
     in_training = False
+    _taken: tuple[str, ...] = ("loss", "answers_unmatched", "references_unmatched")
 
-    def __init__(self, names: Sequence[str], *, texts: bool) -> None:
+    def __init__(
+        self,
+        names: Sequence[str | Callable[..., Any]],
+        *,
+        texts: bool,
+        pattern: str | None = None,
+        references: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.texts = texts
-        self.modules = {name: _load(name) for name in names}
+        self._pattern = AnswerPattern(pattern) if pattern else None
+        real = [text for name, own in (references or {}).items() for text in self._checked(name, own)]
+        self.modules = _load_all(names)
+        self.scoring = {name: each.digest for name, each in self.modules.items() if isinstance(each, Function)}
+        if pattern and names:
+            self.scoring = {**self.scoring, "pattern": pattern}
         self._averaged: dict[str, set[_Place]] = {}
         self._keys: dict[tuple[str, _Place], str] = {}
-        places = {name: self._try(name) for name in self.modules}
+        places = {name: self._try(name, real) for name in self.modules}
         for name in sorted(places, key=lambda name: not _is_built_in(name)):  # These never give way to a script.
             for place in places[name]:
                 self._key(name, place)
@@ -40,7 +59,11 @@ class Scored(Metric):
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.texts:
-            return {"input": outputs["inputs"], "prediction": outputs["texts"], "reference": outputs["references"]}
+            texts = {"input": outputs["inputs"], "prediction": outputs["texts"], "reference": outputs["references"]}
+            if self._pattern:
+                for side in ("prediction", "reference"):
+                    texts[f"{side}_match"] = [self._pattern.find(text) or None for text in texts[side]]
+            return texts
         predictions = outputs["predictions"] if "predictions" in outputs else outputs["logits"].argmax(-1)
         rows = {"prediction": predictions.tolist(), "reference": outputs["targets"].tolist()}
         if classes := _count_classes(outputs):
@@ -49,26 +72,54 @@ class Scored(Metric):
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
         classes = round(totals["classes"] / totals["batches"]) if "classes" in totals else None
-        scores = dict.fromkeys(self.keys, math.nan)
+        scores, columns = dict.fromkeys(self.keys, math.nan), dict(totals)
+        if self._pattern:
+            found, wanted = totals["prediction_match"], totals["reference_match"]
+            columns["prediction"] = [match or "" for match in found]
+            columns["reference"] = [match or whole for match, whole in zip(wanted, totals["reference"], strict=True)]
+            scores |= {"answers_unmatched": found.count(None), "references_unmatched": wanted.count(None)}
         for name in self.modules:
-            result = self._run(name, totals["prediction"], totals["reference"], classes)
+            try:
+                result = self._run(name, columns, classes)
+            except Exception as error:  # Someone's script must not cost the steps since the last checkpoint.
+                if is_device_error(error):
+                    raise
+                log.warning("--eval.metrics %s failed, so its scores are NaN: %s", name, f"{error!r:.300}")
+                continue
             for place, value in _means(result, self._averaged[name]).items():
                 scores[self._key(name, place)] = value
         return scores
 
-    def _try(self, name: str) -> list[_Place]:
+    def _checked(self, set_name: str, references: Sequence[str]) -> list[str]:
+        """The first few, as they are compared."""
+        if not self._pattern:
+            return list(references[:3])
+        matches = [match for match in map(self._pattern.find, references) if match]
+        if not matches:
+            raise UsageError(
+                f"--generate.answer_pattern finds nothing in any reference of the {set_name} set. The first ends in "
+                f"{references[0][-80:]!r}. Mend the pattern. What only the model writes must be optional in it, as in "
+                "'(?:Answer: )?([A-D])$'."
+            )
+        if unmatched := len(references) - len(matches):
+            log.warning(
+                "%s: --generate.answer_pattern finds nothing in %s of %s, which are compared whole.",
+                *(set_name, f"{unmatched:,}", plural(len(references), "reference")),
+            )
+        return matches[:3]
+
+    def _try(self, name: str, real: list[str]) -> list[_Place]:
         """Where a metric's result has numbers, the plain ones first.
 
         Trials of two sizes tell a list with an entry for each row from one that merely is as long as the set.
         """
-        rows: list[Any] = ["the cat sat down", "a dog ran off", "one bird flew by"] if self.texts else [0, 1, 1]
-        try:
-            small, large = self._run(name, rows[:2], rows[:2]), self._run(name, rows, rows)
-        except UsageError:
-            raise
-        except Exception as error:  # Whatever someone's script raises.
-            kind = "generated texts" if self.texts else "classes"
-            raise UsageError(f"--eval.metrics {name} cannot score {kind}: {error!r:.300}. Choose another.") from None
+        rows: list[Any] = (real * 3)[:3] or (_TEXTS if self.texts else [0, 1, 1])
+        kind = "generated texts" if self.texts else "classes"
+        small, large = self._trial(name, rows[:2], rows[:2], kind), self._trial(name, rows, rows, kind)
+        if real:
+            self._trial(name, ["", *rows[1:]], rows, "an empty answer")
+        if real and not self._pattern:
+            self._trial(name, _TEXTS, rows, f"an answer such as {_TEXTS[0]!r}")
         self._averaged[name] = set(_growing_lists(small, large))
         places = _means(large, self._averaged[name])
         if not places:
@@ -78,29 +129,48 @@ class Scored(Metric):
             )
         return sorted(places, key=lambda place: len(place) > 1)
 
-    def _run(self, name: str, predictions: list[Any], references: list[Any], classes: int | None = None) -> Any:
+    def _trial(self, name: str, predictions: list[Any], references: list[Any], kind: str) -> Any:
+        columns = {"prediction": predictions, "reference": references}
+        try:
+            return self._run(name, columns | {"input": _TEXTS[: len(references)]} if self.texts else columns)
+        except UsageError:
+            raise
+        except Exception as error:  # Whatever someone's script raises.
+            step = "Mend it" if isinstance(self.modules[name], Function) else "Choose another"
+            raise UsageError(f"--eval.metrics {name} cannot score {kind}: {error!r:.300}. {step}.") from None
+
+    def _run(self, name: str, columns: Mapping[str, list[Any]], classes: int | None = None) -> Any:
         module = self.modules[name]
+        if isinstance(module, Function):
+            result = _plain(module(columns))
+        else:
+            options = {"classes": classes} if name.lower() == "f1" else {}
+            result = _plain(self._run_module(module, columns["prediction"], columns["reference"], options))
+        return result if isinstance(result, dict) else {"score": result}
+
+    def _run_module(self, module: Any, predictions: list[Any], references: list[Any], options: dict[str, Any]) -> Any:
         features = module.features if isinstance(module.features, list) else [module.features]
         if all((getattr(each["predictions"], "dtype", "") == "string") != self.texts for each in features):
             raise TypeError("it takes predictions of another type")
         if all(hasattr(each["references"], "feature") for each in features):  # It takes several references for each.
             references = [[reference] for reference in references]
-        options = {"classes": classes} if name.lower() == "f1" else {}
-        result = _plain(module.compute(predictions=predictions, references=references, **options))
-        return result if isinstance(result, dict) else {"score": result}
+        return module.compute(predictions=predictions, references=references, **options)
 
     def _key(self, name: str, place: _Place) -> str:
         """The name of one number in the log. Where that is taken, the metric's own name goes before it."""
         if (name, place) in self._keys:
             return self._keys[name, place]
-        own = Path(name).stem
+        is_function = isinstance(self.modules[name], Function)
+        own = name.rpartition(":")[2] if is_function else Path(name).stem
         first, *rest = (part for part in place if part is not None)
         key = "_".join([own if first == "score" else first, *rest])
-        taken = {"loss", *self._keys.values()}
+        taken = {*self._taken, *self._keys.values()}
         if key in taken and not _is_built_in(name):  # Built-in metrics share a key only as two names of one metric.
-            key = f"{own}_{key}"
+            if not (is_function and key == own):
+                key = f"{own}_{key}"
             if key in taken:
-                raise UsageError(f"--eval.metrics {name} gives {key}, and so does another metric. Rename its script.")
+                what = "the function" if is_function else "its script"
+                raise UsageError(f"--eval.metrics {name} gives {key}, and so does another metric. Rename {what}.")
         self._keys[name, place] = key
         return key
 
@@ -158,9 +228,24 @@ def _means(result: Any, averaged: set[_Place]) -> dict[_Place, float]:
 
 
 def _is_built_in(name: str) -> bool:
+    if ":" in name:  # A function, which needs no `evaluate`.
+        return False
     from toolkit.metrics.scorers import BUILT_IN
 
     return name.lower() in BUILT_IN
+
+
+def _load_all(names: Sequence[str | Callable[..., Any]]) -> dict[str, Any]:
+    modules = {}
+    for each in names:
+        if isinstance(each, str):
+            modules[each] = load_function(each) if ":" in each and not Path(each).exists() else _load(each)
+            continue
+        name = f"{each.__module__}:{getattr(each, '__name__', '')}"
+        if name in modules or not name.rpartition(":")[2].isidentifier():
+            raise UsageError(f"A metric's function needs a name of its own, and {each!r} has none. Write it with def.")
+        modules[name] = Function(name, each)
+    return modules
 
 
 def _load(name: str) -> Any:

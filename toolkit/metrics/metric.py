@@ -21,6 +21,8 @@ class Metric:
     """Whether training batches are measured too."""
     keys: Sequence[str] | None = None
     """The names of its values, where its class does not tell them."""
+    scoring: Mapping[str, Any] = {}
+    """Its own settings that change its values. When they differ at a resume, the best checkpoint is scored again."""
 
     def measure(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Numbers or tensors to add up, or lists to join in row order.

@@ -1,7 +1,6 @@
 """Examples to fine-tune on: each record becomes one row, which is never split."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,16 +12,17 @@ from toolkit import liveness
 from toolkit.console import log, plural, progress_bar
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
-from toolkit.data.examples.forms import Broken, Dropped, Form, Notes
+from toolkit.data.examples.forms import Broken, Dropped, Form, Notes, records_of
 from toolkit.data.examples.held_out import NO_ROWS, as_the_run_has_it, held_examples
+from toolkit.data.examples.questions import Questions
 from toolkit.data.examples.rows import ExampleRows
 from toolkit.data.examples.store import LAYOUT, Stored, Writer
 from toolkit.data.holdout import NO_KEYS, Holdouts, key_of
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
-from toolkit.data.readers.records import Omissions, Record
-from toolkit.data.readers.sources import Source, reading
+from toolkit.data.readers.records import Omissions
+from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
 from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
@@ -67,16 +67,21 @@ class Examples:
             if len(held[source]):
                 note = _held_note(source, stored.keys[held[source]], trained)
                 rows = ExampleRows(stored, form, source.access, held[source], only_held=True, note=note)
-                sets[held_name(source, self.train)] = rows
+                sets[held_name(source, self.train)] = self._with_questions(rows, source)
         if self._eval_only and sets:
             say_only_held_is_scored()
         for source, stored in evals.items():
             shared = np.isin(stored.keys, trained) | np.isin(stored.keys, holdouts.before.keys)
             note = overlap_note(source, int(shared.sum()), len(stored), "example")
-            sets[set_name(source)] = ExampleRows(stored, form, source.access, NO_ROWS, note=note)
+            rows = ExampleRows(stored, form, source.access, NO_ROWS, note=note)
+            sets[set_name(source)] = self._with_questions(rows, source)
 
         mixture = self._mixture(parts, form, holdouts) if parts else None
         return Prepared(mixture, sets, [source.name for source in self.train], form.collate, form.show)
+
+    def _with_questions(self, rows: ExampleRows, source: Source) -> ExampleRows:
+        rows.questions = lambda: Questions(source, rows.form, rows.records(), self.config.cache)
+        return rows
 
     def _mixture(self, parts: dict[Source, ExampleRows], form: Form, holdouts: Holdouts) -> Mixture:
         sources = [{"size": len(rows), "digest": holdouts.known_as(rows.stored.digest)} for rows in parts.values()]
@@ -111,7 +116,7 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
-        for values, where in _records(source, form, omitted):
+        for values, where in records_of(source, form, omitted):
             bar.update()
             liveness.progress()
             notes = Notes()
@@ -130,12 +135,6 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     if not writer.rows:
         raise UsageError(f"{source.flag}: {source.label} has no usable example{omitted.only()}.")
     return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices)}
-
-
-def _records(source: Source, form: Form, omitted: Omissions) -> Iterator[Record]:
-    for shard in source.shards:
-        with reading(shard, source.config):
-            yield from shard.records(form.schema(source.config), source.config, omitted)
 
 
 def _key(texts: list[str]) -> int:

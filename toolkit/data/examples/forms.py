@@ -2,15 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.readers.json_values import parse_json
-from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, is_unicode
-from toolkit.data.readers.sources import Source
+from toolkit.data.readers.records import NOT_UNICODE, Omissions, Record, Schema, Values, as_text, is_unicode
+from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.files import fingerprint
@@ -67,6 +67,13 @@ class Encoded(NamedTuple):
     """The texts that the copies of a record have in common."""
 
 
+class Question(NamedTuple):
+    """The ids of a prompt, and of the answer that a model should give to it. Neither is cut."""
+
+    prompt: list[int]
+    answer: list[int]
+
+
 class Form(ABC):
     """How one recipe turns records into examples, and examples into batches."""
 
@@ -106,6 +113,20 @@ class Form(ABC):
     @abstractmethod
     def show(self, row: Row) -> tuple[str, str]:
         """A heading and a text, for a preview."""
+
+    def question(self, values: Values, config: SourceConfig) -> Question | None:
+        """What a record that gave an example asks of a causal model, if anything."""
+        return None
+
+    def turn_ends(self) -> list[int]:
+        """The tokens that end an answer."""
+        return []
+
+
+def records_of(source: Source, form: Form, omitted: Omissions) -> Iterator[Record]:
+    for shard in source.shards:
+        with reading(shard, source.config):
+            yield from shard.records(form.schema(source.config), source.config, omitted)
 
 
 def parsed(value: object) -> Any:

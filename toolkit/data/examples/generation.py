@@ -10,6 +10,9 @@ from toolkit.console import log, plural
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.loaded_info import loaded_info
 
+LEAST_GENERATED = 128
+"""Tokens that a generated text has room for, however short the targets."""
+
 
 class Targets(NamedTuple):
     """What an encoder-decoder should write. Lengths are in tokens, the end token included."""

@@ -39,7 +39,6 @@ _USUAL += [("instruction", "output"), ("instruction", "response"), ("query", "re
 _IDS = ("input_ids", "labels")
 _EXTRAS = (*extras.TEXTS, "label", *extras.MARKS, *extras.NOT_TEXT)
 _EMPTY = "example| with an empty side"
-_LEAST_GENERATED = 128
 _SAMPLE = 1000  # Examples of each set, to try the model's generation settings on.
 _INPUT, _TARGET, _ONLY_READ = range(3)  # The decoder reads the last kind and never learns it, as after a cut target.
 
@@ -99,7 +98,7 @@ class Pairs(Form):
         sample = [(row["input_ids"].tolist(), row["decoded"].tolist()) for row in rows]
         targets = generation.Targets(int(whole.min()) if len(whole) else None, int(lengths.max()), sample)
         room = tokenizer_info(self.tokenizer).position_limits.get("target_len") or 2**31
-        enough = min(room, max(_LEAST_GENERATED, targets.longest, asked(self.config, "target_len")))
+        enough = min(room, max(generation.LEAST_GENERATED, targets.longest, asked(self.config, "target_len")))
         generation.fit_to_targets(model, targets, enough)
         if not asked(self.config, "target_len"):  # Texts are then scored as the export will generate them.
             derive(self.config, "target_len", min(room, generation.most_new_tokens(model.generation_config) or enough))
@@ -173,7 +172,7 @@ class Pairs(Form):
         note_highest_id(self.tokenizer, sets)
         self._written.keep(np.concatenate([stored.distinct_ids()[1] for stored in sets]).tolist())
         inputs = max(int((stored.lengths() - stored.marked()).max()) for stored in sets)
-        targets = max(_LEAST_GENERATED, *(int(stored.marked().max()) for stored in sets))
+        targets = max(generation.LEAST_GENERATED, *(int(stored.marked().max()) for stored in sets))
         for name, length in (("seq_len", max(2, inputs)), ("target_len", min(targets, self.target_limit.tokens))):
             if not asked(self.config, name):
                 derive(self.config, name, length)

@@ -1,6 +1,8 @@
 """The rows of a set of examples, and their padding into batches."""
 
 import hashlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.console import count, plural
 from toolkit.data.examples.forms import Form
+from toolkit.data.examples.questions import Questions
 from toolkit.data.examples.store import Stored
 from toolkit.data.readers.records import unread_note
 from toolkit.data.rows import Row
@@ -28,6 +31,11 @@ class ExampleRows(DataInfo):
         self.held, self.only_held, self.note = held, only_held, note
         self._kept_before = held - np.arange(len(held))
         self.longest = int(self.own(stored.lengths()).max())
+        self.questions: Callable[[], Questions] | None = None
+        """Prepares those of an evaluation set."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "questions": None}  # A loader's worker needs no source.
 
     @property
     def digest(self) -> str:
@@ -36,6 +44,10 @@ class ExampleRows(DataInfo):
     def own(self, values: np.ndarray) -> np.ndarray:
         """Of a value for each of the source's examples, those of these rows."""
         return values[self.held] if self.only_held else np.delete(values, self.held)
+
+    def records(self) -> np.ndarray:
+        """The numbers of the records that these rows come from."""
+        return np.unique(self.own(self.stored.record_numbers()))
 
     def __len__(self) -> int:
         return len(self.held) if self.only_held else len(self.stored) - len(self.held)

@@ -12,7 +12,7 @@ from toolkit.data.entry import Entry
 from toolkit.files import fingerprint
 from toolkit.migration.examples import Trait
 
-_FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "traits": "<u4"}
+_FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "traits": "<u4", "records": "<i8"}
 LAYOUT = [_FILES, list(Trait.__members__)]
 """Part of the cache's key, so that examples are prepared again when it changes."""
 _BLOCK = 2**22
@@ -33,7 +33,7 @@ class Writer:
         self._digest = hashlib.sha256()
         self._ends = np.zeros(2, "<i8")  # Of the ids and of the notes.
         self._files["ends"].write(self._ends.data)
-        self.rows = self.records = 0
+        self.rows = self.records = self._read = 0
 
     def add(self, examples: Sequence[Example], key: int, traits: Trait) -> None:
         """A record's rows. One that is left out has none."""
@@ -47,6 +47,8 @@ class Writer:
                 self._files[name].write(data)
                 self._digest.update(data)
             self._files["keys"].write(key.to_bytes(8, "little"))
+            self._files["records"].write(self._read.to_bytes(8, "little"))
+        self._read += 1
         self.rows += len(examples)
         self.records += bool(examples)
 
@@ -99,6 +101,10 @@ class Stored:
         """Equal for the copies of a record."""
         return self.entry.array("keys", _FILES["keys"])[:]
 
+    def record_numbers(self) -> np.ndarray:
+        """Each example's record, counted among all that were read."""
+        return self.entry.array("records", _FILES["records"])[:]
+
     def rows_with(self, traits: Trait) -> np.ndarray:
         """The rows that have any of these. For a record that is left out for such a reason, the next row."""
         rows, own = self.entry.array("traits", (_FILES["traits"], 2))[:].T
@@ -123,6 +129,9 @@ class Reordered(Stored):
     @property
     def keys(self) -> np.ndarray:
         return np.where(self.order >= 0, self.stored.keys[self.order], np.arange(len(self), dtype=np.uint64))
+
+    def record_numbers(self) -> np.ndarray:
+        return np.append(self.stored.record_numbers(), -1)[self.order]
 
     def rows_with(self, traits: Trait) -> np.ndarray:
         return np.flatnonzero(np.isin(self.order, self.stored.rows_with(traits)) | (self.order < 0))

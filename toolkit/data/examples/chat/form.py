@@ -18,7 +18,7 @@ from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.messages import Conversation
 from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
 from toolkit.data.examples.chat.stops import Stops
-from toolkit.data.examples.chat.targets import fitted, marked_tokens, targets_of
+from toolkit.data.examples.chat.targets import fitted, last_answer, marked_tokens, targets_of
 from toolkit.data.examples.chat.template import Template, reserved_arguments
 from toolkit.data.examples.chat.tools_as_text import uses_tools, with_tools
 from toolkit.data.examples.chat.turns import Rendering, Turns
@@ -28,6 +28,7 @@ from toolkit.data.examples.forms import (
     Encoded,
     Form,
     Notes,
+    Question,
     Sets,
     length_limit,
 )
@@ -150,6 +151,25 @@ class Chat(Form):
             whole = marked_tokens(self._special, found, self.train_on == "all", enough)
             content = [message.words for message in conversation.messages]
         return Encoded(fitted(whole, self.limit, notes, scored), content)
+
+    def question(self, values: Values, config: SourceConfig) -> Question | None:
+        if is_tokenized(values, config):
+            return last_answer(self._token_rows.causal(values, Notes()))
+        return self.question_in(self._conversation(values, config, Notes()), config)
+
+    def question_in(self, conversation: Conversation, config: SourceConfig) -> Question | None:
+        """Its last answer that is a target. What precedes that is tokenized alone, as it would be at inference."""
+        found = self._rendering(conversation, config, Notes())
+        if not found.targets:
+            return None
+        start, end, _ = found.targets[-1]
+
+        def ids(part: slice) -> list[int]:
+            blocks = self._special.tokens(found.text[part], found.blank[part])
+            return [token for block in blocks for token in block[:, 0].tolist()]
+
+        prompt = ids(slice(start))
+        return Question(prompt, ids(slice(start, end))) if prompt else None
 
     def _rendering(self, conversation: Conversation, config: SourceConfig, notes: Notes) -> Rendering:
         has_own = "tool_use" in self._sources

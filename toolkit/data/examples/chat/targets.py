@@ -4,7 +4,7 @@ import numpy as np
 
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.turns import Rendering
-from toolkit.data.examples.forms import Dropped, Limit, Notes
+from toolkit.data.examples.forms import Dropped, Limit, Notes, Question
 from toolkit.data.examples.store import Example
 from toolkit.data.rows import IGNORE
 
@@ -40,6 +40,13 @@ def targets_of(example: Example) -> np.ndarray:
     for mark, stop in enumerate(example.note.split(), _FIRST_STOP):
         targets[example.marks[1:] == mark] = int(stop)
     return targets
+
+
+def last_answer(example: Example) -> Question | None:
+    """The last run of targets. None for a text that is learnt from its start, and so has no prompt."""
+    end = np.flatnonzero(example.marks)[-1] + 1
+    start = np.flatnonzero(example.marks[:end] == 0)[-1] + 1
+    return Question(example.ids[:start].tolist(), example.ids[start:end].tolist()) if start > 1 else None
 
 
 def fitted(example: Example, limit: Limit, notes: Notes, scored: bool) -> list[Example]:
