@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, UsageError, launch, setting
+from toolkit import CausalEvalConfig, RecipeConfig, Trainer, UsageError, launch, setting
 from toolkit.data import Chat, ChatConfig, Corpus, Examples, holds_conversations, preview
+from toolkit.harness import with_benchmarks
 from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, StudentConfig, TeacherConfig, load_student, load_teacher, load_tokenizer
@@ -27,7 +28,7 @@ class Config(RecipeConfig):
     loss: LossConfig = setting(LossConfig)
     generate: AnswerConfig = setting(AnswerConfig, neutral=True)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
-    eval: ScoredEvalConfig = setting(ScoredEvalConfig)
+    eval: CausalEvalConfig = setting(CausalEvalConfig)
 
 
 def main(config: Config) -> None:
@@ -69,7 +70,7 @@ def main(config: Config) -> None:
         data.train,
         config,
         collate=data.collate,
-        evals=data.evals,
+        evals=with_benchmarks(data.evals, model, tokenizer, config.eval),
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources), answers],
         hooks=[
             Predictions(),

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
+from toolkit import CausalEvalConfig, RecipeConfig, Trainer, launch, setting
 from toolkit.data import Chat, ChatConfig, Examples, preview
+from toolkit.harness import with_benchmarks
 from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Accuracy, Perplexity, PerSource
 from toolkit.models import Export, LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer
@@ -25,7 +26,7 @@ class Config(RecipeConfig):
     loss: LossConfig = setting(LossConfig)
     generate: AnswerConfig = setting(AnswerConfig, neutral=True)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
-    eval: ScoredEvalConfig = setting(ScoredEvalConfig)
+    eval: CausalEvalConfig = setting(CausalEvalConfig)
 
 
 def main(config: Config) -> None:
@@ -57,7 +58,7 @@ def main(config: Config) -> None:
         data.train,
         config,
         collate=data.collate,
-        evals=data.evals,
+        evals=with_benchmarks(data.evals, model, tokenizer, config.eval),
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources), answers],
         hooks=[Predictions(), Samples(tokenizer, config.sample, chat=chat), Export(tokenizer), *config.monitors()],
     ).fit()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from toolkit import RecipeConfig, Trainer, launch, setting
 from toolkit.data import Corpus, DataConfig, preview
+from toolkit.harness import BenchmarkConfig, with_benchmarks
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, BitsPerByte, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer, token_bytes
@@ -27,6 +28,7 @@ class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
     data: DataConfig = setting(DataConfig)
     loss: LossConfig = setting(LossConfig)
+    eval: BenchmarkConfig = setting(BenchmarkConfig)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
 
 
@@ -50,7 +52,7 @@ def main(config: Config) -> None:
         data.train,
         config,
         collate=data.collate,
-        evals=data.evals,
+        evals=with_benchmarks(data.evals, model, tokenizer, config.eval),
         metrics=[Perplexity(), Accuracy(), BitsPerByte(token_bytes(tokenizer)), PerSource(data.sources)],
         hooks=[Samples(tokenizer, config.sample), Export(tokenizer), *config.monitors()],
     ).fit()

@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from toolkit.loader.plan import RampConfig
     from toolkit.loader.rows import Row
     from toolkit.metrics.recorder import record
-    from toolkit.recipe import RecipeConfig, ScoredEvalConfig, launch
+    from toolkit.recipe import CausalEvalConfig, RecipeConfig, ScoredEvalConfig, launch
     from toolkit.run import Run
     from toolkit.settings import Settings, setting
 
 __all__ = [
+    "CausalEvalConfig",
     "CheckpointConfig",
     "Engine",
     "EvalConfig",
@@ -53,6 +54,7 @@ __all__ = [
 
 # Imported on first use, so that the `toolkit` command answers without loading torch.
 _HOMES = {
+    "CausalEvalConfig": "recipe",
     "CheckpointConfig": "checkpoint.config",
     "Engine": "core.engine",
     "EvalConfig": "core.config",

@@ -24,6 +24,7 @@ from toolkit.experiment.record import as_stored
 from toolkit.experiment.stored import StoredRun, launching, read_stored
 from toolkit.experiment.usage import Usage
 from toolkit.flags import CommandLine
+from toolkit.harness import BenchmarkConfig
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
@@ -58,6 +59,11 @@ class ScoredEvalConfig(EvalConfig):
     metrics: list[str] = setting(list, neutral=True)
     """Scores of generated texts or of classes: built-in names (rouge, bleu, exact_match, accuracy, f1, macro_f1), paths
     of `evaluate` scripts, Hub names, or functions as file.py:name."""
+
+
+@dataclass
+class CausalEvalConfig(ScoredEvalConfig, BenchmarkConfig):
+    """When to evaluate a model that answers prompts, with metrics of its answers and with benchmarks."""
 
 
 C = TypeVar("C", bound=RecipeConfig)

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.errors import UsageError, suggest
+from toolkit.evaluation.benchmark import Benchmark
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.files import fingerprint
-
-_LOWER = ("loss", "perplexity", "bits_per_byte", "divergence", "error", "errors", "error_rate", "distance")
-_LOWER_WORDS = ("wer", "cer", "ter", "cut", "unmatched")  # As the last word only, since "better" ends like one.
-_HIGHER = ("accuracy", "f1", "rouge", "bleu", "agreement", "exact_match", "meteor", "chrf", "precision", "recall")
+from toolkit.metric_keys import usual_mode
 
 
 class Best:
@@ -39,9 +37,13 @@ class Best:
                 raise UsageError(
                     "--eval.patience needs evaluations during the run. Set --eval.every or --eval.each_epoch."
                 )
-            if evaluator.regular and not self.name.startswith("eval/"):
+            if "/" in self.name and self.name.partition("/")[0] in evaluator.regular:
+                self.key = f"eval/{self.name}"
+            elif evaluator.regular and not self.name.startswith("eval/"):
                 self.key = f"eval/{evaluator.regular[0]}/{self.name}"
             self.set = next((name for name in evaluator.regular if f"{self.key}".startswith(f"eval/{name}/")), None)
+            if self.set and isinstance(benchmark := evaluator.sets[self.set], Benchmark):
+                self.mode = self.mode or benchmark.mode(f"{self.key}".removeprefix(f"eval/{self.set}/"))
             self.mode = self.mode or usual_mode(self.name)
         self.is_from_hooks = False
         """Whether the metric is not among the task's, so that a hook must add it."""
@@ -122,7 +124,7 @@ class Best:
         self.loss, self._scored_on = self._loss_in(scores), self.basis
 
     def _loss_in(self, scores: Mapping[str, float]) -> float:
-        return scores[f"eval/{self.set}/loss"] if self.set else 0.0
+        return scores.get(f"eval/{self.set}/loss", 0.0)  # A benchmark has none.
 
     @property
     def out_of_patience(self) -> bool:
@@ -136,10 +138,3 @@ class Best:
         state = state if self.key else {}
         self.score, self.loss, self.step = state.get("score"), state.get("loss"), state.get("step")
         self.stale, self._scored_on = state.get("stale", 0), state.get("basis")
-
-
-def usual_mode(name: str) -> Literal["min", "max"] | None:
-    metric = name.rpartition("/")[2].lower()
-    if metric.endswith(_LOWER) or metric.rpartition("_")[2] in _LOWER_WORDS:
-        return "min"
-    return "max" if any(word in metric for word in _HIGHER) else None

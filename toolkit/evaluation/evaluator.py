@@ -11,6 +11,7 @@ from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
 from toolkit.errors import UsageError
+from toolkit.evaluation.benchmark import Benchmark
 from toolkit.evaluation.set_metric import SetMetric
 from toolkit.files import fingerprint
 from toolkit.loader.data import data_info, indexed_length
@@ -100,6 +101,8 @@ class Evaluator:
         return scores
 
     def _score(self, name: str, context: StepContext, limit: int | None) -> dict[str, float]:
+        if isinstance(benchmark := self.sets[name], Benchmark):
+            return benchmark.score(self.engine, limit)
         size = self.config.micro_batch_size or self._training.micro_batch_size
         rows = size * self.engine.data_size
         length = indexed_length(self.sets[name])
@@ -154,9 +157,10 @@ class Evaluator:
         return self._bases[name]
 
     def _digest(self, name: str) -> str:
-        data, length = self.sets[name], indexed_length(self.sets[name])
+        data = self.sets[name]
         if known := data_info(data).digest:
             return known
+        length = indexed_length(data)
         rewind(data, self._starts[name])
         rows = map(data.__getitem__, range(length)) if length else data
         with seeds.seeded(0):
@@ -166,7 +170,7 @@ class Evaluator:
         """For each indexed set, a cheap digest for ranks to compare. Only the main process reads the other sets."""
         found = {}
         for name, data in self.sets.items():
-            if length := indexed_length(data):
+            if not isinstance(data, Benchmark) and (length := indexed_length(data)):
                 digest = data_info(data).digest or sample_digest(data, length)
                 found[f"the {name} set"] = f"{length:,} rows ({digest[:12]})"
         return found
@@ -177,6 +181,6 @@ def _by_name(sets: Any) -> dict[str, Any]:
         return {}
     named = dict(sets) if isinstance(sets, Mapping) else {"validation": sets}
     for name, data in named.items():
-        if indexed_length(data) is None and isinstance(data, Iterator):
+        if not isinstance(data, Benchmark) and indexed_length(data) is None and isinstance(data, Iterator):
             raise UsageError(f"The evaluation set {name!r} can be read only once. Pass a list, or a class.")
     return named

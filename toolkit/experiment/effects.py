@@ -85,6 +85,8 @@ class Effects:
         if self._has("eval.metrics") and not config.eval.metrics:
             names = "generate.max_new_tokens generate.answer_pattern generate.batch_tokens"
             refuse(names, "without --eval.metrics", "eval.metrics")
+        if self._has("eval.tasks") and not config.eval.tasks:
+            refuse("eval.num_fewshot eval.apply_chat_template", "without --eval.tasks", "eval.tasks")
         if self._has("sample.prompts", "sample.tokens"):
             if not config.sample.tokens:
                 refuse("sample.prompts sample.temperature sample.each_eval", "with --sample.tokens 0", "sample.tokens")
@@ -149,6 +151,9 @@ class Effects:
 
     def check_evaluation(self, has_validation: bool, has_test: bool, hooks_evaluate: bool) -> None:
         """Once the Trainer has its sets, which a recipe may take from anywhere."""
+        has_benchmarks = self._has("eval.tasks", "data.validation") and self._config.eval.tasks
+        if has_benchmarks and not (self._config.data.has_validation or has_test):  # They count as validation sets.
+            self._refuse("eval.metrics", "without a validation or test set")
         if has_validation or self._config.eval.only:
             return
         if not (hooks_evaluate and self._config.eval.is_regular):

@@ -12,6 +12,7 @@ from toolkit import liveness
 from toolkit.console import log, plural, progress_bar
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
+from toolkit.data.examples.chat.setup import in_common
 from toolkit.data.examples.forms import Broken, Dropped, Form, Notes, records_of
 from toolkit.data.examples.held_out import NO_ROWS, as_the_run_has_it, held_examples
 from toolkit.data.examples.questions import Questions
@@ -113,6 +114,7 @@ def _held_note(source: Source, held: np.ndarray, trained: np.ndarray) -> str:
 def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     omitted = Omissions(source.config.skip_broken)
     notices: Counter[str] = Counter()
+    setup = None
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
@@ -130,11 +132,12 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
                 writer.add([], 0, reason.trait)
             else:
                 omitted.leave_unread(notes.unread)
+                setup = in_common(setup, notes.setup)
                 notices.update(dict.fromkeys(notes.notices, 1))
                 writer.add(examples, _key(content), notes.traits)
     if not writer.rows:
         raise UsageError(f"{source.flag}: {source.label} has no usable example{omitted.only()}.")
-    return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices)}
+    return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices), "setup": setup}
 
 
 def _key(texts: list[str]) -> int:

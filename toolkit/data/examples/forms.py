@@ -58,6 +58,8 @@ class Notes:
     unread: list[str] = field(default_factory=list)
     """Columns that the schema asked for, and that this record had no use for."""
     traits: Trait = Trait.NONE
+    setup: dict[str, Any] = field(default_factory=dict)
+    """Of a conversation, its system prompt and its template's arguments."""
 
 
 class Encoded(NamedTuple):

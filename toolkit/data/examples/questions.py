@@ -71,7 +71,7 @@ def _encode(source: Source, form: Form, wanted: set[int], draft: Path) -> dict[s
                 with suppress(Broken, Dropped):  # For what lies beyond the row's end.
                     question = form.question(values, source.config)
             writer.add([_as_example(question)] if question else [], 0, Trait.NONE)
-    return {**writer.meta(), "notices": {}, "unread": []}
+    return {**writer.meta(), "notices": {}, "unread": [], "setup": None}
 
 
 def _as_example(question: Question) -> Example:

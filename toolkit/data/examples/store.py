@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from toolkit.files import fingerprint
 from toolkit.migration.examples import Trait
 
 _FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "traits": "<u4", "records": "<i8"}
-LAYOUT = [_FILES, list(Trait.__members__)]
+LAYOUT = [_FILES, list(Trait.__members__), "setup"]
 """Part of the cache's key, so that examples are prepared again when it changes."""
 _BLOCK = 2**22
 
@@ -68,6 +68,8 @@ class Stored:
         self.notices: dict[str, int] = entry.meta["notices"]
         """How many records each was given for."""
         self.unread: list[str] = entry.meta["unread"]
+        self.setup: dict[str, Any] = entry.meta["setup"]
+        """What the setups of all its conversations have in common."""
         self._ids, self._marks, self._notes = (entry.array(name, _FILES[name]) for name in ("ids", "marks", "notes"))
         self._ends = entry.array("ends", (_FILES["ends"], 2))
 

@@ -36,14 +36,21 @@ _cache_is_exact: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 def choose_continuation(model: nn.Module) -> Start:
     """With a key-value cache, where that gives the model's own logits. It may call the model."""
-    uncached = partial(_Uncached, model, unchecked_decoder(model))
+    uncached, is_news = partial(_Uncached, model, unchecked_decoder(model)), model not in _cache_is_exact
     if is_plain(model):
         return uncached
+    if has_exact_cache(model):
+        return partial(_Cached, model)
+    if is_news:
+        log.info("%s samples without a key-value cache, which is slower: no exact one was found.", name_of(model))
+    return uncached
+
+
+def has_exact_cache(model: nn.Module) -> bool:
+    """Whether a transformers model gives its own logits from a cache, for prompts padded on the left."""
     if model not in _cache_is_exact:
-        _cache_is_exact[model] = _try_cache(model, uncached)
-        if not _cache_is_exact[model]:
-            log.info("%s samples without a key-value cache, which is slower: no exact one was found.", name_of(model))
-    return partial(_Cached, model) if _cache_is_exact[model] else uncached
+        _cache_is_exact[model] = _try_cache(model, partial(_Uncached, model, unchecked_decoder(model)))
+    return _cache_is_exact[model]
 
 
 class _Uncached:

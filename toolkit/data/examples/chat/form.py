@@ -17,6 +17,7 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.messages import Conversation
 from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
+from toolkit.data.examples.chat.setup import note_setup, setup_of
 from toolkit.data.examples.chat.stops import Stops
 from toolkit.data.examples.chat.targets import fitted, last_answer, marked_tokens, targets_of
 from toolkit.data.examples.chat.template import Template, reserved_arguments
@@ -176,6 +177,7 @@ class Chat(Form):
         needs_tools = bool(conversation.tools) if has_own else uses_tools(conversation)
         turns = self._turns_with_tools if needs_tools else self._turns
         found = turns.find(conversation)
+        notes.setup = setup_of(conversation)
         if turns is not self._turns and not has_own:
             notes.notices.append(_TOOLS_AS_TEXT)
         if not is_unicode(found.text):
@@ -217,6 +219,7 @@ class Chat(Form):
 
     def finish(self, train: Sets, evals: Sets) -> None:
         self._train = list(train.values())
+        note_setup(self.tokenizer, self.config.template_args, [stored.setup for stored in self._train])
         if any(_TOOLS_AS_TEXT in stored.notices for stored in self._train):
             source = self._turns_with_tools.template.source
             self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
