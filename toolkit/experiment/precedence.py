@@ -12,8 +12,9 @@ from toolkit.settings import merge
 _EXAMPLE_COLUMNS = ("data.prompt_column", "data.completion_column", "data.messages_column")
 # Giving the first unsets the others, which are other ways to say the same.
 _ALTERNATIVES = {
-    "epochs": ("max_steps",),
-    "max_steps": ("epochs",),
+    "epochs": ("max_steps", "max_tokens"),
+    "max_steps": ("epochs", "max_tokens"),
+    "max_tokens": ("epochs", "max_steps"),
     "data.validation": ("data.holdout",),
     "data.holdout": ("data.validation",),
     "schedule.warmup_fraction": ("schedule.warmup_steps",),  # The steps win by themselves.

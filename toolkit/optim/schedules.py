@@ -3,8 +3,9 @@
 import inspect
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch.optim import Optimizer
@@ -19,7 +20,8 @@ from toolkit.settings import Settings, setting
 @dataclass
 class ScheduleConfig(Settings):
     name: str | None = None
-    """cosine, wsd, linear, constant, a torch scheduler, or an import path. Unset: constant."""
+    """cosine, wsd, linear, constant, a torch scheduler, or an import path; or anneal, which falls from a checkpoint's
+    rate to zero. Unset: constant."""
     warmup_steps: int | None = setting(None, minimum=0)
     """Updates of linear warm-up. Wins over warmup_fraction."""
     warmup_fraction: float = setting(0.0, minimum=0, maximum=1)
@@ -66,8 +68,22 @@ def wsd(at: Progress, decay_fraction: float = 0.2) -> float:
     return min(1.0, (at.length - at.done) / decay)
 
 
+def anneal(at: Progress) -> float:
+    """Of the rate at which it began, and over the updates since then."""
+    return linear(at)
+
+
 FALLING = (cosine, wsd, linear)
-_SHAPES = {shape.__name__: shape for shape in (*FALLING, constant)}
+_SHAPES = {shape.__name__: shape for shape in (*FALLING, constant, anneal)}
+
+
+class Annealing(TypedDict):
+    """Where the rate began to fall, and the step at which it reaches zero."""
+
+    step: int
+    updates: int
+    rates: list[float]
+    total: int
 
 
 def _find(name: str) -> Any:
@@ -149,8 +165,19 @@ class Schedules:
         self._beta2s: list[float] = []
         if self.beta2.c:
             self._beta2s = [group["betas"][1] if self.beta2.init is None else self.beta2.init for group in groups]
+        self.annealing: Annealing | None = None
         self._start = self._moving_parts()
         self._apply()
+
+    @property
+    def anneals(self) -> bool:
+        return self._shape is anneal
+
+    def anneal_from(self, step: int, rates: Sequence[float]) -> None:
+        """Once a checkpoint is loaded, with its groups' rates. One that was annealing to the same end goes on so."""
+        if self.anneals and (self.annealing is None or self.annealing["total"] != self.total):
+            self.annealing = {"step": step, "updates": self.updates, "rates": list(rates), "total": self.total}
+            self._apply()
 
     def step(self) -> None:
         """Move on by one update."""
@@ -181,7 +208,12 @@ class Schedules:
 
     def _apply(self) -> None:
         t, groups = self.updates, self.optimizer.param_groups
-        if self.scheduler is None or t <= self.warmup:
+        if began := self.annealing:
+            length = max(1, self.total - began["step"])
+            factor = anneal(Progress(min(t - began["updates"], length), length, self.total))
+            for group, rate in zip(groups, began["rates"], strict=True):
+                group["lr"] = rate * factor
+        elif self.scheduler is None or t <= self.warmup:
             for group, peak in zip(groups, self.peaks, strict=True):
                 group["lr"] = peak * self._factor(t)
         for group, init in zip(groups, self._beta2s, strict=False):
@@ -208,11 +240,15 @@ class Schedules:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values to keep in a checkpoint."""
-        return {"updates": self.updates, "warmup": self.warmup, "start": self._start, "now": self._moving_parts()}
+        state = {"updates": self.updates, "warmup": self.warmup, "start": self._start, "now": self._moving_parts()}
+        return state | {"annealing": self.annealing} if self.annealing else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to the saved update under today's settings. The warm-up stays as it was first resolved."""
         self.warmup = state["warmup"]
+        self.annealing = state.get("annealing") if self.anneals else None
+        if self.annealing and len(self.annealing["rates"]) != len(self.peaks):  # The optimizer has gained a group.
+            self.annealing = None
         same = state["start"] == self._start
         if self.scheduler:
             parts = state["now"] if same else self._start

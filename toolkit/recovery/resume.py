@@ -24,7 +24,8 @@ from toolkit.settings import flat
 
 _UNREMARKABLE = {"output_dir", *PASSING}
 # A finished run may be given these anew: they say where something is, which is known by its content, or how long it is.
-_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "max_steps", "epochs")
+_BESIDE_TRAINING = ("data.", "model.name", "model.tokenizer", "teacher.", "max_steps", "epochs", "max_tokens")
+_BEFORE_ANNEALING = {"optim.lr", "schedule.floor", "schedule.warmup_steps", "schedule.warmup_fraction"}
 
 
 @dataclass
@@ -87,6 +88,11 @@ class Resume:
             _refuse_to_overwrite(self.folder)
         if self.preloaded and not self.config.resume:
             raise UsageError(f"{self.preloaded} is gone, and the model has its weights. Load the model again.")
+        if self.schedules.anneals and (self.config.weights_only or not self.config.resume):
+            raise UsageError(
+                "--schedule.name anneal goes on from a checkpoint's learning rate and optimizer. Name one with "
+                "--checkpoint.resume, without --checkpoint.weights_only; or use --schedule.name linear."
+            )
         if not self.config.resume:
             self.identity.decide({}, other_data=False)
             return
@@ -104,7 +110,7 @@ class Resume:
         schedules, loader = self.schedules, self.loader
         planned_warmup = schedules.warmup
         self.identity.refuse_other_run(saved, len(self.state.groups_in(saved)), self.config.restart_data)
-        self.state.load(saved, restart_data)
+        self.state.load(saved, loader.start if restart_data else None)
         if restart_data:
             self.guard.forget()
         if branches:
@@ -121,7 +127,9 @@ class Resume:
             self._refuse_change_after_the_end(saved)
             return
 
-        if planned_warmup != schedules.warmup and self._gives_other_warmup(saved):
+        if schedules.anneals:
+            self._refuse_useless_annealing(saved)
+        elif planned_warmup != schedules.warmup and self._gives_other_warmup(saved):
             raise UsageError(
                 f"The warm-up of {saved.folder} was settled at {plural(schedules.warmup, 'update')}. Drop the "
                 "--schedule.warmup flags, or start from its weights alone with --checkpoint.weights_only."
@@ -130,8 +138,25 @@ class Resume:
             loader.peek()  # An iterable shows only now whether it has the same rows.
         log.info("Resuming from %s%s.", saved.folder, ", with the data from its start" if restart_data else "")
         self._say_changes(saved)
-        if planned_warmup > max(schedules.warmup, schedules.updates):  # As after a short trial run.
+        if schedules.anneals:
+            rate = schedules.current()["train/lr"]
+            log.info("Annealing: the learning rate falls from %.3g to zero over the rest of the run.", rate)
+        elif planned_warmup > max(schedules.warmup, schedules.updates):  # As after a short trial run.
             log.warning("The warm-up stays at %s, as first resolved.", plural(schedules.warmup, "update"))
+
+    def _refuse_useless_annealing(self, saved: Saved) -> None:
+        before, given = saved.state["settings"], self.history.given
+        for name in sorted(given.keys() & before.keys() & _BEFORE_ANNEALING):
+            if given[name] != before[name]:
+                raise UsageError(
+                    f"--{name} has no effect under --schedule.name anneal, which falls from the checkpoint's own "
+                    "learning rate to zero. Drop it."
+                )
+        if not any(group["lr"] for group in self.state.engine.optimizer.param_groups):
+            raise UsageError(
+                f"The learning rate of {saved.folder} has reached zero, so annealing would train nothing. Branch from "
+                "an earlier checkpoint, or choose another --schedule.name."
+            )
 
     def _gives_other_warmup(self, saved: Saved) -> bool:
         names = self.history.given.keys() & {"schedule.warmup_steps", "schedule.warmup_fraction"}
@@ -159,7 +184,8 @@ class Resume:
         if found := differences(as_stored(saved.state["settings"]), as_stored(now)):
             raise UsageError(
                 f"{saved.folder} is the end of a run with other settings ({'; '.join(found)}), and no step is left for "
-                "the new ones. Raise --max_steps or --epochs to train on, or start a new run in another --output_dir."
+                "the new ones. Raise --max_steps, --epochs or --max_tokens to train on, or start a new run in another "
+                "--output_dir."
             )
 
 

@@ -9,6 +9,7 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
 from toolkit.experiment.history import History
 from toolkit.loader.loader import Loader
+from toolkit.loader.order import Cursor
 from toolkit.optim import Schedules
 from toolkit.recovery.identity import Identity, differences
 from toolkit.settings import Settings, flat
@@ -55,19 +56,26 @@ class TrainerState:
             parts["scaler"] = self.engine.accelerator.scaler
         return parts
 
-    def load(self, saved: Saved, restart_data: bool = False) -> None:
-        """Put everything back. The checkpoint must be known to fit."""
+    def load(self, saved: Saved, cursor: Cursor | None = None) -> None:
+        """Put everything back. The checkpoint must be known to fit. `cursor` is the place in data that has changed."""
         state = saved.state
         self.engine.discard()
         saved.load_trained(self.engine.trained)
         self._load_groups(saved)
         load_registered(self.engine.accelerator, saved.folder)
 
-        self.loader.seek(state["step"], self.loader.start if restart_data else state["cursor"])
+        self.loader.seek(state["step"], cursor or state["cursor"])
         self.schedules.total = self.loader.last_step() or 0
         for name, part in self._parts().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
+        self.schedules.anneal_from(state["step"], self._rates_in(saved))
+
+    def _rates_in(self, saved: Saved) -> list[float]:
+        """What each group's next update was to have. A group that has been gained since takes the first one's."""
+        stored = [float(group["lr"]) for group in saved.state["groups"]["now"]]
+        rates = dict(zip(self.groups_in(saved), stored, strict=True))
+        return [rates.get(index, stored[0]) for index in range(len(self._first_groups))]
 
     def _load_groups(self, saved: Saved) -> None:
         """Some optimizers keep state in their groups. What the user has changed since keeps its new value."""
