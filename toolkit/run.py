@@ -1,7 +1,9 @@
 """Read a run's folder, also while the run is live. Nothing here imports torch."""
 
 import math
+import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,13 @@ from tqdm import tqdm
 
 from toolkit.checkpoint.store import Manifest
 from toolkit.console import count, plural
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, suggest
+from toolkit.experiment.differences import differences, stored_config
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.metrics_file import find_record, last_record, read_records
 from toolkit.metric_keys import is_test
 
+AXES = ("steps", "tokens", "time")
 _UNNOTED = "killed, or its machine went down, or its folder could not be written"
 _OWN_LINES = ("state", "step", "loss", "time left", "skipped", "checkpoints", "model")
 
@@ -34,12 +38,36 @@ class Run:
         return given or self.path.resolve().name
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The settings of its last launch, nested as in its config.yaml."""
+        if (config := stored_config(self._folder)) is None:
+            raise UsageError(f"{self.path} has no settings that can be read. A run writes them before its first step.")
+        return config
+
+    @property
     def metrics(self) -> Any:
         """A pandas DataFrame, with a row for each logged step and a column for each metric."""
         import pandas as pd
 
         table = pd.DataFrame(read_records(self._folder.metrics) or {"step": []})
         return table.set_index("step").apply(pd.to_numeric)
+
+    @property
+    def seconds(self) -> Any:
+        """A pandas Series of the time in training up to each logged step, without evaluating, saving and pauses."""
+        table = self.metrics.reindex(columns=["train/tokens", "speed/tokens_per_second"])
+        tokens, speed = table["train/tokens"].ffill(), table["speed/tokens_per_second"]
+        gained = tokens.diff()
+        if len(table) and (step := table.index[0]) > 0:  # A branch's tokens include those of its source.
+            gained.iloc[0] = tokens.iloc[0] * (step - self._start(step)) / step
+        return (gained / speed.where(speed > 0)).fillna(0.0).cumsum().rename("seconds")
+
+    def _start(self, first_logged: int) -> int:
+        """The step that the run began after."""
+        if record := self._folder.read("record"):
+            return record["launches"][0]["step"]
+        every = (stored_config(self._folder) or {}).get("log", {}).get("every")
+        return max(0, first_logged - every) if every else 0
 
     @property
     def rollbacks(self) -> list[tuple[int, int]]:
@@ -57,11 +85,11 @@ class Run:
             return "finished" if folder.metrics.exists() and not folder.has_trained() else "stopped"
         return "failed" if noted == "running" else noted
 
-    def plot(self, *others: "Run") -> Any:
-        """A matplotlib Figure of this run, beside any others."""
+    def plot(self, *others: "Run", x: str = "steps", metrics: str | Sequence[str] = ()) -> Any:
+        """A matplotlib Figure of this run, beside any others. `x` is steps, tokens or time."""
         from toolkit.plots import compare
 
-        return compare([self, *others])
+        return compare([self, *others], x, [metrics] if isinstance(metrics, str) else metrics)
 
     def status(self) -> str:
         """What `toolkit status` prints."""
@@ -97,6 +125,42 @@ class Run:
             lines["model"] = str(folder.model)
         width = max(map(len, lines)) + 2
         return "\n".join(f"{name:<{width}}{text}" for name, text in lines.items())
+
+
+def is_default_name(name: str) -> bool:
+    """Whether it is that of a folder which a recipe chose, such as pretrain-3fa2b1c0."""
+    return bool(re.fullmatch(r".+-[0-9a-f]{8}", name))
+
+
+def in_order(runs: Sequence[Run]) -> list[Run]:
+    """Default folders have no order of their own, so they go by their settings: first those with the fewest values."""
+    if not all(is_default_name(run.name) for run in runs):
+        return list(runs)
+    columns = sorted(differences([run._folder for run in runs]).values(), key=lambda values: len(set(values)))
+
+    def place(number: int) -> list[tuple[bool, Any]]:
+        return [
+            (isinstance(values[number], str), 0 if values[number] is None else values[number]) for values in columns
+        ]
+
+    return [runs[number] for number in sorted(range(len(runs)), key=place)]
+
+
+def distinct_names(runs: Sequence[Run]) -> list[str]:
+    """Runs that share a name go by their paths."""
+    names = [run.name for run in runs]
+    return [name if names.count(name) == 1 else str(run.path) for name, run in zip(names, runs, strict=True)]
+
+
+def matching_keys(names: Sequence[str], logged: Sequence[str]) -> list[str]:
+    """The logged keys that are one of the names, or end with one. Commas separate names too."""
+    found: list[str] = []
+    for given in names:
+        for name in [given] if given in logged else map(str.strip, given.split(",")):
+            if not (keys := [key for key in logged if f"/{key}".endswith(f"/{name}")]):
+                raise UsageError(f"None of the runs has logged {name!r}. {suggest(name, logged)}")
+            found += keys
+    return list(dict.fromkeys(found))
 
 
 def _mark(manifest: Manifest, best_step: int | None) -> str:

@@ -50,7 +50,7 @@ from toolkit.runtime.logs import Logs, say_scores
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
 from toolkit.runtime.split_check import SplitCheck
-from toolkit.runtime.summary import say_summary
+from toolkit.runtime.summary import parameter_counts, say_summary
 from toolkit.runtime.watching import note_silence
 
 
@@ -204,7 +204,7 @@ class Trainer:
             self._check_what_hooks_may_prepare()
         launch.accept()
         if self.folder:
-            notes = self._identity.notes()
+            notes = self._identity.notes() | {"parameters": parameter_counts(self.engine.model)}
             self._history.record_launch(self.world, self.folder, self.step, self.config, not self.finished, notes)
         if not (after_a_break or self.finished):
             self._metrics = self._baseline.take(self.step, self._metrics)

@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.files import fingerprint
 
-NAMES = ("record", "decisions", "meaning", "status", "owner", "rollbacks", "micro", "scored", "exported")
+NAMES = ("record", "decisions", "meaning", "parameters", "status", "owner", "rollbacks", "micro", "scored", "exported")
 
 
 def encode(value: Any) -> str:

@@ -38,7 +38,7 @@ class Baseline:
 
         with self.meter.apart() as recorded:
             scores = evaluator.evaluate(evaluator.regular, step)
-        scores = {key: float(value) for key, value in (recorded | scores).items()}
+        scores = {key: value if isinstance(value, int) else float(value) for key, value in (recorded | scores).items()}
         record = {"step": step, **self.meter.spent(), **scores}
         self.logs.write_first(record)
         say_scores(step, record)

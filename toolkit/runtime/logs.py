@@ -141,7 +141,13 @@ def say_scores(step: int, scores: Mapping[str, float], export_step: int | None =
     for key, value in scores.items():
         if key.startswith("eval/"):
             name, _, metric = key.removeprefix("eval/").partition("/")
-            sets.setdefault(name, []).append(f"{metric} {value:.4f}" if abs(value) < 100 else f"{metric} {value:.1f}")
+            sets.setdefault(name, []).append(f"{metric} {_spelt(value)}")
     for name, values in sets.items():
         scored_step = export_step if export_step and is_test(name) else step
         log.info("%s at step %d: %s", name, scored_step, ", ".join(values))
+
+
+def _spelt(score: float) -> str:
+    if isinstance(score, int):
+        return str(score)
+    return f"{score:.4f}" if abs(score) < 100 else f"{score:.1f}"

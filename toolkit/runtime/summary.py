@@ -48,9 +48,13 @@ def say_summary(
         log.info("%s", f"{name:<{width}}" + text.replace("\n", "\n" + " " * width))
 
 
-def _model(model: nn.Module) -> str:
-    total, info = parameter_count(model), model_info(model)
+def parameter_counts(model: nn.Module) -> dict[str, int]:
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return {"all": parameter_count(model), "trained": trained}
+
+
+def _model(model: nn.Module) -> str:
+    (total, trained), info = parameter_counts(model).values(), model_info(model)
     text = type(model).__name__.removeprefix("FSDP")
     if info.origin:
         text += f" ({info.origin})"
