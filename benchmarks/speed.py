@@ -13,6 +13,7 @@ from pathlib import Path
 
 import yaml
 from measure import ROOT, Finished, figure, run, spread
+from pairs import write_pairs
 
 HERE = Path(__file__).parent
 WARM = 2  # Steps that are not timed.
@@ -77,7 +78,8 @@ class Bench:
         speeds: dict[str, list[float]] = {name: [] for name in sides}
         for each, (name, side) in product(rounds, sides.items()):
             each[name] = done = side()
-            speeds[name].append(per_step / average(done.step_seconds()[WARM - 1 :]))
+            reference = figure(done.output, "pairs scored in") if "pairs scored in" in done.output else 0.0
+            speeds[name].append(per_step / (average(done.step_seconds()[WARM - 1 :]) + reference / job.steps))
             print(f"  {name}: {speeds[name][-1]:,.2f}, {done.peak_gb:.2f} GB", file=sys.stderr, flush=True)
         peaks = {name: [each[name].peak_gb for each in rounds] for name in sides}
         first, expected = next(iter(sides)), next(iter(rounds[0].values())).losses
@@ -120,6 +122,24 @@ class Bench:
         sides["SFTTrainer"] = job.peer("trainer", "--variant", "trl")
         sides["Trainer, flattened, tuned allocator"] = job.peer("trainer", "--variant", "flattened", **TUNED)
         self.compare(job, {**sides, "toolkit": job.recipe("finetune")}, "Examples", job.rows)
+
+    def dpo(self, folder: Path, source: str, rank: int = 0) -> None:
+        """Every pair is trained on once, so each step bears its share of the reference pass."""
+        job = self.job(self.args.instruct, folder / "pairs.jsonl", 4, 1024, 5, 1e-6)
+        write_pairs(self.args.data / f"{source}.jsonl", job.data, job.rows * job.steps)
+        theirs = partial(job.peer, "dpo", "--lora_rank", rank)
+        ours = partial(job.recipe, "dpo", "--lora.rank", rank)
+        sides = {
+            "DPOTrainer, fastest": theirs("--precompute", **TUNED),
+            "DPOTrainer, a pair at a time": theirs("--precompute", "--micro_rows", 1, **TUNED),
+            "DPOTrainer, leanest": theirs("--precompute", "--micro_rows", 1, "--recompute"),
+            "DPOTrainer, defaults": theirs("--recompute"),
+            "toolkit": ours(),
+            "toolkit, tuned allocator": ours("--tune_allocator"),
+            "toolkit, a pair at a time": ours("--micro_batch_size", 1, "--tune_allocator"),
+            "toolkit, leanest": ours("--micro_batch_size", 1, "--activation_checkpointing"),
+        }
+        self.compare(job, sides, "Pairs", job.rows)
 
     def distill(self, folder: Path) -> None:
         self.inputs(folder, "wikitext2-valid.txt", "--model", self.args.student)
@@ -168,6 +188,9 @@ WORKLOADS: dict[str, Callable[[Bench, Path], None]] = {
     "long-rows": partial(Bench.pretrain, shape=(384, 6, 49152, 1, 5120, 3), every_side=False),
     "loop": Bench.loop,
     "finetune": Bench.finetune,
+    "dpo-long-prompts": partial(Bench.dpo, source="dialogsum"),
+    "dpo-long-answers": partial(Bench.dpo, source="gsm8k"),
+    "dpo-lora": partial(Bench.dpo, source="dialogsum", rank=16),
     "distill": Bench.distill,
     "shakespeare": Bench.shakespeare,
     "gpt2-sized": partial(Bench.pretrain, shape=(768, 12, 49152, 32, 1024, 3)),
@@ -176,12 +199,13 @@ WORKLOADS: dict[str, Callable[[Bench, Path], None]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="A folder with shakespeare.txt, wikitext2-valid.txt and gsm8k.jsonl.")
+    parser.add_argument("data", type=Path, help="A folder with the files that docs/performance.md lists.")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="Default: all, but gpt2-sized only on a GPU.")
     parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help=f"Steps of each run, of which {WARM} are not timed.")
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M", help="A model without a chat template.")
+    parser.add_argument("--instruct", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A model with one.")
     parser.add_argument("--teacher", default="openai-community/gpt2")
     parser.add_argument("--student", default="distilbert/distilgpt2")
     args = parser.parse_args()

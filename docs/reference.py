@@ -12,7 +12,7 @@ from toolkit.flags import Flag, flags_of
 from toolkit.settings import alternatives
 
 DOCS = Path(__file__).parent
-RECIPES = ("pretrain", "finetune", "seq2seq", "classify", "distill")
+RECIPES = ("pretrain", "finetune", "dpo", "seq2seq", "classify", "distill")
 PACKAGES = ("toolkit", *(f"toolkit.{name}" for name in ("data", "models", "tasks", "metrics", "hooks", "optim")))
 GENERATED = "<!-- Written by `make docs`. Edit the docstrings instead. -->"
 

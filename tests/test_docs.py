@@ -29,7 +29,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_every_link_and_flag_exists(recipe, capsys):
-    for name in ("pretrain", "finetune", "seq2seq", "classify", "distill"):
+    for name in ("pretrain", "finetune", "dpo", "seq2seq", "classify", "distill"):
         recipe("--help", name)
     known = set(re.findall(r"--[\w.]*\w", capsys.readouterr().out))
     for page in PAGES:

@@ -21,7 +21,7 @@ for command in sys.argv[1:]:
 @pytest.mark.slow
 def test_every_recipe_runs_on_local_files_without_datasets_and_evaluate(tmp_path, monkeypatch):
     """In a new interpreter, since this one has imported the toolkit beside them."""
-    names, commands = ["pretrain", "finetune", "distill", "seq2seq", "classify"], []
+    names, commands = ["pretrain", "finetune", "dpo", "distill", "seq2seq", "classify"], []
     monkeypatch.chdir(tmp_path)
     for name in names:
         case = Case(name, folder=name)

@@ -19,6 +19,9 @@ def flags() -> argparse.Namespace:
     parser.add_argument("--micro_rows", type=int, help="For Trainer. Default: the whole step.")
     parser.add_argument("--teacher")
     parser.add_argument("--variant", choices=("padded", "flattened", "trl"))
+    parser.add_argument("--lora_rank", type=int, default=0)
+    parser.add_argument("--precompute", action="store_true", help="For DPOTrainer's reference.")
+    parser.add_argument("--recompute", action="store_true", help="Checkpoint activations.")
     parser.add_argument("--compile", action="store_true")
     return parser.parse_args()
 

@@ -30,6 +30,31 @@ def examples(args: argparse.Namespace, tokenizer: Any) -> list[dict[str, list[in
     return rows
 
 
+def training_arguments(args: argparse.Namespace, folder: str) -> dict[str, Any]:
+    micro_rows = args.micro_rows or args.rows
+    return {
+        "output_dir": folder,
+        "max_steps": args.steps,
+        "per_device_train_batch_size": micro_rows,
+        "gradient_accumulation_steps": args.rows // micro_rows,
+        "learning_rate": args.lr,
+        "weight_decay": DECAY,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": args.precision == "bf16",
+        "use_cpu": DEVICE.type == "cpu",
+        "torch_compile": args.compile,
+        "gradient_checkpointing": args.recompute,
+        "train_sampling_strategy": "sequential",
+        "remove_unused_columns": False,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # It would wait for the device in every micro-batch.
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
 def main() -> None:
     args = flags()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -51,29 +76,8 @@ def main() -> None:
     else:
         data = [{"input_ids": row[:-1], "labels": row[:-1], "shift_labels": row[1:]} for row in windows(args)]
 
-    micro_rows = args.micro_rows or args.rows
     with tempfile.TemporaryDirectory() as folder:
-        arguments = arguments_class(
-            output_dir=folder,
-            max_steps=args.steps,
-            per_device_train_batch_size=micro_rows,
-            gradient_accumulation_steps=args.rows // micro_rows,
-            learning_rate=args.lr,
-            weight_decay=DECAY,
-            lr_scheduler_type="constant",
-            optim="adamw_torch_fused",
-            bf16=args.precision == "bf16",
-            use_cpu=DEVICE.type == "cpu",
-            torch_compile=args.compile,
-            gradient_checkpointing=False,
-            train_sampling_strategy="sequential",
-            remove_unused_columns=False,
-            logging_steps=1,
-            logging_nan_inf_filter=False,  # It would wait for the device in every micro-batch.
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-        )
+        arguments = arguments_class(**training_arguments(args, folder))
         trainer_class(model, arguments, train_dataset=data, callbacks=[Report()], **parts).train()
 
 

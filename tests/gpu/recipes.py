@@ -11,6 +11,7 @@ CASES = {
     "finetune": ("finetune", f"{CHAT} --sample.prompts Hello --sample.tokens 5", GROUPED),
     "window": ("finetune", CHAT, {"kind": "mistral", "sliding_window": 16, **GROUPED}),
     "lora": ("finetune", f"{CHAT} --lora.rank 8", GROUPED),
+    "dpo": ("dpo", "--data.train preferences.jsonl", GROUPED),
     "distill": ("distill", f"{TEXT} --teacher.name teacher", GROUPED),
     "cached": ("distill", f"{TEXT} --teacher.name teacher --teacher.top_k 64 --teacher.cache RUN-cache", GROUPED),
     "seq2seq": ("seq2seq", f"{CHAT} --data.target_len 32 {NO_SCORERS}", {"kind": "t5", "auto": "Seq2SeqLM"}),

@@ -50,7 +50,7 @@ def only_on_cuda(reason):
 
 
 def write_data():
-    """documents.jsonl, pairs.jsonl and labels.jsonl, whose rows differ in length."""
+    """documents.jsonl, pairs.jsonl, labels.jsonl and preferences.jsonl, whose rows differ in length."""
     rng = random.Random(0)
 
     def words(most):
@@ -62,6 +62,8 @@ def write_data():
     write_lines(
         "labels.jsonl", [{"text": f"{number} {words(12)}", "label": labels[number % 4]} for number in range(200)]
     )
+    preferences = [{"prompt": f"{number} {words(12)}", "chosen": words(5), "rejected": "no"} for number in range(200)]
+    write_lines("preferences.jsonl", preferences)
 
 
 def launch(*arguments, config=None, cwd=None, succeeds=True, **variables):

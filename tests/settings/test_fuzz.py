@@ -15,7 +15,7 @@ from toolkit.optim.schedules import resolve_schedule
 from toolkit.settings import flat
 from toolkit.yaml_text import BadYaml, dump_yaml, parse_yaml, untyped
 
-RECIPES = ("pretrain", "finetune", "seq2seq", "classify", "distill")
+RECIPES = ("pretrain", "finetune", "dpo", "seq2seq", "classify", "distill")
 SCALARS = ["0", "1", "2", "-1", "0.5", "1e-3", "1e999", "9" * 5000, "0100", "0x1F", "1:30", "2024-13-45", ".nan", "٣"]
 SCALARS += ["true", "no", "null", "~", "''", "a", "a,b", "2-5", "sgd", "muon", "wsd", "StepLR", "jsd", "auto", "loss"]
 SCALARS += ["math.pi", "math.sqrt", "a.", ".a", ":", "~nobody-at-all", "x" * 300 + ".y", "hex", "s3://a:b@c/d", "é"]

@@ -23,6 +23,10 @@ class ReadConfig(Settings):
     """In fine-tuning, the column with the answer. Unset: a usual name, such as completion or answer."""
     messages_column: str | None = None
     """In fine-tuning, the column with a conversation. Unset: messages or conversations."""
+    chosen_column: str | None = None
+    """In preference tuning, the column with the better answer. Unset: chosen."""
+    rejected_column: str | None = None
+    """In preference tuning, the column with the worse answer. Unset: rejected."""
     label_column: str | None = None
     """In classification, the column with the class. Unset: label."""
     pair_column: str | None = None
@@ -50,7 +54,7 @@ class ReadConfig(Settings):
 
     def refuse_unused(self, *used: str) -> None:
         """A column that the recipe does not read was surely meant for something."""
-        for kind in ("text", "prompt", "completion", "messages", "label", "pair"):
+        for kind in ("text", "prompt", "completion", "messages", "chosen", "rejected", "label", "pair"):
             if kind not in used and getattr(self, f"{kind}_column"):
                 flags = ", ".join(f"--data.{each}_column" for each in used)
                 raise SettingError(f"data.{kind}_column", f"is not read by this recipe, which has {flags}.")

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -130,10 +130,11 @@ def forget_sources(model: nn.Module) -> None:
         info.sources.clear()
 
 
-def sampled_digest(model: nn.Module) -> str | None:
+def sampled_digest(model: nn.Module, without: Collection[str] = ()) -> str | None:
     """Of about 64 values of each weight, rounded so that fp32 and bf16 agree. None for fp16, which would not."""
     digest, found = hashlib.sha256(), Sources(model)
-    for parameter in filter(Tensor.is_floating_point, model.parameters()):  # Packed bytes would have to be made.
+    parameters = (parameter for name, parameter in model.named_parameters() if name not in without)
+    for parameter in filter(Tensor.is_floating_point, parameters):  # Packed bytes would have to be made.
         if parameter.dtype == torch.float16 or isinstance(parameter, DTensor):
             return None
         piece = Piece.whole(parameter.shape)

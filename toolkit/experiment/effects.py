@@ -103,6 +103,8 @@ class Effects:
             refuse("model.from_scratch", "without --model.name, whose architecture it takes", "model.name")
         if self._has("lora.rank") and not config.lora.rank:
             refuse("lora.alpha lora.dropout lora.targets lora.export", "without --lora.rank", "lora.rank")
+        if "DPO" in names:
+            refuse("lora.dropout", "in this recipe: DPO turns dropout off, as the reference has none")
         if "Export" not in names:
             refuse("export.dtype", "in this recipe, which has no Export hook")
         if self._has("kd.divergence") and config.kd.divergence.lower() != "jsd":

@@ -161,16 +161,19 @@ def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) ->
 
 
 def target_log_probs(logits: Logits, targets: Tensor) -> Tensor:
-    """The log-probability of each position's target. Backward computes the chunks again."""
+    """The log-probability of each position's target. For a head that is trained, backward computes the chunks again."""
     inputs, wanted = _inputs(logits)
     entropy = CrossEntropy(targets)
     sweep = partial(_sweep, logits.cast(), entropy, False)
-    sweep(_Wanted())
-    return -_Recomputed.apply(entropy.losses, partial(sweep, wanted), *inputs)
+    if wanted.weight or wanted.bias or logits.dtype == torch.float16:
+        sweep(_Wanted())
+        return -_Recomputed.apply(entropy.losses, partial(sweep, wanted), *inputs)
+    _, gradients = sweep(wanted)  # Each of their rows belongs to one position, so it can be scaled later.
+    return -_Precomputed.apply(entropy.losses, gradients, *inputs)
 
 
 class _Precomputed(torch.autograd.Function):
-    """A sum whose gradients were computed with it, while each chunk's logits were at hand."""
+    """A sum, or a loss for each position, whose gradients were computed with it, while the logits were at hand."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, gradients: list[Tensor | None], *inputs: Tensor | None) -> Tensor:
@@ -180,7 +183,8 @@ class _Precomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (None, None, *(None if each is None else each.mul_(incoming) for each in gradients))
+        factor = incoming[:, None] if incoming.ndim else incoming
+        return (None, None, *(None if each is None else each.mul_(factor) for each in gradients))
 
 
 class _Recomputed(torch.autograd.Function):

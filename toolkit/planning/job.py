@@ -34,6 +34,7 @@ from toolkit.loader.data import indexed_length
 from toolkit.model_info import ModelInfo
 from toolkit.models import loading, lora, pretrained
 from toolkit.models.initial_weights import empty_model
+from toolkit.models.reference import ReferenceCache
 from toolkit.models.students import TeacherConfig, load_teacher
 from toolkit.models.teacher_cache import TeacherCache
 from toolkit.models.tokenizers import load_tokenizer
@@ -121,11 +122,15 @@ class _StandIns:
         def attach(cache: TeacherCache, data: Prepared, seq_len: int | None = None) -> Prepared:
             return data
 
+        def open_reference(cache: ReferenceCache, *arguments: object) -> None:
+            cache.digest, cache._is_dry = None, True
+
         replacements: list[tuple[object, str, object]] = [
             (recipe, "launch", self.launch),
             (Trainer, "__init__", self.trainer),
             (TeacherCache, "__init__", open_cache),
             (TeacherCache, "attach", attach),
+            (ReferenceCache, "__init__", open_reference),
             (Repository, "tokenizer", _own_tokenizer_or_bytes),
             (pretrained, "open_weights", _open_nothing),
             (pretrained, "weights_identity", lambda opened: {"first weights": "", "all first weights": ""}),

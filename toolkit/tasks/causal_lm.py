@@ -34,6 +34,9 @@ class CausalLM(ScoringTask):
     Metrics also receive each target's row, as `rows`.
     """
 
+    shares_prompts = False
+    """Whether the tokens with which neighbouring rows begin alike run only once. They then share their dropout too."""
+
     def __init__(self, config: LossConfig | None = None) -> None:
         super().__init__(config)
         self.decoders: dict[nn.Module, Decoder | PlainDecoder] = {}
@@ -47,7 +50,8 @@ class CausalLM(ScoringTask):
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
         experts = choose_experts(runner)
-        self.decoders[runner.model], about = choose_decoder(runner, self.config.chunked, self.config.packed)
+        decoder, about = choose_decoder(runner, self.config.chunked, self.config.packed, self.shares_prompts)
+        self.decoders[runner.model] = decoder
         return {"fast path": about, **experts, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:

@@ -84,6 +84,25 @@ class Documents:
         return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents], dim=1)
 
 
+class SharingDocuments(Documents):
+    """Documents that begin alike, of which the row holds each shared token once. Only attention sees them whole."""
+
+    def __init__(self, lengths: list[int], slots: Tensor, held: Tensor, device: torch.device) -> None:
+        """`slots` has the place in the row of each token of the whole documents. `held` lists those that it holds."""
+        super().__init__(lengths, device)
+        self.slots, self.held = send(slots, device), send(held, device)
+        torch._dynamo.maybe_mark_dynamic(self.slots, 0)
+        torch._dynamo.maybe_mark_dynamic(self.held, 0)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        query, key, value = (self._whole(each) for each in (query, key, value))
+        return super().attend(query, key, value, options).index_select(1, self.held)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        """With its tokens outermost in memory, as the kernels take them."""
+        return tensor[0].transpose(0, 1).index_select(0, self.slots).transpose(0, 1)[None]
+
+
 def _widened(tensor: Tensor, size: int) -> Tensor:
     return tensor if tensor.shape[-1] == size else F.pad(tensor, (0, size - tensor.shape[-1]))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from toolkit.losses.head import Logits
 from toolkit.models.lm.attention import without_mask
 from toolkit.models.lm.head import Head, head_logits, run_to_head
-from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, select
+from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, lay_out_sharing, select
 from toolkit.models.lm.rotary import own_frequencies, switching_length
 
 
@@ -22,6 +22,8 @@ class Decoder:
     head: Head | None = None
     one_call: bool = False
     """FSDP2 needs every rank to run the model's blocks equally often."""
+    shares_prompts: bool = False
+    """Only with `Packing.FLAT`."""
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor) -> tuple[Logits, Tensor | None]:
         """The logits at the `wanted` positions, in order, and a mixture of experts' weighted auxiliary loss."""
@@ -32,7 +34,11 @@ class Decoder:
             options["output_router_logits"] = True
         switch = switching_length(model)
         parts, router_losses = [], []
-        for call in lay_out(batch, self.packing, device, self.one_call):
+        if self.shares_prompts:
+            calls = lay_out_sharing(batch, device)
+        else:
+            calls = lay_out(batch, self.packing, device, self.one_call)
+        for call in calls:
             with (
                 without_mask() if "documents" in call.inputs else nullcontext(),
                 own_frequencies(model, document_lengths(batch, call), switch) if switch else nullcontext(),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.models.lm.attention import Documents, takes_flash
+from toolkit.models.lm.attention import Documents, SharingDocuments, takes_flash
 
 
 class Packing(Enum):
@@ -59,11 +59,8 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     if (lengths == lengths[0]).all() and not (packing is Packing.FLAT and takes_flash(device)):
         return [call(real, everything, input_ids=flat.view(len(lengths), -1))]
     if packing is Packing.FLAT:
-        # The mask of ones only spares it that search.
-        row = {"input_ids": flat, "position_ids": positions.flatten()[real], "attention_mask": torch.ones_like(flat)}
-        only = call(real, everything, **{name: tensor[None] for name, tensor in row.items()})
-        only.inputs["documents"] = Documents(lengths.tolist(), device)
-        return [only]
+        row = _flat_row(flat, positions.flatten()[real], device)
+        return [Call(row | {"documents": Documents(lengths.tolist(), device)}, real, everything)]
     if packing is Packing.JOINED:  # Flash attention looks for borders only in a batch of one row.
         return [call(real, everything, input_ids=flat[None], position_ids=positions.flatten()[real][None])]
     if packing is Packing.MASKED and len(lengths) > len(ids):  # Rows of one document each are better grouped.
@@ -79,6 +76,29 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         padded = torch.zeros_like(mask, dtype=ids.dtype).masked_scatter_(mask, flat[mine])
         calls.append(call(real[mine], mask.flatten().nonzero()[:, 0], input_ids=padded, attention_mask=mask.long()))
     return calls
+
+
+def lay_out_sharing(batch: Mapping[str, Tensor], device: torch.device) -> list[Call]:
+    """As `Packing.FLAT`, and the tokens with which a row begins like the row before it run only once."""
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    real, lengths = _documents(batch)
+    is_same = (ids[1:] == ids[:-1]) & (positions[1:] == positions[:-1])
+    shared = is_same.cumprod(dim=1).sum(dim=1).minimum(batch["length"][:-1])
+    originals = torch.arange(ids.numel()).view(ids.shape)
+    for row, count in enumerate(shared.tolist(), 1):
+        originals[row, :count] = originals[row - 1, :count]
+    originals = originals.flatten()[real]
+    held = (originals == real).nonzero()[:, 0]
+    tokens = real[held]
+    slots = torch.searchsorted(tokens, originals)
+    inputs = _flat_row(ids.flatten()[tokens], positions.flatten()[tokens], device)
+    return [Call(inputs | {"documents": SharingDocuments(lengths.tolist(), slots, held, device)}, real, slots)]
+
+
+def _flat_row(ids: Tensor, positions: Tensor, device: torch.device) -> dict[str, Any]:
+    """The mask of ones only spares transformers its search for borders."""
+    row = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+    return {name: send(tensor[None], device) for name, tensor in row.items()}
 
 
 class Selected(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.core.runner import Runner
-from toolkit.data.rows import collate_rows, make_row
+from toolkit.data.rows import IGNORE, answer_row, collate_rows, make_row
 from toolkit.loaded_info import loaded_info
 from toolkit.models.inputs import own_input_names
 from toolkit.models.lm import attention
@@ -17,6 +17,7 @@ from toolkit.models.lm.attention import Documents, Options, Unserved
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.probes import Fails, attempt, probe_ids, relative_error
+from toolkit.models.lm.rotary import switching_length
 
 _LENGTHS = (5, 3, 6)
 
@@ -40,6 +41,29 @@ def choose_packing(runner: Runner, decoder: Decoder, wanted: bool) -> tuple[Deco
         trial, reason = _try(runner, decoder, Packing.MASKED)
         about = f"{trial.packing.value}, not by variable-length attention: {why_not_flat}"
     return (decoder, f"{decoder.packing.value}, not packed: {reason}") if reason else (trial, about)
+
+
+def choose_sharing(runner: Runner, decoder: Decoder) -> tuple[Decoder, str]:
+    """The decoder that runs a prompt once for neighbouring rows if that is exact, and a line that says so."""
+    trial = replace(decoder, shares_prompts=True)
+    if decoder.packing is not Packing.FLAT:
+        reason = "sharing it needs variable-length attention"
+    elif switching_length(runner.model):
+        reason = "its rotary frequencies depend on the answer's length"
+    else:
+        _, reason = attempt(runner, partial(_check_sharing, decoder=trial))
+    if reason:
+        return decoder, f"a prompt runs again for each answer: {reason}"
+    return trial, "a prompt runs once for its answers"
+
+
+def _check_sharing(model: Any, decoder: Decoder, tolerance: float) -> None:
+    prompt = probe_ids(model, _LENGTHS[0], 0)[0].tolist()
+    batch = collate_rows([answer_row(prompt, probe_ids(model, size, size)[0].tolist()) for size in _LENGTHS])
+    wanted = batch["targets"] != IGNORE
+    shared, apart = (each(model, batch, wanted)[0].states for each in (decoder, replace(decoder, shares_prompts=False)))
+    if relative_error(shared, apart) > tolerance:
+        raise Fails("sharing it gives other outputs")
 
 
 def _why_not_flat(runner: Runner) -> str | None:

@@ -47,6 +47,7 @@ from toolkit.migration.examples import Trait
 from toolkit.settings import SettingError, asked, derive, setting
 
 _FILES = (".jinja", ".jinja2", ".j2", ".txt")
+NO_TEMPLATE = "The model has no chat template for conversations. Give it one: --data.chat_template plain."
 _TOOLS_AS_TEXT = "use tools, which the chat template lacks: it is extended by <tool_call> tags, in the export too"
 
 # Both are made of plain text and EOS, so they need no new token.
@@ -90,7 +91,8 @@ class Chat(Form):
         self.limit = length_limit(tokenizer, config, "seq_len")
         self._special, self._token_rows = SpecialTokens(tokenizer), TokenRows(tokenizer)
         self._has_template = bool(tokenizer.chat_template)
-        sources = tokenizer.chat_template or bos + _JOINED
+        self._joined = bos + _JOINED
+        sources = tokenizer.chat_template or self._joined
         self._sources = dict(sources) if isinstance(sources, dict) else {"default": sources}
         self._train: Sequence[Stored] = ()
         words = {word for source in self._sources.values() for word in re.findall(r"\w+", source)}
@@ -156,11 +158,10 @@ class Chat(Form):
     def question(self, values: Values, config: SourceConfig) -> Question | None:
         if is_tokenized(values, config):
             return last_answer(self._token_rows.causal(values, Notes()))
-        return self.question_in(self._conversation(values, config, Notes()), config)
+        return self._question(self._rendering(self._conversation(values, config, Notes()), config, Notes()))
 
-    def question_in(self, conversation: Conversation, config: SourceConfig) -> Question | None:
+    def _question(self, found: Rendering) -> Question | None:
         """Its last answer that is a target. What precedes that is tokenized alone, as it would be at inference."""
-        found = self._rendering(conversation, config, Notes())
         if not found.targets:
             return None
         start, end, _ = found.targets[-1]
@@ -180,6 +181,9 @@ class Chat(Form):
         notes.setup = setup_of(conversation)
         if turns is not self._turns and not has_own:
             notes.notices.append(_TOOLS_AS_TEXT)
+        return self._checked(found, config, notes)
+
+    def _checked(self, found: Rendering, config: SourceConfig, notes: Notes) -> Rendering:
         if not is_unicode(found.text):
             raise Broken(NOT_UNICODE)
         if not found.targets and self.train_on != "all":
@@ -198,9 +202,7 @@ class Chat(Form):
         conversation = read_conversation(values, config, notes)
         messages = conversation.messages
         if not self._has_template and (not is_pair(values, config) or len(messages) > 2):
-            raise UsageError(
-                "The model has no chat template for conversations. Give it one: --data.chat_template plain."
-            )
+            raise UsageError(NO_TEMPLATE)
         answers = [message for message in messages if message.role == "assistant"]
         if self.train_on != "all" and not any(answer.is_target for answer in answers):
             if any(answer.is_answer and not answer.in_prompt for answer in answers):

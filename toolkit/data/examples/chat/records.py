@@ -1,5 +1,6 @@
 """A conversation from a record. Each field that has a meaning in the usual formats is honoured or refused."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _OTHERS = ("label", "kto_tag", "history", "chosen", "loss_scale")
 _FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
+BESIDE_A_PROMPT = (*_CONTEXTS, *_SYSTEMS, "history", *_FOR_TEMPLATE, *MEDIA)
 _OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_OTHERS, *_FOR_TEMPLATE, *MEDIA, *BESIDE_CAUSAL_IDS)
 _BAD_ANSWER = "example| marked as a bad answer"
 
@@ -76,9 +78,7 @@ def is_pair(values: Values, config: SourceConfig) -> bool:
 
 def read_conversation(values: Values, config: SourceConfig, notes: Notes) -> Conversation:
     columns = chosen_pair(values, config) if is_pair(values, config) else (next(iter(values)),)
-    main = {column if column in values else column.partition(".")[0] for column in columns}
-    fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
-    refuse_media(fields)
+    fields = other_fields(values, columns)
     if columns != ("question", "answer"):  # Beside those, a label is more often that answer's class.
         drop_unwanted(fields, ["label"], _BAD_ANSWER)
         refuse_label_of_zero(fields)
@@ -87,10 +87,25 @@ def read_conversation(values: Values, config: SourceConfig, notes: Notes) -> Con
     if not messages:
         raise Dropped("example| with no answer")
     if "chosen" in fields and messages[-1].role != "assistant":
-        raise Broken('it is a preference pair. To train on its "chosen" answer, make that the last message.')
+        raise Broken('it is a preference pair. Use recipes/dpo.py, or make its "chosen" answer the last message.')
     if (scale := fields.pop("loss_scale", "default")) != "default" and not truth(scale):
         raise Broken(f"it has a loss_scale of {str(scale)[:40]}. Use --data.train_on, or a weight of 0 on an answer.")
+    return completed(messages, fields, notes)
 
+
+def other_fields(values: Values, columns: Sequence[str]) -> Values:
+    """Those that are not empty."""
+    main = {column if column in values else column.partition(".")[0] for column in columns}
+    fields = {name: value for name, value in values.items() if name not in main and value not in (None, "", [], {})}
+    refuse_media(fields)
+    return fields
+
+
+# Each of these takes what it reads out of `fields`.
+
+
+def completed(messages: list[Message], fields: Values, notes: Notes) -> Conversation:
+    """With the record's system prompt, history, tools and template arguments."""
     systems = [message for message in messages[:1] if message.role == "system"]
     messages = [*_system(fields, systems, notes), *_history(fields, notes), *messages[len(systems) :]]
     conversation = Conversation(messages, _tools(fields, notes), _arguments(fields, notes))
@@ -98,24 +113,24 @@ def read_conversation(values: Values, config: SourceConfig, notes: Notes) -> Con
     return conversation
 
 
-# Each of these takes what it reads out of `fields`.
-
-
 def _pair(values: Values, fields: Values, config: SourceConfig, notes: Notes) -> list[Message]:
-    columns = chosen_pair(values, config)
-    prompt = [replace(message, in_prompt=True) for message in _side(values, columns[0], "user", notes)]
-    answer = _side(values, columns[1], "assistant", notes)
+    prompt, answer = chosen_pair(values, config)
+    return read_prompt(values, prompt, fields, config, notes) + read_side(values, answer, "assistant", notes)
+
+
+def read_prompt(values: Values, column: str, fields: Values, config: SourceConfig, notes: Notes) -> list[Message]:
+    prompt = [replace(message, in_prompt=True) for message in read_side(values, column, "user", notes)]
     users = [index for index, message in enumerate(prompt) if message.role == "user"]
     for name in _CONTEXTS:
         if name not in fields or not users:
             continue
-        if config.prompt_column or not isinstance(values.get(columns[0]), str) or not isinstance(fields[name], str):
+        if config.prompt_column or not isinstance(values.get(column), str) or not isinstance(fields[name], str):
             notes.traits |= Trait.CONTEXT_COLUMN
         prompt[users[-1]] = joined(prompt[users[-1]], read_message("user", fields.pop(name), notes))
-    return prompt + answer
+    return prompt
 
 
-def _side(values: Values, column: str, role: str, notes: Notes) -> list[Message]:
+def read_side(values: Values, column: str, role: str, notes: Notes) -> list[Message]:
     value = values[column] if column in values else text_of(values, column)
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         with suppress(Broken):
