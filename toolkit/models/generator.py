@@ -11,7 +11,7 @@ import transformers
 from toolkit import liveness
 from toolkit.data.examples.chat import Chat
 from toolkit.data.examples.chat.messages import Conversation, Message
-from toolkit.data.examples.chat.template import Template
+from toolkit.data.examples.chat.prompting import Prompter
 from toolkit.data.examples.generation import stop_ids
 from toolkit.data.hub import Repository
 from toolkit.distributed.world import join
@@ -20,23 +20,25 @@ from toolkit.models import adapters
 from toolkit.models.limits import positions
 from toolkit.models.lm.continuation import choose_continuation
 from toolkit.models.lm.plain import is_plain
-from toolkit.models.loading import loading
+from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.sampling import Draw, Sample, Sampler
 
 
-def load_generator(name: str, trusted: bool = False) -> tuple[Any, Any]:
-    """A causal or encoder-decoder model on the best device, and its tokenizer."""
+def load_generator(name: str, trusted: bool = False, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+    """A causal or encoder-decoder model on the best device, and its tokenizer. `dtype` is by default the stored one."""
     with loading("MODEL", name):
         repository = Repository(name, trusted=trusted, trust_flag="--trust_remote_code").pinned()
         if adapters.holds_adapter(Path(name)):
             model = adapters.load_merged(repository, join().device)
+            for weight in model.parameters():  # Not the buffers, since rotary frequencies need fp32.
+                weight.data = weight.data.to(dtype)
         else:
             known = repository.config()
             if any("Classification" in kind for kind in known.architectures or ()):
                 raise UsageError(f"{name} is a classifier, which generates no text. Use transformers.pipeline for it.")
             auto = transformers.AutoModelForSeq2SeqLM if known.is_encoder_decoder else transformers.AutoModelForCausalLM
-            model = repository.from_pretrained("weights", auto)
-        return model.to(join().device), repository.tokenizer()
+            model = repository.from_pretrained("weights", auto, dtype=dtype or "auto")
+        return model.to(join().device), ModelFiles.find(repository).tokenizer()
 
 
 def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options: Any) -> list[list[int]]:
@@ -48,7 +50,7 @@ def generate_ids(model: Any, inputs: Mapping[str, Any], sharded: bool, **options
     with each_token, torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile for each new shape.
         output = model.generate(**inputs, **options, synced_gpus=sharded)
     first = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-    stops = stop_ids(model.generation_config)
+    stops = options.get("eos_token_id") or stop_ids(model.generation_config)
     # A batch's rows go on with padding after their end, which need not be a special token.
     return [list(takewhile(lambda token: token not in stops, ids[first:])) for ids in output.tolist()]
 
@@ -59,16 +61,21 @@ def generate_text(
     prompt: str,
     tokens: int,
     temperature: float,
-    chat: bool | Chat,
+    chat: bool | Chat | Prompter,
     limit: int | None = None,
+    **options: Any,
 ) -> str:
     """The prompt with its continuation, or on a new line its answer. It draws from the global generators.
 
-    `limit` is the positions of a model that does not tell its own.
+    `limit` is the positions of a model that does not tell its own. `options` are for transformers' `generate`.
     """
     is_seq2seq = not is_plain(model) and model.config.is_encoder_decoder
-    is_chat = bool(chat and tokenizer.chat_template) and not is_seq2seq
-    ids = _chat_ids(tokenizer, prompt, chat) if is_chat else _text_ids(tokenizer, prompt, keeps_end=is_seq2seq)
+    prompter = chat if isinstance(chat, Prompter) else _prompter(tokenizer, chat, is_seq2seq)
+    is_chat = prompter.has_template
+    if is_chat:
+        ids = prompter.ids(Conversation([Message("user", prompt)]))
+    else:
+        ids = _text_ids(tokenizer, prompt, keeps_end=is_seq2seq)
     if limit := positions(model) or limit:
         if len(ids) >= limit:
             return f"{prompt}\n(The prompt fills all {limit} positions of the model.)"
@@ -83,18 +90,17 @@ def generate_text(
         row = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
         inputs = {"input_ids": row, "attention_mask": torch.ones_like(row)}
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        options = {"max_new_tokens": tokens, "pad_token_id": tokenizer.eos_token_id, **sampling}
+        options = {"max_new_tokens": tokens, "pad_token_id": tokenizer.eos_token_id, **sampling, **options}
         written = generate_ids(model, inputs, sharded=False, **options)[0]  # Every rank writes the same text.
     if is_chat or is_seq2seq:
         return f"{prompt}\n{tokenizer.decode(written, skip_special_tokens=True)}"
     return tokenizer.decode(ids + written, skip_special_tokens=True)
 
 
-def _chat_ids(tokenizer: Any, prompt: str, chat: bool | Chat) -> list[int]:
-    arguments = chat.config.template_args if isinstance(chat, Chat) else {}
-    template = Template(tokenizer, tokenizer.get_chat_template(), arguments)
-    text = template.render(Conversation([Message("user", prompt)]), prompt=True)
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
+def _prompter(tokenizer: Any, chat: bool | Chat, is_seq2seq: bool) -> Prompter:
+    if not isinstance(chat, Chat):
+        return Prompter(tokenizer, raw=is_seq2seq or not chat)
+    return Prompter(tokenizer, chat.config.template_args, reads_special_tokens=chat.config.special_tokens)
 
 
 def _text_ids(tokenizer: Any, prompt: str, keeps_end: bool) -> list[int]:

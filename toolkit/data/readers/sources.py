@@ -42,9 +42,10 @@ class Source:
         streaming: bool = False,
         cache: Path | None = None,
         trained: Collection[str] = (),
+        flag: str | None = None,
     ) -> None:
         self.name, self.role, self.config, self.streaming = name, role, config, streaming
-        self.flag = f"--data.{role}" if name == role else f"--data.{role}.{name}"
+        self.flag = flag or (f"--data.{role}" if name == role else f"--data.{role}.{name}")
         self.ignored: list[str] = []
         self.unread: set[str] = set()
         """Of a stream, the columns met so far that are not read."""
