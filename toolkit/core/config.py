@@ -80,9 +80,11 @@ class TrainConfig(Settings):
     output_dir: str | None = setting(None, per_launch=True)
     """The run's folder; running again with it resumes. Unset in a recipe: this experiment's folder in runs/."""
     max_steps: int | None = setting(None, minimum=1)
-    """Length of the whole run in steps. With epochs too, whichever comes first."""
+    """Length of the whole run in steps. With another length too, whichever comes first."""
     epochs: int | None = setting(None, minimum=1)
-    """Length of the whole run in passes over the data. With neither length given: 1."""
+    """Length of the whole run in passes over the data. With no length given: 1."""
+    max_tokens: int | None = setting(None, minimum=1)
+    """Length of the whole run in tokens, as train/tokens counts them. It ends with the step that reaches them."""
     steps_per_epoch: int | None = setting(None, minimum=1)
     """Call this many steps an epoch, for data that has no end."""
     stop_after: int | None = setting(None, minimum=1, per_launch=True)
@@ -141,7 +143,7 @@ class TrainConfig(Settings):
 
     def plan(self, length: int | None = None) -> Plan:
         """The run's steps, over data of `length` rows."""
-        epochs = self.epochs or (None if self.max_steps else 1)
+        epochs = self.epochs or (None if self.max_steps or self.max_tokens else 1)
         return Plan(self.batch_size, self.ramp, self.max_steps, epochs, self.steps_per_epoch, length)
 
     def refuse_overridden(self, optimizer: Any, scheduler: Any) -> None:

@@ -56,10 +56,12 @@ class TrainStep:
         self.executor, self.engine, self.task, self.clock = executor, executor.engine, executor.task, executor.clock
         self.loader, self.guard, self.metrics, self.hooks = loader, guard, metrics, hooks
         self.seed = loader.options.seed
+        self._rates: dict[str, float] = {}
 
     def take(self) -> tuple[Step, Measured]:
         """Consume the next batch. Every rank calls this, and gets the same `Step`."""
-        began, recorder, rates = time.perf_counter(), Recorder(self.metrics), self.engine.scheduler.current()
+        began, recorder = time.perf_counter(), Recorder(self.metrics)
+        self._rates = self.engine.scheduler.current()
         with self.clock("data"):
             share = self.loader.peek()
         if reason := self.guard.excludes(share.step):
@@ -71,7 +73,7 @@ class TrainStep:
         self.loader.advance()
         if blend is not None and blend != self.loader.blend:  # Other data has another loss, which is no spike.
             self.guard.forget()
-        return step, Measured(recorder, rates, tokens, time.perf_counter() - began)
+        return step, Measured(recorder, self._rates, tokens, time.perf_counter() - began)
 
     def _train(self, share: Share, recorder: Recorder) -> tuple[Step, int]:
         """Returns the step and its tokens."""
@@ -95,6 +97,8 @@ class TrainStep:
             if not stats.weight:
                 engine.discard()
                 return _not_run(share.step, "it has no targets", "empty"), 0
+            engine.scheduler.count(stats.tokens)
+            self._rates = engine.scheduler.current()
             verdict = self.guard.judge(share.step, stats)
             reason = verdict.reason
             if verdict.kind == "nonfinite":

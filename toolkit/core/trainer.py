@@ -108,7 +108,9 @@ class Trainer:
         batching = Batching(mesh, collate, task.weight, collates_ahead=not task.prepares_steps)
         options = LoaderOptions(plan, config.seed, config.shuffle, config.workers)
         self._loader = loader = batching.open(data, options, config.rows_per_pass)
-        engine.scheduler = Schedules(engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler)
+        engine.scheduler = Schedules(
+            engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler, max_tokens=config.max_tokens
+        )
         metrics = [*metrics, *as_metrics(task.metrics)]
         self._meter = Meter(metrics, mesh, scales_loss=engine.accelerator.scaler is not None)
         self._guard, self._events = Guard(config.guard, config.skip_batches), HookEvents(self, self._meter.recorder)
@@ -122,7 +124,8 @@ class Trainer:
         self._evaluator, self._best = evaluator, Best(config.checkpoint, evaluator)
 
         # Checkpoints, and the rest of the run's folder.
-        self._position = position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best)
+        position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best, task.tokens)
+        self._position = position
         self._access = access_to([data, *evaluator.sets.values()])
         self._history = History(stored)
         self._identity = identity = Identity(engine, task.identity, loader, stored.decisions)
@@ -187,7 +190,9 @@ class Trainer:
         if self.folder:
             self._metrics = launch.last_record(self.folder)
         if self.finished:
-            log.info("This run finished at step %d. Raise --max_steps or --epochs to train on.", self.step)
+            log.info(
+                "This run finished at step %d. Raise --max_steps, --epochs or --max_tokens to train on.", self.step
+            )
         elif after_a_break:
             launch.open_log_file()
             launch.open_for_training()
@@ -228,7 +233,7 @@ class Trainer:
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()
-        self._logs.tick(step, self._meter.speed)
+        self._logs.tick(step, self._meter.speed, self.last_step)
         self._events.call("on_update" if step.updated else "on_skip", step)
         return step
 
@@ -328,7 +333,7 @@ class Trainer:
             self.config.micro_batch_size = self._preflight.choose_micro_batch_size(remember_in)
 
     def _say_summary(self) -> None:
-        say_summary(self.config, self.engine, self._loader, self._evaluator.sets, self._task_summary)
+        say_summary(self.config, self.engine, self._loader, self._position, self._evaluator.sets, self._task_summary)
 
     def _stateful_parts(self) -> dict[str, Stateful]:
         """Under the names that checkpoints have them by."""
@@ -354,7 +359,7 @@ class Trainer:
 
     @property
     def last_step(self) -> int | None:
-        """The step that the run is planned to end with, where that is known."""
+        """The step that the run is planned to end with, where that is known. Under max_tokens it is an estimate."""
         return self._position.last_step
 
     @property

@@ -67,7 +67,7 @@ class Effects:
         if not config.guard.spikes:
             refuse("guard.sigmas", "without --guard.spikes", "guard.spikes")
         follows_epochs = config.eval.each_epoch or self._usage.names & {"on_epoch_start", "on_epoch_end", "epoch"}
-        if config.max_steps and not (config.epochs or follows_epochs):
+        if (config.max_steps or config.max_tokens) and not (config.epochs or follows_epochs):
             reason = "without --epochs or --eval.each_epoch"
             refuse("steps_per_epoch", reason, "epochs", "eval.each_epoch")
 

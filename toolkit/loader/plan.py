@@ -37,7 +37,7 @@ class Plan:
         if self.epochs and not self.steps_per_epoch:
             raise UsageError(
                 "Weighted sources cycle without end, so they have no epochs. Give the run's length as --max_steps "
-                "alone, or say what an epoch is with --steps_per_epoch."
+                "or --max_tokens alone, or say what an epoch is with --steps_per_epoch."
             )
 
     def batch_size(self, step: int) -> int:
@@ -54,6 +54,13 @@ class Plan:
             rows += steps * self.batch_size(step + 1)
             step += steps
         return rows + (last - step) * self.full_batch_size
+
+    def step_after(self, step: int, rows: float) -> int:
+        """The step that completes so many more rows after `step`, were no batch short."""
+        while rows > 0 and (size := self.batch_size(step + 1)) < self.full_batch_size:
+            steps = min(self.ramp.every - step % self.ramp.every, math.ceil(rows / size))
+            step, rows = step + steps, rows - steps * size
+        return step + max(0, math.ceil(rows / self.full_batch_size))
 
     def epochs_done(self, step: int, cursor: Cursor) -> int:
         return step // self.steps_per_epoch if self.steps_per_epoch else cursor["epoch"]

@@ -33,6 +33,9 @@ def run_state(state: dict[str, Any], version: int) -> dict[str, Any]:
         settings["checkpoint.best"] = settings["checkpoint.best"].replace("divergence", "top_k_divergence")
     parts["meter"] = parts.pop("tally")
     parts["meter"]["totals"] = stacked(parts["meter"]["totals"])
+    spent, schedules = parts["meter"]["counters"]["tokens"], parts["schedules"]
+    warm = spent * min(1, schedules["warmup"] / max(1, schedules["updates"]))  # Only the sum was kept.
+    schedules["tokens"] = {"spent": spent, "at_last_update": spent, "decay_start": round(warm)}
     parts["best"] |= {"basis": None, "loss": None}  # Its basis was a wording, so the best is scored again.
     return state | {"settings": settings, "record": _record(settings, state["start"]), "decisions": decisions}
 

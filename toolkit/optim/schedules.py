@@ -1,9 +1,9 @@
-"""Learning-rate and beta2 schedules, as functions of the number of updates applied."""
+"""Learning-rate and beta2 schedules, as functions of the updates applied, or of the tokens under a budget."""
 
 import inspect
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from toolkit.console import plural
 from toolkit.errors import UsageError
 from toolkit.optim import lookup
+from toolkit.optim.token_budget import TokenBudget
 from toolkit.settings import Settings, setting
 
 
@@ -25,7 +26,7 @@ class ScheduleConfig(Settings):
     warmup_steps: int | None = setting(None, minimum=0)
     """Updates of linear warm-up. Wins over warmup_fraction."""
     warmup_fraction: float = setting(0.0, minimum=0, maximum=1)
-    """Warm-up as a fraction of the planned steps."""
+    """Warm-up as a fraction of the planned steps, or of max_tokens."""
     floor: float = setting(0.0, minimum=0, maximum=1)
     """Where cosine, wsd and linear end, as a fraction of the learning rate."""
     args: dict[str, Any] = setting(dict)
@@ -41,14 +42,19 @@ class Beta2Config(Settings):
 
 
 class Progress(NamedTuple):
-    """Where a run stands, for the built-in shapes, which fall from 1 to 0."""
+    """Where a run stands, for the built-in shapes, which fall from 1 to 0. It is in updates, or in tokens."""
 
     done: int
-    """Updates since the warm-up."""
+    """Since the warm-up."""
     length: int
-    """All the updates after the warm-up."""
+    """All that comes after the warm-up."""
     total: int
-    """The planned steps."""
+    """The planned length of the run."""
+
+    @classmethod
+    def of(cls, done: int, length: int, total: int) -> "Progress":
+        length = max(1, length)
+        return cls(min(done, length), length, total)
 
 
 def constant(at: Progress) -> float:
@@ -78,12 +84,14 @@ _SHAPES = {shape.__name__: shape for shape in (*FALLING, constant, anneal)}
 
 
 class Annealing(TypedDict):
-    """Where the rate began to fall, and the step at which it reaches zero."""
+    """Where the rate began to fall, and the step or the tokens at which it reaches zero."""
 
     step: int
     updates: int
+    tokens: int
     rates: list[float]
     total: int
+    max_tokens: int | None
 
 
 def _find(name: str) -> Any:
@@ -120,6 +128,7 @@ class Schedules:
     """Keeps each parameter group's learning rate and beta2 at their values for the next update.
 
     `total` is the planned number of steps. A torch scheduler, named or passed, starts where the warm-up ends.
+    With `max_tokens`, call `count` before each update. With both lengths, the rate follows the one that is further on.
     """
 
     def __init__(
@@ -129,6 +138,8 @@ class Schedules:
         schedule: ScheduleConfig | None = None,
         beta2: Beta2Config | None = None,
         scheduler: LRScheduler | None = None,
+        *,
+        max_tokens: int | None = None,
     ) -> None:
         self.optimizer = optimizer
         self.config = schedule or ScheduleConfig()
@@ -141,14 +152,17 @@ class Schedules:
         self.scheduler = scheduler
 
         falls = scheduler is None and self._shape is not constant
-        if total is None and (falls or (self.config.warmup_steps is None and self.config.warmup_fraction)):
+        fraction = self.config.warmup_fraction if self.config.warmup_steps is None else 0.0
+        if total is None and max_tokens is None and (falls or fraction):
             raise UsageError(
                 "The schedule needs the length of the run, and the data does not tell its size. "
-                "Give --max_steps, or --schedule.name constant with --schedule.warmup_steps."
+                "Give --max_steps or --max_tokens, or --schedule.name constant with --schedule.warmup_steps."
             )
         self.total = total or 0
-        steps = self.config.warmup_steps
-        self.warmup = round(self.config.warmup_fraction * self.total) if steps is None else steps
+        self.warmup = self.config.warmup_steps or round(fraction * self.total)
+        """In updates. One that is measured in tokens is entered here once it has ended."""
+        self.tokens = TokenBudget(max_tokens, warmup=round(fraction * (max_tokens or 0)))
+        self._planned_warmup = self.warmup, self.tokens.warmup
 
         groups = optimizer.param_groups
         if any(group["lr"] is None for group in groups):
@@ -175,16 +189,41 @@ class Schedules:
 
     def anneal_from(self, step: int, rates: Sequence[float]) -> None:
         """Once a checkpoint is loaded, with its groups' rates. One that was annealing to the same end goes on so."""
-        if self.anneals and (self.annealing is None or self.annealing["total"] != self.total):
-            self.annealing = {"step": step, "updates": self.updates, "rates": list(rates), "total": self.total}
+        began, tokens = self.annealing, self.tokens
+        if self.anneals and not (began and (began["total"], began["max_tokens"]) == (self.total, tokens.limit)):
+            self.annealing = Annealing(
+                step=step,
+                updates=self.updates,
+                tokens=tokens.at_last_update,
+                rates=list(rates),
+                total=self.total,
+                max_tokens=tokens.limit,
+            )
+            self._apply()
+
+    def count(self, tokens: int) -> None:
+        """Spend a step's tokens, before its update or its skip."""
+        self.tokens.spend(tokens)
+        if self.tokens.warmup:  # As in a warm-up of steps, a step's rate is that of its own end.
             self._apply()
 
     def step(self) -> None:
         """Move on by one update."""
+        tokens = self.tokens
+        tokens.at_last_update = tokens.spent
+        if self.updates + 1 == self.warmup or 0 < tokens.warmup <= tokens.spent:
+            self.warmup, tokens.warmup, tokens.decay_start = self.updates + 1, 0, tokens.spent
+        self._advance()
+
+    def _advance(self) -> None:
         self.updates += 1
         self._apply()
-        if self.scheduler and self.updates > self.warmup:
+        if self.scheduler and self._is_past_warmup:
             self.scheduler.step()
+
+    @property
+    def _is_past_warmup(self) -> bool:
+        return self.updates > self.warmup and not self.tokens.warmup
 
     def current(self) -> dict[str, float]:
         """The first group's values, under their names in the log."""
@@ -193,6 +232,21 @@ class Schedules:
         if "betas" in group:
             values["train/beta2"] = float(group["betas"][1])
         return values
+
+    @property
+    def warmup_differs(self) -> bool:
+        """Whether a loaded warm-up is another than today's settings would give."""
+        return self._planned_warmup != (self.warmup, self.tokens.warmup)
+
+    @property
+    def warmup_is_shorter(self) -> bool:
+        """Whether that of today's settings would still have to end, and later than the loaded one."""
+        loaded = max(self.warmup, self.updates), max(self.tokens.warmup, self.tokens.spent)
+        later = [planned > end for planned, end in zip(self._planned_warmup, loaded, strict=True) if planned]
+        return bool(later) and all(later)
+
+    def describe_warmup(self) -> str:
+        return plural(self.tokens.warmup, "token") if self.tokens.warmup else plural(self.warmup, "update")
 
     def describe_beta2(self) -> str:
         """For the summary. From AdamW's 0.999, the schedule takes thousands of updates to catch up."""
@@ -209,11 +263,10 @@ class Schedules:
     def _apply(self) -> None:
         t, groups = self.updates, self.optimizer.param_groups
         if began := self.annealing:
-            length = max(1, self.total - began["step"])
-            factor = anneal(Progress(min(t - began["updates"], length), length, self.total))
+            factor = min(map(anneal, self._progress(began["step"], began["updates"], began["tokens"])))
             for group, rate in zip(groups, began["rates"], strict=True):
                 group["lr"] = rate * factor
-        elif self.scheduler is None or t <= self.warmup:
+        elif self.scheduler is None or not self._is_past_warmup:
             for group, peak in zip(groups, self.peaks, strict=True):
                 group["lr"] = peak * self._factor(t)
         for group, init in zip(groups, self._beta2s, strict=False):
@@ -221,13 +274,24 @@ class Schedules:
             group["betas"] = (first, max(init, 1 - t**-self.beta2.c) if t else init, *rest)
 
     def _factor(self, t: int) -> float:
-        if t < self.warmup:
-            return (t + 1) / self.warmup
+        tokens = self.tokens
+        if t < self.warmup or tokens.warmup:
+            by_updates = (t + 1) / self.warmup if self.warmup else 0.0
+            by_tokens = tokens.spent / tokens.warmup if tokens.warmup else 0.0
+            return min(1.0, max(by_updates, by_tokens))
         if self.scheduler:
             return 1.0
-        length = max(1, self.total - self.warmup)
-        shape = self._shape(Progress(min(t - self.warmup, length), length, self.total), **self.config.args)
+        progress = self._progress(self.warmup, self.warmup, tokens.decay_start)
+        shape = min(self._shape(each, **self.config.args) for each in progress)
         return self.config.floor + (1 - self.config.floor) * shape
+
+    def _progress(self, step: int, updates: int, tokens: int) -> Iterator[Progress]:
+        """Towards each of the run's ends, since it stood at so many steps, updates and tokens."""
+        limit = self.tokens.limit
+        if self.total or not limit:
+            yield Progress.of(self.updates - updates, self.total - step, self.total)
+        if limit:
+            yield Progress.of(self.tokens.at_last_update - tokens, limit - tokens, limit)
 
     def _moving_parts(self) -> dict[str, Any]:
         """What a torch scheduler changes as it steps. The built-in shapes have no state."""
@@ -241,11 +305,13 @@ class Schedules:
     def state_dict(self) -> dict[str, Any]:
         """Plain values to keep in a checkpoint."""
         state = {"updates": self.updates, "warmup": self.warmup, "start": self._start, "now": self._moving_parts()}
+        state["tokens"] = self.tokens.state_dict()
         return state | {"annealing": self.annealing} if self.annealing else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to the saved update under today's settings. The warm-up stays as it was first resolved."""
         self.warmup = state["warmup"]
+        self.tokens = TokenBudget(self.tokens.limit, **state.get("tokens", {}))
         self.annealing = state.get("annealing") if self.anneals else None
         if self.annealing and len(self.annealing["rates"]) != len(self.peaks):  # The optimizer has gained a group.
             self.annealing = None
@@ -259,4 +325,4 @@ class Schedules:
         self._apply()
         with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler that steps before its optimizer.
             while self.updates < state["updates"]:  # A changed torch scheduler has no closed form: replay it.
-                self.step()
+                self._advance()

@@ -97,14 +97,15 @@ class Logs:
 
     def show_progress(self, step: int, last_step: int | None) -> None:
         self._began, self._last_step = (step, time.monotonic()), last_step
-        shape = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
-        self._bar = progress_bar(total=last_step, initial=step, bar_format=shape if last_step else "step {n}{postfix}")
+        self._bar = progress_bar(total=last_step, initial=step, bar_format=_bar_format(last_step))
 
-    def tick(self, step: Step, speed: float) -> None:
+    def tick(self, step: Step, speed: float, last_step: int | None) -> None:
+        self._last_step = last_step
         if step.reason:
             level = logging.DEBUG if step.kind == "overflow" else logging.WARNING
             log.log(level, "Step %d was skipped: %s.", step.number, step.reason)
         if self._bar is not None and not self._bar.disable:
+            self._bar.total, self._bar.bar_format = last_step, _bar_format(last_step)
             self._bar.set_postfix_str(f"loss {step.loss:.4f}, {count(speed)} tokens/s", refresh=False)
             self._bar.update(step.number - self._bar.n)
 
@@ -133,6 +134,12 @@ class Logs:
         if self._file:
             self._file.flush()
         self._trackers.close(outcome)
+
+
+def _bar_format(last_step: int | None) -> str:
+    if last_step:
+        return "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+    return "step {n}{postfix}"
 
 
 def say_scores(step: int, scores: Mapping[str, float], export_step: int | None = None) -> None:

@@ -14,18 +14,24 @@ from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
 from toolkit.model_info import model_info, parameter_count
 from toolkit.optim import Schedules
+from toolkit.recovery.position import RunPosition
 
 
 def say_summary(
-    config: TrainConfig, engine: Engine, loader: Loader, sets: Mapping[str, Any], of_task: Mapping[str, str]
+    config: TrainConfig,
+    engine: Engine,
+    loader: Loader,
+    position: RunPosition,
+    sets: Mapping[str, Any],
+    of_task: Mapping[str, str],
 ) -> None:
     """It reads the whole config, since describing that is its job."""
     lines = {"model": _model(engine.model)}
     for name, module in engine.trained.extra.items():
         lines["model"] += f"\nwith {name}: {_model(module)}, not exported"
     if not config.eval.only:
-        lines["data"] = _data(loader, engine.scheduler.total or None)
-        lines["steps"] = _steps(loader, engine.scheduler.total)
+        lines["data"] = _data(loader, position.last_step)
+        lines["steps"] = _steps(loader, position.last_step, config.max_tokens)
         lines["optimizer"] = _optimizer(engine.scheduler)
         if config.beta2.c:
             lines["beta2"] = engine.scheduler.describe_beta2()
@@ -65,13 +71,15 @@ def _model(model: nn.Module) -> str:
 
 
 def _data(loader: Loader, last_step: int | None) -> str:
-    own = loader.info.describe_run(loader.plan, last_step)
+    own = loader.info.describe_run(loader.plan, last_step) if last_step or not loader.length else None
     return own or (plural(loader.length, "row") if loader.length else "an iterable")
 
 
-def _steps(loader: Loader, last_step: int) -> str:
+def _steps(loader: Loader, last_step: int | None, max_tokens: int | None) -> str:
     plan = loader.plan
     text = f"{last_step:,}" if last_step else "until the data ends,"
+    if max_tokens:
+        text = f"until {count(max_tokens)} tokens," + (f" about {text}" if last_step else "")
     text += f" of {plural(plan.full_batch_size, 'row')}"
     if seq_len := loader.info.seq_len:
         text += f" x {seq_len} = {count(plan.full_batch_size * seq_len)} tokens"
@@ -86,8 +94,13 @@ def _steps(loader: Loader, last_step: int) -> str:
 
 
 def _optimizer(schedules: Schedules) -> str:
+    if began := schedules.annealing:
+        rate, first = began["rates"][0], began["step"] + 1
+        return f"{type(schedules.optimizer).__name__} at {rate:.3g}, annealed to zero from step {first:,}"
     schedule = type(schedules.scheduler).__name__ if schedules.scheduler else (schedules.config.name or "constant")
     text = f"{type(schedules.optimizer).__name__} at {schedules.peaks[0]:.3g}, {schedule}"
+    if schedules.tokens.warmup:
+        return f"{text} after a warm-up of {count(schedules.tokens.warmup)} tokens"
     return f"{text} after {plural(schedules.warmup, 'warm-up step')}" if schedules.warmup else text
 
 

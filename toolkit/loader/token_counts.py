@@ -1,0 +1,31 @@
+"""How many tokens a row has on average, to tell in advance how long a run of so many tokens is."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from toolkit.errors import UsageError
+from toolkit.loader.loader import Loader
+from toolkit.loader.order import Epochs
+
+_SAMPLE = 256  # Rows.
+
+
+def tokens_per_row(loader: Loader, count: Callable[[Any], int]) -> float | None:
+    """None where only training will tell. `count` gives a batch's tokens, and is refused if it counts padding."""
+    if not (loader.length and loader.splitter.collates):
+        return loader.info.seq_len
+    order = loader.info.row_order(0, shuffle=True) or Epochs(loader.length, 0, shuffle=True)
+    indices = order.take(loader.start, 2 if loader.info.seq_len else _SAMPLE, loader.step + 1)[0].tolist()
+    try:
+        sizes = sorted((count(loader.splitter.load([index])), index) for index in indices)
+        (fewest, shortest), (most, longest) = sizes[0], sizes[-1]
+        together = count(loader.splitter.load([shortest, longest]))
+    except Exception:  # A hook may complete the batches. Any other fault is for the first step to report.
+        return None
+    if together != fewest + most:
+        raise UsageError(
+            f"--max_tokens needs a count of tokens that ignores padding, but rows of {fewest} and {most} tokens count "
+            f"as {together} together. Add an attention_mask to the batch, or give the Task a tokens()."
+        )
+    return loader.info.seq_len or math.fsum(size for size, _ in sizes) / len(sizes)
