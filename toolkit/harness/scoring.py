@@ -102,13 +102,10 @@ class Scorer:
             if any(request.is_cut for request in self._requests[id(instance)])
         }
         if cut:
-            log.warning(
-                "%s: the prompt of %s loses its start, to fit the model's %s positions.%s",
-                self.name,
-                plural(len(cut), "document"),
-                f"{self._encoder.max_length:,}",
-                " A lower --eval.num_fewshot would shorten it." if shots[-1] else "",
-            )
+            documents = plural(len(cut), "document")
+            hint = " A lower --eval.num_fewshot would leave more room." if shots[-1] else ""
+            positions = f"the model's {self._encoder.max_length:,} positions"
+            log.warning("%s: to fit %s, the start is cut from %s.%s", self.name, positions, documents, hint)
             text += f", {len(cut):,} of them cut"
         return text
 
