@@ -124,5 +124,5 @@ def of_tasks(record):
 
 
 def assert_same_scores(record, expected, rel=1e-4):
-    found = {key: value for key, value in of_tasks(record).items() if not key.endswith("/cut_off")}
+    found = {key: value for key, value in of_tasks(record).items() if not key.endswith("/answers_cut")}
     assert expected and found == pytest.approx(expected, rel=rel)

@@ -37,7 +37,7 @@ def test_every_kind_of_task_scores_as_the_harness_scores_the_export(recipe, said
     assert recipe(f"{RUN} --max_steps 3 --optim.lr 0.01 --eval.tasks {tasks} --output_dir run") == 0
     last = records("run")[-1]
     assert_same_scores(last, harness_scores("run/model", tasks))
-    assert 0 < last["eval/write/cut_off"] < 1  # So both ways of ending were compared.
+    assert 0 < last["eval/write/answers_cut"] < 7  # So both ways of ending were compared.
     assert "letters: to fit the model's 64 positions, the start is cut from 5 documents" in said()
 
 

@@ -72,7 +72,7 @@ class Scorer:
                     mode: Mode = None if is_higher is None else "max" if is_higher else "min"
                     results["/".join(filter(None, path))] = float(value), mode
         if generations := [answer for answer in answers.values() if isinstance(answer, Generation)]:
-            results["cut_off"] = sum(each.cut_off for each in generations) / len(generations), "min"
+            results["answers_cut"] = sum(each.cut_off for each in generations), "min"
         return results
 
     def check(self, limit: int | None) -> About:
@@ -84,7 +84,7 @@ class Scorer:
         }
         with blaming(self.name):
             modes = {key: mode for key, (_, mode) in self._results(made_up, trial).items()}
-            if not modes.keys() - {"cut_off"}:
+            if not modes.keys() - {"answers_cut"}:
                 raise UsageError("none of its metrics gives a number. Check its metric_list.")
             return About(self._summary(), self._digest(), modes)
 
