@@ -27,7 +27,7 @@ MEMBERS = {
     "Hook": " ".join(name for name, member in vars(Hook).items() if inspect.isfunction(member)),
     "Settings": "from_dict to_dict",
     "RecipeConfig": "monitors require",
-    "Run": "metrics rollbacks state plot status",
+    "Run": "name config metrics seconds rollbacks state plot status",
     "Metric": "measure compute",
     "Corpus": "prepare",
     "Examples": "prepare",

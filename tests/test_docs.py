@@ -59,6 +59,7 @@ def test_the_commands_run(page, recipe):
     for name in ("corpus.txt", "corpus/a.txt"):
         Path(name).write_text(prose(400))
     write_lines("chats.jsonl", [{"prompt": "a" * length, "completion": "b"} for length in range(1, 9)])
+    write_lines("preferences.jsonl", [{"prompt": "a" * size, "chosen": "b", "rejected": "c"} for size in range(1, 9)])
     Path("run.yaml").write_text("data: {train: corpus.txt}")
     for name, flags in COMMAND.findall(page.read_text()):
         assert "://" not in flags, "These commands are run, so none may name a service. Write RECIPE for the script."

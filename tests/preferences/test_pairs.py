@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.real_templates import FOLDER, OWN, Reader, tokenizer_for
 from tests.preferences.support import FLAGS, TEMPLATE, pairs, prepare
 from tests.recipes.support import tokenizer, write_lines
 from toolkit import UsageError
@@ -86,6 +87,20 @@ def rendered(prompt):
 )
 def test_each_layout_gives_the_templates_text_with_the_answer_as_its_targets(read, record, prompt):
     assert texts(read([record]).train[0]) == rendered(prompt)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", OWN)
+def test_under_a_real_template_each_side_is_the_row_that_fine_tuning_gives(tmp_path, name):
+    source = (FOLDER / f"{name}.jinja").read_text("utf-8")
+    made, prompt = tokenizer_for(source), [*EARLIER, ASKED]
+    write_lines(tmp_path / "pairs.jsonl", [{"chosen": [*prompt, GOOD], "rejected": [*prompt, BAD]}])
+    config = PreferenceConfig(train=str(tmp_path / "pairs.jsonl"), holdout=0)
+    row = Examples(config).prepare(Preferences(made, config)).train[0]
+    for side, message in ((row, GOOD), (row["rejected"], BAD)):
+        expected = Reader(source, train_on="last")([*prompt, message])
+        assert [made.decode(side["targets"][side["targets"] >= 0])] == expected.targets
+        assert expected.text.startswith(made.decode(side["input_ids"]))
 
 
 def test_a_table_and_named_columns(read):
