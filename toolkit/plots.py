@@ -122,7 +122,8 @@ def _usual_panels(keys: list[str]) -> dict[str, str]:
     panels = {_LOSS: "training loss", **{f"eval/{name}/loss": f"{name} loss" for name in sets[:4]}}
     if score := next((name for name in _SCORES if sets and f"eval/{sets[0]}/{name}" in keys), None):
         panels[f"eval/{sets[0]}/{score}"] = f"{sets[0]} {score}"
-    return panels | _FROM_ZERO
+    benchmarks = [key for key in keys if key.startswith("eval/") and key.endswith("/acc")]
+    return panels | {key: key.removeprefix("eval/").replace("/", " ") for key in benchmarks[:3]} | _FROM_ZERO
 
 
 def _label_x(axes: Any, x: str, longest: float) -> None:

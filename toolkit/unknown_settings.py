@@ -37,6 +37,7 @@ TRAINER_NAMES = {
     "project": ("log.project", ""),
     "eval_strategy": ("eval.each_epoch", "For an interval in steps, there is eval.every."),
     "eval_steps": ("eval.every", ""),
+    "eval_on_start": ("eval.at_start", ""),
     "per_device_eval_batch_size": ("eval.micro_batch_size", ""),
     "do_eval": ("eval.only", "That scores without training. A run that trains evaluates anyway."),
     "save_strategy": ("checkpoint.every", "It takes a number of steps."),

@@ -48,6 +48,18 @@ def test_pretraining_is_bit_identical_with_every_diagnostic_on(recipe, precision
     assert_identical("parts", "whole")
 
 
+def test_a_baseline_and_a_resume_leave_a_budget_of_tokens_bit_identical(recipe):
+    write_data()
+    flags = f"{TEXT} --data.train prose.txt --model.tokenizer bytes --model.overrides.hidden_size 32 --workers 0"
+    flags += " --model.overrides.attention_dropout 0.1 --precision bf16 --deterministic --eval.max_rows 2"
+    flags += " --data.seq_len 32 --batch_size 4 --max_tokens 700 --schedule.warmup_fraction 0.5 --log.every 1"
+    assert recipe(f"{flags} --output_dir whole") == 0
+    for stop in ("--stop_after 2", ""):
+        assert recipe(f"{flags} --eval.at_start {stop} --output_dir parts") == 0
+    assert [record["step"] for record in records("parts")] == list(range(7))
+    assert torch.equal(final_weights("parts"), final_weights("whole"))
+
+
 @pytest.mark.parametrize("name", ["lora", "window", "distill", "classify"])
 def test_other_recipes_are_bit_identical(recipe, name):
     case, flags = Case(name), f"{BF16} --deterministic"
