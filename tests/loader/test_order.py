@@ -3,7 +3,8 @@ import random
 import numpy as np
 
 from toolkit import TrainConfig
-from toolkit.loader.order import Epochs, permute
+from toolkit.loader.order import Epochs
+from toolkit.loader.permutation import permute
 
 
 def test_a_permutation_of_any_length():

@@ -32,7 +32,8 @@ class CheckpointConfig(Settings):
     upload: str | None = setting(None, neutral=True)
     """An fsspec URL, such as s3://bucket/run, that checkpoints are copied to and resumed from."""
     resume: str | None = setting(None, per_launch=True)
-    """A chosen checkpoint's folder to branch from into a new output_dir, or with --eval.only to score."""
+    """A chosen checkpoint's folder to branch from into a new output_dir, or with --eval.only to score. A branch may
+    change the sources of its data."""
     weights_only: bool = setting(False, per_launch=True)
     """Take only the weights from --checkpoint.resume, and start at step 1 with a new optimizer."""
     restart_data: bool = setting(False, per_launch=True)

@@ -1,18 +1,22 @@
 """Named sources as one data set: simply joined, or blended by weight."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from toolkit.data.branching import SourceName, say_sources, staying_sources
 from toolkit.data.config import weight_at
 from toolkit.data.origin import Origin
 from toolkit.data.readers.sources import Source
 from toolkit.data.rows import Row
-from toolkit.loader.data import DataInfo
-from toolkit.loader.order import Cursor, permute
+from toolkit.loader.data import DataInfo, Earlier
+from toolkit.loader.order import Cursor, Epochs
+from toolkit.loader.permutation import permute
 from toolkit.loader.plan import Plan
+from toolkit.loader.seen import Seen, moved, next_unseen, start_of_pass
 from toolkit.seeds import derive
 
 Weights = Sequence[Mapping[int, float]]
@@ -86,10 +90,12 @@ class Mixture(DataInfo):
     """Indexed sources end to end. With weights, each source cycles and reshuffles by itself, without end."""
 
     origin: Origin
+    identity: dict[str, Any]
 
     def __init__(self, parts: Mapping[Source, Part], identity: Mapping[str, object], origin: Origin) -> None:
         self.parts, self.origin = list(parts.values()), origin
-        self._labels = {source.name: source.label for source in parts}
+        origin.carry_on = self._cursor_after
+        self._sources = [SourceName.of(source) for source in parts]
         self.weights = weights_of(parts)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless}
@@ -115,22 +121,51 @@ class Mixture(DataInfo):
         return [offset + index for offset, part in pairs for index in part.longest_rows()]
 
     def row_order(self, seed: int, shuffle: bool) -> "Blend | None":
-        return Blend(self, seed, shuffle) if self.weights else None
+        return Blend(self.offsets, self.weights, seed, shuffle) if self.weights else None
+
+    def _cursor_after(self, earlier: Earlier) -> Cursor:
+        staying = staying_sources(self._sources, self.identity["sources"], earlier)
+        say_sources(self._sources, staying, earlier)
+        seed, shuffle = earlier.identity["seed"], earlier.identity["shuffle"]
+        seen: list[Seen] = []
+        if staying:
+            offsets = np.cumsum([0, *_lengths(earlier.identity)])
+            was_blended = earlier.identity["weighted"]
+            order = Blend(offsets, [], seed, shuffle) if was_blended else Epochs(int(offsets[-1]), seed, shuffle)
+            before = order.seen_at(earlier.cursor)
+            for number, old in staying.items():
+                seen += moved(before, _rows_of(offsets, old), int(self.offsets[number]))
+        own_seed = derive(seed, "branch", earlier.step)
+        if self.weights:
+            return {"epoch": 0, "offset": 0, "seen": seen, "seed": own_seed, "passed": [0] * len(self.parts)}
+        return Epochs(len(self), seed, shuffle).cursor_without(seen, earlier.cursor["epoch"], own_seed)
 
     def describe_run(self, plan: Plan, last_step: int | None) -> str:
-        lengths, total = np.diff(self.offsets), plan.rows_until(last_step or 0)
+        lengths, began = np.diff(self.offsets), self.origin.began_after
+        total = plan.rows_until(last_step or began) - plan.rows_until(began)
         if self.weights:
-            rows = planned_rows(self.weights, plan, last_step or 0)
+            rows = planned_rows(self.weights, plan, began + 1, last_step or 0)
         else:
             epochs = total / len(self)
             if plan.epochs and not plan.steps_per_epoch:
                 epochs = min(epochs, plan.epochs)
             rows = lengths * epochs
         texts = {}
-        for (name, label), part, taken in zip(self._labels.items(), self.parts, rows, strict=True):
+        for source, part, taken in zip(self._sources, self.parts, rows, strict=True):
             passes = "1 pass" if taken == len(part) else f"{taken / len(part):.3g} passes"
-            texts[name] = f"{label}: {part.summary()}, {passes}"
+            since = f" from step {began + 1:,}" if began else ""
+            texts[source.name] = f"{source.label}: {part.summary()}, {passes}{since}"
         return describe_sources(texts, rows)
+
+
+def _lengths(identity: Mapping[str, Any]) -> list[int]:
+    """The rows of each source of a stored mixture. A size counts examples, or the tokens that were cut into rows."""
+    sizes, seq_len = [source["size"] for source in identity["sources"]], identity.get("seq_len")
+    return [math.ceil((size - 1) / seq_len) for size in sizes] if seq_len else sizes
+
+
+def _rows_of(offsets: np.ndarray, source: int) -> range:
+    return range(int(offsets[source]), int(offsets[source + 1]))
 
 
 def describe_sources(texts: Mapping[str, str], rows: np.ndarray | None) -> str:
@@ -141,9 +176,10 @@ def describe_sources(texts: Mapping[str, str], rows: np.ndarray | None) -> str:
     return "\n".join(f"{name}: {share}{text}" for (name, text), share in zip(texts.items(), shares, strict=True))
 
 
-def planned_rows(weights: Weights, plan: Plan, last_step: int) -> np.ndarray:
-    """How many rows each source gives over the whole run."""
-    changes = sorted({1, last_step + 1} | {step for each in weights for step in each if 1 < step <= last_step})
+def planned_rows(weights: Weights, plan: Plan, first_step: int, last_step: int) -> np.ndarray:
+    """How many rows each source gives in those steps."""
+    between = {step for each in weights for step in each if first_step < step <= last_step}
+    changes = sorted({first_step, last_step + 1} | between)
     rows = np.zeros(len(weights))
     for first, stop in pairwise(changes):
         blend = [weight_at(each, first) for each in weights]
@@ -152,17 +188,46 @@ def planned_rows(weights: Weights, plan: Plan, last_step: int) -> np.ndarray:
 
 
 class Blend:
-    def __init__(self, mixture: Mixture, seed: int, shuffle: bool) -> None:
-        self.mixture, self.seed, self.shuffle = mixture, seed, shuffle
+    """Where each source's first cycle began with rows seen already, the cursor's `passed` counts those it has met."""
+
+    def __init__(self, offsets: np.ndarray, weights: Weights, seed: int, shuffle: bool) -> None:
+        self.offsets, self.weights, self.seed, self.shuffle = offsets, weights, seed, shuffle
 
     def take(self, cursor: Cursor, count: int, step: int) -> tuple[np.ndarray, Cursor]:
-        offsets = self.mixture.offsets
-        sources, turns, cursor = take_turns(cursor, count, self.mixture.weights, step)
-        lengths = np.diff(offsets)
+        sources, turns, after = take_turns(cursor, count, self.weights, step)
+        after = cursor | after
+        if "seen" in cursor:
+            after["passed"] = list(cursor["passed"])
+            for source in set(sources.tolist()):
+                own = turns[sources == source]
+                positions = self._without_seen(cursor, source, own + cursor["passed"][source])
+                turns[sources == source], after["passed"][source] = positions, int(positions[-1] - own[-1])
+        lengths = np.diff(self.offsets)
         cycles, rows = np.divmod(turns, lengths[sources])
-        if not self.shuffle:
-            return offsets[sources] + rows, cursor
         for source, cycle in set(zip(sources.tolist(), cycles.tolist(), strict=True)):
             here = (sources == source) & (cycles == cycle)
-            rows[here] = permute(rows[here], int(lengths[source]), derive(self.seed, "blend", source, cycle))
-        return offsets[sources] + rows, cursor
+            rows[here] = permute(rows[here], int(lengths[source]), self._seed_of(cursor, source, cycle))
+        return self.offsets[sources] + rows, after
+
+    def _seed_of(self, cursor: Cursor, source: int, cycle: int) -> int | None:
+        return derive(cursor.get("seed", self.seed), "blend", source, cycle) if self.shuffle else None
+
+    def _without_seen(self, cursor: Cursor, source: int, positions: np.ndarray) -> np.ndarray:
+        """As many positions, from the same first one on."""
+        rows, first = _rows_of(self.offsets, source), int(positions[0])
+        found = next_unseen(rows, self._seed_of(cursor, source, 0), first, len(positions), cursor["seen"])
+        return np.concatenate([found, max(first, len(rows)) + np.arange(len(positions) - len(found))])
+
+    def seen_at(self, cursor: Cursor) -> list[Seen]:
+        """The rows that each source has had in its present cycle."""
+        positions = np.zeros(len(self.offsets) - 1, np.int64) + cursor.get("passed", 0)
+        if "blend" in cursor:
+            positions += np.add(cursor["before"], dealt(cursor["offset"] - cursor["since"], cursor["blend"]))
+        seen = []
+        for source, position in enumerate(positions.tolist()):
+            rows = _rows_of(self.offsets, source)
+            cycle, count = divmod(position, len(rows))
+            seen.append(start_of_pass(rows.start, len(rows), self._seed_of(cursor, source, cycle), count))
+            if not cycle:
+                seen += moved(cursor.get("seen", ()), rows, rows.start)
+        return seen

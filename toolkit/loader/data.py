@@ -2,14 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from toolkit.errors import UsageError
 from toolkit.files import Access
-from toolkit.loader.order import Order
+from toolkit.loader.order import Cursor, Order
 from toolkit.loader.plan import Plan
+
+DATA_BEGAN = "data began after"
+"""The decision that holds the step after which the run came to have its present data."""
+
+
+class Earlier(NamedTuple):
+    """What a checkpoint has of its data."""
+
+    step: int
+    identity: Mapping[str, Any]
+    cursor: Cursor
+    settings: Mapping[str, Any]
+    decisions: Mapping[str, Any]
 
 
 class DataOrigin(Protocol):
@@ -23,6 +36,10 @@ class DataOrigin(Protocol):
 
     def decide(self, before: dict[str, Any], other_data: bool) -> dict[str, Any]:
         """What the run stores from now on, given what was stored for its weights."""
+        ...
+
+    def cursor_after(self, earlier: Earlier) -> Cursor:
+        """A place in this data at which each source that a checkpoint's had too goes on where it stood."""
         ...
 
 

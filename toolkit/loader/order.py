@@ -4,12 +4,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from toolkit.loader.permutation import permute
+from toolkit.loader.seen import Seen, count_seen, next_unseen, start_of_pass
 from toolkit.seeds import derive
 
 Cursor = dict[str, Any]
-"""A place in the data. `epoch` counts finished passes, and `offset` the rows taken in this one."""
+"""A place in the data. `epoch` counts finished passes, and `offset` the rows taken in this one.
 
-_ROUNDS = 8
+In a pass that began with some rows seen already, `seen` has those, and `seed` the order of the others.
+"""
 
 
 class Order(Protocol):
@@ -27,28 +30,29 @@ class Epochs:
         self.length, self.seed, self.shuffle = length, seed, shuffle
 
     def take(self, cursor: Cursor, count: int, step: int) -> tuple[np.ndarray, Cursor]:
-        epoch, stop = cursor["epoch"], min(cursor["offset"] + count, self.length)
-        rows = np.arange(cursor["offset"], stop)
-        if self.shuffle:
-            rows = permute(rows, self.length, derive(self.seed, "order", epoch))
-        return rows, {"epoch": epoch + 1, "offset": 0} if stop == self.length else {"epoch": epoch, "offset": stop}
+        seed, stop = self._seed_at(cursor), min(cursor["offset"] + count, self.length)
+        after = cursor | {"offset": stop}
+        if "seen" in cursor:
+            wanted = stop - cursor["offset"]
+            positions = next_unseen(range(self.length), seed, cursor["position"], wanted, cursor["seen"])
+            after["position"] = int(positions[-1]) + 1
+        else:
+            positions = np.arange(cursor["offset"], stop)
+        if stop == self.length:
+            after = {"epoch": cursor["epoch"] + 1, "offset": 0}
+        return permute(positions, self.length, seed), after
 
+    def _seed_at(self, cursor: Cursor) -> int | None:
+        return cursor.get("seed", derive(self.seed, "order", cursor["epoch"])) if self.shuffle else None
 
-def permute(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
-    """The values at `positions` of a seeded permutation of range(length).
+    def seen_at(self, cursor: Cursor) -> list[Seen]:
+        """The rows that this pass has had."""
+        own = start_of_pass(0, self.length, self._seed_at(cursor), cursor.get("position", cursor["offset"]))
+        return [*cursor.get("seen", ()), own]
 
-    A Feistel network permutes the numbers of the next even bit width; one that lands past the end goes through again.
-    """
-    half = max(2, ((length - 1).bit_length() + 1) // 2)
-    keys = [np.uint64(derive(seed, index)) for index in range(_ROUNDS)]
-    values = positions.astype(np.uint64)
-    outside = np.ones(len(values), dtype=bool)
-    while outside.any():
-        left, right = values[outside] >> half, values[outside] & (2**half - 1)
-        for key in keys:
-            mixed = (right + key) * 0x9E3779B97F4A7C15
-            mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9
-            left, right = right, left ^ (mixed >> (64 - half))
-        values[outside] = (left << half) | right
-        outside = values >= length
-    return values.astype(np.int64)
+    def cursor_without(self, seen: list[Seen], epoch: int, seed: int) -> Cursor:
+        """Where a pass has had these rows. The others follow in the order of `seed`."""
+        offset = count_seen(range(self.length), seen)
+        if offset == self.length:
+            return {"epoch": epoch + 1, "offset": 0}
+        return {"epoch": epoch, "offset": offset, "position": 0, "seen": seen, "seed": seed}

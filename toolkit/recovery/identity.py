@@ -11,8 +11,12 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.core.engine import Engine
 from toolkit.errors import UsageError
 from toolkit.experiment.stored import COMMITS, current
+from toolkit.loader.data import DATA_BEGAN, Earlier
 from toolkit.loader.loader import Loader
+from toolkit.loader.order import Cursor
 from toolkit.model_info import model_info
+
+_OF_THE_MIXTURE = ("sources", "weighted", "rows")
 
 
 class Identity:
@@ -53,6 +57,16 @@ class Identity:
         origin = self._loader.info.origin
         return [*origin.changes(saved.state["decisions"]), *found] if origin else found
 
+    def cursor_in_other_mixture(self, saved: Saved) -> Cursor | None:
+        """Where a branch goes on if only its sources differ from the checkpoint's. None in any other case."""
+        origin, state = self._loader.info.origin, saved.state
+        before, now = state["identity"]["data"], self.fingerprints["data"]
+        changed = {name for name in before.keys() & now.keys() if before[name] != now[name]}
+        if not (origin and "sources" in before and changed and changed.issubset(_OF_THE_MIXTURE)):
+            return None
+        earlier = Earlier(state["step"], before, state["cursor"], state["settings"], state["decisions"])
+        return origin.cursor_after(earlier)
+
     def decide(self, before: dict[str, Any], other_data: bool) -> None:
         """Check what is decided for the data against what was for the weights that are loaded, and keep both."""
         if origin := self._loader.info.origin:
@@ -61,9 +75,10 @@ class Identity:
         if (stored := current()) and stored.commits:  # A teacher's and a tokenizer's too.
             self.decisions[COMMITS] = stored.commits
 
-    def adopt_decisions_of(self, saved: Saved) -> None:
+    def adopt_decisions_of(self, saved: Saved, data_begins_after: int | None = None) -> None:
         other_data = self._loader.info.origin is not None and bool(self.data_changes(saved))
-        self.decide(saved.state["decisions"], other_data)
+        began = {} if data_begins_after is None else {DATA_BEGAN: data_begins_after}
+        self.decide(saved.state["decisions"] | began, other_data)
 
     def refuse_other_weights(self, saved: Saved) -> None:
         if mismatch := saved.mismatch(self._trained.model):
@@ -91,7 +106,7 @@ class Identity:
                 f"weights alone: {_weights_only(saved)}."
             )
 
-    def refuse_other_run(self, saved: Saved, optimizer_groups: int, may_restart_data: bool) -> None:
+    def refuse_other_run(self, saved: Saved, optimizer_groups: int) -> None:
         """`optimizer_groups` leaves out a group that the run has gained since."""
         self.refuse_other_weights(saved)
         self.refuse_other_extra_modules(saved)
@@ -107,7 +122,9 @@ class Identity:
                     f"{saved.folder} was trained with another {what} ({'; '.join(found)}). Undo that change, or start "
                     f"from its weights alone: {_weights_only(saved)}."
                 )
-        if (found := self.data_changes(saved)) and not may_restart_data:
+
+    def refuse_other_data(self, saved: Saved) -> None:
+        if found := self.data_changes(saved):
             raise UsageError(
                 f"{saved.folder} was trained on other data ({'; '.join(found)}), so its place in the data means "
                 "nothing here. Undo that change; or keep the optimizer and start the data anew with "

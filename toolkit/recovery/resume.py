@@ -15,6 +15,7 @@ from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.history import PASSING
 from toolkit.experiment.metrics_file import find_record
 from toolkit.experiment.record import as_stored
+from toolkit.loader.order import Cursor
 from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.identity import differences
 from toolkit.recovery.position import RunPosition
@@ -109,9 +110,10 @@ class Resume:
     def _restore(self, saved: Saved, restart_data: bool, branches: bool) -> None:
         schedules, loader = self.schedules, self.loader
         planned_warmup = schedules.warmup
-        self.identity.refuse_other_run(saved, len(self.state.groups_in(saved)), self.config.restart_data)
-        self.state.load(saved, loader.start if restart_data else None)
-        if restart_data:
+        self.identity.refuse_other_run(saved, len(self.state.groups_in(saved)))
+        new_cursor = self._cursor_in_new_data(saved, restart_data, branches)
+        self.state.load(saved, new_cursor)
+        if new_cursor:
             self.guard.forget()
         if branches:
             self.weights.forget_best()  # It is in the other run's folder.
@@ -122,7 +124,7 @@ class Resume:
                 f"{saved.folder} is at step {self.position.step}, which is past {flag}. Ask for more, or start a new "
                 "run in another --output_dir."
             )
-        self.identity.adopt_decisions_of(saved)
+        self.identity.adopt_decisions_of(saved, self.position.step if new_cursor else None)
         if self.position.finished:
             self._refuse_change_after_the_end(saved)
             return
@@ -143,6 +145,15 @@ class Resume:
             log.info("Annealing: the learning rate falls from %.3g to zero over the rest of the run.", rate)
         elif planned_warmup > max(schedules.warmup, schedules.updates):  # As after a short trial run.
             log.warning("The warm-up stays at %s, as first resolved.", plural(schedules.warmup, "update"))
+
+    def _cursor_in_new_data(self, saved: Saved, restart_data: bool, branches: bool) -> Cursor | None:
+        """None where the checkpoint's own place holds."""
+        if self.config.restart_data:
+            return self.loader.start if restart_data else None
+        if branches and (cursor := self.identity.cursor_in_other_mixture(saved)):
+            return cursor
+        self.identity.refuse_other_data(saved)
+        return None
 
     def _refuse_useless_annealing(self, saved: Saved) -> None:
         before, given = saved.state["settings"], self.history.given

@@ -46,7 +46,7 @@ class Weights:
 
     def start_from(self, saved: Saved) -> None:
         self.identity.refuse_other_weights(saved)
-        self.identity.adopt_decisions_of(saved)
+        self.identity.adopt_decisions_of(saved, data_begins_after=0)
         saved.load_weights(self.trained.model)
         log.info("Starting from the weights of %s.", saved.folder)
         if not saved.extra_mismatch(self.trained):

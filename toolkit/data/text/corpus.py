@@ -38,7 +38,7 @@ from toolkit.data.text.stream import ShardReader, Stream
 from toolkit.data.text.survey import Split, Survey, refuse_empty, source_documents
 from toolkit.data.text.tokens import Tokens, tokenized
 from toolkit.data.vocabulary import Tokenizer, Vocabulary
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, some
 from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
 from toolkit.settings import derive
@@ -242,14 +242,17 @@ class Corpus:
         self, encoders: dict[Source, Encoder], origin: Origin, seed: int | None
     ) -> tuple[Stream, dict[str, WindowRows]]:
         """The training rows, and the held-out sets."""
-        config, by_source, keys, evals = self.config, {}, [], {}
+        config, keys, evals = self.config, [], {}
+        by_source: dict[Source, list[ShardReader]] = {}
         holdouts = self.holdouts
         holdouts.trained.bound = 0  # What a stream has trained on is not remembered.
         for index, source in enumerate(self.train):
-            readers = [ShardReader(index, source, encoders[source], shard) for shard in source.shards]
+            by_source[source] = [ShardReader(index, source, encoders[source], shard) for shard in source.shards]
+        holding_out = self._streams_that_hold_out(by_source)
+        for source, readers in by_source.items():
             key = partial(fingerprint, self._key(source), encoders[source].fingerprint)
-            question = [key(), holdouts.wanted, holdouts.fraction, holdouts.heads, holdouts.places]
-            start = source.read_once(question, partial(self._read_start, readers, key))
+            question = [key(), source in holding_out, holdouts.fraction, holdouts.heads, holdouts.places]
+            start = source.read_once(question, partial(self._read_start, readers, key, source in holding_out))
             holdouts.heads, holdouts.choices, source.unread = start.heads, start.choices, start.unread
             if start.held:
                 readers = start.held.taken_from(readers)
@@ -263,12 +266,26 @@ class Corpus:
         origin.shards = ShardMarks(self.train, config.cache, decision(DECISION))
         return Stream(by_source, config.seq_len, config.shuffle_buffer, seed, identity, origin), evals
 
-    def _read_start(self, readers: list[ShardReader], key: Callable[[int], str]) -> _Start:
+    def _streams_that_hold_out(self, by_source: dict[Source, list[ShardReader]]) -> list[Source]:
+        """Nothing tells whether a run has trained on the start of a stream that joins it, so that is not scored."""
+        holdouts = self.holdouts
+        if not holdouts.wanted:
+            return []
+        own = []
+        for source, readers in by_source.items() if holdouts.heads and len(by_source) > 1 else ():
+            question = ["stored start", readers[0].encoder.fingerprint, holdouts.heads]
+            if source.read_once(question, partial(stream_head.stored, readers, holdouts.heads)):
+                own.append(source)
+        if own and (new := [source.label for source in by_source if source not in own]):
+            log.info("Nothing is held out of %s, which joined the run after its start.", some(new))
+        return own or self.train
+
+    def _read_start(self, readers: list[ShardReader], key: Callable[[int], str], holds_out: bool) -> _Start:
         source, holdouts = readers[0].source, self.holdouts
         if not sum(map(len, stream_head.first_tokens(readers, 2))):
             raise refuse_empty(source, Omissions())
         size, held = 0, None
-        if holdouts.wanted:
+        if holds_out:
             head = stream_head.find(readers, holdouts, key)
             size, held = head["size"], stream_head.hold_out(readers, head["cut"])
         if key(size) in holdouts.places and (source.has_index or stream_head.is_marked(readers)):

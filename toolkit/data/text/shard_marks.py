@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class ShardMarks:
 
     def __init__(self, sources: Sequence[Source], cache: Path, stored: list[Mark] | None) -> None:
         self._shards = [shard for source in sources for shard in source.shards]
+        self._starts = [0, *accumulate(len(source.shards) for source in sources)]
         self._identities, self._cache = [source.identity for source in sources], cache
         self._stored = stored if stored and len(stored) == len(self._shards) else [Mark() for _ in self._shards]
 
@@ -42,6 +44,16 @@ class ShardMarks:
             return []
         marks = zip(self._shards, before, self.marks, strict=True)
         return [shard.name for shard, then, now in marks if _differ(then, now)]
+
+    def changed_in(self, staying: Mapping[int, int], counts: Sequence[int], decisions: Mapping[str, Any]) -> list[str]:
+        """The same for the sources that stay in a branch. `counts` has the shards of each source of the stored run."""
+        before, starts = decisions.get(DECISION, ()), [0, *accumulate(counts)]
+        changed = []
+        for now, then in staying.items():
+            own = slice(self._starts[now], self._starts[now + 1])
+            marks = zip(self._shards[own], before[starts[then] :], self.marks[own], strict=False)
+            changed += [shard.name for shard, old, new in marks if _differ(old, new)]
+        return changed
 
     def _make(self) -> list[Mark]:
         total = sum(shard.size for shard in self._shards)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from toolkit.console import log, plural
+from toolkit.data.branching import RESTART, SourceName, say_sources, staying_sources
 from toolkit.data.ids import Chunk, kept_signed
 from toolkit.data.mixture import describe_sources, planned_rows, take_turns, weights_of
 from toolkit.data.origin import Origin
@@ -16,9 +17,10 @@ from toolkit.data.readers.shards import TOKENS, Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row, collate_rows, make_row
 from toolkit.data.text.documents import Encoder, batched, documents
-from toolkit.errors import UsageError
-from toolkit.loader.data import PackedStream
-from toolkit.loader.order import permute
+from toolkit.data.text.unread import Unread, joined, pass_of, unread_by_source
+from toolkit.errors import UsageError, some
+from toolkit.loader.data import Earlier, PackedStream
+from toolkit.loader.order import Cursor
 from toolkit.loader.plan import Plan
 from toolkit.retries import retried
 from toolkit.seeds import derive
@@ -113,12 +115,14 @@ class Lane:
 
     def state_dict(self) -> dict[str, Any]:
         rows = {"waiting": _Rows(self.waiting), "buffer": _Rows(self.buffer)}
-        return {"epoch": self.epoch, "place": self.place, "drawn": self.drawn, **rows}
+        return {"epoch": self.epoch, "place": self.place, "drawn": self.drawn, "rest": self.rest, **rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.epoch, self.place, self.drawn = state["epoch"], state["place"], state["drawn"]
         self.waiting, self.buffer = list(state["waiting"]), list(state["buffer"])
-        self._reader = _ahead(self._read(self.epoch, **self.place), self._pool)
+        self.rest: bytes | None = state.get("rest")
+        """In a pass that a branch has taken over, what was left of it then."""
+        self._reader = _ahead(self._read(pass_of(state, len(self.readers), self.seed), **self.place), self._pool)
 
     def draw(self) -> bytes | None:
         """The next row; None at the end of the pass."""
@@ -138,14 +142,13 @@ class Lane:
         return self.buffer.pop()
 
     def _read(
-        self, epoch: int, shard: int, chunks: int, tokens: int, remainders: dict[int, bytes]
+        self, order: np.ndarray, shard: int, chunks: int, tokens: int, remainders: dict[int, bytes]
     ) -> Iterator[tuple[list[bytes], dict[str, Any]]]:
         """Each chunk's rows, with the place after it. `remainders` has each source's tokens that fill no row yet."""
-        order = np.arange(len(self.readers))
-        if self.seed is not None:
-            order = permute(order, len(order), derive(self.seed, "shards", epoch))
         for number in range(shard, len(order)):
-            reader = self.readers[order[number]]
+            reader = self.readers[order[number, 0]]
+            if number > shard:
+                chunks, tokens = order[number, 1:].tolist()
             taken, left_out = 0, 0
             if reader.shard.format in TOKENS:  # Reading ids again costs nothing, so their place is a count of tokens.
                 taken, chunks, tokens = tokens, 0, 0
@@ -164,7 +167,6 @@ class Lane:
                 yield rows, {"shard": number, "chunks": chunks, "tokens": tokens, "remainders": remainders}
             if left_out:
                 log.warning("%s: skipped %s.", reader.shard.name, plural(left_out, "document| equal to a held-out one"))
-            chunks = tokens = 0
         last = [np.int32(index).tobytes() + rest for index, rest in sorted(remainders.items()) if len(rest) > 4]
         yield last, {"shard": len(order), "chunks": 0, "tokens": 0, "remainders": {}}
 
@@ -191,6 +193,7 @@ class Stream(PackedStream):
     """Sources without weights share one lane, which has passes. Weighted ones each cycle in a lane of their own."""
 
     origin: Origin
+    identity: dict[str, Any]
 
     def __init__(
         self,
@@ -202,18 +205,22 @@ class Stream(PackedStream):
         origin: Origin,
     ) -> None:
         self.sources, self.seq_len, self.origin = list(readers), seq_len, origin
-        self.collate = collate_rows
+        origin.carry_on = self._cursor_after
+        self.collate, self._seed = collate_rows, seed
+        self._shards = [len(each) for each in readers.values()]
         self.weights = weights_of(self.sources)
         self.endless = bool(self.weights)
         self.identity = {**identity, "weighted": self.endless, "shuffle_buffer": buffer}
         lanes = list(readers.values())
         if not self.endless:
             lanes = [[reader for lane in lanes for reader in lane]]
-        seeds = [None if seed is None else derive(seed, "lane", index) for index in range(len(lanes))]
         pool = ThreadPoolExecutor(min(len(lanes), _THREADS), "stream")
-        self.lanes = [Lane(lane, seq_len, buffer, own, pool) for lane, own in zip(lanes, seeds, strict=True)]
+        self.lanes = [Lane(lane, seq_len, buffer, self._seed_of(index), pool) for index, lane in enumerate(lanes)]
         self.turns: dict[str, Any] = {"offset": 0}
         self._epoch, self._step, self._loaded = 0, 1, False
+
+    def _seed_of(self, lane: int) -> int | None:
+        return None if self._seed is None else derive(self._seed, "lane", lane)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -222,12 +229,42 @@ class Stream(PackedStream):
         self._step = step
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lanes": [lane.state_dict() for lane in self.lanes], "turns": self.turns}
+        return {"lanes": [lane.state_dict() for lane in self.lanes], "turns": self.turns, "shards": self._shards}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.turns, self._loaded = state["turns"], True
         for lane, own in zip(self.lanes, state["lanes"], strict=True):
             lane.load_state_dict(own)
+
+    def _cursor_after(self, earlier: Earlier) -> Cursor:
+        names = [SourceName.of(source) for source in self.sources]
+        staying = staying_sources(names, self.identity["sources"], earlier)
+        before = self._unread(earlier, staying) if staying else {}
+        say_sources(names, staying, earlier)
+        unread = [before.get(staying.get(number, -1), Unread.whole(n)) for number, n in enumerate(self._shards)]
+        epoch = 0 if self.endless else earlier.cursor["epoch"]
+        sources = list(enumerate(unread))
+        groups = [[each] for each in sources] if self.endless else [sources]
+        lanes = [joined(dict(group), epoch, self._seed_of(lane)) for lane, group in enumerate(groups)]
+        return {"epoch": epoch, "offset": 0, "state": {"lanes": lanes, "turns": {"offset": 0}, "shards": self._shards}}
+
+    def _unread(self, earlier: Earlier, staying: dict[int, int]) -> dict[int, Unread]:
+        """What the sources that stay had left of their passes, by their earlier numbers."""
+        state, is_joined = earlier.cursor["state"], not earlier.identity["weighted"]
+        counts = dict(enumerate(state.get("shards", ()))) or {old: self._shards[new] for new, old in staying.items()}
+        knows_all = len(counts) == len(earlier.identity["sources"])
+        if knows_all and self.origin.shards:
+            shards = [counts[old] for old in sorted(counts)]
+            if changed := self.origin.shards.changed_in(staying, shards, earlier.decisions):
+                raise UsageError(f"The run was reading other content in {some(changed)}. Put that back, or {RESTART}.")
+        if not is_joined:
+            lanes = state["lanes"]
+            return {old: unread_by_source(lanes[old], {old: counts[old]}, self._seed_of(old))[old] for old in counts}
+        if not knows_all:
+            raise UsageError(f"The checkpoint does not tell its sources' shards apart. Keep them all, or {RESTART}.")
+        if state["lanes"][0]["epoch"] < earlier.cursor["epoch"]:  # Its pass has ended.
+            return {}
+        return unread_by_source(state["lanes"][0], dict(sorted(counts.items())), self._seed_of(0))
 
     def packed_rows(self) -> Iterator[bytes]:
         loaded, self._loaded = self._loaded, False
@@ -252,7 +289,8 @@ class Stream(PackedStream):
         return {**row, "source": int(values[0])} if len(self.sources) > 1 else row
 
     def describe_run(self, plan: Plan, last_step: int | None) -> str:
-        rows = planned_rows(self.weights, plan, last_step or 1) if self.weights else None
+        first_step = self.origin.began_after + 1
+        rows = planned_rows(self.weights, plan, first_step, last_step or first_step) if self.weights else None
         texts = {}
         for source in self.sources:
             unread = f" ({unread_note(source.unread)})" if source.unread else ""

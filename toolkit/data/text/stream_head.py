@@ -87,13 +87,18 @@ def head_of(tokens: np.ndarray, size: int, cut: int) -> Head:
     return {"size": size, "cut": cut, "digest": hashlib.sha256(tokens[: cut + 1].tobytes()).hexdigest()[:24]}
 
 
+def stored(readers: list[ShardReader], heads: list[Head]) -> Head | None:
+    """Among the held-out starts of a run, the one that this stream has."""
+    if not heads:
+        return None
+    tokens = np.concatenate(first_tokens(readers, 1 + max(head["cut"] for head in heads)))
+    return next((head for head in heads if head == head_of(tokens, head["size"], head["cut"])), None)
+
+
 def find(readers: list[ShardReader], holdouts: Holdouts, key: Callable[[int], str]) -> Head:
     """The stored held-out start that this stream has, or else a new one. `key` gives its identity with a size."""
-    if holdouts.heads:
-        tokens = np.concatenate(first_tokens(readers, 1 + max(head["cut"] for head in holdouts.heads)))
-        for head in holdouts.heads:
-            if head == head_of(tokens, head["size"], head["cut"]):
-                return head
+    if head := stored(readers, holdouts.heads):
+        return head
     found = None
     if holdouts.places:
         tokens = np.concatenate(first_tokens(readers, migration.STREAM_START))
