@@ -21,10 +21,12 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.console import log
 from toolkit.data.hub import Repository
 from toolkit.disks import explaining_disk
+from toolkit.distributed.precision import DTYPES
 from toolkit.errors import TrainingError, UsageError
 from toolkit.files import whole_folder
 from toolkit.models import (
     adapters,
+    card,
     export_check,
     export_dtype,
     export_weights,
@@ -35,6 +37,7 @@ from toolkit.models import (
 )
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
+from toolkit.models.model_files import Adapter
 from toolkit.models.portable import calls_head_untied, make_portable
 from toolkit.models.streamed import blocks, from_source, same, stream_weights
 from toolkit.side_channels import is_device_error
@@ -107,6 +110,8 @@ def export_checkpoint(
     try:
         with on_disk, seeds.seeded(0), whole_folder(Path(destination), earlier) as draft:
             _write_files(draft, files)
+            if "config.json" in files and not trusts_model:  # A model's own code may load its parts by those names.
+                _forget_places(draft / "config.json")
             if plain_export.NOTE in files:
                 plain_export.write_weights(draft, weights, dtype)
                 make_portable(draft, trusts_model)
@@ -119,6 +124,9 @@ def export_checkpoint(
             if "tokenizer.json" in files:
                 with _reading_back():
                     export_check.compare_tokenizer(draft, files["tokenizer.json"], own_code.has_code(files))
+            if files:
+                precision = next(name for name, each in DTYPES.items() if each == dtype)
+                card.write_card(draft, saved, precision, replaces=Path(destination))
     except WrongExport as fault:
         is_adapter = adapters.NOTE in files and json.loads(files[adapters.NOTE])["export"] == "adapter"
         raise TrainingError(
@@ -150,6 +158,15 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> None:
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+
+
+def _forget_places(config: Path) -> None:
+    """transformers keeps, in the config of each part of a model, the folder that the part was loaded from."""
+
+    def without_place(fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"_name_or_path": ""} if fields.get("_name_or_path") else fields
+
+    config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=without_place), indent=2) + "\n")
 
 
 def _write_checked(draft: _Draft, weights: Tensors, rows: dict[str, Any], live: Live | None) -> None:
@@ -189,6 +206,8 @@ def _write_lora(
     unmerged = export_check.probe(model)
     if json.loads((folder / adapters.NOTE).read_bytes())["export"] == "adapter":
         exact = adapters.make_adapter(model, folder)
+        if Path(base := Adapter(folder).config["base_model_name_or_path"]).is_absolute():
+            log.info("adapter_config.json has the base's path, %s, which peft needs. Change it before sharing.", base)
         stored = export_dtype.rounded(exact, draft.dtype)
         export_weights.write_file(folder / adapters.WEIGHTS, stored)
         return _Written(exact, stored), unmerged
