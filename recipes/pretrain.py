@@ -35,7 +35,7 @@ class Config(RecipeConfig):
 def main(config: Config) -> None:
     if config.optim.lr is None:
         config.optim.lr = 5e-5 if config.model.pretrained else 6e-4 if config.model.name else 3e-3
-    if config.data.train is None and not (config.max_steps or config.epochs):
+    if config.data.train is None and not (config.max_steps or config.epochs or config.max_tokens):
         config.max_steps = 300
 
     corpus = Corpus(config.data, eval_only=config.eval.only)

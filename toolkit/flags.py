@@ -107,6 +107,8 @@ class CommandLine(Generic[S]):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith("expected one argument"):
+            message += ". Write a value that begins with - as --FLAG=VALUE"
         raise UsageError(f"{message}. --help explains the flags.")
 
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tests.gpu.models import GROUPED, Training, batch_of, build, documents, reference_of
+from tests.gpu.recipes import Case
 from tests.gpu.support import BF16, DEVICE, FP16, ON_CUDA, precision_in
-from tests.support import ROOT, records
+from tests.recipes.support import read_lines
+from tests.support import ROOT, final_weights, records
 from toolkit import ExtraModule, Row, StepContext
 from toolkit.models import sample
 from toolkit.tasks import CausalLM
@@ -73,6 +75,17 @@ def test_a_frozen_copy_scores_as_the_model_does():
     theirs = training.engine.runner(frozen).run(lambda frozen: training.task.log_probs(frozen, batch))
     assert ours.requires_grad and not theirs.requires_grad and ours.min() < -1
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+
+
+def test_scored_answers_do_not_depend_on_the_batch_or_change_training(recipe, said, tmp_path):
+    (tmp_path / "own.py").write_text("def size(prediction):\n    return len(prediction)\n")
+    case, common = Case("finetune"), f"{BF16} --deterministic --eval.every 2"
+    scored = "--eval.metrics own.py:size --generate.max_new_tokens 16"
+    for run, more in {"plain": "", "whole": scored, "split": f"{scored} --eval.micro_batch_size 1"}.items():
+        assert recipe(case.flags(run, f"{common} {more}"), "finetune") == 0
+    whole, split = (read_lines(f"{run}/predictions/validation-step-00000004.jsonl") for run in ("whole", "split"))
+    assert whole == split and len(whole) == 6 and any(row["prediction"] for row in whole)
+    assert torch.equal(final_weights("whole"), final_weights("plain")) and "without a key-value cache" not in said()
 
 
 def test_the_manuals_grpo_recipe_learns(recipe, said, tmp_path):

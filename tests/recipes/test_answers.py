@@ -12,14 +12,22 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tests.metrics.test_bridge import script  # noqa: F401
 from tests.recipes.support import QUICK, read_lines, save_model, tokenizer, write_lines
-from tests.support import ROOT, final_weights, finish, records, start_launcher, without_speed
+from tests.support import ROOT, final_weights, finish, records, start_launcher, trainer, without_speed
+from tests.tasks.plain import Plain
+from toolkit import Task, record
 from toolkit.checkpoint.saved import Saved
+from toolkit.data import Chat, ChatConfig, Examples
+from toolkit.metric_keys import usual_mode
+from toolkit.metrics.pattern import AnswerPattern
+from toolkit.tasks import AnswerConfig, Answers
 
 RUN = f"--model.name base {QUICK} --log.every 1"
 SCORE = f"{RUN} --data.test sums.jsonl --eval.only --output_dir scores"
 FUNCTIONS = """
+UNIT = 1
+
 def size(prediction, reference):
-    return len(prediction)
+    return len(prediction) * UNIT
 
 def size_error(prediction, reference):
     return abs(len(prediction) - len(reference))
@@ -141,7 +149,7 @@ def test_a_pattern_finds_what_is_compared_and_what_it_misses_is_counted(finetune
     assert scores["eval/test/exact_match"] == pytest.approx(fmean(a == b for a, b in zip(found, true, strict=True)))
     assert scores["eval/test/answers_unmatched"] == found.count(None) > 0
     assert scores["eval/test/references_unmatched"] == 2 and "finds nothing in 2 of 11 references" in said()
-    assert "9 of 11 references would be cut as an answer" in said()
+    assert "9 of 11 references are longer than --generate.max_new_tokens 14" in said()
 
 
 def test_neither_batches_nor_the_length_of_rows_change_an_answer(finetune):
@@ -205,7 +213,10 @@ def test_an_answer_ends_with_the_positions_of_the_model(finetune, said):
     assert f"{sum(n <= 0 for n in room)} of 11 prompts fill the model's 30 positions" in said()
 
 
-@pytest.mark.parametrize("more", ["", "--lora.rank 2 --lora.dropout 0.1 --activation_checkpointing true"])
+@pytest.mark.parametrize(
+    "more",
+    ["", pytest.param("--lora.rank 2 --lora.dropout 0.1 --activation_checkpointing true", marks=pytest.mark.soak)],
+)
 def test_training_is_what_it_would_have_been(finetune, more):
     flags = f"{RUN} --data.train sums.jsonl --data.holdout 0.3 --max_steps 3 --eval.every 1 --optim.lr 0.003 {more}"
     assert finetune(f"{flags} --output_dir plain") == 0
@@ -254,6 +265,7 @@ def test_a_student_is_scored(finetune, teacher):
             "--generate.answer_pattern is no regular expression",
         ),
         ("--eval.metrics exact_match --generate.answer_pattern ####", "finds nothing in any reference"),
+        (r"--eval.metrics exact_match --generate.answer_pattern -?\d+", "begins with - as --FLAG=VALUE"),
         ("--generate.answer_pattern is", "has no effect without --eval.metrics"),
         ("--generate.max_new_tokens 5", "has no effect without --eval.metrics"),
         ("--eval.metrics exact_match --data.holdout 0", "without a validation or test set"),
@@ -283,6 +295,45 @@ def test_a_metric_that_fails_late_costs_only_its_own_score(finetune, said):
     scores = records("scores")[0]
     assert not math.isfinite(float(scores["eval/test/fails_late"] or "nan")) and scores["eval/test/size"] > 0
     assert "own:fails_late failed, so its scores are NaN: ZeroDivisionError" in said() and len(saved("scores")) == 11
+
+
+def test_a_plain_module_with_any_task_is_scored_by_a_function_from_python(finetune):
+    class Sized(Task):
+        def loss(self, model, batch):
+            record("size", -1)
+            return model(batch["input_ids"]).square().mean()
+
+    def size(prediction):
+        return len(prediction)
+
+    write_lines("sums.jsonl", SUMS[::5])
+    config, words, model = ChatConfig(test="sums.jsonl", seq_len=30), tokenizer(), Plain(259).eval()
+    data = Examples(config, eval_only=True).prepare(Chat(words, config))
+    metrics = [Answers(data.evals, [size], AnswerConfig(max_new_tokens=3))]
+    run = trainer({"eval.only": True}, model, Sized(), collate=data.collate, evals=data.evals, metrics=metrics)
+    scores, expected = run.fit(), []
+    for row in SUMS[::5]:
+        ids = words(prompt_text(row["prompt"]))["input_ids"]
+        for _ in range(3):
+            ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
+        expected.append(words.decode(ids[-3:], skip_special_tokens=True).strip())
+    assert run.listed["test"]["prediction"] == expected
+    assert (scores["eval/test/size"], scores["eval/test/answers_size"]) == (-1, fmean(map(len, expected)))
+
+
+def test_the_patterns_of_the_manual_find_what_it_says():
+    table = (ROOT / "docs/answers.md").read_text().partition("| Pattern | In | Finds |")[2].partition("\n\n")[0]
+    rows = [re.findall("`(.+?)`", line) for line in table.splitlines()[2:]]
+    assert len(rows) == 4
+    for pattern, *texts, part in rows:
+        assert {AnswerPattern(pattern).find(text) for text in texts} == {part}
+    assert AnswerPattern(r"\d*").find("1, 22 and so on") == "22" and AnswerPattern("(a)|(b)").find("ab") == "b"
+
+
+def test_the_direction_of_a_score_is_guessed_only_where_its_name_tells():
+    names = {"min": "wer own_cer f1_error answers_cut", "max": "meteor rougeL recall", None: "answer better words"}
+    for mode, own in names.items():
+        assert {usual_mode(f"eval/test/{name}") for name in own.split()} == {mode}
 
 
 @pytest.mark.slow

@@ -65,10 +65,11 @@ class Answers(Scored, SetMetric):
         most = self.config.max_new_tokens or max(LEAST_GENERATED, *lengths)
         if longer := sum(length > most for length in lengths):
             log.warning(
-                "%s: %s of %s would be cut as an answer, at --generate.max_new_tokens %d. They are compared whole.",
+                "%s: %s of %s are longer than --generate.max_new_tokens %d, so answers like them will be cut.",
                 *(name, f"{longer:,}", plural(len(lengths), "reference"), most),
             )
-        log.info("%s: each answer that is scored has up to %s.", name, plural(most, "token"))
+        compared = f"by the pattern {self.config.answer_pattern}" if self.config.answer_pattern else "whole"
+        log.info("%s: answers of up to %s are generated, and compared %s.", name, plural(most, "token"), compared)
         return most
 
     def outputs(self, engine: Engine, name: str, limit: int | None) -> Iterator[tuple[int, Mapping[str, Any]]]:
