@@ -33,7 +33,8 @@ from toolkit.model_info import model_info
 from toolkit.side_channels import SideChannel
 
 Batch = Mapping[str, Any]
-LogProbs = Callable[[Any, Batch], Tensor]
+LogProbs = Callable[..., Tensor]
+"""Of a model and a `batch`."""
 Scores = dict[int, float]
 """By the key of a row's tokens."""
 

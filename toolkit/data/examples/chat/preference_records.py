@@ -34,6 +34,7 @@ class Pair(NamedTuple):
 def preference_schema(config: SourceConfig) -> Schema:
     config.refuse_unused("prompt", "messages", "chosen", "rejected")
     sides = (config.chosen_column or "chosen", config.rejected_column or "rejected")
+    choices: list[tuple[str, ...]]
     if named := config.prompt_column or config.messages_column:
         choices = [(*sides, named)]
     else:
