@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 which=$1 venv=$2 torch=${3:-}
-extras=adamw8bit,alerts,lora,metrics,plots,s3
+extras=adamw8bit,alerts,harness,lora,metrics,plots,s3
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE # Bytecode is written on import, for only the few modules that are used.
 "${PYTHON:-python3}" -m venv "$venv"
 

@@ -25,6 +25,7 @@ TESTS = (
     "nccl-compile",
     "resume",
     "sampling",
+    "harness",
     "memory",
 )
 BENCHMARKS = {

@@ -57,7 +57,7 @@ def test_generators_modes_and_ties_are_left_alone(recipe):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize(("higher", "pick"), [("false", min), ("true", max)])
+@pytest.mark.parametrize(("higher", "pick"), [("false", min), pytest.param("true", max, marks=pytest.mark.soak)])
 def test_the_task_says_which_way_is_best(recipe, higher, pick):
     base()
     task = write_task("pick", TASKS["pick"].replace("higher_is_better: false", f"higher_is_better: {higher}"))
@@ -69,6 +69,7 @@ def test_the_task_says_which_way_is_best(recipe, higher, pick):
     assert len(set(scores)) == 3 and records("exported")[0]["eval/pick/surprise"] == pytest.approx(pick(scores))
 
 
+@pytest.mark.soak
 def test_a_finished_run_is_scored_on_a_new_task_once_and_again_when_it_changes(recipe, said):
     base()
     task, flags = write_tasks("pick"), f"{RUN} --max_steps 1 --output_dir run"
@@ -94,6 +95,7 @@ def test_a_finished_run_is_scored_on_a_new_task_once_and_again_when_it_changes(r
         (CHOICES + f"doc_to_choice: [a, {'b' * 70}]", "", "document 1: an answer of 71 tokens does not fit"),
         (WRITES, "", "it generates 256 tokens, and the model has 64 positions"),
         (WRITES + "generation_kwargs: {max_gen_toks: 4, top_q: 1}", "", "have top_q, which"),
+        (WRITES + "generation_kwargs: {max_gen_toks: 4, temperature: 1, top_p: 95}", "", "a top_p up to 1"),
     ],
     ids=lambda value: value[-24:],
 )

@@ -1,6 +1,7 @@
 """The scores of the live model equal the harness's own for the export."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from tests.harness.support import (
     write_tasks,
 )
 from tests.recipes.support import QUICK, save_model, write_lines
-from tests.support import BIN, finish, records, start
+from tests.support import BIN, ROOT, finish, records, start
 from toolkit.losses import head
 
 ONLY = f"--model.name base --eval.only --data.validation prose.txt --data.seq_len 32 --eval.max_rows 7 {QUICK}"
@@ -68,6 +69,7 @@ def test_generation_follows_the_settings_of_the_model_and_the_task(recipe, own, 
     assert_same_scores(records("run")[-1], harness_scores("base", task))
 
 
+@pytest.mark.soak
 def test_a_group_has_its_own_score_and_those_of_its_tasks(recipe):
     base()
     write_tasks("pick", "letters")
@@ -80,6 +82,7 @@ def test_a_group_has_its_own_score_and_those_of_its_tasks(recipe):
     assert_same_scores(records("run")[-1], nested)
 
 
+@pytest.mark.soak
 def test_sampled_repeats_differ_from_each_other_and_not_between_evaluations(recipe):
     base()
     filters = "filter_list:\n" + "".join(
@@ -133,12 +136,31 @@ def test_a_fine_tuned_model_scores_as_its_export(recipe, flags):
     assert_same_scores(last, harness_scores("run/model", tasks))
 
 
+@pytest.mark.soak
 def test_a_student_is_scored_and_not_its_teacher(recipe):
     base()
     tasks = write_tasks("pick")
     flags = f"--teacher.name base --student.layers 1 --data.train prose.txt --data.seq_len 32 --max_steps 1 {QUICK}"
     assert recipe(f"{flags} --eval.tasks {tasks} --output_dir run", "distill") == 0
     assert_same_scores(records("run")[-1], harness_scores("run/model", tasks))
+
+
+@pytest.mark.soak
+def test_a_model_trained_on_preferences_scores_as_its_export(recipe):
+    base()
+    tasks = write_tasks("pick", "write")
+    write_lines("pairs.jsonl", [{"prompt": "a" * length, "chosen": "b", "rejected": "c"} for length in range(1, 9)])
+    flags = f"--model.name base --data.train pairs.jsonl --max_steps 2 --optim.lr 0.02 --lora.rank 4 {QUICK}"
+    assert recipe(f"{flags} --eval.tasks {tasks} --output_dir run", "dpo") == 0
+    assert_same_scores(records("run")[-1], harness_scores("run/model", tasks))
+
+
+def test_the_manuals_task_runs(recipe):
+    save_model("base")
+    Path("reviews.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/benchmarks.md").read_text(), re.S)[1])
+    write_lines("reviews.jsonl", [{"sentence": "Fine.", "label": label} for label in (0, 1)])
+    assert recipe(f"{ONLY} --eval.tasks reviews.yaml --output_dir run") == 0
+    assert records("run")[0]["eval/reviews/acc"] == 0.5
 
 
 @pytest.mark.soak

@@ -27,6 +27,8 @@ class Encoder(TemplateLM):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
+        if tokenizer.eos_token_id is None:
+            raise UsageError("--eval.tasks needs a tokenizer with an eos_token, as the harness does. Give it one.")
         self.model, self.tokenizer = model, tokenizer
         own = positions(model)
         if is_plain(model):
@@ -109,11 +111,11 @@ def _checked(options: dict[str, Any], own: Any) -> dict[str, Any]:
     """A task's options for `generate`, which would refuse a wrong one only at the first evaluation."""
     if unknown := options.keys() - vars(transformers.GenerationConfig()).keys():
         raise UsageError(f"its generation_kwargs have {min(unknown)}, which transformers' generate does not take.")
-    if options["do_sample"] and not options.get("temperature"):
-        raise UsageError("its generation_kwargs have do_sample, which needs a temperature above 0.")
     if not options["do_sample"]:
         options.pop("temperature", None)
-    return options | {"num_beams": options.get("num_beams") or own.num_beams or 1, "num_return_sequences": 1}
+    elif not (options.get("temperature", 0) > 0 and 0 < options.get("top_p", 1) <= 1):
+        raise UsageError("its generation_kwargs sample, which needs a temperature above 0, and a top_p up to 1.")
+    return options | {"num_beams": options.get("num_beams") or own.num_beams or 1}
 
 
 def _ids(tokens: list[int]) -> np.ndarray:

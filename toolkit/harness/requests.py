@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+
+from toolkit.devices import send
 
 T = TypeVar("T")
 
@@ -48,6 +51,10 @@ class Generation(NamedTuple):
 
 Request = Continuation | Prompt
 Answer = Likelihood | Generation
+
+
+def as_ids(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    return send(torch.as_tensor(values, dtype=torch.long), device)
 
 
 def scoring_batches(requests: Iterable[Request], rows: int | None) -> list[list[Continuation]]:

@@ -61,11 +61,13 @@ class _Start(NamedTuple):
 class Corpus:
     """The documents that a DataConfig points at. With no data at all, it is text that comes with Python."""
 
-    def __init__(self, config: DataConfig, *, eval_only: bool = False) -> None:
+    def __init__(self, config: DataConfig, *, eval_only: bool = False, demo: bool = True) -> None:
+        """Without `demo`, a launch that only evaluates and names no data has none."""
         check_text(config, eval_only)
         if not config.seq_len:
             derive(config, "seq_len", TEXT_ROW)
-        self._only_evals = eval_only and (config.validation is not None or config.test is not None)
+        has_evals = config.validation is not None or config.test is not None
+        self._only_evals = eval_only and (has_evals or not (config.given or demo))
         if config.train is None and not self._only_evals:
             config = replace(config, train=python_text())
         self.config, self._eval_only = config, eval_only
