@@ -204,7 +204,7 @@ def test_twenty_runs_can_be_told_apart(tmp_path):
     names = [f"recipe-{number * 7 % 20:08x}" for number in range(20)]
     for number, name in enumerate(names):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "config.yaml").write_text(f"batch_size: 8\noptim: {{lr: {number + 1}}}")
+        (tmp_path / name / "config.yaml").write_text(f"log: {{}}\ncheckpoint: {{}}\noptim: {{lr: {number + 1}}}")
         losses = [5 - step / 1000 + (90 * (number == 3 and step > 500)) for step in range(1, 1001)]
         lines = [{"step": step, "train/loss_avg": loss, "health/$x": 1} for step, loss in enumerate(losses, 1)]
         (tmp_path / name / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -1,6 +1,7 @@
 """Commands that set runs side by side."""
 
 from pathlib import Path
+from typing import Any
 
 from toolkit.cli.commands import Commands, add_command
 from toolkit.console import log, printable
@@ -11,7 +12,7 @@ from toolkit.side_channels import cause_of
 
 
 def declare(commands: Commands) -> None:
-    metric = {"action": "append", "default": [], "dest": "metrics", "metavar": "NAME"}
+    metric: dict[str, Any] = {"action": "append", "default": [], "dest": "metrics", "metavar": "NAME"}
     spelling = "A logged key, or its end, as in validation/loss. Give it again for more."
 
     add = add_command(commands, compare).add_argument

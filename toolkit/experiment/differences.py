@@ -35,7 +35,7 @@ def stored_config(folder: RunFolder) -> dict[str, Any] | None:
         config = untyped(parse_yaml(folder.config.read_bytes(), written=True))
     except (OSError, ValueError):
         config = None
-    if isinstance(config, dict) and "batch_size" in config:
+    if isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in ("log", "checkpoint")):
         return plain(config)
     if folder.config.exists():
         warn_once(f"{folder.config} is damaged, and is passed over.")
@@ -55,7 +55,7 @@ def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _dotted(config: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in config.items():
         settings |= {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
     return json.loads(json.dumps(settings))  # As a record has them.
