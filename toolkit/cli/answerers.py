@@ -45,11 +45,8 @@ def load(
 ) -> Answerer:
     if raw and (system or data.chat_template or data.template_args):
         raise UsageError("--raw leaves out the chat template. Drop it, or --system and the template's flags.")
-    world = join()
-    if world.size > 1:
+    if join().size > 1:
         raise UsageError("This command runs in one process. Start it without `accelerate launch`.")
-    if precision is None and world.device.type == "cpu":
-        precision = "fp32"
     model, tokenizer = load_generator(_model_of(name), trust_remote_code, DTYPES[precision] if precision else None)
     if data.chat_template or data.template_args:  # As in training, this sets the one and checks the other.
         Chat(tokenizer, ChatConfig(chat_template=data.chat_template, template_args=data.template_args))

@@ -84,7 +84,7 @@ def _line(prompt: str, is_typed: bool) -> str:
 def _answer(talk: Talk, text: str, most_tokens: int) -> None:
     draw, dropped = talk.prepare(text)
     if dropped:
-        _note(f"To fit the model's positions, it has forgotten the oldest {plural(dropped, 'exchange')}.")
+        _note(f"The conversation no longer fits, so the model has forgotten the oldest {plural(dropped, 'exchange')}.")
     try:
         talk.answer(text, draw, show=lambda piece: print(printable(piece), end="", flush=True))
     finally:

@@ -25,10 +25,6 @@ _LONGEST_TOKEN = 128  # Characters. A text with more than this for each position
 _CONTEXT = 8  # Tokens of a bare text that are decoded with its continuation, whose first space may depend on them.
 
 
-class TooLong(Broken):
-    """A prompt that leaves the model no room to answer."""
-
-
 @dataclass(frozen=True)
 class Sampling:
     """The fields are named as the flags are."""
@@ -66,10 +62,10 @@ class Answerer:
         """An answer that is yet to be written. Its noise depends on the seed and its `number` alone. Raises Broken."""
         positions = self.positions
         if positions and sum(len(each.content) for each in conversation.messages) > _LONGEST_TOKEN * positions:
-            raise TooLong(f"its text is far beyond the model's {positions:,} positions.")
+            raise Broken(f"its text is far beyond the model's {positions:,} positions.")
         ids = self.prompter.ids(conversation, keeps_end=self.is_seq2seq)
         if positions and len(ids) >= positions:
-            raise TooLong(f"its {len(ids):,} tokens leave no room in the model's {positions:,} positions.")
+            raise Broken(f"its {len(ids):,} tokens leave no room in the model's {positions:,} positions.")
         most = self.sampling.tokens
         if self._answer_positions:
             most = min(most, self._answer_positions - (1 if self.is_seq2seq else len(ids)))

@@ -5,7 +5,8 @@ from itertools import takewhile
 from operator import eq
 
 from toolkit.data.examples.chat.messages import Conversation, Message
-from toolkit.models.answerer import Answerer, TooLong
+from toolkit.data.examples.forms import Broken
+from toolkit.models.answerer import Answerer
 from toolkit.models.sampling import Draw, Sample
 
 _UNFINISHED = "\ufffd"  # How the first bytes of a character are decoded, until its last has come.
@@ -32,7 +33,7 @@ class Talk:
         for first in range(0, len(self.history), 2):
             try:
                 draw = answerer.draw(Conversation([*self.history[first:], asked]), self._turns)
-            except TooLong:
+            except Broken:  # It is too long, or the template refuses an earlier answer.
                 continue
             if draw.most_tokens >= room:
                 break
