@@ -1,6 +1,7 @@
 """A branch with another mixture. The rows that it trains on are recorded, and compared with the files' lines."""
 
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -133,12 +134,13 @@ def test_one_command_anneals_on_another_mixture(recipe, said, flags):
     before, command = contents("source"), f"{BRANCH} {weighted(a=1, b=3)}"
     assert recipe(f"{command} --output_dir branch") == 0
     assert contents("source") == before
-    assert "3 files goes on where it stood" in said() and "b: 75.0% of the rows" in said()
+    assert "a (3 files) goes on where it stood" in said() and "b: 75.0% of the rows" in said()
 
     assert recipe("--eval.only --output_dir source --checkpoint.resume branch/checkpoints/step-00000009") == 0
     assert f"{records('branch')[-1]['eval/a/loss']:.4f}" in said().rpartition("Scoring the weights")[2]
 
     assert recipe(f"{command} --output_dir broken --stop_after 2") == 0
+    shutil.rmtree("source")
     assert recipe(f"{command} --output_dir broken --stop_after 2") == 0
     assert recipe("--output_dir broken --workers 1") == 0
     assert final_weights("broken").equal(final_weights("branch"))

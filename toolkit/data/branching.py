@@ -55,7 +55,7 @@ def staying_sources(sources: Sequence[SourceName], identities: Sequence[Any], ea
 
 def say_sources(sources: Sequence[SourceName], staying: dict[int, int], earlier: Earlier) -> None:
     texts = [
-        f"{source.label} goes on where it stood" if number in staying else f"{source.label} is new"
+        f"{source.name} ({source.label}) {'goes on where it stood' if number in staying else 'is new'}"
         for number, source in enumerate(sources)
     ]
     if left_out := len(earlier.identity["sources"]) - len(staying):

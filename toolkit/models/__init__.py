@@ -1,5 +1,6 @@
 """Load or build transformers models and their tokenizers, sample from them, and export them."""
 
+from toolkit.data.any_tokenizer import as_tokenizer
 from toolkit.models.export import Export
 from toolkit.models.loading import ModelConfig, head_labels, load_model
 from toolkit.models.lora import LoraConfig, add_lora
@@ -15,6 +16,7 @@ __all__ = [
     "StudentConfig",
     "TeacherConfig",
     "add_lora",
+    "as_tokenizer",
     "head_labels",
     "load_model",
     "load_student",

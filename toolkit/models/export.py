@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
@@ -19,6 +20,7 @@ from toolkit.console import log
 from toolkit.core.config import ExportConfig
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
+from toolkit.data.any_tokenizer import OwnTokenizer, as_tokenizer
 from toolkit.data.hub import Repository
 from toolkit.disks import explaining_disk
 from toolkit.distributed import deferred
@@ -41,6 +43,10 @@ class Export(Hook):
     """Writes the run's `model/` when it finishes, and puts what that takes into every checkpoint."""
 
     def __init__(self, tokenizer: Any = None) -> None:
+        if isinstance(tokenizer, tokenizers.Tokenizer):
+            tokenizer = as_tokenizer(tokenizer)
+        elif isinstance(tokenizer, OwnTokenizer):
+            tokenizer = tokenizer.own
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise UsageError(
                 f"Export saves a transformers tokenizer, and this is a {type(tokenizer).__name__}. Wrap it in "

@@ -15,6 +15,7 @@ import transformers
 from toolkit import seeds
 from toolkit.console import log
 from toolkit.core.config import TrainConfig
+from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.config import DataConfig
 from toolkit.data.hub import Repository
 from toolkit.distributed.deferred import fill_whole, sources
@@ -115,7 +116,7 @@ def load_model(
     the main process holds them until then, unless they are wanted `everywhere`. If they are `deferred`, no process
     does: they stay on `meta` until a Trainer or an Engine gives each rank its own pieces.
     """
-    run, fields = run or TrainConfig(), fields or {}
+    run, fields, tokenizer = run or TrainConfig(), fields or {}, as_transformers(tokenizer)
     auto_class = getattr(transformers, f"AutoModelFor{kind}")
     dtype = DTYPES[resolve_precision(run.precision, join())] if frozen else torch.float32
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # Or transformers would leave some ranks without weights.

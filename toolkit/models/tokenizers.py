@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from toolkit import liveness
+from toolkit.data.any_tokenizer import OwnTokenizer, as_transformers
 from toolkit.data.cache import cached
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
@@ -128,6 +129,9 @@ def _byte_symbols() -> list[str]:
 
 def token_bytes(tokenizer: Any) -> Tensor:
     """How many bytes of text each id stands for; special tokens stand for none."""
+    tokenizer = as_transformers(tokenizer)
+    if isinstance(tokenizer, OwnTokenizer):
+        raise UsageError(f"{tokenizer.kind} does not tell its tokens' bytes. Give BitsPerByte a tensor of their sizes.")
     vocabulary, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
     byte_level = all(symbol in vocabulary for symbol in "ĠĊ") and "▁" not in vocabulary
     sizes = [0] * (max(vocabulary.values()) + 1)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.console import log
+from toolkit.data.any_tokenizer import as_tokenizer
 from toolkit.data.cache import content_key, reading_settings
 from toolkit.data.config import DataConfig
 from toolkit.data.holdout import NATURAL, Choice, Head, Holdouts, say_misread
@@ -118,8 +119,15 @@ class Corpus:
 
     # Rows
 
-    def prepare(self, tokenizer: Tokenizer, seed: int = 0, shuffle: bool = True) -> Prepared:
-        """Rows for `Trainer`. A stream takes its order from `seed` and `shuffle`."""
+    def prepare(self, tokenizer: Any, seed: int = 0, shuffle: bool = True) -> Prepared:
+        """Rows for `Trainer`, from any tokenizer that `as_tokenizer` takes. A stream takes its order from `seed` and
+        `shuffle`."""
+        names_its_end = getattr(tokenizer, "eos_token_id", None) is not None
+        tokenizer = as_tokenizer(tokenizer)
+        if not names_its_end:
+            log.info(
+                "Each document ends with %s (id %d).", tokenizer.decode(tokenizer.eos_token_id), tokenizer.eos_token_id
+            )
         training = [] if self._only_evals else self.train
         kinds = {source.config.special_tokens for source in (*training, *self.evals)}
         by_kind = {special_tokens: Encoder(tokenizer, special_tokens) for special_tokens in kinds}

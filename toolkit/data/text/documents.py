@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.data.any_tokenizer import OwnTokenizer
 from toolkit.data.config import SourceConfig
 from toolkit.data.ids import LEFT_OUT, Chunk
 from toolkit.data.readers.records import NOT_UNICODE, RECORD_LIMIT, Omissions, Schema, as_text, is_unicode, too_large
 from toolkit.data.readers.shards import Shard
 from toolkit.data.readers.token_files import TokenFile
 from toolkit.data.text.id_documents import file_documents, row_document
+from toolkit.data.tokenizer_state import state_digest
 from toolkit.data.vocabulary import Tokenizer, Vocabulary, plain_backend
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
@@ -21,6 +24,7 @@ from toolkit.files import fingerprint
 PART = 12_000  # A long document is tokenized in parts of about this many characters, side by side.
 BATCH = 2**20
 _CONTEXT = 64
+_BYTES_PROBE = "A a é\n"
 _MASKS = ("attention_mask", "labels")
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
 
@@ -100,8 +104,9 @@ class Encoder:
     """A document is the tokenizer's own encoding of its text, ending in exactly one EOS. Ids stay as they are."""
 
     def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False) -> None:
-        if tokenizer.eos_token_id is None:
-            raise UsageError("The tokenizer has no end-of-text token to end documents with. Set --model.tokenizer.")
+        self._own = tokenizer if isinstance(tokenizer, OwnTokenizer) else None
+        if self._own and special_tokens:
+            raise UsageError(f"{self._own.kind}.encode alone decides how text is read. Drop --data.special_tokens.")
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
         self.eos = tokenizer.eos_token_id
         self.vocabulary = Vocabulary.of(tokenizer)
@@ -109,16 +114,35 @@ class Encoder:
         if self.backend:
             self.backend.encode_special_tokens = not special_tokens
         self._is_bytes = False
-        probe = "a é\n"
-        bare, dressed = list(self.ids([probe])[0]), tokenizer(probe)["input_ids"]
-        self._is_bytes = self.vocabulary.size == 257 and bare == list(probe.encode()) and not special_tokens
-        at = next(at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
-        self.prefix = dressed[:at]
-        self.suffix = [i for i in dressed[at + len(bare) :] if i != self.eos] + [self.eos]
-        rules = self.backend.to_str() if self.backend else sorted(tokenizer.get_vocab().items())
-        self.fingerprint = fingerprint(rules, self.prefix, self.suffix)
+        self.prefix, suffix = self._frame()
+        self.suffix = [each for each in suffix if each != self.eos] + [self.eos]
+        self.fingerprint = fingerprint(self._rules(), self.prefix, self.suffix)
+        """Part of a stream's identity."""
+        self.cache_key = self.fingerprint if self.backend else fingerprint(self.fingerprint, state_digest(tokenizer))
+        """A vocabulary does not tell how Python code splits a text."""
+        if self.backend and self.vocabulary.size == 257 and not special_tokens:
+            self._is_bytes = list(self.ids([_BYTES_PROBE])[0]) == list(_BYTES_PROBE.encode())
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text, and after it."""
+        if self._own:
+            return self._own.build_inputs_with_special_tokens([]), []
+        for probe in ("a é\n", *sorted(self.tokenizer.get_vocab())):  # A small alphabet may drop or refuse the first.
+            with suppress(Exception):
+                bare, dressed = list(self.ids([probe])[0]), self.tokenizer(probe)["input_ids"]
+                for at in range(len(dressed)):
+                    if bare and dressed[at : at + len(bare)] == bare:
+                        return dressed[:at], dressed[at + len(bare) :]
+        raise UsageError(f"{type(self.tokenizer).__name__} gives no ids for plain text. Use another tokenizer.")
+
+    def _rules(self) -> object:
+        if self.backend:
+            return self.backend.to_str()
+        return self._own.behaviour() if self._own else sorted(self.tokenizer.get_vocab().items())
 
     def ids(self, texts: list[str]) -> list[Ids]:
+        if self._own:
+            return [self._own.bare_ids(text) for text in texts]
         if self._is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if self.backend:

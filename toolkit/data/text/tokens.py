@@ -57,7 +57,7 @@ class Tokens:
 
 def tokenized(source: Source, encoder: Encoder, cache: Path, split: Split, in_place: bool = False) -> Tokens:
     """With `in_place`, the tokens that are left out keep their places, and rows drop them as they are cut."""
-    reading = encoder.fingerprint, encoder.vocabulary, in_place
+    reading = encoder.cache_key, encoder.vocabulary, in_place
     key = fingerprint(content_key(source, cache), reading, split.scored, split.copies)
     build = partial(_build, source, encoder, split, in_place)
     return Tokens(cached(cache / "tokens" / key, build, [source], cache))
