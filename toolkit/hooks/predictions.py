@@ -31,7 +31,7 @@ class Predictions(Hook):
         if not (listed and folder and trainer.accelerator.is_main_process):
             return
         if trainer.config.eval.only and folder.has_trained():
-            log.info("The predictions are not saved. To get them, score --model.name %s in a new folder.", folder.model)
+            log.info("The predictions are not saved. To get them, score these weights in a new --output_dir.")
             return
         if trainer.config.eval.only:  # The folder is claimed only once there are scores to write.
             folder.refuse_foreign_files()
