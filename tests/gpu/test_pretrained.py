@@ -24,7 +24,9 @@ from tests.gpu.support import (
     precision_in,
     write_data,
 )
+from tests.recipes.support import read_lines, write_lines
 from tests.support import records
+from tests.talk.support import greedy, save_talker, toolkit, user
 from toolkit import Hook
 from toolkit.models.generator import load_generator
 from toolkit.models.quantized_format import pack, unpack
@@ -113,3 +115,21 @@ def test_an_adapter_is_merged_on_the_device_as_the_export_merges_it(recipe):
     found, expected = load_generator("run/model")[0], transformers.AutoModelForCausalLM.from_pretrained(merged)
     assert found.device.type == DEVICE.type
     torch.testing.assert_close(found.cpu().state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_file_is_answered_and_resumed_on_the_device(tmp_path, monkeypatch, precision):
+    monkeypatch.chdir(tmp_path)
+    save_talker("model")
+    texts = ["ab" * length for length in range(1, 12)]
+    write_lines("prompts.jsonl", [{"prompt": text} for text in texts])
+    command = ("generate", "model", "--prompts", "prompts.jsonl", "--tokens", 8, "--precision", precision)
+    toolkit(*command, "--batch_size", 2)
+    whole = Path("answers.jsonl").read_bytes()
+    Path("answers.jsonl").write_bytes(whole[: len(whole) // 2])
+    toolkit(*command, "--batch_size", 2)
+    assert Path("answers.jsonl").read_bytes() == whole
+    if precision == "fp32":
+        toolkit(*command, "--temperature", 0, "-o", "greedy.jsonl")
+        found = [row["completion"] for row in read_lines("greedy.jsonl")]
+        assert found == [greedy("model", [user(text)], 8)[0] for text in texts]

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import peft
 import pyarrow.parquet
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_only_the_same_job_is_carried_on(files, capsys):
     assert ANSWERS.read_bytes() == whole
 
 
-@pytest.mark.parametrize("content", [b"mine", b'{"prompt": "mine"}\n', b'{"row": 1}\n'])
+@pytest.mark.parametrize("content", [b"mine", b'{"prompt": "mine"}\n', b'{"row": 1}\n', b'{"row": 1}'])
 def test_a_file_of_the_users_is_never_written_to(files, capsys, content):
     ANSWERS.write_bytes(content)
     assert "is no answer that this command wrote" in refusal(capsys, *COMMAND)
@@ -202,3 +203,18 @@ def test_a_model_with_no_template_gets_the_bare_text(files, auto):
     for size in (1, 4):
         toolkit("generate", "bare", *COMMAND[2:], "--batch_size", size, "-o", f"{size}.jsonl")
     assert Path("1.jsonl").read_bytes() == Path("4.jsonl").read_bytes()
+
+
+def test_an_adapter_of_pefts_answers_as_its_merged_model(files, capsys):
+    """It has no tokenizer of its own."""
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(base, config)
+    adapted.save_pretrained("adapter")
+    adapted.merge_and_unload().save_pretrained("merged")
+    tokenizer().save_pretrained("merged")
+    toolkit("generate", "adapter", *COMMAND[2:], "--temperature", 0)
+    assert [row["completion"] for row in read_lines(ANSWERS)] == [greedy("merged", [user(t)], 8)[0] for t in TEXTS]
+    assert "with another model" in refusal(capsys, *COMMAND, "--temperature", 0)
+    toolkit("generate", "adapter", *COMMAND[2:], "--precision", "bf16", "-o", "half.jsonl")
+    assert read_lines("half.jsonl")[0]["generation"]["precision"] == "bf16"

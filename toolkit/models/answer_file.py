@@ -23,31 +23,37 @@ _START = b'{"row": '
 class AnswerFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file = path, file
-        self._end = 0
+        self._end, self._last_is_ended = 0, True
 
     def rows(self) -> Iterator[Row]:
-        """Those that are there. A last one that a kill has torn is passed over, and `drop_torn_row` removes it."""
+        """Those that are there. A last one that a kill has torn is passed over, and `mend_end` removes it."""
         self._file.seek(0)
         for number, line in enumerate(iter(lambda: self._file.readline(4 * RECORD_LIMIT), b""), 1):
-            torn = line.rstrip(b"\0")  # After a power cut, a file may end in zeros.
-            if not line.endswith(b"\n") and _START.startswith(torn[: len(_START)]):
-                return
+            line = line.rstrip(b"\0")  # After a power cut, a file may end in zeros.
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
+                if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
+                    return
                 row = None
-            if not (line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("generation"), dict)):
+            if not (isinstance(row, dict) and isinstance(row.get("generation"), dict)):
                 raise UsageError(f"{self.path}, line {number} is no answer that this command wrote. {OTHER_OUTPUT}")
-            self._end += len(line)
+            self._end, self._last_is_ended = self._end + len(line), line.endswith(b"\n")
             yield row
 
-    def drop_torn_row(self) -> None:
+    def mend_end(self) -> None:
+        """Once all the `rows` are read."""
         if self._file.seek(0, os.SEEK_END) > self._end:
             self._file.truncate(self._end)
+        if not self._last_is_ended:
+            self._append(b"\n")
 
     def add(self, rows: list[Row]) -> None:
         # Half a surrogate pair, which an id may hold, is written as JSON's escape.
-        rest = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
+        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        self._append(lines.encode(errors="backslashreplace"))
+
+    def _append(self, rest: bytes) -> None:
         with explaining_disk(f"{self.path} could not be written", self.path.parent, "The answers in it are safe."):
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]

@@ -31,7 +31,7 @@ class Answering:
 
     def run(self, batch_size: int) -> None:
         total, done = self._check()
-        self._output.drop_torn_row()
+        self._output.mend_end()
         if 0 < done < total:
             log.info("%s has %s of %s. Going on from there.", self._output.path, f"{done:,}", plural(total, "answer"))
         # A restart forms the batches of an unbroken run, so that not even rounding tells the two apart.

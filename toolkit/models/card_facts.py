@@ -112,9 +112,17 @@ class Facts:
                     continue
                 if not is_test(name) and export_step != record["step"] and f"eval/{name}/loss" not in record:
                     continue  # A hook has seen both steps' weights, and may have scored either.
+                if is_test(name) and self._tests_may_be_mixed:
+                    continue
                 if self.step == (export_step if is_test(name) else record["step"]):
                     found.setdefault(name, {})[metric or name] = value
         return found
+
+    @property
+    def _tests_may_be_mixed(self) -> bool:
+        """A record names one step for all test sets, though a later launch may have scored one with other weights."""
+        tested = [launch.settings for launch in self._all_launches if launch.settings.get("data.test")]
+        return all(len({repr(each.get(name)) for each in tested}) > 1 for name in ("data.test", "checkpoint.export"))
 
     def settings(self) -> dict[str, Any]:
         """Those that shaped the weights or the scores. Of a user's own settings, no text is shown."""
@@ -171,6 +179,8 @@ def _public(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_public(name, item) for item in value]
     if not isinstance(value, str):
+        return value
+    if name == "checkpoint.best":  # A metric's name, whose slashes are no path's.
         return value
     if name in _FILES:
         return last_part(value)
