@@ -14,6 +14,7 @@ from toolkit.console import log
 from toolkit.core.hook import Hook
 from toolkit.core.runner import evaluating
 from toolkit.core.trainer import Trainer
+from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.examples.chat import Chat
 from toolkit.models.generator import generate_text
 from toolkit.models.lm.checks import unchecked_decoder
@@ -41,7 +42,7 @@ class Samples(Hook):
     """
 
     def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool | Chat = False, prefix: str = "") -> None:
-        self.tokenizer, self.config, self.chat = tokenizer, config, chat
+        self.tokenizer, self.config, self.chat = as_transformers(tokenizer), config, chat
         prompts = [config.prompts] if isinstance(config.prompts, str) else config.prompts or []
         self.prompts = [prefix + prompt for prompt in prompts if config.tokens]
         self._channel = SideChannel("Sending samples to TensorBoard", "evaluation")
