@@ -70,7 +70,7 @@ def test_attributes():
         assert not unexplained(f"{kind}.{name}" for name in RELEASED["attributes"][kind] if not hasattr(thing, name))
 
 
-@pytest.mark.parametrize("name", reference.RECIPES)
+@pytest.mark.parametrize("name", [name for name in RELEASED["flags"] if name != "all"])
 def test_flags(name):
     released = {*RELEASED["flags"]["all"], *RELEASED["flags"][name]}
     assert not unexplained(released - {flag.name for flag in reference.recipe_flags(name)})

@@ -108,7 +108,7 @@ class ReferenceCache:
     def _folder_of(self, engine: Engine, rows: Any) -> Path:
         model, info = engine.model, data_info(rows)
         weights = model_info(model).identity or self.digest
-        types = engine.layout.precision, str(next(model.parameters()).dtype), loaded_info(model).quantization
+        types = str(engine.dtype), str(next(model.parameters()).dtype), loaded_info(model).quantization
         name = fingerprint(weights, types, info.digest, PART)
         return self._folder / (name if info.access.everyone else f"{name}-{os.getuid()}")
 
