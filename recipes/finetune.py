@@ -30,10 +30,11 @@ class Config(RecipeConfig):
 
 
 def main(config: Config) -> None:
+    has_data = config.data.given or not config.eval.needs_data
     config.require(
         {
             "--model.name": config.model.name,
-            "--data.train with messages, prompt and completion columns, or Alpaca rows": config.data.given,
+            "--data.train with messages, prompt and completion columns, or Alpaca rows": has_data,
         },
         example="--model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train chats.jsonl",
     )

@@ -123,7 +123,7 @@ def test_a_metric_that_fails_on_real_answers_does_not_end_the_run(recipe, said):
     assert math.isfinite(scores["eval/pick/surprise"]) and "rolling failed on these answers" in said()
 
 
-def test_each_pass_and_the_harnesss_own_work_show_that_the_run_is_alive(recipe):
+def test_each_pass_and_the_work_of_the_harness_show_that_the_run_is_alive(recipe):
     model, counts = base(), []
     body = TASKS["write"].replace("scores.texts", "alive.texts")
     task = write_task("write", body)

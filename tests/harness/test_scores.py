@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from tests.exports.support import FAMILIES
 from tests.harness.support import (
@@ -19,7 +20,7 @@ from tests.harness.support import (
     write_task,
     write_tasks,
 )
-from tests.recipes.support import QUICK, save_model, write_lines
+from tests.recipes.support import CHATML, QUICK, save_model, write_lines
 from tests.support import BIN, ROOT, finish, records, start
 from toolkit.losses import head
 
@@ -42,7 +43,30 @@ def test_every_kind_of_task_scores_as_the_harness_scores_the_export(recipe, said
     assert "letters: to fit the model's 64 positions, the start is cut from 5 documents" in said()
 
 
-def test_the_limit_the_examples_and_the_chat_template_are_the_harnesss(recipe):
+@pytest.mark.parametrize("name", ["pretrain", "finetune"])
+def test_a_model_is_scored_without_any_data(recipe, name):
+    save_model("base", noise=0.3, template=None)
+    tasks = write_tasks("pick")
+    assert recipe(f"--model.name base --eval.only {QUICK} --eval.tasks {tasks} --output_dir run", name) == 0
+    (record,) = records("run")
+    assert record.keys() == {"step", "eval/pick/acc", "eval/pick/surprise"}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_tokenizers_own_first_token_is_added_as_in_the_harness(recipe, chat):
+    base(template="<|im_start|>" + CHATML)
+    tokenizer, first = transformers.AutoTokenizer.from_pretrained("base"), "<|im_start|>"
+    tokenizer.bos_token = first
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{first} $A", special_tokens=[(first, 257)])
+    tokenizer.save_pretrained("base")
+    assert transformers.AutoTokenizer.from_pretrained("base").encode("a")[0] == 257
+    tasks = write_tasks()
+    assert recipe(f"{ONLY} --eval.tasks {tasks} --eval.apply_chat_template {chat} --output_dir run") == 0
+    assert_same_scores(records("run")[-1], harness_scores("base", tasks, apply_chat_template=chat))
+
+
+def test_the_limit_the_examples_and_the_chat_template_are_those_of_the_harness(recipe):
     save_model("base", noise=0.3, max_position_embeddings=512)
     tasks = write_tasks("pick", "rolling", "write")
     flags = "--eval.max_rows 3 --eval.num_fewshot 2 --eval.apply_chat_template --eval.micro_batch_size 2"

@@ -225,7 +225,7 @@ class Chat(Form):
         if any(_TOOLS_AS_TEXT in stored.notices for stored in self._train):
             source = self._turns_with_tools.template.source
             self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
-        if not asked(self.config, "seq_len"):
+        if (train or evals) and not asked(self.config, "seq_len"):
             longest = max(int(stored.lengths().max()) for stored in (*train.values(), *evals.values()))
             derive(self.config, "seq_len", longest - 1)
 
