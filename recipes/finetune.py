@@ -30,7 +30,7 @@ class Config(RecipeConfig):
 
 
 def main(config: Config) -> None:
-    has_data = config.data.given or not config.eval.needs_data
+    has_data = config.data.given or not config.needs_data
     config.require(
         {
             "--model.name": config.model.name,

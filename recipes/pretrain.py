@@ -38,7 +38,7 @@ def main(config: Config) -> None:
     if config.data.train is None and not (config.max_steps or config.epochs or config.max_tokens):
         config.max_steps = 300
 
-    corpus = Corpus(config.data, eval_only=config.eval.only, demo=config.eval.needs_data or not config.model.name)
+    corpus = Corpus(config.data, eval_only=config.eval.only, demo=config.needs_data or not config.model.name)
     tokenizer = load_tokenizer(config.model, corpus)
     data = corpus.prepare(tokenizer, config.seed, config.shuffle)
     if config.preview or config.prepare:

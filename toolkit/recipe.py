@@ -43,6 +43,12 @@ class RecipeConfig(TrainConfig):
     monitor: MonitorConfig = setting(MonitorConfig, neutral=True)
     alerts: AlertConfig = setting(AlertConfig, neutral=True)
 
+    @property
+    def needs_data(self) -> bool:
+        """False in a launch that only scores `--eval.tasks`."""
+        scores_tasks = isinstance(self.eval, BenchmarkConfig) and self.eval.tasks and self.eval.only
+        return bool(self.preview or self.prepare or not scores_tasks)
+
     def monitors(self) -> list[Hook]:
         """The diagnostics and alerts that the flags ask for."""
         return monitors(self.monitor, self.alerts)

@@ -50,6 +50,8 @@ def test_a_model_is_scored_without_any_data(recipe, name):
     assert recipe(f"--model.name base --eval.only {QUICK} --eval.tasks {tasks} --output_dir run", name) == 0
     (record,) = records("run")
     assert record.keys() == {"step", "eval/pick/acc", "eval/pick/surprise"}
+    if name == "finetune":
+        assert recipe(f"--model.name base --eval.only --eval.tasks {tasks} --preview 1", name) == 2
 
 
 @pytest.mark.soak

@@ -14,8 +14,3 @@ class BenchmarkConfig(EvalConfig):
     """Solved examples in each prompt of those tasks. Unset: as many as each task asks for."""
     apply_chat_template: bool = setting(False, neutral=True)
     """Put the prompts of those tasks in the tokenizer's chat template, with each solved example as a turn."""
-
-    @property
-    def needs_data(self) -> bool:
-        """A launch that only scores tasks can do without."""
-        return not (self.only and self.tasks)
