@@ -162,6 +162,19 @@ def test_what_was_held_out_is_not_trained_on_where_a_new_source_has_it(recipe, s
 
 
 @SOAK
+@pytest.mark.parametrize("flags", ["", "--data.streaming"])
+def test_a_branch_of_changing_weights_goes_on_from_its_own_first_checkpoint(recipe, flags):
+    Path("mix.yaml").write_text("data: {train: {a: {path: a, weight: {1: 1, 3: 4}}, c: {path: c, weight: 1}}}")
+    assert recipe(f"{SOURCE} {flags} --config mix.yaml") == 0
+    command = f"{BRANCH} {weighted(b=1, a=1)} --checkpoint.keep 0"
+    assert recipe(f"{command} --output_dir whole") == 0
+    assert recipe(f"{command} --output_dir again --stop_after 2") == 0
+    shutil.rmtree("again/checkpoints/step-00000005")
+    assert recipe("--output_dir again") == 0
+    assert final_weights("again").equal(final_weights("whole"))
+
+
+@SOAK
 def test_examples_go_on_too(recipe, said):
     save_model("base")
     for name, size in SIZES.items():

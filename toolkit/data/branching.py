@@ -64,8 +64,8 @@ def say_sources(sources: Sequence[SourceName], staying: dict[int, int], earlier:
 
 
 def _configs(earlier: Earlier) -> list[SourceConfig]:
-    """None, where a program kept its data's settings outside the run's."""
-    settings = {name: earlier.settings.get(f"data.{name}") for name in ("train", "config", "split")}
+    """Empty where a program kept its data's settings outside the run's."""
+    settings: dict[str, Any] = {name: earlier.settings.get(f"data.{name}") for name in ("train", "config", "split")}
     return list(DataConfig(**settings).sources("train").values())
 
 

@@ -47,7 +47,7 @@ class Epochs:
 
     def seen_at(self, cursor: Cursor) -> list[Seen]:
         """The rows that this pass has had."""
-        own = start_of_pass(0, self.length, self._seed_at(cursor), cursor.get("position", cursor["offset"]))
+        own = start_of_pass(0, self.length, self._seed_at(cursor), cursor["position" if "seen" in cursor else "offset"])
         return [*cursor.get("seen", ()), own]
 
     def cursor_without(self, seen: list[Seen], epoch: int, seed: int) -> Cursor:

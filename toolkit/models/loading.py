@@ -181,7 +181,7 @@ def _give_info(
         origin += f" at {base.revision[:12]}"
     if is_merged:
         origin += f", merged with {' and '.join(str(adapter.folder) for adapter in files.adapters)}"
-    identity = {"architecture": architecture.name, "overrides": architecture.overrides}
+    identity: dict[str, Any] = {"architecture": architecture.name, "overrides": architecture.overrides}
     if getattr(architecture.config, "auto_map", None):  # Without trust, transformers may take a class of its own.
         identity[f"{config.section}.trust_remote_code"] = base.trusted
     if not config.pretrained:
