@@ -32,7 +32,7 @@ from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import model_info
-from toolkit.models import adapters, card, own_code, plain_export, pretrained, ties
+from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
 from toolkit.models.loading import loading
 
@@ -181,7 +181,6 @@ def _export_run(folder: RunFolder, trainer: Trainer, files: dict[str, bytes], li
         exported = Repository(str(folder.model), trusted=own_code.has_model_code(files))
         is_current = not exported.config().tie_word_embeddings
     if is_current:
-        card.refresh_card(folder.model, folder.store.path(step), note["dtype"])
         if before["last step"] != last_step:
             folder.write("exported", before | {"last step": last_step})
         return
