@@ -12,7 +12,6 @@ from huggingface_hub import EvalResult, ModelCardData
 from toolkit.checkpoint.saved import Saved
 from toolkit.console import log, plural
 from toolkit.data.hub import is_path
-from toolkit.files import write_atomically
 from toolkit.metric_keys import is_test
 from toolkit.models import plain_export, quantization
 from toolkit.models.card_facts import Facts, Named
@@ -49,20 +48,6 @@ def write_card(draft: Path, saved: Saved, dtype: str, replaces: Path) -> None:
         name = BESIDE_README
         log.info("The model's %s is yours, so its card is in %s.", README, name)
     (draft / name).write_text(_text(draft, Facts(saved), dtype, _read(replaces / name) or _Card({})), "utf-8")
-
-
-def refresh_card(export: Path, checkpoint: Path, dtype: str) -> None:
-    """Add the scores that an export's weights have got since it was written. A card that is gone stays so."""
-    for path in (export / README, export / BESIDE_README):
-        if card := _read(path):
-            text = _text(export, Facts(Saved(checkpoint)), dtype, card)
-            if _scores_in(text) != _scores_in(path.read_text("utf-8-sig")):
-                write_atomically(path, text)
-            return
-
-
-def _scores_in(text: str) -> list[str]:
-    return re.findall(r"(?m)^\| `.*", text)
 
 
 def _read(path: Path) -> _Card | None:
