@@ -134,7 +134,7 @@ def test_a_resume_at_each_step_changes_nothing(name):
     assert torch.equal(flat(last.model), flat(whole.model))
 
 
-def test_it_is_extended_and_changed_like_the_other_lengths(caplog):
+def test_it_is_extended_and_changed_like_the_other_lengths():
     first = train("run", COSINE | {"max_tokens": 200}).step
     assert train("run", COSINE | {"max_tokens": 201}).step == first  # The last step went beyond both.
     with pytest.raises(UsageError, match="past --max_tokens 100"):
@@ -150,6 +150,16 @@ def test_it_is_extended_and_changed_like_the_other_lengths(caplog):
     assert resume(max_steps=15)["step"] == 15
     assert resume(max_tokens=700)["train/tokens"] == list(spans(700))[-1][1]
     assert column("run")[15:] == pytest.approx(list(cosine_rates(700, 40))[15:])
+
+
+def test_the_warm_up_stays_as_first_resolved(caplog):
+    train("run", COSINE | {"stop_after": 1})
+    with pytest.raises(UsageError, match="settled at 80 tokens"):
+        train("run", COSINE | {"schedule.warmup_fraction": 0.5})
+    train("run", COSINE | {"stop_after": 1})
+    assert "warm-up stays" not in caplog.text
+    train("run", COSINE | {"max_tokens": 800})
+    assert "warm-up stays at 80 tokens" in caplog.text and column("run") == pytest.approx(list(cosine_rates(800, 80)))
 
 
 def test_with_two_lengths_the_nearer_ends_the_run_and_the_rate():

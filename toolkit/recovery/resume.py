@@ -7,7 +7,7 @@ from pathlib import Path
 from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.finder import Finder, chosen
 from toolkit.checkpoint.saved import Saved
-from toolkit.console import log, plural
+from toolkit.console import log
 from toolkit.core.guard import Guard
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
@@ -109,7 +109,6 @@ class Resume:
 
     def _restore(self, saved: Saved, restart_data: bool, branches: bool) -> None:
         schedules, loader = self.schedules, self.loader
-        planned_warmup = schedules.warmup
         self.identity.refuse_other_run(saved, len(self.state.groups_in(saved)))
         new_cursor = self._cursor_in_new_data(saved, restart_data, branches)
         self.state.load(saved, new_cursor)
@@ -131,9 +130,9 @@ class Resume:
 
         if schedules.anneals:
             self._refuse_useless_annealing(saved)
-        elif planned_warmup != schedules.warmup and self._gives_other_warmup(saved):
+        elif schedules.warmup_differs and self._gives_other_warmup(saved):
             raise UsageError(
-                f"The warm-up of {saved.folder} was settled at {plural(schedules.warmup, 'update')}. Drop the "
+                f"The warm-up of {saved.folder} was settled at {schedules.describe_warmup()}. Drop the "
                 "--schedule.warmup flags, or start from its weights alone with --checkpoint.weights_only."
             )
         if loader.length is None:
@@ -143,8 +142,8 @@ class Resume:
         if schedules.anneals:
             rate = schedules.current()["train/lr"]
             log.info("Annealing: the learning rate falls from %.3g to zero over the rest of the run.", rate)
-        elif planned_warmup > max(schedules.warmup, schedules.updates):  # As after a short trial run.
-            log.warning("The warm-up stays at %s, as first resolved.", plural(schedules.warmup, "update"))
+        elif schedules.warmup_is_shorter:  # As after a short trial run.
+            log.warning("The warm-up stays at %s, as first resolved.", schedules.describe_warmup())
 
     def _cursor_in_new_data(self, saved: Saved, restart_data: bool, branches: bool) -> Cursor | None:
         """None where the checkpoint's own place holds."""
