@@ -18,4 +18,4 @@ def usual_mode(name: str) -> Literal["min", "max"] | None:
     metric = name.rpartition("/")[2].lower()
     if metric.endswith(_LOWER) or metric.rpartition("_")[2] in _LOWER_WORDS:
         return "min"
-    return "max" if metric in ("acc", "acc_norm", "mcc") or any(word in metric for word in _HIGHER) else None
+    return "max" if metric in ("acc", "acc_norm", "mcc", "margin") or any(word in metric for word in _HIGHER) else None
