@@ -71,7 +71,9 @@ class Bench:
         flags = ("--precision", self.precision, "--folder", folder, "--text", self.args.data / text)
         return figure(run([HERE / "inputs.py", *flags, *model]).output, "flops per token")
 
-    def compare(self, job: Job, sides: Sides, unit: str, per_step: int, flops: float = 0.0) -> None:
+    def compare(
+        self, job: Job, sides: Sides, unit: str, per_step: int, flops: float = 0.0, checks_losses: bool = True
+    ) -> None:
         sides = {name: side for name, side in sides.items() if self.on_cpu or "allocator" not in name}
         average = statistics.median if unit == "Tokens" else statistics.fmean  # Examples differ in length.
         rounds: list[dict[str, Finished]] = [{} for _ in range(self.args.rounds)]
@@ -90,6 +92,8 @@ class Bench:
             cells = [name, f"{speed:,.{2 if speed < 100 else 0}f}", spread(faster), f"{peak:.2f}"]
             cells += [f"{statistics.median(larger):.2f}", f"{rounds[0][name].losses[job.steps]:.4f}"]
             print("|", " | ".join([*cells, f"{speed * flops / self.peak:.0%}" if flops else ""]), "|", flush=True)
+        if not checks_losses:
+            return
         for name, done in rounds[0].items():
             worst = max(abs(done.losses[step] / loss - 1) for step, loss in expected.items())
             if not worst <= AGREEMENT[self.precision] and "cached" not in name:  # The top K are another objective.
@@ -123,23 +127,23 @@ class Bench:
         sides["Trainer, flattened, tuned allocator"] = job.peer("trainer", "--variant", "flattened", **TUNED)
         self.compare(job, {**sides, "toolkit": job.recipe("finetune")}, "Examples", job.rows)
 
-    def dpo(self, folder: Path, source: str, rank: int = 0) -> None:
+    def dpo(self, folder: Path, source: str, rank: int = 0, every_side: bool = False) -> None:
         """Every pair is trained on once, so each step bears its share of the reference pass."""
-        job = self.job(self.args.instruct, folder / "pairs.jsonl", 4, 1024, 5, 1e-6)
+        job = self.job(self.args.instruct, folder / "pairs.jsonl", 4, 1024, 4, 1e-6)
         write_pairs(self.args.data / f"{source}.jsonl", job.data, job.rows * job.steps)
-        theirs = partial(job.peer, "dpo", "--lora_rank", rank)
-        ours = partial(job.recipe, "dpo", "--lora.rank", rank)
+        theirs = partial(job.peer, "dpo", "--lora_rank", rank, "--precompute")
+        before_the_export = ("--max_steps", job.steps + 1, "--stop_after", job.steps)  # The peer writes none.
+        ours = partial(job.recipe, "dpo", "--lora.rank", rank, *before_the_export)
         sides = {
-            "DPOTrainer, fastest": theirs("--precompute", **TUNED),
-            "DPOTrainer, a pair at a time": theirs("--precompute", "--micro_rows", 1, **TUNED),
-            "DPOTrainer, leanest": theirs("--precompute", "--micro_rows", 1, "--recompute"),
-            "DPOTrainer, defaults": theirs("--recompute"),
-            "toolkit": ours(),
-            "toolkit, tuned allocator": ours("--tune_allocator"),
-            "toolkit, a pair at a time": ours("--micro_batch_size", 1, "--tune_allocator"),
-            "toolkit, leanest": ours("--micro_batch_size", 1, "--activation_checkpointing"),
+            "DPOTrainer, a pair a pass": theirs("--micro_rows", 1, **TUNED),
+            "toolkit, a pair a pass": ours("--micro_batch_size", 1),
+            "DPOTrainer, recomputing": theirs("--micro_rows", 1, "--recompute"),
+            "toolkit, recomputing": ours("--micro_batch_size", 1, "--activation_checkpointing"),
         }
-        self.compare(job, sides, "Pairs", job.rows)
+        if every_side:
+            sides |= {"DPOTrainer, the step in one pass": theirs(**TUNED), "toolkit, the step in one pass": ours()}
+        # In bf16, rounding moves a difference of two long sums further than these few steps do.
+        self.compare(job, sides, "Pairs", job.rows, checks_losses=self.precision == "fp32")
 
     def distill(self, folder: Path) -> None:
         self.inputs(folder, "wikitext2-valid.txt", "--model", self.args.student)
@@ -188,7 +192,7 @@ WORKLOADS: dict[str, Callable[[Bench, Path], None]] = {
     "long-rows": partial(Bench.pretrain, shape=(384, 6, 49152, 1, 5120, 3), every_side=False),
     "loop": Bench.loop,
     "finetune": Bench.finetune,
-    "dpo-long-prompts": partial(Bench.dpo, source="dialogsum"),
+    "dpo-long-prompts": partial(Bench.dpo, source="dialogsum", every_side=True),
     "dpo-long-answers": partial(Bench.dpo, source="gsm8k"),
     "dpo-lora": partial(Bench.dpo, source="dialogsum", rank=16),
     "distill": Bench.distill,

@@ -13,7 +13,10 @@ from toolkit.settings import alternatives
 
 DOCS = Path(__file__).parent
 RECIPES = ("pretrain", "finetune", "dpo", "seq2seq", "classify", "distill")
-PACKAGES = ("toolkit", *(f"toolkit.{name}" for name in ("data", "models", "tasks", "metrics", "hooks", "optim", "harness")))
+PACKAGES = (
+    "toolkit",
+    *(f"toolkit.{name}" for name in ("data", "models", "tasks", "metrics", "hooks", "optim", "harness")),
+)
 GENERATED = "<!-- Written by `make docs`. Edit the docstrings instead. -->"
 
 # The public members. A class also has those of the public classes that it derives from.
