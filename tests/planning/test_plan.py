@@ -72,7 +72,7 @@ def real_flags(recipe, flags):
         pytest.param("finetune", "llama", "--lora.rank 4 --model.quantize nf4 --precision bf16", marks=soak),
         pytest.param("finetune", "llama", "--optim.name adamw8bit", marks=soak),
         pytest.param("pretrain", "mixtral", "--optim.name muon --activation_checkpointing", marks=soak),
-        ("dpo", "llama", ""),
+        ("dpo", "llama", "--activation_checkpointing"),
         pytest.param("dpo", "llama", "--lora.rank 4 --precision bf16", marks=soak),
         pytest.param("distill", "gpt2", "--student.layers 2", marks=soak),
         pytest.param("classify", "bert", "--optim.name sgd", marks=soak),

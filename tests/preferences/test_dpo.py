@@ -12,6 +12,7 @@ import transformers
 from tests.preferences.support import FLAGS, LR, ROWS, STEPS, as_messages, logged, pairs, plain_loop, prepare
 from tests.recipes.support import read_lines, save_model, write_lines
 from tests.support import ROOT, final_weights, finish, flat, records, start_launcher, without_speed
+from toolkit import Engine
 from toolkit.losses import head
 
 WAYS = {"full": "", "lora": "--lora.rank 4", "qlora": "--lora.rank 4 --model.quantize nf4"}
@@ -49,6 +50,26 @@ def test_it_equals_a_plain_loop(recipe, said, kind, fields, settings, flags, sha
     torch.testing.assert_close(flat(load("run/model")), flat(model), rtol=0, atol=1e-5)
     if not settings:
         assert logged("train/loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize(("recompute", "calls"), [("false", 1), ("true", 2), ("selective", 2)])
+def test_blocks_are_recomputed_although_dropout_is_off(recipe, monkeypatch, recompute, calls):
+    prepare("opt", ffn_dim=64, word_embed_proj_dim=32)  # Its blocks apply their dropout themselves.
+    attention, forward, passes = transformers.models.opt.modeling_opt.OPTAttention, [], []
+
+    def count(*arguments, original=attention.forward, **options):
+        forward.append(torch.is_grad_enabled())
+        return original(*arguments, **options)
+
+    def backward(*arguments, original=Engine.backward):
+        passes.append(None)
+        original(*arguments)
+
+    monkeypatch.setattr(attention, "forward", count)
+    monkeypatch.setattr(Engine, "backward", backward)
+    assert recipe(f"{FLAGS} --activation_checkpointing {recompute} --output_dir run", "dpo") == 0
+    assert sum(forward) == calls * 2 * len(passes) > 0
+    assert_equals_the_loop(load("base"))
 
 
 def test_lora_equals_a_plain_loop_through_peft(recipe):
@@ -135,7 +156,15 @@ def test_two_ranks_equal_one_and_resume_its_run(recipe, config, way):
     assert recipe(f"{flags} --output_dir whole", "dpo") == 0
     assert recipe(f"{flags} --stop_after 1 --output_dir run", "dpo") == 0
     layout = ["--parallel.tensor", 2] if way == "tensor" else []
-    arguments = [*flags.split(), *layout, "--data.cache_dir", "own", "--output_dir", "run"]
+    arguments = [
+        *flags.split(),
+        *layout,
+        "--activation_checkpointing",
+        "--data.cache_dir",
+        "own",
+        "--output_dir",
+        "run",
+    ]
     assert "13 pairs scored in" in finish(start_launcher(config, ROOT / "recipes/dpo.py", *arguments))
     for name in ("train/loss", "train/margin", "eval/validation/loss", "eval/validation/chosen_reward"):
         assert logged(name) == pytest.approx(logged(name, "whole"), abs=2e-5)
@@ -211,7 +240,8 @@ def test_the_full_logits_never_exist(recipe, monkeypatch):
 
 
 @pytest.mark.soak
-def test_compiled_blocks_give_the_same_run(recipe):
+@pytest.mark.parametrize("recompute", ["false", "true", "selective"])
+def test_compiled_blocks_give_the_same_run(recipe, recompute):
     prepare()
-    assert recipe(f"{FLAGS} --compile --output_dir run", "dpo") == 0
+    assert recipe(f"{FLAGS} --compile --activation_checkpointing {recompute} --output_dir run", "dpo") == 0
     assert_equals_the_loop(load("base"))

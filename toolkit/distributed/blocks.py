@@ -1,6 +1,7 @@
 """A model's repeated blocks: the units of sharding, compilation and activation checkpointing."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -35,6 +36,21 @@ def checkpoint_activations(model: Any, how: Recompute = True) -> None:
             warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated", FutureWarning)
             model.gradient_checkpointing_enable(options)
         return
+    _wrap_blocks(model, partial(checkpoint, **options))
+
+
+def turn_off_dropout(model: nn.Module) -> None:
+    """Until `model.train()`. Blocks are still recomputed, which transformers would do only in training mode."""
+    recomputing: list[Any] = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
+    if recomputing:
+        _wrap_blocks(model, recomputing[-1]._gradient_checkpointing_func)
+    for module in recomputing:
+        module.gradient_checkpointing = False
+    for module in model.modules():
+        module.training = False  # Not by `eval`, for which a model may swap in kernels that have no backward pass.
+
+
+def _wrap_blocks(model: nn.Module, recompute: Callable[..., Any]) -> None:
     if not (found := blocks(model)):
         raise UsageError(
             "--activation_checkpointing found no blocks to recompute. Keep them in an nn.ModuleList or nn.Sequential."
@@ -43,7 +59,7 @@ def checkpoint_activations(model: Any, how: Recompute = True) -> None:
         forward = block.forward
         if isinstance(forward, partial) and forward.func is checkpoint:  # An earlier Engine had this model.
             forward = forward.args[0]
-        block.forward = partial(checkpoint, forward, **options)
+        block.forward = partial(recompute, forward)
 
 
 def compile_model(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from toolkit.core.engine import Engine
 from toolkit.core.task import Loss
 from toolkit.data.rows import IGNORE
 from toolkit.devices import send
+from toolkit.distributed.blocks import turn_off_dropout
 from toolkit.errors import UsageError
 from toolkit.metrics.recorder import record
 from toolkit.models.reference import EXPORT, ReferenceCache
@@ -63,8 +64,7 @@ class DPO(CausalLM):
         return len(batch["length"]) // 2
 
     def loss(self, model: Any, batch: Batch) -> Loss:
-        for module in model.modules():  # Not only for this call, since backward may compute the blocks again.
-            module.training = False
+        turn_off_dropout(model)  # Not only for this call, since backward may compute the blocks again.
         beta = self.dpo.beta
         sums = self.log_probs(model, batch).sum(dim=1)
         log_probs, ratios = sums.view(-1, 2), (sums - self.reference.scores(batch, own=sums)).view(-1, 2)
