@@ -178,7 +178,7 @@ def test_training_learns_the_whole_answers_and_no_others(files, recipe, said):
 def test_an_answer_that_looks_like_messages_stays_text(files, monkeypatch):
     text = '[{"role": "user", "content": "x"}]'
     save_parrot("model", b"a")
-    monkeypatch.setattr("toolkit.models.answerer.Answerer.text", lambda *_: text)
+    monkeypatch.setattr("toolkit.models.inference.answerer.Answerer.text", lambda *_: text)
     toolkit(*COMMAND)
     assert set(learnt(ANSWERS)) == {f"{text}<|im_end|>"}
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from toolkit.cli import exports, start, steer, study, talk
+from toolkit.cli import exports, inference, start, steer, study
 from toolkit.console import printable
 from toolkit.errors import TrainingError, UsageError
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="toolkit", description="Set up a folder to train in, steer runs, and use what they leave."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (start, steer, study, exports, talk):
+    for group in (start, steer, study, exports, inference):
         group.declare(commands)
 
     known, flags = parser.parse_known_args(argv)

@@ -7,15 +7,15 @@ from contextlib import suppress
 from toolkit.console import plural, printable
 from toolkit.data.examples.forms import Broken
 from toolkit.errors import UsageError
-from toolkit.models.answerer import Answerer
-from toolkit.models.talk import Talk
+from toolkit.models.inference.answerer import Answerer
+from toolkit.models.inference.chat_session import ChatSession
 
 _HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D leaves. A line that ends in \\ goes on."
 
 
 def converse(answerer: Answerer) -> None:
     """Until the input ends. Where that is no terminal, Ctrl-C or a message that cannot be answered ends it too."""
-    is_typed, talk = sys.stdin.isatty(), Talk(answerer)
+    is_typed, session = sys.stdin.isatty(), ChatSession(answerer)
     _prepare_streams(is_typed)
     if not answerer.prompter.has_template:
         _note("With no chat template, the model continues each message alone.")
@@ -29,10 +29,10 @@ def converse(answerer: Answerer) -> None:
             if text is None or text.strip() == "/exit":
                 return
             if text.strip() == "/clear":
-                talk.history.clear()
+                session.history.clear()
                 _note("The conversation is forgotten.")
             elif text.strip():
-                _answer(talk, text, answerer.sampling.tokens)
+                _answer(session, text, answerer.sampling.tokens)
         except KeyboardInterrupt:
             if not is_typed:
                 raise
@@ -81,12 +81,12 @@ def _line(prompt: str, is_typed: bool) -> str:
     return input().removeprefix("\ufeff").removesuffix("\r")
 
 
-def _answer(talk: Talk, text: str, most_tokens: int) -> None:
-    draw, dropped = talk.prepare(text)
+def _answer(session: ChatSession, text: str, most_tokens: int) -> None:
+    draw, dropped = session.prepare(text)
     if dropped:
         _note(f"The conversation no longer fits, so the model has forgotten the oldest {plural(dropped, 'exchange')}.")
     try:
-        talk.answer(text, draw, show=lambda piece: print(printable(piece), end="", flush=True))
+        session.answer(text, draw, show=lambda piece: print(printable(piece), end="", flush=True))
     finally:
         print(flush=True)
     if draw.sample.cut_off:

@@ -12,8 +12,8 @@ from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
 from toolkit.flags import CommandLine
-from toolkit.models.answerer import Answerer, Sampling
 from toolkit.models.generator import load_generator
+from toolkit.models.inference.answerer import Answerer, Sampling
 from toolkit.settings import Settings, setting
 
 _OF_FORMAT = ("data.template_args", "data.chat_template", "data.special_tokens")

@@ -57,11 +57,11 @@ def chat(model: str, flags: list[str], tokens: int | None, **options: Any) -> No
     """Talk to a model, in the format that it was trained in."""
     _check_sampling(tokens, options)
     with _ending_quietly():
-        from toolkit.cli import answerers, terminal
+        from toolkit.cli import model_loading, terminal
 
         with redirect_stdout(sys.stderr):
-            data = answerers.data_config(flags, reads_file=False)
-            answerer = answerers.load(model, data, tokens=tokens or _ANSWER_TOKENS, **options)
+            data = model_loading.data_config(flags, reads_file=False)
+            answerer = model_loading.load(model, data, tokens=tokens or _ANSWER_TOKENS, **options)
             if answerer.is_seq2seq:
                 raise UsageError(f"{model} is an encoder-decoder, which holds no conversation. Use `toolkit generate`.")
             answerer.try_cache()
@@ -93,11 +93,11 @@ def generate(
 
 def _answer_text(model: str, flags: list[str], prompt: str, **options: Any) -> None:
     from toolkit import seeds
-    from toolkit.cli import answerers
+    from toolkit.cli import model_loading
     from toolkit.data.examples.forms import Broken
     from toolkit.models.generator import generate_text
 
-    answerer = answerers.load(model, answerers.data_config(flags, reads_file=False), **options)
+    answerer = model_loading.load(model, model_loading.data_config(flags, reads_file=False), **options)
     sampling = answerer.sampling
     seeds.reseed(sampling.seed, answerer.model.device)
     narrowing = {name: options[name] for name in ("top_k", "top_p") if options[name] is not None}
@@ -120,17 +120,17 @@ def _answer_text(model: str, flags: list[str], prompt: str, **options: Any) -> N
 def _answer_file(model: str, flags: list[str], name: str, output: Path, batch_size: int | None, **options: Any) -> None:
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"--batch_size must be at least 1, not {batch_size}.")
-    from toolkit.cli import answerers
+    from toolkit.cli import model_loading
     from toolkit.data.prompts import Prompts
-    from toolkit.models.answer_file import opened_answers
-    from toolkit.models.answering import Answering
+    from toolkit.models.inference.answer_file import opened_answers
+    from toolkit.models.inference.batch_job import BatchJob
 
-    data = answerers.data_config(flags, reads_file=True)
+    data = model_loading.data_config(flags, reads_file=True)
     prompts = Prompts(name, data)
     prompts.refuse_as_output(output)
     options["precision"] = options["precision"] or "fp32"  # In 16 bits, rounding lets the batch change an answer.
     with opened_answers(output, prompts.source.access) as answers:
-        Answering(answerers.load(model, data, **options), prompts, answers).run(batch_size or _BATCH_SIZE)
+        BatchJob(model_loading.load(model, data, **options), prompts, answers).run(batch_size or _BATCH_SIZE)
 
 
 def _check_sampling(tokens: int | None, options: dict[str, Any]) -> None:

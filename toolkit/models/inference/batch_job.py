@@ -12,8 +12,8 @@ from toolkit.data.prompts import Prompt, Prompts, as_side, prompt_fields
 from toolkit.data.readers.records import Omissions, unread_note
 from toolkit.data.vocabulary import special_ids
 from toolkit.errors import UsageError
-from toolkit.models.answer_file import OTHER_OUTPUT, AnswerFile, Row
-from toolkit.models.answerer import Answerer
+from toolkit.models.inference.answer_file import OTHER_OUTPUT, AnswerFile, Row
+from toolkit.models.inference.answerer import Answerer
 from toolkit.models.sampling import Draw
 
 _BATCHES_AT_ONCE = 4  # Their prompts are sorted by length, and their answers are written together.
@@ -21,7 +21,7 @@ _OF_ANSWER = ("completion", "finish_reason", "label", "generation")
 _IN_WORDS = {"model": "another model", "format": "another chat template, --raw or --data.special_tokens"}
 
 
-class Answering:
+class BatchJob:
     def __init__(self, answerer: Answerer, prompts: Prompts, output: AnswerFile) -> None:
         self._answerer, self._prompts, self._output = answerer, prompts, output
         self._settings = answerer.settings()

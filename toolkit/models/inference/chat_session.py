@@ -6,14 +6,14 @@ from operator import eq
 
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.forms import Broken
-from toolkit.models.answerer import Answerer
+from toolkit.models.inference.answerer import Answerer
 from toolkit.models.sampling import Draw, Sample
 
 _UNFINISHED = "\ufffd"  # How the first bytes of a character are decoded, until its last has come.
 _ROOM_SHARE = 4  # To make room for an answer, the history gives up at most one position in so many.
 
 
-class Talk:
+class ChatSession:
     """A model with no chat template gets each message alone."""
 
     def __init__(self, answerer: Answerer) -> None:

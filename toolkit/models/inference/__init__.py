@@ -1,0 +1,1 @@
+"""What `toolkit chat` and `toolkit generate --prompts` do with a loaded model."""
