@@ -99,7 +99,7 @@ def compare(runs: Sequence[Run], x: str = "steps", metrics: Sequence[str] = ()) 
         for each in curves:
             each.draw(axes, key, is_crowded=len(curves) > _FEW)
         _label_x(axes, x, max(each.x.max() for each in curves))
-        _scale_y(axes, key)
+        _scale_y(axes, key, curves)
         for each in curves if key == _LOSS else ():
             marks |= each.mark_trouble(axes)
     width, height = (4.2, 2.9) if len(panels) > 2 and len(curves) <= _FEW else (8.0 / columns**0.5, 5.0 / rows**0.4)
@@ -141,7 +141,7 @@ def _label_x(axes: Any, x: str, longest: float) -> None:
     axes.xaxis.set_major_formatter(lambda value, _: f"{value / unit:g}")
 
 
-def _scale_y(axes: Any, key: str) -> None:
+def _scale_y(axes: Any, key: str, curves: list[_Curves]) -> None:
     """So that a run that has diverged, or has a far higher rate, does not flatten the others."""
     lines = [values for line in axes.lines if len(values := line.get_ydata())]
     if not lines:
@@ -151,7 +151,8 @@ def _scale_y(axes: Any, key: str) -> None:
     room = usual_top - min(troughs)
     if usual_mode(key.removesuffix("_avg")) == "min" and 0 < room < max(peaks) - usual_top:
         axes.set_ylim(min(troughs) - 0.05 * room, usual_top + 0.1 * room)
-        axes.set_title(f"cut off; highest {max(peaks):.3g}", loc="right", fontsize=8, color="dimgray")
+        highest = np.nanmax([each.table[key].max() for each in curves if key in each.table])  # Lines may be averaged.
+        axes.set_title(f"cut off; highest {highest:.3g}", loc="right", fontsize=8, color="dimgray")
     elif key == "train/lr" and 0 < 30 * min(peaks) < max(peaks):
         axes.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 1.5))
     elif key != "train/lr" and 0 < 30 * min(troughs) < max(peaks):

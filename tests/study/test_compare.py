@@ -87,6 +87,20 @@ def test_the_best_follows_each_metrics_direction_and_a_last_nan_shows(capsys):
     assert "Did you mean train/loss?" in capsys.readouterr().err
 
 
+def test_the_steps_of_the_scores_are_those_that_the_run_chose():
+    settings = {"output_dir": "a", "max_steps": 6, "eval.every": 2, "optim.lr": 0.01, "checkpoint.best": "f1"}
+    evals = {"validation": rows(), "test": rows(9, seed=5)}
+    trainer(settings, evals=evals, hooks=[Scripted(f1=[0, 1, 1, 0])]).fit()
+    row = table("a")["a"]
+    assert records("a")[-1]["export_step"] == 4
+    assert (row["eval/validation/f1 best step"], row["eval/test/loss last step"]) == ("4", "4")
+
+
+def test_the_table_is_written_through_a_link():
+    Path("table.csv").symlink_to("kept.csv")
+    assert list(table(RELEASED / "lora")) == ["lora"] and Path("kept.csv").is_file()
+
+
 def test_a_resumed_run_shows_each_value_that_it_trained_with():
     class Killed(Hook):
         def on_step_start(self, trainer):
@@ -205,7 +219,7 @@ def test_twenty_runs_can_be_told_apart(tmp_path):
     for number, name in enumerate(names):
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.yaml").write_text(f"log: {{}}\ncheckpoint: {{}}\noptim: {{lr: {number + 1}}}")
-        losses = [5 - step / 1000 + (90 * (number == 3 and step > 500)) for step in range(1, 1001)]
+        losses = [5 - step / 1000 + (90 * (number == 3 and step == 501)) for step in range(1, 1001)]
         lines = [{"step": step, "train/loss_avg": loss, "health/$x": 1} for step, loss in enumerate(losses, 1)]
         (tmp_path / name / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert list(table(*sorted(names))) == names

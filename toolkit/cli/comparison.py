@@ -151,18 +151,23 @@ def _chosen_mode(folder: RunFolder) -> tuple[str, str] | None:
 
 
 def _scores(records: list[Record], key: str, chosen: tuple[str, str] | None) -> Scores:
-    """As for the best checkpoint, the score from before the first step is never the best."""
-    values = {record["step"]: record[key] for record in records if key in record}
+    """As for the best checkpoint, the baseline is never the best, and the loss decides between equal scores."""
+    scored = {record["step"]: record for record in records if key in record}
+    values = {step: record[key] for step, record in scored.items()}
     has_baseline = records and "train/tokens" in records[0] and "train/loss" not in records[0]
     start = values.pop(records[0]["step"], None) if has_baseline else None
     if not values:
         return Scores(start)
-    scores = Scores(start, last=values[max(values)], last_step=max(values))
+    last, name = max(values), key.split("/")[1] if key.startswith("eval/") else ""
+    if is_test(name):  # It is scored with the weights that the run ends with.
+        return Scores(last=values[last], last_step=scored[last].get("export_step", last))
+    scores = Scores(start, last=values[last], last_step=last)
     mode = chosen[1] if chosen and f"/{key}".endswith(f"/{chosen[0]}") else usual_mode(key)
     finite = [step for step, value in values.items() if math.isfinite(value)]
-    if not (mode and finite) or (key.startswith("eval/") and is_test(key.split("/")[1])):
+    if not (mode and finite):
         return scores
-    step = (min if mode == "min" else max)(finite, key=values.__getitem__)
+    sign = 1 if mode == "min" else -1
+    step = min(finite, key=lambda step: (sign * values[step], scored[step].get(f"eval/{name}/loss", 0.0)))
     return scores._replace(best=values[step], best_step=step)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from toolkit.cli.commands import Commands, add_command
 from toolkit.console import log, printable
 from toolkit.errors import UsageError, some
-from toolkit.files import whole_file
 from toolkit.run import AXES, Run, in_order
 from toolkit.side_channels import cause_of
 
@@ -33,9 +32,8 @@ def compare(runs: list[str], metrics: list[str], csv: str | None) -> None:
 
     comparison = Comparison.of(_open(runs), metrics)
     if csv is not None:
-        try:
-            with whole_file(Path(csv).expanduser()) as draft:  # Excel needs the mark to read it as UTF-8.
-                draft.write_text(comparison.csv(), "utf-8-sig", errors="backslashreplace", newline="")
+        try:  # In place, since it may be a pipe or a link. Excel needs the mark to read it as UTF-8.
+            Path(csv).expanduser().write_text(comparison.csv(), "utf-8-sig", errors="backslashreplace", newline="")
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"--csv {csv} cannot be written: {cause_of(error)}. Name a file in a folder that exists."
