@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pyarrow.parquet
@@ -17,6 +18,7 @@ from tests.recipes.support import QUICK, read_lines, save_model, tokenizer, writ
 from tests.support import kill_tree, start
 from tests.talk.support import greedy, refusal, save_parrot, save_talker, toolkit, user
 from toolkit.data import Chat, ChatConfig, Examples
+from toolkit.models import adapters, generator
 
 TEXTS = [f"é{'ab' * (number % 5)} {number}?" for number in range(11)]
 COMMAND = ("generate", "model", "--prompts", "prompts.jsonl", "--tokens", 8)
@@ -218,3 +220,13 @@ def test_an_adapter_of_pefts_answers_as_its_merged_model(files, capsys):
     assert "with another model" in refusal(capsys, *COMMAND, "--temperature", 0)
     toolkit("generate", "adapter", *COMMAND[2:], "--precision", "bf16", "-o", "half.jsonl")
     assert read_lines("half.jsonl")[0]["generation"]["precision"] == "bf16"
+
+
+def test_an_adapter_in_16_bits_never_is_on_the_device_in_32(files, monkeypatch):
+    config = peft.LoraConfig(target_modules=["v_proj"], task_type="CAUSAL_LM")
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("model"), config).save_pretrained("adapter")
+    load_merged, merged_on = adapters.load_merged, []
+    monkeypatch.setattr(generator, "join", lambda: SimpleNamespace(device=torch.device("meta")))
+    monkeypatch.setattr(adapters, "load_merged", lambda name, device: merged_on.append(device) or load_merged(name))
+    model, _ = generator.load_generator("adapter", dtype=torch.bfloat16)
+    assert (merged_on, model.device.type, model.dtype) == (["cpu"], "meta", torch.bfloat16)

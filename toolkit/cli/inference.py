@@ -48,7 +48,7 @@ def _declare_shared(parser: argparse.ArgumentParser, default_tokens: str) -> Non
     add("--top_p", type=float, metavar="P", help="Sample among the likeliest tokens that have this much probability.")
     add("--seed", type=int, default=0, help="Another seed gives another text (default: 0).")
     add("--raw", action="store_true", help="Continue the text as it is, without the model's chat template.")
-    precision = "The weights' type (default: fp32 with --prompts, and otherwise as they are stored)."
+    precision = "The weights' type (default: fp32 with --prompts and for an adapter, and otherwise as stored)."
     add("--precision", choices=("fp32", "bf16", "fp16"), help=precision)
     add("--trust_remote_code", action="store_true", help="Let the Python code that comes with the model run.")
 

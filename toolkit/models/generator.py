@@ -25,11 +25,15 @@ from toolkit.models.sampling import Draw, Sample, Sampler
 
 
 def load_generator(name: str, trusted: bool = False, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
-    """A causal or encoder-decoder model on the best device, and its tokenizer. `dtype` is by default the stored one."""
+    """A causal or encoder-decoder model on the best device, and its tokenizer.
+
+    `dtype` is by default the stored one, and fp32 for an adapter.
+    """
     with loading("MODEL", name):
         repository = Repository(name, trusted=trusted, trust_flag="--trust_remote_code").pinned()
         if adapters.holds_adapter(Path(name)):
-            model = adapters.load_merged(repository, join().device)
+            # It is merged in fp32, which may not fit a device that 16 bits do.
+            model = adapters.load_merged(repository, join().device if dtype in (None, torch.float32) else "cpu")
             for weight in model.parameters():  # Not the buffers, since rotary frequencies need fp32.
                 weight.data = weight.data.to(dtype)
         else:
