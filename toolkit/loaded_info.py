@@ -58,6 +58,8 @@ class TokenizerInfo:
     """The end token that its model names."""
     highest_id_in_data: int = 0
     """The embedding needs a row for it."""
+    chat_setup: dict[str, Any] = field(default_factory=dict)
+    """The system prompt and the template arguments of training. It may be private, so no export has all of it."""
 
 
 def tokenizer_info(tokenizer: object) -> TokenizerInfo:

@@ -60,6 +60,17 @@ def test_the_scores_are_those_of_the_exported_weights(recipe):
     assert not scores("copied") and "None were recorded" in card("copied").text and "in bf16" in card("copied").text
 
 
+def test_counts_of_answers_are_no_scores(recipe):
+    save_model("base")
+    write_lines("rows.jsonl", ROWS)
+    flags = "--eval.metrics exact_match --generate.max_new_tokens 1 --generate.answer_pattern b"
+    flags += " --model.name base --data.train rows.jsonl --data.test rows.jsonl --data.holdout 0"
+    assert recipe(f"{flags} {SHORT} --output_dir run", "finetune") == 0
+    cut = records("run")[-1]["eval/test/answers_cut"]
+    assert {metric for _, metric in scores()} == {"loss", "perplexity", "accuracy", "exact_match"}
+    assert cut and f"- Answers cut in `test`: {cut}\n" in card().text and "References" not in card().text
+
+
 def save_two_berts(folder):
     save_model(folder / "half", "bert", "")
     model = transformers.EncoderDecoderModel.from_encoder_decoder_pretrained(folder / "half", folder / "half")
@@ -141,21 +152,23 @@ def test_only_the_hubs_names_are_whole_and_they_outlast_a_stage(recipe, tmp_path
 
 def test_text_stays_text_and_secrets_stay_out(recipe):
     markup = "`<img src=x>[a](b)|*c*"
-    save_model(markup, template="{{ greeting }}{{ api_key }}{{ notes }}" + tokenizer().chat_template)
-    write_lines(f"{markup}.jsonl", ROWS)
+    save_model(markup, template="{{ api_key }}{{ notes }}" + tokenizer().chat_template)
+    column = "\n```\n---\n# <b>Hello\n"
+    rows = [{column: row["prompt"], "completion": "b"} for row in ROWS]
+    write_lines(f"{markup}.jsonl", rows)
     own = Path(__file__).parents[2].joinpath("recipes/finetune.py").read_text()
     Path("mine.py").write_text(
         own.replace("    model: ModelConfig", '    login: str = "hunter2"\n    model: ModelConfig')
     )
-    greeting = json.dumps("\n```\n---\n# <b>Hello\n")
-    flags = ["--model.name", markup, "--data.train", f"{markup}.jsonl", "--data.template_args.greeting", greeting]
+    flags = ["--model.name", markup, "--data.train", f"{markup}.jsonl", "--data.prompt_column", column]
     flags += ["--data.template_args.api_key", "hunter3", "--data.template_args.notes", "see /home/hunter4"]
     flags += f"--data.validation {Path('t.jsonl')} {SHORT} --output_dir run".split()
-    write_lines("t.jsonl", ROWS)
+    write_lines("t.jsonl", rows)
     assert recipe(flags, "mine", ".") == 0
     found = card()
     page = MarkdownIt("commonmark").enable("table").render(found.text)
-    assert "hunter" not in found.content and "login: (not shown)" in found.text
+    assert not [path.name for path in Path("run/model").iterdir() if b"hunter" in path.read_bytes()]
+    assert "login: (not shown)" in found.text
     assert not any(tag in page for tag in ("<img", "<a ", "<em>", "<b>", "<hr")) and page.count("<h1>") == 1
     assert page.count("`&lt;img src=x&gt;[a](b)|*c*") == 3 and "&lt;b&gt;Hello" in page
 

@@ -125,8 +125,8 @@ def test_a_real_terminal():
 @pytest.mark.parametrize("export", ["", "--lora.rank 2 --lora.export adapter"])
 def test_a_model_is_prompted_as_it_was_trained(recipe, monkeypatch, capsys, prompts, export):
     save_model("base", template=None)
-    Path("mine.jinja").write_text("{{ mood }}{{ pace }}" + CHATML)
-    row = {"system": "Be kind.", "chat_template_kwargs": {"pace": "Slow."}, "completion": "b"}
+    Path("mine.jinja").write_text("{{ mood }}{{ pace }}{{ level }}" + CHATML)
+    row = {"system": "Be kind.", "chat_template_kwargs": {"pace": "Slow.", "level": 3}, "completion": "b"}
     write_lines("chats.jsonl", [row | {"prompt": "a" * length} for length in (1, 2)])
     flags = f"--model.name base --data.train chats.jsonl --data.holdout 0 --max_steps 1 --batch_size 2 {QUICK} {export}"
     format_flags = "--data.chat_template mine.jinja --data.template_args.mood Calm."
@@ -135,10 +135,15 @@ def test_a_model_is_prompted_as_it_was_trained(recipe, monkeypatch, capsys, prom
     for command in ("run", "exported", "run/model --system= --data.template_args.mood Wild."):
         typed(monkeypatch, b"a")
         toolkit("chat", *command.split(), "--tokens", 1)
+        lacks_texts = "Give --data.template_args.mood, --data.template_args.pace, --system," in capsys.readouterr().err
+        assert lacks_texts == (command == "exported")
     toolkit("generate", "run", "--prompts", "chats.jsonl", "--tokens", 1)
-    trained = "Calm.Slow.<system\nBe kind.>\n<user\na>\n<assistant\n"
-    assert prompts[:4] == [trained, trained, "Wild.Slow.<user\na>\n<assistant\n", trained]
-    assert read_lines("answers.jsonl")[0]["chat_template_kwargs"] == {"mood": "Calm.", "pace": "Slow."}
+    asked = "<user\na>\n<assistant\n"
+    trained = f"Calm.Slow.3<system\nBe kind.>\n{asked}"
+    assert prompts[:4] == [trained, f"3{asked}", f"Wild.Slow.3{asked}", trained]
+    assert read_lines("answers.jsonl")[0]["chat_template_kwargs"] == {"mood": "Calm.", "pace": "Slow.", "level": 3}
+    published = b"".join(path.read_bytes() for folder in ("run/model", "exported") for path in Path(folder).iterdir())
+    assert not any(text in published for text in (b"Be kind", b"Calm.", b"Slow."))
     if export:
         return
 

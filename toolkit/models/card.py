@@ -176,7 +176,13 @@ def _scores(facts: Facts, dtype: str) -> str:
         for metric, value in scores.items()
     ]
     heading = f"The run gave these to the weights of step {facts.step:,}{rounding}."
-    return "\n".join([heading, "", "| Set | Metric | Score |", "|---|---|---|", *rows])
+    counts = [
+        f"- {metric.replace('_', ' ').capitalize()} in {_code(name)}: {value:,.0f}"
+        for name, found in facts.counts().items()
+        for metric, value in found.items()
+        if value
+    ]
+    return "\n".join([heading, "", "| Set | Metric | Score |", "|---|---|---|", *rows, "", *counts]).rstrip()
 
 
 def _named(named: Named) -> str:

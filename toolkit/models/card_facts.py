@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from toolkit.checkpoint.saved import Saved
 from toolkit.core.config import TrainConfig
+from toolkit.data.examples.chat.setup import is_shareable
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.metrics_file import read_records
 from toolkit.experiment.record import Record, noted_record
@@ -24,6 +25,7 @@ _INPUTS = ("model.", "teacher.", "data.", "loss.", "eval.", "generate.", "guard.
 _UPKEEP = ("sample.", "monitor.", "alerts.", "lora.export", "teacher.cache", "data.cache_dir")
 _SHOWN_ELSEWHERE = ("model.name", "teacher.name", "data.train", "data.validation", "data.test")
 _FILES = ("model.tokenizer", "data.chat_template", "eval.metrics", "eval.tasks", "optim.name", "schedule.name")
+_COUNTS = ("answers_cut", "answers_unmatched", "references_unmatched")
 _SECRET_NAME = re.compile(r"key|secret|passw|credential|auth|token(?!s|_id|_dtype|izer)|url|webhook", re.IGNORECASE)
 _MAY_BE_PRIVATE = re.compile(r"[/~@]|\w:\\|\\\\|\bhf_\w{20}|\bsk-[\w-]{16}")
 
@@ -101,14 +103,22 @@ class Facts:
         return int(found) if found and math.isfinite(found) else None
 
     def scores(self) -> dict[str, dict[str, float]]:
-        """By set and metric. A run's last record may have the test scores of an earlier step, which it ended with."""
+        """By set and metric."""
+        return self._evaluated(counts=False)
+
+    def counts(self) -> dict[str, dict[str, float]]:
+        """Of the answers that were cut or did not match a pattern, which a reader of the scores should know of."""
+        return self._evaluated(counts=True)
+
+    def _evaluated(self, counts: bool) -> dict[str, dict[str, float]]:
+        """A run's last record may have the test scores of an earlier step, which it ended with."""
         found: dict[str, dict[str, float]] = {}
         for record in self._logged:
             export_step = record.get("export_step", record["step"])
             for key, value in record.items():
                 group, _, rest = key.partition("/")
                 name, _, metric = rest.partition("/")
-                if group != "eval" or not math.isfinite(value):
+                if group != "eval" or not math.isfinite(value) or (metric in _COUNTS) != counts:
                     continue
                 if not is_test(name) and export_step != record["step"] and f"eval/{name}/loss" not in record:
                     continue  # A hook has seen both steps' weights, and may have scored either.
@@ -174,6 +184,8 @@ def _is_plain_number(name: str, value: object) -> bool:
 
 
 def _public(name: str, value: Any) -> Any:
+    if name == "data.template_args":
+        value = {key: item if is_shareable(key, item) else HIDDEN for key, item in value.items()}
     if isinstance(value, Mapping):
         return {_public("", str(key)): _public(str(key), item) for key, item in value.items()}
     if isinstance(value, list):

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -30,7 +31,7 @@ from toolkit.distributed.world import join
 from toolkit.errors import TrainingError, UsageError, some
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
-from toolkit.loaded_info import loaded_info
+from toolkit.loaded_info import loaded_info, tokenizer_info
 from toolkit.model_info import model_info
 from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
@@ -75,8 +76,10 @@ class Export(Hook):
             return
         is_whole = not any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
         live = Live(trainer.model, trainer.engine.dtype) if is_whole else None
+        has_info = isinstance(self.tokenizer, transformers.PreTrainedTokenizerBase)
+        chat_setup = tokenizer_info(self.tokenizer).chat_setup if has_info else {}
         with explaining_disk(f"The export in {folder.path} could not be completed", folder.path, "Nothing was lost."):
-            join().on_main(lambda: _export_run(folder, trainer, self.files, live))
+            join().on_main(lambda: _export_run(folder, trainer, self.files, live, chat_setup))
         log.info("The model is in %s", folder.model)
 
     def load_export(self, model: Any, folder: Path) -> None:
@@ -161,7 +164,9 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         shutil.copyfile(source, folder / source.name)
 
 
-def _export_run(folder: RunFolder, trainer: Trainer, files: dict[str, bytes], live: Live | None) -> None:
+def _export_run(
+    folder: RunFolder, trainer: Trainer, files: dict[str, bytes], live: Live | None, chat_setup: dict[str, Any]
+) -> None:
     """Write `model/` unless it is current. An earlier export moves to `exports/`, and the user's own files stay."""
     step, last_step, lora_note = trainer.export_step, trainer.step, files.get(adapters.NOTE)
     trusted = loaded_info(trainer.model).trusted or own_code.has_code(files)  # Then that code is running already.
@@ -187,6 +192,7 @@ def _export_run(folder: RunFolder, trainer: Trainer, files: dict[str, bytes], li
     _refuse_damage(folder.store.path(step), "weights")
     earlier = _free_path(folder.path / "exports", f"step-{before['step'] or 0:08d}")
     export_checkpoint(folder.store.path(step), folder.model, lora_note, earlier, live, DTYPES[note["dtype"]], trusted)
+    note["chat setup"] = chat_setup  # It stays with the run, since the model may be published.
     folder.write("exported", note | {"files": sorted(path.name for path in folder.model.iterdir())})
     if earlier.exists():
         for path in earlier.iterdir():
