@@ -135,13 +135,13 @@ class Bench:
         before_the_export = ("--max_steps", job.steps + 1, "--stop_after", job.steps)  # The peer writes none.
         ours = partial(job.recipe, "dpo", "--lora.rank", rank, *before_the_export)
         sides = {
-            "DPOTrainer, a pair a pass": theirs("--micro_rows", 1, **TUNED),
-            "toolkit, a pair a pass": ours("--micro_batch_size", 1),
-            "DPOTrainer, recomputing": theirs("--micro_rows", 1, "--recompute"),
-            "toolkit, recomputing": ours("--micro_batch_size", 1, "--activation_checkpointing"),
+            "DPOTrainer, a pair a pass, tuned allocator": theirs("--micro_rows", 1, **TUNED),
+            "DPOTrainer, a pair a pass, recomputing": theirs("--micro_rows", 1, "--recompute"),
+            "toolkit, tuned allocator": ours("--tune_allocator"),
+            "toolkit, a pair a pass, recomputing": ours("--micro_batch_size", 1, "--activation_checkpointing"),
         }
         if every_side:
-            sides |= {"DPOTrainer, the step in one pass": theirs(**TUNED), "toolkit, the step in one pass": ours()}
+            sides |= {"DPOTrainer": theirs(), "toolkit": ours()}
         # In bf16, rounding moves a difference of two long sums further than these few steps do.
         self.compare(job, sides, "Pairs", job.rows, checks_losses=self.precision == "fp32")
 

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def test_the_reference_is_current(name):
 def test_the_commands_run(page, recipe):
     """For one step, in a folder from `toolkit init` where tiny models have the names of those on the Hub."""
     toolkit(["init", "."])
-    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
         save_model(name, num_hidden_layers=4)
     for name in ("google-t5/t5-small", "with-braces"):
         save_model(name, "t5", "Seq2SeqLM")
@@ -61,6 +62,10 @@ def test_the_commands_run(page, recipe):
     write_lines("chats.jsonl", [{"prompt": "a" * length, "completion": "b"} for length in range(1, 9)])
     write_lines("preferences.jsonl", [{"prompt": "a" * size, "chosen": "b", "rejected": "c"} for size in range(1, 9)])
     Path("run.yaml").write_text("data: {train: corpus.txt}")
+    for script in re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL):
+        write_lines("gsm8k.jsonl", [{"question": str(size), "answer": "<<1>>1"} for size in range(320)])
+        Path("rule.py").write_text(script)
+        runpy.run_path("rule.py", run_name="__main__")
     for name, flags in COMMAND.findall(page.read_text()):
         assert "://" not in flags, "These commands are run, so none may name a service. Write RECIPE for the script."
         short = "--sample.tokens 1" if name == "pretrain" else ""

@@ -90,13 +90,21 @@ class SharingDocuments(Documents):
     def __init__(self, lengths: list[int], slots: Tensor, held: Tensor, device: torch.device) -> None:
         """`slots` has the place in the row of each token of the whole documents. `held` lists those that it holds."""
         super().__init__(lengths, device)
+        self.held_lengths = torch.searchsorted(held, torch.tensor([0, *accumulate(lengths)])).diff().tolist()
+        """Of each document, the row holds the last so many tokens."""
         self.slots, self.held = send(slots, device), send(held, device)
         torch._dynamo.maybe_mark_dynamic(self.slots, 0)
         torch._dynamo.maybe_mark_dynamic(self.held, 0)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def all_at_once(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         query, key, value = (self._whole(each) for each in (query, key, value))
-        return super().attend(query, key, value, options).index_select(1, self.held)
+        return super().all_at_once(query, key, value, options).index_select(1, self.held)
+
+    @torch.compiler.disable
+    def one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        keys, values = (self._whole(each).split(self.lengths, dim=2) for each in (key, value))
+        documents = zip(query.split(self.held_lengths, dim=2), keys, values, strict=True)
+        return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents if q.numel()], dim=1)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         """With its tokens outermost in memory, as the kernels take them."""
@@ -108,9 +116,11 @@ def _widened(tensor: Tensor, size: int) -> Tensor:
 
 
 def _attend_alone(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    length, band = query.shape[2], None
-    if options.window is not None and length > options.window:
-        band = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - options.window)
+    """The queries are those of the document's last tokens."""
+    length, band = key.shape[2], None
+    skipped, window = length - query.shape[2], options.window or length
+    if skipped or length > window:
+        band = query.new_ones(query.shape[2], length, dtype=torch.bool).tril_(skipped).triu_(skipped + 1 - window)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, band, options.dropout, is_causal=band is None, scale=options.scale, enable_gqa=grouped
