@@ -10,7 +10,7 @@ import torch
 
 from tests.preferences.support import FLAGS, logged, pairs, prepare
 from tests.recipes.support import save_model, write_lines
-from tests.support import final_weights
+from tests.support import final_weights, records
 from toolkit import TrainConfig, Trainer, UsageError
 from toolkit.data import Examples, PreferenceConfig, Preferences
 from toolkit.models import ModelConfig, load_model, load_tokenizer, reference
@@ -77,6 +77,23 @@ def test_a_dry_run_scores_and_stores_nothing(recipe, said):
     assert "A usual step takes" in said() and not Path("cache/references").exists()
 
 
+@pytest.mark.parametrize("flags", ["", "--dry_run"])
+def test_scoring_alone_needs_the_reference_of_the_held_out_pairs_and_no_more(recipe, said, flags):
+    prepare()
+    assert recipe(f"{FLAGS} --data.holdout 0.25 --output_dir run", "dpo") == 0
+    assert recipe(f"--eval.only {flags} --data.cache_dir other --output_dir run", "dpo") == 0
+    assert re.findall(r"the starting model: (\d+) pairs scored", said())[-1] == "3"
+    margin = records("run")[-1]["eval/validation/margin"]
+    assert abs(margin) > 1e-3 and f"margin {margin:.4f}" in said().rpartition("3 pairs scored")[2]
+
+
+def test_a_branch_of_an_adapter_may_have_another_seed(recipe):
+    prepare()
+    assert recipe(f"{FLAGS} --lora.rank 2 --stop_after 1 --output_dir run", "dpo") == 0
+    branch = "--checkpoint.resume run/checkpoints/step-00000001 --checkpoint.restart_data --seed 1"
+    assert recipe(f"{FLAGS} --lora.rank 2 {branch} --output_dir branch", "dpo") == 0
+
+
 @pytest.fixture
 def notebook(recipe):
     prepare()
@@ -84,9 +101,10 @@ def notebook(recipe):
     data = Examples(config).prepare(Preferences(tokenizer, config))
     model = load_model(ModelConfig("base"), tokenizer)
 
-    def trainer(rows=data.train, **settings):
+    def trainer(rows=data.train, task=None, **settings):
         run = TrainConfig.from_dict({"batch_size": 12, "max_steps": 1, "optim": {"lr": 0.01}, **settings})
-        return Trainer(model, DPO(DPOConfig(), ReferenceCache(model, data, run)), rows, run, collate=data.collate)
+        task = task or DPO(DPOConfig(), ReferenceCache(model, data, run))
+        return Trainer(model, task, rows, run, collate=data.collate)
 
     return model, data, trainer
 
@@ -102,6 +120,12 @@ def test_such_a_model_cannot_become_the_reference_of_the_run_that_it_resumes(not
     trainer(output_dir="run").fit()
     with pytest.raises(UsageError, match="the reference was"):
         trainer(output_dir="run", max_steps=2).fit()
+
+
+def test_a_task_keeps_its_reference_for_a_second_trainer(notebook):
+    _, _, trainer = notebook
+    (first := trainer(output_dir="run")).fit()
+    assert trainer(task=first.task, output_dir="run", max_steps=2).fit()["train/margin"] > 0.01
 
 
 def test_rows_that_the_reference_has_not_seen_are_refused(notebook):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -41,6 +42,7 @@ Scores = dict[int, float]
 EXPORT = "To start from a checkpoint, `toolkit export` it and give the folder as --model.name."
 PART = 1024  # Pairs in a file. A kill loses at most so many.
 BATCH_TOKENS = 4096  # With padding. Without gradients, that takes less memory than a step does.
+_DRAWN = re.compile(r"\.lora_(A|embedding_B)\.")  # From the seed. They change nothing while their other halves are 0.
 
 
 class ReferenceCache:
@@ -56,9 +58,12 @@ class ReferenceCache:
         self._sets: list[Any] = [*train, *data.evals.values()]
         if not self._sets or not all(data_info(rows).digest and "rejected" in rows[0] for rows in self._sets):
             raise UsageError("A ReferenceCache needs pairs, as Examples(config).prepare(Preferences(...)) gives them.")
-        self._collate, self._is_dry = data.collate, run.dry_run
+        if run.eval.only:
+            self._sets = list(data.evals.values())
+        self._collate, self._is_dry = data.collate, run.dry_run and not run.eval.only
         self._folder = getattr(run, "data", DataConfig()).cache / "references"
-        self.digest = join().on_main(lambda: sampled_digest(model, without=model_info(model).optional_weights))
+        left_out = {*model_info(model).optional_weights, *filter(_DRAWN.search, dict(model.named_parameters()))}
+        self.digest = join().on_main(lambda: sampled_digest(model, without=left_out))
         """Of the starting weights."""
         self._keys, self._scores = np.empty(0, np.int64), np.empty(0, np.float32)
         self._writing = SideChannel("Caching the reference's scores", unit="part")
@@ -67,6 +72,8 @@ class ReferenceCache:
         """Read or compute every score. The model must still have its first weights. Returns a line for the summary."""
         if self._is_dry:
             return "the starting model, which a dry run does not score"
+        if len(self._keys) or not self._sets:  # For a second Trainer, the model is no longer the reference.
+            return "the starting model"
         parts = [(rows, first) for rows in self._sets for first in range(0, len(rows), PART)]
         probes = {rows: list(self._score(engine, log_probs, [[rows[0]]]).values()) for rows in self._sets}
         total, keys, scores = sum(map(len, self._sets)), [], []
