@@ -14,10 +14,11 @@ from tests.metrics.test_bridge import script  # noqa: F401
 from tests.recipes.support import QUICK, read_lines, save_model, tokenizer, write_lines
 from tests.support import ROOT, final_weights, finish, records, start_launcher, trainer, without_speed
 from tests.tasks.plain import Plain
-from toolkit import Task, record
+from toolkit import Task, liveness, record
 from toolkit.checkpoint.saved import Saved
 from toolkit.data import Chat, ChatConfig, Examples
 from toolkit.metric_keys import usual_mode
+from toolkit.metrics.bridge import Scored
 from toolkit.metrics.pattern import AnswerPattern
 from toolkit.tasks import AnswerConfig, Answers
 
@@ -295,6 +296,20 @@ def test_a_metric_that_fails_late_costs_only_its_own_score(finetune, said):
     scores = records("scores")[0]
     assert not math.isfinite(float(scores["eval/test/fails_late"] or "nan")) and scores["eval/test/size"] > 0
     assert "own:fails_late failed, so its scores are NaN: ZeroDivisionError" in said() and len(saved("scores")) == 11
+
+
+def test_each_row_that_a_function_scores_is_progress_and_a_stall_ends_the_run():
+    def judge(prediction):
+        if prediction == "hangs":
+            raise liveness.StalledError("No progress.")
+        return 1
+
+    metric = Scored([judge], texts=True)
+    with liveness.watched("loop"):
+        assert metric.compute({"prediction": ["a"] * 5}) == {"judge": 1}
+        assert liveness.activities()[-1].count == 5
+    with pytest.raises(liveness.StalledError):
+        metric.compute({"prediction": ["hangs"]})
 
 
 def test_a_plain_module_with_any_task_is_scored_by_a_function_from_python(finetune):

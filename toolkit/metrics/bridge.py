@@ -9,6 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from toolkit import liveness
 from toolkit.console import log, plural
 from toolkit.distributed.once import download_once
 from toolkit.errors import UsageError, suggest
@@ -82,7 +83,7 @@ class Scored(Metric):
             try:
                 result = self._run(name, columns, classes)
             except Exception as error:  # Someone's script must not cost the steps since the last checkpoint.
-                if is_device_error(error):
+                if is_device_error(error) or isinstance(error, liveness.StalledError):
                     raise
                 log.warning("--eval.metrics %s failed, so its scores are NaN: %s", name, f"{error!r:.300}")
                 continue

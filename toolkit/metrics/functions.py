@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from toolkit import liveness
 from toolkit.errors import UsageError, suggest
 from toolkit.files import fingerprint
 
@@ -43,8 +44,10 @@ class Function:
         arguments = {parameter: list(columns[column]) for parameter, column in self._parameters.items()}
         if not self._takes_a_row:
             return self._function(**arguments)
-        rows = zip(*arguments.values(), strict=True)
-        results = [self._function(**dict(zip(arguments, row, strict=True))) for row in rows]
+        results = []
+        for row in zip(*arguments.values(), strict=True):
+            liveness.progress()  # It may wait for a server, and so use no CPU.
+            results.append(self._function(**dict(zip(arguments, row, strict=True))))
         if isinstance(results[0], Mapping):
             keys = dict.fromkeys(key for result in results for key in result)
             return {key: [_number(result[key]) for result in results] for key in keys}
