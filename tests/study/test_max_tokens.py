@@ -208,6 +208,16 @@ def test_a_count_that_cannot_work_is_refused():
         train("short", data=iter(ROWS))
 
 
+def test_rows_that_are_cropped_at_random_are_not_taken_for_padding():
+    class Cropped(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[: int(torch.randint(1, 40, ()))]
+
+    trainer = made("run", data=Cropped([torch.ones(40, dtype=torch.long)] * 200))
+    assert trainer.last_step in (5, 6)  # Four rows of about 20 tokens in a step.
+    assert trainer.fit()["train/tokens"] >= 400
+
+
 def test_a_run_of_the_release_keeps_its_count(recipe):
     for name in ("base", "lora", "pairs.jsonl"):
         source = ROOT / "tests/released/format-1" / name

@@ -17,10 +17,15 @@ def tokens_per_row(loader: Loader, count: Callable[[Any], int]) -> float | None:
         return loader.info.seq_len
     order = loader.info.row_order(0, shuffle=True) or Epochs(loader.length, 0, shuffle=True)
     indices = order.take(loader.start, 2 if loader.info.seq_len else _SAMPLE, loader.step + 1)[0].tolist()
+
+    def tokens(*places: int) -> int:
+        """A row that is drawn at random, such as a crop, is the same wherever it has the same place."""
+        return count(loader.splitter.load([indices[place] for place in places], places=places))
+
     try:
-        sizes = sorted((count(loader.splitter.load([index])), index) for index in indices)
+        sizes = sorted((tokens(place), place) for place in range(len(indices)))
         (fewest, shortest), (most, longest) = sizes[0], sizes[-1]
-        together = count(loader.splitter.load([shortest, longest]))
+        together = tokens(shortest, longest)
     except Exception:  # A hook may complete the batches. Any other fault is for the first step to report.
         return None
     if together != fewest + most:
