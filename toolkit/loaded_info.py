@@ -56,6 +56,8 @@ class TokenizerInfo:
     """The longest input and target of its model, under the names of their settings. Empty for an unknown model."""
     model_eos_id: int | None = None
     """The end token that its model names."""
+    end_is_chosen: bool = False
+    """Whether its EOS was named for a corpus, so that its model may know nothing of it."""
     highest_id_in_data: int = 0
     """The embedding needs a row for it."""
     chat_setup: dict[str, Any] = field(default_factory=dict)

@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 from tokenizers import models, pre_tokenizers, processors
 
-from tests.recipes.support import QUICK
+from tests.recipes.support import QUICK, save_model
 from tests.support import finish, prose, start
 from toolkit.data import Corpus, DataConfig
 from toolkit.data.tokenizer_state import state_digest
@@ -193,14 +193,19 @@ def test_what_an_own_tokenizer_cannot_tell_is_refused_before_training():
             use(as_tokenizer(Letters()))
 
 
-def test_a_model_that_is_pretrained_with_a_separator_stops_at_it(recipe, said):
+@pytest.mark.parametrize(
+    ("model", "stops"),
+    [("--model.tokenizer bert --model.overrides.hidden_size 16", 57), ("--model.name bert", [2, 57])],
+)
+def test_a_model_that_is_pretrained_with_a_separator_stops_at_it(recipe, said, model, stops):
+    save_model("bert", eos_token_id=2, template=None)
     like_bert().save_pretrained("bert")
     Path("prose.txt").write_text("".join(letter for letter in prose(3000) if letter in LETTERS))
-    flags = f"--data.train prose.txt --data.seq_len 16 --model.overrides.hidden_size 16 --max_steps 1 {QUICK}"
-    assert recipe(f"{flags} --model.tokenizer bert --sample.tokens 2 --output_dir run") == 0
+    flags = f"--data.train prose.txt --data.seq_len 16 --max_steps 1 {QUICK}"
+    assert recipe(f"{flags} {model} --sample.tokens 2 --output_dir run") == 0
     assert "Each document ends with [SEP] (id 57)" in said()
     assert transformers.AutoTokenizer.from_pretrained("run/model").eos_token == "[SEP]"
-    assert transformers.GenerationConfig.from_pretrained("run/model").eos_token_id == 57
+    assert transformers.GenerationConfig.from_pretrained("run/model").eos_token_id == stops
 
 
 @pytest.mark.soak

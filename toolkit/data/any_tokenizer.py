@@ -36,10 +36,9 @@ def as_tokenizer(tokenizer: Any, end: int | str | None = None) -> Tokenizer:
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     elif not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         return OwnTokenizer(tokenizer, end)
-    if end is not None:
-        tokenizer.eos_token = _token(tokenizer, end)
-    elif tokenizer.eos_token_id is None:
-        tokenizer.eos_token = _token(tokenizer, _likely_end(tokenizer))
+    if end is not None or tokenizer.eos_token_id is None:
+        tokenizer.eos_token = _token(tokenizer, _likely_end(tokenizer) if end is None else end)
+        tokenizer_info(tokenizer).end_is_chosen = True
     return tokenizer
 
 

@@ -17,6 +17,7 @@ from toolkit.console import log
 from toolkit.core.config import TrainConfig
 from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.config import DataConfig
+from toolkit.data.examples.generation import add_stop
 from toolkit.data.hub import Repository
 from toolkit.distributed.deferred import fill_whole, sources
 from toolkit.distributed.layout import splits_weights
@@ -140,6 +141,8 @@ def load_model(
             weights = open_model(auto_class, files, architecture.config, build, restored, seed, on_main)
         model = weights.model if weights else _new_model(auto_class, files.base, architecture.config, build, seed)
         override_generation(model, architecture.generation)
+    if tokenizer_info(tokenizer).end_is_chosen and model.can_generate() and "eos_token_id" not in config.overrides:
+        add_stop(model.generation_config, tokenizer.eos_token_id)
     _check_length(model, seq_len)
     if not frozen or is_sharded:
         pretrained.refuse_quantized_files(model, config.name)

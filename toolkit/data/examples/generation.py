@@ -31,11 +31,16 @@ def stop_ids(generation: GenerationConfig) -> list[int]:
     return list(stops) if isinstance(stops, list) else [stops]
 
 
+def add_stop(generation: GenerationConfig, end: int) -> None:
+    if end not in (stops := stop_ids(generation)):
+        generation.eos_token_id = [*stops, end] if stops else end
+        generation._from_model_config = False
+
+
 def set_special_tokens(model: PreTrainedModel, tokenizer: Tokenizer, end: int) -> None:
     """Make an encoder-decoder stop at `end`. One that was put together from two models may name no tokens at all."""
     config, generation = model.config, model.generation_config
-    if end not in (stops := stop_ids(generation)):
-        generation.eos_token_id = [*stops, end] if stops else end
+    add_stop(generation, end)
     if "decoder" not in config.sub_configs or not hasattr(config, "decoder_start_token_id"):
         return
     starts = (generation.decoder_start_token_id, tokenizer.cls_token_id, tokenizer.bos_token_id, end)
