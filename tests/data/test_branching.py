@@ -146,6 +146,37 @@ def test_one_command_anneals_on_another_mixture(recipe, said, flags):
     assert final_weights("broken").equal(final_weights("branch"))
 
 
+@pytest.mark.parametrize("change", ["--data.train a", "--data.train.b b --data.train.a a"])
+def test_a_branch_logs_no_source_under_the_name_of_another(recipe, change):
+    assert recipe(f"{SOURCE} --data.train.a a --data.train.c c --log.every 8") == 0
+    assert recipe(f"{BRANCH} {change} --log.every 9 --output_dir branch") == 0
+    assert recipe(f"{BRANCH} {change} --log.every 1 --output_dir stepwise") == 0
+    (last,), steps = records("branch"), records("stepwise")
+    assert last["train/loss_avg"] == pytest.approx(np.mean([each["train/loss"] for each in steps]))
+    assert last.get("train/a/tokens", 0) + last.get("train/b/tokens", 0) <= 6 * 4 * 8
+
+
+def test_a_new_source_may_end_in_a_document_that_the_run_trains_on():
+    data = {"holdout": 0.1}
+    first = stage("first", "a", data, max_steps=3)
+    Path("b/3.txt").write_text("a000001\n")
+    settings = {"epochs": 1, **from_the_end_of("first")}
+    with launching(read_stored(Command.of(TrainConfig.from_dict(settings)), None, None)):
+        second = stage("second", "a b", data, **settings)
+    expected = [f"{name}{number:06d}" for name, size in (("a", 54), ("b", 41)) for number in range(size)]
+    assert Counter(first + second) == Counter([*expected, "a000001"])
+
+
+def test_what_a_dropped_stream_held_out_is_not_trained_on():
+    data = {"streaming": True, "shuffle_buffer": 7, "holdout": 0.1}
+    stage("first", "a c", data, max_steps=3)
+    Path("b/3.txt").write_text("".join(f"a{number:06d}\n" for number in range(10)))
+    settings = {"epochs": 1, **from_the_end_of("first")}
+    with launching(read_stored(Command.of(TrainConfig.from_dict(settings)), None, None)):
+        second = stage("second", "b c", data, **settings)
+    assert sorted(line for line in second if line[0] == "a") == [f"a{number:06d}" for number in range(6, 10)]
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_what_was_held_out_is_not_trained_on_where_a_new_source_has_it(recipe, streaming):
     data = {"streaming": streaming, "shuffle_buffer": 7, "holdout": 0.1}

@@ -129,7 +129,7 @@ class Trainer:
         self._access = access_to([data, *evaluator.sets.values()])
         self._history = History(stored)
         self._identity = identity = Identity(engine, task.identity, loader, stored.decisions)
-        state = TrainerState(engine, loader, self._stateful_parts, identity, self._history, config)
+        state = TrainerState(engine, loader, self._stateful_parts, identity, self._history, config, self._meter.restart)
         on_checkpoint = partial(self._events.call, "on_checkpoint")
         self._checkpointer, self._resume, self._rollback, self._weights = connect_recovery(
             config.checkpoint, self.folder, state, position, self._guard, self._best, self._access, on_checkpoint

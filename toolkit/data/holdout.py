@@ -24,6 +24,10 @@ def key_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
 
 
+def key_of_ids(ids: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(ids.astype("<i4").tobytes(), digest_size=8).digest(), "little")
+
+
 def fill_room(sizes: Mapping[int, int], room: int) -> list[int]:
     """The keys to hold out: each in turn, if it still fits. Its size counts all its copies."""
     chosen = []
@@ -105,6 +109,8 @@ class Holdouts:
         self.has_cut_before = bool(self.cuts)
         self.heads: list[Head] = list(kept.get("heads", []))
         """The held-out starts of streams."""
+        self.head_keys = _unpacked(kept.get("head keys", ""))
+        """Of the whole documents in those, by their signed ids. They outlast a stream that a branch drops."""
         self.places: dict[str, int | None] = dict(kept.get("places", {}))
         """By the digest of a source that is divided by place and not by content, how much of it is trained on."""
         self.aliases: dict[str, str] = dict(stored.get("aliases", {}))
@@ -151,6 +157,7 @@ class Holdouts:
         }
         if not self.wanted:  # What was held out is now trained on.
             return state
+        state |= {"head keys": _packed(self.head_keys)} if len(self.head_keys) else {}
         places = {digest: size for digest, size in self.places.items() if size is not None}
         return state | {"keys": _packed(self.keys), "cuts": self.cuts, "heads": self.heads, "places": places}
 

@@ -26,6 +26,8 @@ class TrainerState:
     identity: Identity
     history: History
     settings: Settings
+    restart_averages: Callable[[], None]
+    """Drops what was measured since the last log."""
     start_step: int = 0
     """The step that this folder's run began after: 0, unless it is a branch or its data was restarted."""
     _first_groups: list[dict[str, Any]] = field(init=False)
@@ -69,6 +71,8 @@ class TrainerState:
         for name, part in self._parts().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
+        if cursor:  # Totals by source are kept by each one's place in the mixture.
+            self.restart_averages()
         self.schedules.anneal_from(state["step"], self._rates_in(saved))
 
     def _rates_in(self, saved: Saved) -> list[float]:

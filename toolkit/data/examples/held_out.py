@@ -10,7 +10,7 @@ from toolkit.data.examples.store import Reordered, Stored
 from toolkit.data.holdout import Choice, Holdouts, fill_room
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
-from toolkit.loader.order import permute
+from toolkit.loader.permutation import permute
 
 MOST = 2000
 NO_ROWS = np.empty(0, np.int64)

@@ -171,8 +171,9 @@ class Corpus:
     def _splits(self, sources: list[Source], vocabulary: Vocabulary | None) -> dict[Survey, Split]:
         """A source that still has some of what was held out keeps that. Any other gives its end."""
         surveys = [Survey(source, vocabulary, self.config.cache) for source in sources]
-        for survey in [survey for survey in surveys if not survey.split(self.holdouts).scored]:
-            survey.hold_out_end(self.holdouts)
+        earlier = [survey for survey in surveys if survey.split(self.holdouts).scored]
+        for survey in [survey for survey in surveys if survey not in earlier]:
+            survey.hold_out_end(self.holdouts, earlier)
             self._chosen.add(survey.source)
         return {survey: survey.split(self.holdouts) for survey in surveys}
 
@@ -266,10 +267,11 @@ class Corpus:
             holdouts.heads, holdouts.choices, source.unread = start.heads, start.choices, start.unread
             if start.held:
                 readers = start.held.taken_from(readers)
+                holdouts.head_keys = np.union1d(holdouts.head_keys, start.held.keys)
                 evals[held_name(source, self.train)] = self._rows(source, start.held.span, "held out: its start")
             by_source[source] = readers
             keys.append(start.key)
-        copies = frozenset(document for readers in by_source.values() for document in readers[0].copies)
+        copies = frozenset(holdouts.head_keys.tolist() if holdouts.wanted else ())
         for source, readers in by_source.items():
             by_source[source] = [reader._replace(copies=copies) for reader in readers]
         identity = {"seq_len": config.seq_len, "sources": keys}

@@ -9,6 +9,7 @@ import numpy as np
 
 from toolkit.console import log, plural
 from toolkit.data.branching import RESTART, SourceName, say_sources, staying_sources
+from toolkit.data.holdout import key_of_ids
 from toolkit.data.ids import Chunk, kept_signed
 from toolkit.data.mixture import describe_sources, planned_rows, take_turns, weights_of
 from toolkit.data.origin import Origin
@@ -42,8 +43,8 @@ class ShardReader(NamedTuple):
     shard: Shard
     held_out: int = 0
     """Tokens at its start that belong to the validation set."""
-    copies: frozenset[bytes] = frozenset()
-    """That set's documents, as signed ids. They are not trained on wherever they come again."""
+    copies: frozenset[int] = frozenset()
+    """The keys of the run's held-out documents. They are not trained on wherever they come again."""
 
     def chunks(self, skip: int = 0, quiet: bool = False) -> Iterator[Chunk]:
         """Its tokens, after the first `skip` chunks. A read that fails begins again, and skips what it gave."""
@@ -90,12 +91,12 @@ def _note_unread(source: Source, omitted: Omissions, quiet: bool) -> None:
             log.info("%s: %s.", source.label, unread_note(new))
 
 
-def _without_copies(ids: np.ndarray, copies: frozenset[bytes]) -> tuple[np.ndarray, int]:
+def _without_copies(ids: np.ndarray, copies: frozenset[int]) -> tuple[np.ndarray, int]:
     """Signed ids without the documents that are among `copies`, and how many those were."""
     if not copies:
         return ids, 0
     pieces = np.split(ids, np.flatnonzero(ids < 0))
-    kept = [piece for piece in pieces if piece.tobytes() not in copies]
+    kept = [piece for piece in pieces if key_of_ids(piece) not in copies]
     return np.concatenate([ids[:0], *kept]), len(pieces) - len(kept)
 
 

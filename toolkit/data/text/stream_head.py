@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit import migration
-from toolkit.data.holdout import Choice, Head, Holdouts
+from toolkit.data.holdout import Choice, Head, Holdouts, key_of_ids
 from toolkit.data.ids import LEFT_OUT, Chunk, has_marks, kept_signed
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
@@ -142,12 +142,13 @@ class Held(NamedTuple):
     span: Span
     counts: list[int]
     """For each shard, the tokens that it gives to the span."""
-    copies: frozenset[bytes]
+    keys: np.ndarray
+    """Of its whole documents."""
 
     def taken_from(self, readers: list[ShardReader]) -> list[ShardReader]:
-        """The readers without these tokens, and without later copies of their documents."""
+        """The readers without these tokens."""
         pairs = zip(readers, self.counts, strict=True)
-        return [reader._replace(held_out=count, copies=self.copies) for reader, count in pairs]
+        return [reader._replace(held_out=count) for reader, count in pairs]
 
 
 def hold_out(readers: list[ShardReader], cut: int) -> Held:
@@ -159,8 +160,8 @@ def hold_out(readers: list[ShardReader], cut: int) -> Held:
     if len(ids) == len(starts):
         raise too_little(readers[0].source)
     held = np.split(tokens, starts[1:])
-    copies = frozenset(document.tobytes() for document in (held if (after < 0).any() else held[:-1]))
+    keys = np.fromiter(map(key_of_ids, held if (after < 0).any() else held[:-1]), np.uint64)
     span = Span(Chunk(ids, starts), 0, len(ids))
     skipped = np.minimum(np.cumsum([len(head) for head in heads]), cut)
     counts = [*np.diff(skipped, prepend=0).tolist(), *[0] * (len(readers) - len(heads))]
-    return Held(span, counts, copies)
+    return Held(span, counts, keys)

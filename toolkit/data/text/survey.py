@@ -177,8 +177,11 @@ class Survey:
             seen.add(key)
         return split
 
-    def hold_out_end(self, holdouts: Holdouts) -> None:
-        """From a document's start if one is near, or else from inside one."""
+    def hold_out_end(self, holdouts: Holdouts, earlier: Iterable["Survey"]) -> None:
+        """From a document's start if one is near, or else from inside one.
+
+        It passes over the documents that `earlier` sources have too, since the run has been training on those.
+        """
         total = self.ends.item(-1)
         size = holdouts.size(total, 2, MOST_IDS if self.holds_ids else MOST_CHARACTERS)
         if total - size < 2:
@@ -189,6 +192,9 @@ class Survey:
         is_cut = border < 2 or abs(total - size - border) > size // 2
         whole = self.keys[inside + 1 if is_cut else first :]
         chosen = self._with_their_copies(whole[::-1], size * 3 // 2)
+        shared = [other.keys.item(number) for other in earlier for number in other.find(chosen).tolist()]
+        if len(own := np.setdiff1d(chosen, np.array(shared, np.uint64))):
+            chosen = own
         holdouts.keys = np.union1d(holdouts.keys, chosen)
         if is_cut and np.isin(whole, chosen).all():
             # Where an earlier cut's document was edited, the margin keeps this one clear of what was trained on.
