@@ -73,6 +73,13 @@ def _private_cache(tmp_path_factory):
     os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1")
 
 
+@pytest.fixture(autouse=True)
+def _outside_a_notebook(request, monkeypatch):
+    """An earlier test may have imported ipykernel, and in a notebook warnings go to standard output."""
+    if "capsys" in request.fixturenames:
+        monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+
+
 @pytest.fixture
 def said():
     """The messages so far, as one text."""

@@ -137,6 +137,7 @@ TESTED = {
 NAMED = {
     *("output_dir", "seed", "auto_find_batch_size", "bf16", "torch_compile", "average_tokens_across_devices"),
     *("logging_steps", "eval_strategy", "per_device_eval_batch_size", "do_eval", "save_steps", "save_only_model"),
+    "eval_on_start",
     *("load_best_model_at_end", "resume_from_checkpoint", "ignore_data_skip", "dataloader_num_workers"),
     *("torch_empty_cache_steps", "fsdp", "ddp_timeout", "deepspeed"),
     *("train_dataset", "compute_loss_func", "compute_metrics", "callbacks"),

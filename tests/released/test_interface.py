@@ -52,7 +52,7 @@ def test_a_break_is_told_from_an_addition(current):
     assert breaks("(a, b=1)", current) and not breaks("(a, b=1)", "(a, b=1, c=2, *, d=3)")
 
 
-@pytest.mark.parametrize("package", reference.PACKAGES)
+@pytest.mark.parametrize("package", RELEASED["python"])
 def test_names_and_arguments(package):
     module, listed = import_module(package), RELEASED["python"][package]
     broken = []
