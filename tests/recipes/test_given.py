@@ -1,5 +1,7 @@
 """What was given is what is trained."""
 
+import ctypes
+import platform
 import random
 from pathlib import Path
 
@@ -71,6 +73,8 @@ def test_a_row_that_cannot_fit_is_met_at_the_start(recipe, monkeypatch, capsys, 
         return scores(task, model, batch)
 
     monkeypatch.setattr(CausalLM, "scores", greedy)
+    if platform.libc_ver()[0] == "glibc":  # An earlier run's tuned allocator keeps a heap that would make up the rest.
+        ctypes.CDLL(None).malloc_trim(0)
     flags = f"--model.name base --data.train short.jsonl --data.{role} long.jsonl --data.holdout 0 --shuffle false"
     assert recipe(f"{flags} {QUICK}", "finetune") == 2 and not Path("runs").exists()
     assert "row, of 921 tokens, does not fit" in capsys.readouterr().err
