@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 
 from toolkit.data.config import ReadConfig, SourceConfig
 from toolkit.data.examples.chat.messages import Conversation, Message
-from toolkit.data.examples.chat.records import read_conversation
-from toolkit.data.examples.extras import MEDIA
+from toolkit.data.examples.chat.records import BESIDE_A_PROMPT, read_conversation
 from toolkit.data.examples.forms import Broken, Dropped, Notes, text_of
 from toolkit.data.readers.records import Omissions, Record, Schema, Values
-from toolkit.data.readers.sources import Source, reading
+from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError
 from toolkit.settings import SettingError, setting
 
 _LISTS = ("messages", "conversations", "conversation")
 _TEXTS = ("prompt", "question", "instruction", "query", "input", "text")
-_SETTING_THE_SCENE = ("system", "system_prompt", "history", "input", "context", *MEDIA)
-_FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
 _REFERENCES = ("completion", "response", "answer", "output")
 _MAY_BE_MESSAGES = re.compile(r'\s*\[.*"(role|from)"', re.DOTALL | re.IGNORECASE)
 _EMPTY = "record| with an empty prompt"
@@ -78,13 +75,11 @@ class Prompts:
         schema = Schema(
             [(name,) for name in columns],
             "--data.prompt_column or --data.messages_column",
-            optional=(*_SETTING_THE_SCENE, *_FOR_TEMPLATE, *references, "id"),
+            optional=(*BESIDE_A_PROMPT, *references, "id"),
             plain_text=None if named else "prompt",
             shown=[named or "prompt"],
         )
-        for shard in self.source.shards:
-            with reading(shard, config):
-                yield from shard.records(schema, config, omitted)
+        return self.source.records(schema, omitted)
 
     def _parts(self, values: Values) -> tuple[Conversation, Values]:
         """The record is read as training reads it. Its last answer, if it ends with one, is not part of the prompt."""
@@ -94,7 +89,7 @@ class Prompts:
             prompt = text_of(values, config.prompt_column)
         if isinstance(prompt, Iterator):  # A whole text file.
             prompt = "".join(prompt)
-        beside = {name: values[name] for name in values.keys() & {*_SETTING_THE_SCENE, *_FOR_TEMPLATE} - {column}}
+        beside = {name: values[name] for name in values.keys() & {*BESIDE_A_PROMPT} - {column}}
         is_list = config.messages_column or (column in _LISTS and not config.prompt_column)
         main = {"messages": prompt} if is_list else {"prompt": prompt, "completion": ""}
         conversation = read_conversation(main | beside, SourceConfig(path=config.path), Notes())

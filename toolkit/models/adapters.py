@@ -23,7 +23,6 @@ from toolkit.models.export_check import WrongExport, compare_names
 from toolkit.models.lora_targets import quietly
 from toolkit.models.merging import adapts_tied_layer, add_changes, open_base, open_merged
 from toolkit.models.model_files import CONFIG, NOTE, WEIGHTS, Adapter, ModelFiles
-from toolkit.models.model_files import holds_adapter as holds_adapter
 from toolkit.models.streamed import hold_weights, stream_weights
 
 _PREFIX = "base_model.model."

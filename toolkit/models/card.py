@@ -102,7 +102,7 @@ def _metadata(folder: Path, facts: Facts, title: str, hub_base: str | None) -> d
             metric_type=_one_line(metric),
             metric_value=float(f"{value:.6g}"),
         )
-        for name, scores in facts.scores().items()
+        for name, scores in facts.scores.items()
         for metric, value in scores.items()
     ]
     library = None if (folder / plain_export.NOTE).exists() else "transformers"
@@ -158,7 +158,7 @@ def _data(facts: Facts) -> str:
     lines = [
         f"- {title}: {', '.join(map(_named, found))}" for role, title in _ROLES.items() if (found := facts.data(role))
     ]
-    is_validated = any("loss" in scores and not is_test(name) for name, scores in facts.scores().items())
+    is_validated = any("loss" in scores and not is_test(name) for name, scores in facts.scores.items())
     if lines and is_validated and not facts.data("validation"):
         lines.insert(1, "- Validation: held out from the training data")
     if facts.is_branch:
@@ -167,7 +167,7 @@ def _data(facts: Facts) -> str:
 
 
 def _scores(facts: Facts, dtype: str) -> str:
-    if not (sets := facts.scores()):
+    if not (sets := facts.scores):
         return "None were recorded for these weights."
     rounding = "" if dtype == "fp32" else f", before they were rounded to {dtype}"
     rows = [
@@ -178,7 +178,7 @@ def _scores(facts: Facts, dtype: str) -> str:
     heading = f"The run gave these to the weights of step {facts.step:,}{rounding}."
     counts = [
         f"- {metric.replace('_', ' ').capitalize()} in {_code(name)}: {value:,.0f}"
-        for name, found in facts.counts().items()
+        for name, found in facts.counts.items()
         for metric, value in found.items()
         if value
     ]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class Facts:
     @property
     def given_base(self) -> str | None:
         """As it was typed, and so not for the card. A student that is cut from its teacher starts from that."""
-        is_cut = any(value for name, value in self._settings.items() if name in ("student.layers", "student.size"))
+        is_cut = self._settings.get("student.layers")
         if "model.name" not in self._settings and len(self._commits) == 1:  # A script of the user's own.
             return next(iter(self._commits)).rpartition("@")[0]
         return self._settings.get("model.name") or (self._settings.get("teacher.name") if is_cut else None)
@@ -102,10 +103,12 @@ class Facts:
         found = next((record.get("train/tokens") for record in self._logged if record["step"] == self.step), None)
         return int(found) if found and math.isfinite(found) else None
 
+    @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
         """By set and metric."""
         return self._evaluated(counts=False)
 
+    @property
     def counts(self) -> dict[str, dict[str, float]]:
         """Of the answers that were cut or did not match a pattern, which a reader of the scores should know of."""
         return self._evaluated(counts=True)

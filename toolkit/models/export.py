@@ -35,7 +35,7 @@ from toolkit.loaded_info import loaded_info, tokenizer_info
 from toolkit.model_info import model_info
 from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
-from toolkit.models.loading import loading
+from toolkit.models.model_files import holds_adapter, loading
 
 Tensors = dict[str, Tensor]
 
@@ -85,7 +85,7 @@ class Export(Hook):
     def load_export(self, model: Any, folder: Path) -> None:
         """Give the model the weights of an export, on any layout. Adapters that are merged into it stay at zero."""
         sources: dict[Tensor, deferred.Source] = {}
-        if adapters.holds_adapter(folder):
+        if holds_adapter(folder):
             wanted, stored = _adapter_weights(model, folder)
         elif own_code.model_class(model):
             exported = _open_stock(model, folder)

@@ -37,7 +37,7 @@ from toolkit.models import (
 )
 from toolkit.models.export_check import Probe, WrongExport
 from toolkit.models.lora import ROWS
-from toolkit.models.model_files import Adapter
+from toolkit.models.model_files import Adapter, holds_adapter
 from toolkit.models.portable import calls_head_untied, make_portable
 from toolkit.models.streamed import blocks, from_source, same, stream_weights
 from toolkit.side_channels import is_device_error
@@ -191,7 +191,7 @@ def _write_checked(draft: _Draft, weights: Tensors, rows: dict[str, Any], live: 
                 tensors[name].copy_(tensor)
         for probe in made:
             export_check.compare_outputs(loaded, probe)
-        if not adapters.holds_adapter(folder):
+        if not holds_adapter(folder):
             export_check.compare_config(draft.config(), config, draft.dtype)
 
 
@@ -251,7 +251,7 @@ def _save(model: Any, draft: _Draft) -> _Written:
 
 def _load(draft: _Draft) -> tuple[Any, Tensors]:
     """The exported model in fp32, and its tensors."""
-    if adapters.holds_adapter(draft.folder):
+    if holds_adapter(draft.folder):
         return adapters.load_as_peft_does(draft.folder, draft.trusted)
     build = {"dtype": torch.float32}
     model, lacking, _ = pretrained.open_weights(draft.model_class(), draft.files(), draft.config(), build)

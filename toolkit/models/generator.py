@@ -20,7 +20,7 @@ from toolkit.models import adapters
 from toolkit.models.limits import positions
 from toolkit.models.lm.continuation import choose_continuation
 from toolkit.models.lm.plain import is_plain
-from toolkit.models.model_files import ModelFiles, loading
+from toolkit.models.model_files import ModelFiles, holds_adapter, loading
 from toolkit.models.sampling import Draw, Sample, Sampler
 
 
@@ -31,7 +31,7 @@ def load_generator(name: str, trusted: bool = False, dtype: torch.dtype | None =
     """
     with loading("MODEL", name):
         repository = Repository(name, trusted=trusted, trust_flag="--trust_remote_code").pinned()
-        if adapters.holds_adapter(Path(name)):
+        if holds_adapter(Path(name)):
             # It is merged in fp32, which may not fit a device that 16 bits do.
             model = adapters.load_merged(repository, join().device if dtype in (None, torch.float32) else "cpu")
             for weight in model.parameters():  # Not the buffers, since rotary frequencies need fp32.

@@ -35,8 +35,7 @@ from toolkit.models.generation import override_generation
 from toolkit.models.initial_weights import defer_initialisation, empty_model
 from toolkit.models.limits import length_limits
 from toolkit.models.merging import open_model
-from toolkit.models.model_files import ModelFiles
-from toolkit.models.model_files import loading as loading
+from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.overrides import as_trained, overridden, split_overrides
 from toolkit.models.vocabulary import fit_embeddings
 from toolkit.settings import SettingError, Settings, setting

@@ -13,7 +13,7 @@ from toolkit.console import log, plural, progress_bar
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
 from toolkit.data.examples.chat.setup import in_common
-from toolkit.data.examples.forms import Broken, Dropped, Form, Notes, records_of
+from toolkit.data.examples.forms import Broken, Dropped, Form, Notes
 from toolkit.data.examples.held_out import NO_ROWS, as_the_run_has_it, held_examples
 from toolkit.data.examples.questions import Questions
 from toolkit.data.examples.rows import ExampleRows
@@ -118,7 +118,7 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
-        for values, where in records_of(source, form, omitted):
+        for values, where in source.records(form.schema(source.config), omitted):
             bar.update()
             liveness.progress()
             notes = Notes()

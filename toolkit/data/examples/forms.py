@@ -2,15 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.readers.json_values import parse_json
-from toolkit.data.readers.records import NOT_UNICODE, Omissions, Record, Schema, Values, as_text, is_unicode
-from toolkit.data.readers.sources import Source, reading
+from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, is_unicode
+from toolkit.data.readers.sources import Source
 from toolkit.data.rows import Row
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.files import fingerprint
@@ -123,12 +123,6 @@ class Form(ABC):
     def turn_ends(self) -> list[int]:
         """The tokens that end an answer."""
         return []
-
-
-def records_of(source: Source, form: Form, omitted: Omissions) -> Iterator[Record]:
-    for shard in source.shards:
-        with reading(shard, source.config):
-            yield from shard.records(form.schema(source.config), source.config, omitted)
 
 
 def parsed(value: object) -> Any:

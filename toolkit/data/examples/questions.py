@@ -15,7 +15,7 @@ import numpy as np
 from toolkit import liveness
 from toolkit.data.cache import cached, content_key
 from toolkit.data.examples.decoding import decoded
-from toolkit.data.examples.forms import Broken, Dropped, Form, Question, records_of
+from toolkit.data.examples.forms import Broken, Dropped, Form, Question
 from toolkit.data.examples.store import LAYOUT, Example, Stored, Writer
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
@@ -61,7 +61,7 @@ class Questions:
 
 
 def _encode(source: Source, form: Form, wanted: set[int], draft: Path) -> dict[str, object]:
-    records = records_of(source, form, Omissions(source.config.skip_broken))
+    records = source.records(form.schema(source.config), Omissions(source.config.skip_broken))
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         for number, (values, _) in enumerate(islice(records, max(wanted, default=-1) + 1)):

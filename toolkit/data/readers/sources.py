@@ -20,6 +20,7 @@ from toolkit.console import log, plural
 from toolkit.data.config import ReadConfig, SourceConfig
 from toolkit.data.readers import folders, library, listing
 from toolkit.data.readers.dataset_shards import Dataset, dataset_identity, dataset_shards
+from toolkit.data.readers.records import Omissions, Record, Schema
 from toolkit.data.readers.shards import FORMATS, TOKENS, FileShard, Shard, suffixes
 from toolkit.distributed.once import once
 from toolkit.errors import UsageError, some, suggest
@@ -88,6 +89,11 @@ class Source:
         if self.identity is None or not all(shard.is_remote for shard in self.shards):
             return read()
         return once([self.identity, question], read)
+
+    def records(self, schema: Schema, omitted: Omissions) -> Iterator[Record]:
+        for shard in self.shards:
+            with reading(shard, self.config):
+                yield from shard.records(schema, self.config, omitted)
 
     def _drop_indexes(self) -> None:
         """An index is read along with its token ids, however it came to be named."""

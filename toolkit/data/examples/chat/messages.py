@@ -55,6 +55,10 @@ class Message:
         return self.role == "assistant" and bool(self.content.strip() or self.calls or self.other.get("function_calls"))
 
     @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @property
     def is_result(self) -> bool:
         return self.role in ("tool", "ipython")
 

@@ -19,7 +19,6 @@ from toolkit.data.readers.records import NOT_UNICODE, is_unicode
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 
-_INSTRUCTING = ("system", "developer")
 NO_TEMPLATE = "the model has no chat template, so it takes only a bare text. Give it one with --data.chat_template."
 
 
@@ -72,7 +71,7 @@ class Prompter:
     def completed(self, conversation: Conversation) -> Conversation:
         """With the system prompt and the arguments, where it has none of its own."""
         messages = conversation.messages
-        if self.system and messages[0].role not in _INSTRUCTING:
+        if self.system and not messages[0].is_instruction:
             messages = [Message("system", self.system), *messages]
         return Conversation(messages, conversation.tools, self.arguments | conversation.arguments)
 
@@ -155,6 +154,6 @@ def _rendered(template: Template, conversation: Conversation) -> tuple[Conversat
 
 def _has_every_instruction(template: Template, conversation: Conversation) -> bool:
     """Seen by marks in their place, since a template may trim or escape their words."""
-    number = sum(message.role in _INSTRUCTING for message in conversation.messages)
-    marked = [replace(each, content=SAID) if each.role in _INSTRUCTING else each for each in conversation.messages]
+    number = sum(message.is_instruction for message in conversation.messages)
+    marked = [replace(each, content=SAID) if each.is_instruction else each for each in conversation.messages]
     return not number or template.render(replace(conversation, messages=marked), prompt=True).count(SAID) >= number

@@ -80,7 +80,7 @@ def _roles_alternating(messages: list[Message]) -> list[Message]:
 def _system_as_user(messages: list[Message], keep: int = 0) -> list[Message]:
     repaired, waiting = messages[:keep], None
     for message in messages[keep:]:
-        if message.role in ("system", "developer"):
+        if message.is_instruction:
             waiting = joined(waiting, message) if waiting else replace(message, role="user")
             continue
         if waiting and message.role == "user":

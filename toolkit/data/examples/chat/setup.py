@@ -17,7 +17,7 @@ _LEFT_OUT = "(left out)"
 
 def setup_of(conversation: Conversation) -> Setup:
     setup = {name: value for name, value in conversation.arguments.items() if name != "documents"}
-    if conversation.messages[0].role in ("system", "developer"):
+    if conversation.messages[0].is_instruction:
         setup[SYSTEM] = conversation.messages[0].content
     return setup
 

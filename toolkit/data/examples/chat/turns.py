@@ -168,7 +168,7 @@ class _Search:
         first = index - 1  # Of the last exchange: a call and its results, or the prompt.
         while first > last_user and messages[first].role != "assistant":
             first -= 1
-        system = [message for message in messages[: min(2, last_user)] if message.role in ("system", "developer")]
+        system = [message for message in messages[: min(2, last_user)] if message.is_instruction]
         return replace(
             self.marked, messages=[*system, messages[last_user], *messages[max(first, last_user + 1) : index]]
         )
