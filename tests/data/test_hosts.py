@@ -86,7 +86,13 @@ def test_of_four_ranks_one_asks_the_hub(tmp_path):
     for name in ("model", "files", "agree"):  # The requests of `datasets` vary by one from run to run.
         assert 0 < asked("shared", name) == asked("alone", name), name
     for name in ("model", "texts", "files", "agree"):
-        assert "1" not in ranks("local", name) and asked("local", name) <= 2 * asked("alone", name), name
+        assert "1" not in ranks("local", name), name
+    for name in ("model", "files", "agree"):
+        assert asked("local", name) <= 2 * asked("alone", name), name
+    # Either rank of host b may take each load, and `datasets` lists a repository once in each process that loads it.
+    loads = [path for path, _ in requests if path.endswith("/texts")]
+    assert loads.count("/api/datasets/local/texts") == 2 * loads.count("/api/datasets/alone/texts") > 0
+    assert asked("local", "texts/resolve") <= 2 * asked("alone", "texts/resolve")
     for host in "ab":
         assert list((tmp_path / host / "hf/hub").rglob("model.safetensors"))
         assert list((tmp_path / host / "hf/datasets").rglob("*.arrow"))
