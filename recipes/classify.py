@@ -1,13 +1,24 @@
-"""Train a classifier of texts, or of pairs of texts."""
+"""Train a classifier of texts, or of pairs of texts, on labels alone or with a teacher."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
+from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, UsageError, launch, setting
 from toolkit.data import Examples, Labelled, LabelledConfig, preview
 from toolkit.hooks import Predictions
 from toolkit.metrics import Accuracy, Scored
-from toolkit.models import Export, ModelConfig, head_labels, load_model, load_tokenizer
-from toolkit.tasks import Classification, LossConfig
+from toolkit.models import (
+    Export,
+    ModelConfig,
+    StudentConfig,
+    TeacherConfig,
+    head_labels,
+    load_student,
+    load_teacher,
+    load_tokenizer,
+    teacher_labels,
+)
+from toolkit.tasks import Classification, Distillation, KDConfig, LossConfig
 
 DEFAULTS = {
     "workers": 1,
@@ -23,36 +34,47 @@ DEFAULTS = {
 class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
     data: LabelledConfig = setting(LabelledConfig)
+    teacher: TeacherConfig = setting(TeacherConfig)
+    student: StudentConfig = setting(StudentConfig)
+    kd: KDConfig = setting(KDConfig)
     loss: LossConfig = setting(LossConfig)
     eval: ScoredEvalConfig = setting(ScoredEvalConfig)
 
 
 def main(config: Config) -> None:
     config.require(
-        {"--model.name": config.model.name, "--data.train with text and label columns": config.data.given},
+        {
+            "--model.name": config.model.name or config.student.flag,
+            "--teacher.name, to cut the student from": config.teacher.name or not config.student.flag,
+            "--data.train with text and label columns": config.data.train
+            if config.student.needs_rows
+            else config.data.given,
+        },
         example="--model.name distilbert/distilbert-base-uncased --data.train reviews.csv",
     )
-    examples = Examples(config.data, eval_only=config.eval.only)
-    tokenizer = load_tokenizer(config.model)
-    labelled = Labelled(tokenizer, config.data, head_labels(config.model))
+    if config.student.flag and (config.model.name or config.model.from_scratch):
+        raise UsageError(f"{config.student.flag} stands in place of --model.name and --model.from_scratch. Drop one.")
+    is_taught = config.teacher.name is not None
+    examples = Examples(config.data, eval_only=config.eval.only and not config.student.needs_rows)
+    tokenizer = load_tokenizer(config.model, teacher=config.teacher if is_taught else None)
+    head = teacher_labels(config.teacher) if is_taught else head_labels(config.model)
+    labelled = Labelled(tokenizer, config.data, head, keeps_unlabelled=is_taught and config.kd.teaches)
     data = examples.prepare(labelled)
     if config.preview or config.prepare:
         preview(data, config)
         return
 
     scored = Scored(config.eval.metrics, texts=False)
-    model = load_model(
-        config.model,
-        tokenizer,
-        config,
-        config.data.seq_len,
-        kind="SequenceClassification",
-        fields=labelled.model_fields,
-        deferred=True,
-    )
+    seq_len = config.data.seq_len
+    how: dict[str, Any] = {"kind": "SequenceClassification", "fields": labelled.model_fields, "deferred": True}
+    model = load_student(config.model, config.student, config.teacher, tokenizer, config, seq_len, data=data, **how)
+    task: Any = Classification(config.loss)
+    if is_taught:
+        teacher = load_teacher(config.teacher, tokenizer, config, seq_len, **how)
+        task = Distillation(task, teacher, config.kd, shard=config.teacher.shard, student=model)
     Trainer(
         model,
-        Classification(config.loss),
+        task,
         data.train,
         config,
         collate=data.collate,

@@ -34,29 +34,37 @@ class Config(RecipeConfig):
 def main(config: Config) -> None:
     config.require(
         {
-            "--teacher.name": config.teacher.name or (config.teacher.cache and not config.student.layers),
-            "a student (--model.name or --student.layers)": config.model.name
-            or config.model.overrides
-            or config.student.layers,
+            "--teacher.name": config.teacher.name or (config.teacher.cache and not config.student.flag),
+            "a student (--student.size, --student.layers or --model.name)": config.student.flag
+            or config.model.name
+            or config.model.overrides,
             "--data.train with text or conversations": config.data.given,
+            "--data.train, to choose the student on": config.data.train or not config.student.needs_rows,
         },
-        example="--teacher.name openai-community/gpt2 --student.layers 4 --data.train corpus.txt",
+        example="--teacher.name openai-community/gpt2 --student.size 0.5 --data.train corpus.txt",
     )
-    if config.student.layers and (config.model.name or config.model.from_scratch):
-        raise UsageError("--student.layers stands in place of --model.name and --model.from_scratch. Drop one.")
+    if config.student.flag and (config.model.name or config.model.from_scratch):
+        raise UsageError(f"{config.student.flag} stands in place of --model.name and --model.from_scratch. Drop one.")
+    if config.teacher.cache and config.kd.needs_live_teacher:
+        raise UsageError("--kd.on_policy and --kd.hidden_weight need the teacher itself. Drop --teacher.cache.")
     tokenizer = load_tokenizer(config.model, teacher=config.teacher)
-    chat = Chat(tokenizer, config.data) if holds_conversations(config.data) else None
+    samples, eval_only = config.kd.on_policy > 0, config.eval.only and not config.student.needs_rows
+    chat = (
+        Chat(tokenizer, config.data, keeps_unlabelled=samples) if samples or holds_conversations(config.data) else None
+    )
     if chat:
-        data = Examples(config.data, eval_only=config.eval.only).prepare(chat)
+        data = Examples(config.data, eval_only=eval_only).prepare(chat)
     else:
-        data = Corpus(config.data, eval_only=config.eval.only).prepare(tokenizer, config.seed, config.shuffle)
+        data = Corpus(config.data, eval_only=eval_only).prepare(tokenizer, config.seed, config.shuffle)
     answers = Answers(data.evals, config.eval.metrics, config.generate)
     if config.preview or config.prepare:
         preview(data, config)
         return
 
     seq_len = config.data.seq_len
-    model = load_student(config.model, config.student, config.teacher, tokenizer, config, seq_len, deferred=True)
+    model = load_student(
+        config.model, config.student, config.teacher, tokenizer, config, seq_len, data=data, deferred=True
+    )
     if chat:
         chat.teach_stops(model)
     if config.teacher.cache:
@@ -66,7 +74,7 @@ def main(config: Config) -> None:
         teacher = load_teacher(config.teacher, tokenizer, config, seq_len, deferred=True)
     Trainer(
         model,
-        Distillation(CausalLM(config.loss), teacher, config.kd, shard=config.teacher.shard),
+        Distillation(CausalLM(config.loss), teacher, config.kd, shard=config.teacher.shard, student=model),
         data.train,
         config,
         collate=data.collate,

@@ -1,13 +1,14 @@
-"""Train an encoder-decoder to summarise or translate, and keep the checkpoint that scores best."""
+"""Train an encoder-decoder to summarise or translate, with a teacher or without, and keep the best checkpoint."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
 from toolkit.data import Examples, Pairs, PairsConfig, preview
 from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.metrics import Scored
-from toolkit.models import Export, ModelConfig, load_model, load_tokenizer
-from toolkit.tasks import GenerateConfig, LossConfig, Seq2Seq
+from toolkit.models import Export, ModelConfig, TeacherConfig, load_model, load_teacher, load_tokenizer
+from toolkit.tasks import Distillation, GenerateConfig, KDConfig, LossConfig, Seq2Seq
 
 DEFAULTS = {
     "workers": 1,
@@ -22,6 +23,8 @@ DEFAULTS = {
 class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
     data: PairsConfig = setting(PairsConfig)
+    teacher: TeacherConfig = setting(TeacherConfig)
+    kd: KDConfig = setting(KDConfig)
     loss: LossConfig = setting(LossConfig)
     generate: GenerateConfig = setting(GenerateConfig, neutral=True)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
@@ -35,22 +38,27 @@ def main(config: Config) -> None:
     )
     examples = Examples(config.data, eval_only=config.eval.only)
     tokenizer = load_tokenizer(config.model)
-    pairs = Pairs(tokenizer, config.data)
+    pairs = Pairs(tokenizer, config.data, keeps_unlabelled=config.teacher.name is not None and config.kd.teaches)
     data = examples.prepare(pairs)
     if config.preview or config.prepare:
         preview(data, config)
         return
 
     scored = Scored(config.eval.metrics, texts=True)
-    if scored.keys and config.data.has_validation:
+    has_validation = config.data.has_validation and not all(name.startswith("test") for name in data.evals)
+    if scored.keys and has_validation:
         config.checkpoint.best = config.checkpoint.best or scored.keys[0]
     longest = max(config.data.seq_len, config.data.target_len)
     model = load_model(config.model, tokenizer, config, longest, kind="Seq2SeqLM", deferred=True)
     pairs.teach_language(model)
+    task: Any = Seq2Seq(tokenizer, config.data.target_len, config.generate.beams, config.loss)
+    if config.teacher.name:
+        teacher = load_teacher(config.teacher, tokenizer, config, longest, kind="Seq2SeqLM", deferred=True)
+        task = Distillation(task, teacher, config.kd, shard=config.teacher.shard, student=model)
     samples = Samples(tokenizer, config.sample, prefix=config.data.prefix)
     Trainer(
         model,
-        Seq2Seq(tokenizer, config.data.target_len, config.generate.beams, config.loss),
+        task,
         data.train,
         config,
         collate=data.collate,

@@ -92,6 +92,11 @@ def warn_once(text: str, about: object = None) -> None:
         log.warning("%s", text)
 
 
+def show(text: str) -> None:
+    """On the terminal alone. It is for rows of the data, which a log file's readers may not be meant to see."""
+    log.info("%s", text, extra={"unfiled": True})
+
+
 class _Handler(logging.Handler):
     """They share a lock, since each may report its own failure through the others."""
 
@@ -188,7 +193,8 @@ class _LogFile(_Handler):
         self.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.file.add(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        if "unfiled" not in vars(record):
+            self.file.add(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
     def flush(self) -> None:
         with self._shared_lock:

@@ -39,6 +39,8 @@ class LoadedInfo(ModelInfo):
     """Whether it came from an adapter's folder, and so no files hold its weights."""
     trusted: bool = False
     """Whether this launch lets its own code run."""
+    teacher_layers: list[int] | None = None
+    """For a student that was cut out of its teacher, which of the teacher's layers each of its own was."""
     lora: Adapters | None = None
     quantization: str | None = None
     """nf4, for a model whose matrices are packed."""

@@ -55,6 +55,10 @@ def show_row(tokenizer: Tokenizer, row: Row) -> tuple[str, str]:
     return f"{len(ids)} inputs, {sum(target != IGNORE for target in targets)} targets", "\n".join(texts)
 
 
+def show_prompt(tokenizer: Tokenizer, row: Row) -> tuple[str, str]:
+    return f"{len(row['prompt'])} inputs, and an answer to sample", f"───\n{tokenizer.decode(row['prompt'])}"
+
+
 def _with_brackets(tokenizer: Tokenizer, document: list[tuple[int, bool]]) -> str:
     """A document's text, from its tokens and whether each is a target."""
     tokens = [token for token, _ in document]

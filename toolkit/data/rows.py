@@ -16,6 +16,10 @@ IGNORE = -100
 TOKEN_FIELDS = ("input_ids", "targets", "position_ids")
 TEACHER_FIELDS = ("teacher_ids", "teacher_log_probs", "teacher_losses")
 """A cached teacher's answers. They have an entry for each target, and a batch joins them end to end."""
+UNLABELLED = -1
+"""The class of a row that only a teacher can judge."""
+SAMPLED = "sampled"
+"""The field that tells whether a model wrote a row's answer, which is then no label."""
 
 Row = dict[str, Any]
 """`input_ids`, the `targets` that follow each (IGNORE for none), and `position_ids`, which are 0 where a document
@@ -45,6 +49,11 @@ def answer_row(prompt: Sequence[int], answer: Sequence[int], /, **fields: Any) -
     if taken := fields.keys() & {*TOKEN_FIELDS, "length"}:
         raise UsageError(f'A row has its own "{min(taken)}". Give your field another name.')
     return {"input_ids": tokens[:length], "targets": targets[:length], "position_ids": np.arange(length), **fields}
+
+
+def is_prompt_alone(row: object) -> bool:
+    """Whether it is a row that has no answer yet: the ids of a `prompt`."""
+    return isinstance(row, Mapping) and row.keys() - {"source"} == {"prompt"}
 
 
 def collate_rows(rows: Sequence[Row]) -> dict[str, Any]:

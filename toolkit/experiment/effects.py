@@ -112,6 +112,16 @@ class Effects:
         if self._has("kd.ce_weight") and not config.kd.ce_weight:
             reason = "with --kd.ce_weight 0, since it is part of the cross-entropy"
             refuse("loss.label_smoothing loss.z_loss", reason, "kd.ce_weight")
+        if self._has("teacher.name") and not (config.teacher.name or config.teacher.cache):
+            of_loss = (
+                "kd.weight kd.ce_weight kd.temperature kd.divergence kd.on_policy kd.max_new_tokens kd.hidden_weight"
+            )
+            of_teacher = "teacher.quantize teacher.shard teacher.trust_remote_code"
+            refuse(f"{of_loss} {of_teacher}", "without --teacher.name", "teacher.name")
+        if "TeacherCache" not in names:
+            refuse("teacher.cache teacher.top_k", "in this recipe: only a causal language model's teacher is cached")
+        if self._has("kd.on_policy") and not config.kd.on_policy and "Seq2Seq" not in names:
+            refuse("kd.max_new_tokens", "without --kd.on_policy", "kd.on_policy")
         if names & {"Seq2Seq", "Classification"} and "CausalLM" not in names:
             refuse("loss.packed", "in this recipe: only a causal language model packs documents")
             if "Seq2Seq" not in names:

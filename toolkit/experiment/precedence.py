@@ -18,9 +18,10 @@ _ALTERNATIVES = {
     "data.validation": ("data.holdout",),
     "data.holdout": ("data.validation",),
     "schedule.warmup_fraction": ("schedule.warmup_steps",),  # The steps win by themselves.
-    "student.layers": ("model.name", "model.from_scratch"),
-    "model.name": ("student.layers",),
-    "model.from_scratch": ("student.layers",),
+    "student.layers": ("model.name", "model.from_scratch", "student.size", "student.prune"),
+    "student.size": ("model.name", "model.from_scratch", "student.layers"),
+    "model.name": ("student.layers", "student.size", "student.prune"),
+    "model.from_scratch": ("student.layers", "student.size", "student.prune"),
     "data.text_column": _EXAMPLE_COLUMNS,
     "data.prompt_column": ("data.text_column", "data.messages_column"),
     "data.completion_column": ("data.text_column", "data.messages_column"),
@@ -32,6 +33,7 @@ _DETAILS = {
     "ramp.start": ("ramp.increment", "ramp.every"),
     "beta2.c": ("beta2.init",),
     "teacher.cache": ("teacher.top_k",),
+    "student.size": ("student.prune",),
     "checkpoint.resume": ("checkpoint.weights_only",),
 }
 # Another choice of the first drops the second, which was meant for the old one. The third is what unset means.

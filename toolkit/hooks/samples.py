@@ -4,23 +4,27 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from toolkit import seeds
-from toolkit.console import log
+from toolkit.console import log, plural, show
 from toolkit.core.hook import Hook
 from toolkit.core.runner import evaluating
+from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.examples.chat import Chat
 from toolkit.models.generator import generate_text
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.plain import is_plain
+from toolkit.models.sampling import Sample
 from toolkit.settings import Settings, setting
 from toolkit.side_channels import SideChannel
+
+_SHOWN, _PROMPT_END = 2, 300  # An on-policy student's samples at a time, and the characters of each one's prompt.
 
 
 @dataclass
@@ -35,10 +39,16 @@ class SampleConfig(Settings):
     """Also send samples to TensorBoard at every evaluation."""
 
 
+@runtime_checkable
+class _SamplingTask(Protocol):
+    @property
+    def last_samples(self) -> list[Sample]: ...
+
+
 class Samples(Hook):
     """Generates from the config's prompts. With `chat`, each is a user's message in the tokenizer's template.
 
-    Give the `Chat` itself to use its template arguments.
+    Give the `Chat` itself to use its template arguments. It also shows a few of an on-policy student's samples.
     """
 
     def __init__(self, tokenizer: Any, config: SampleConfig, *, chat: bool | Chat = False, prefix: str = "") -> None:
@@ -47,6 +57,8 @@ class Samples(Hook):
         self.prompts = [prefix + prompt for prompt in prompts if config.tokens]
         self._channel = SideChannel("Sending samples to TensorBoard", "evaluation")
         self._is_plain = False
+        self._task: _SamplingTask | None = None
+        self._shown_at = 0
         self._longest_row = 0
         """A length that a plain module is known to take, should it not tell its own."""
 
@@ -56,6 +68,7 @@ class Samples(Hook):
 
     def on_run_start(self, trainer: Trainer) -> None:
         self._is_plain = is_plain(trainer.model)
+        self._task = trainer.task if isinstance(trainer.task, _SamplingTask) and self.config.tokens else None
         if self._is_plain and self.prompts:  # A module that is no language model is refused now, and not at the end.
             with evaluating(trainer.model), torch.compiler.set_stance("force_eager"):
                 trainer.engine.run(unchecked_decoder)
@@ -63,6 +76,18 @@ class Samples(Hook):
     def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
         if self._is_plain:
             self._longest_row = max(self._longest_row, _width(batch))
+
+    def on_update(self, trainer: Trainer, step: Step) -> None:
+        """At a launch's first step, at steps 10, 100 and so on, and at the last."""
+        is_due = len(str(step.number)) > len(str(self._shown_at)) or not self._shown_at or trainer.finished
+        if self._task and is_due and (samples := self._task.last_samples):
+            self._shown_at = step.number
+            for sample in samples[:_SHOWN]:
+                prompt = self.tokenizer.decode(sample.prompt)
+                prompt = prompt if len(prompt) <= _PROMPT_END else f"…{prompt[-_PROMPT_END:]}"
+                text = _quoted(f"{prompt}⟦{self.tokenizer.decode(sample.tokens)}⟧")
+                length = plural(len(sample.tokens), "token") + (", cut off" if sample.cut_off else "")
+                show(f"The student's answer at step {step.number:,} ({length}):\n{text}")
 
     def on_eval_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if not self.config.each_eval:
@@ -76,7 +101,7 @@ class Samples(Hook):
     def on_run_end(self, trainer: Trainer) -> None:
         if trainer.finished:
             for text in self._texts(trainer):
-                log.info("Sample:\n%s", textwrap.indent(text, "  | ", lambda line: True))
+                log.info("Sample:\n%s", _quoted(text))
 
     def state_dict(self) -> dict[str, Any]:
         return {"longest row": self._longest_row} if self._longest_row else {}
@@ -97,6 +122,10 @@ class Samples(Hook):
 
         with evaluating(trainer.model), seeds.seeded(trainer.config.seed, engine.device):
             return engine.run(each)
+
+
+def _quoted(text: str) -> str:
+    return textwrap.indent(text, "  | ", lambda line: True)
 
 
 def _width(batch: Any) -> int:

@@ -32,13 +32,29 @@ class KDConfig(Settings):
     """forward_kl, reverse_kl, jsd, or the import path of a function of (student, teacher) log-probabilities."""
     beta: float = setting(0.5, minimum=1e-6, below=1)
     """For jsd, the teacher's share of the mixture: near 0 it acts like forward_kl, and near 1 like reverse_kl."""
+    on_policy: float = setting(0.0, minimum=0, maximum=1)
+    """The share of rows whose answer the student samples, for the teacher to score. They have no cross-entropy."""
+    max_new_tokens: int | None = setting(None, minimum=1)
+    """Tokens at most in a sampled answer. Unset: 256, or for an encoder-decoder --data.target_len."""
+    hidden_weight: float = setting(0.0, minimum=0)
+    """Weight of matching the teacher's hidden states, through learned projections."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.weight or self.ce_weight):
+        if not (self.teaches or self.ce_weight):
             raise SettingError("weight", "and --kd.ce_weight are both 0, which leaves no loss. Raise one.")
+        self._need(self.teaches, "a --kd.weight above 0", "on_policy")
         self._need(self.divergence.lower() == "jsd", "--kd.divergence jsd", "beta")
         self.function()
+
+    @property
+    def teaches(self) -> bool:
+        """Whether the teacher has a part in the loss, so that rows without labels count."""
+        return bool(self.weight or self.hidden_weight)
+
+    @property
+    def needs_live_teacher(self) -> bool:
+        return bool(self.on_policy or self.hidden_weight)
 
     def function(self) -> Divergence:
         known = {"forward_kl": forward_kl, "reverse_kl": reverse_kl, "jsd": partial(jsd, beta=self.beta)}

@@ -107,6 +107,8 @@ class CrossEntropy(Objective):
         self.targets, self.smoothing, self.z_loss = targets, smoothing, z_loss
         self.losses, self.partitions = (torch.empty_like(targets, dtype=torch.float32) for _ in range(2))
         self.predictions = torch.empty_like(targets)
+        self.counted: Tensor | None = None
+        """Where it is set, the positions that are false in it have no loss."""
 
     def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         targets, top = self.targets[rows, None], top_class(logits)[:, None]
@@ -119,12 +121,15 @@ class CrossEntropy(Objective):
             loss = (1 - self.smoothing) * loss + self.smoothing * (partition - logits.mean(dim=1, keepdim=True))
         if self.z_loss:
             loss = loss + self.z_loss * partition.square()
+        if self.counted is not None:
+            loss, self.losses[rows] = loss.where(self.counted[rows, None], 0), self.losses[rows] * self.counted[rows]
         if not differentiate:
             return loss.sum(), None
         gradient = probabilities.mul_(1 + 2 * self.z_loss * partition) if self.z_loss else probabilities
         if self.smoothing:
             gradient.sub_(self.smoothing / logits.shape[1])
-        return loss.sum(), gradient.scatter_add_(1, targets, torch.full_like(loss, self.smoothing - 1))
+        gradient.scatter_add_(1, targets, torch.full_like(loss, self.smoothing - 1))
+        return loss.sum(), gradient if self.counted is None else gradient.mul_(self.counted[rows, None])
 
 
 def top_class(logits: Tensor) -> Tensor:

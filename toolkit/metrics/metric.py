@@ -59,7 +59,7 @@ class Accuracy(Metric):
         return {"correct": ((predictions == targets) & counted).sum(), "count": counted.sum()}
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
-        return {"accuracy": ratio(totals["correct"], totals["count"])}
+        return {"accuracy": totals["correct"] / totals["count"]} if totals["count"] else {}
 
 
 class Perplexity(Metric):
@@ -77,7 +77,7 @@ class Perplexity(Metric):
         return {"nats": losses.sum(), "count": counted.sum()}
 
     def compute(self, totals: Mapping[str, Any]) -> Mapping[str, float]:
-        return {"perplexity": exp(ratio(totals["nats"], totals["count"]))}
+        return {"perplexity": exp(totals["nats"] / totals["count"])} if totals["count"] else {}
 
 
 class BitsPerByte(Metric):

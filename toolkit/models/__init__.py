@@ -5,7 +5,8 @@ from toolkit.models.export import Export
 from toolkit.models.loading import ModelConfig, head_labels, load_model
 from toolkit.models.lora import LoraConfig, add_lora
 from toolkit.models.sampling import Sample, sample
-from toolkit.models.students import StudentConfig, TeacherConfig, load_student, load_teacher
+from toolkit.models.students import StudentConfig, load_student
+from toolkit.models.teachers import TeacherConfig, load_teacher, teacher_labels
 from toolkit.models.tokenizers import load_tokenizer, token_bytes
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "load_teacher",
     "load_tokenizer",
     "sample",
+    "teacher_labels",
     "token_bytes",
 ]

@@ -74,7 +74,7 @@ class Facts:
     @property
     def given_base(self) -> str | None:
         """As it was typed, and so not for the card. A student that is cut from its teacher starts from that."""
-        is_cut = self._settings.get("student.layers")
+        is_cut = self._settings.get("student.layers") or self._settings.get("student.size")
         if "model.name" not in self._settings and len(self._commits) == 1:  # A script of the user's own.
             return next(iter(self._commits)).rpartition("@")[0]
         return self._settings.get("model.name") or (self._settings.get("teacher.name") if is_cut else None)
@@ -82,6 +82,11 @@ class Facts:
     @property
     def base(self) -> Named | None:
         return self._model(self.given_base) if self.given_base else None
+
+    @property
+    def _is_distilled(self) -> bool:
+        """A recipe may have the settings of a teacher, and run without one."""
+        return any(self._settings.get(name, True) for name in ("teacher.name", "teacher.cache"))
 
     @property
     def teacher(self) -> Named | None:
@@ -145,6 +150,10 @@ class Facts:
         for name, value in self._settings.items():
             is_upkeep = kinds.get(name, "experiment") != "experiment" and name != "eval.max_rows"
             if is_upkeep or name.startswith(_UPKEEP) or name in _SHOWN_ELSEWHERE or value in (None, "", [], {}):
+                continue
+            if name.startswith(("kd.", "student.")) and not self._is_distilled:
+                continue
+            if name == "student.prune" and not self._settings.get("student.size"):
                 continue
             if name not in (*given, "seed") and (not value or name.startswith(_INPUTS)):
                 continue

@@ -88,7 +88,7 @@ def generate_text(
         stops = {tokenizer.eos_token_id, *(chat.turn_ends() if is_chat and isinstance(chat, Chat) else ())}
         draw = Draw(Sample(ids), tokens, seed=int(torch.randint(2**62, ())))
         with torch.compiler.set_stance("force_eager"):
-            Sampler(stops, temperature).fill(choose_continuation(model), [draw])
+            Sampler(stops, temperature).fill(choose_continuation(model)([ids]), [draw])
         written = draw.sample.tokens
     else:
         row = torch.tensor([ids], device=model.get_input_embeddings().weight.device)

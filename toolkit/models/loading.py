@@ -154,11 +154,17 @@ def load_model(
         classifies = kind.endswith("Classification")
         trained = files.labels() if classifies else []
         needs_head = classifies and len(trained) != model.config.num_labels
+        is_teacher = config.section == "teacher"
+        if needs_head and is_teacher:
+            raise UsageError(
+                f"The teacher {config.name} has {len(trained)} classes, and the data {model.config.num_labels}. "
+                "Fine-tune it on these classes first, with recipes/classify.py."
+            )
         if not restored:
             pretrained.refuse_new_weights(model, config.name or "", weights.new, needs_head)
         info.identity |= weights.identify()
         if trained and not needs_head and "id2label" in fields:
-            pretrained.order_head(model, trained, only_scored=run.eval.only and not will_be_restored())
+            pretrained.order_head(model, trained, only_scored=is_teacher or (run.eval.only and not will_be_restored()))
     info.added_tokens = fit_embeddings(
         model,
         tokenizer,
@@ -279,9 +285,14 @@ def _architecture(
 
 
 def _stored_run(config: ModelConfig, run: TrainConfig) -> StoredRun | None:
-    """It keeps what its overrides came to, and its commits. Outside a recipe, nothing has read that run yet."""
+    """It keeps what its overrides came to, and its commits."""
     may_differ = config.overrides or (config.name and not Path(config.name, "config.json").exists())
-    if current() is None and may_differ and run.output_dir and Path(run.output_dir).is_dir():
+    return stored_run(run) if may_differ else current()
+
+
+def stored_run(run: TrainConfig) -> StoredRun | None:
+    """That which `run` goes on from. Outside a recipe, nothing has read it yet."""
+    if current() is None and (run.checkpoint.resume or (run.output_dir and Path(run.output_dir).is_dir())):
         return read_stored(Command.of(run), run.output_dir, None)
     return current()
 

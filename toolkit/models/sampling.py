@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from toolkit.devices import send
 from toolkit.errors import UsageError
 from toolkit.loader.rows import Row
 from toolkit.models.limits import positions
-from toolkit.models.lm.continuation import Start, choose_continuation
+from toolkit.models.lm.continuation import Continuation, Decoding, choose_continuation, decoder_start
 from toolkit.models.lm.plain import is_plain
 
 
@@ -49,6 +50,8 @@ class Sampler:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
+    vocabulary: int | None = None
+    """Only ids below it are drawn."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -58,15 +61,16 @@ class Sampler:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
 
-    def fill(self, start: Start, draws: list[Draw], before_call: Callable[[], object] = lambda: None) -> None:
+    def fill(
+        self, continuation: Continuation, draws: list[Draw], before_call: Callable[[], object] = lambda: None
+    ) -> None:
         """Sample one batch, whose draws have the same `most_tokens`. A sequence leaves it at its stop token."""
-        continuation = start([draw.sample.prompt for draw in draws])
         samples = [draw.sample for draw in draws]
         generators = [np.random.default_rng(draw.seed) for draw in draws]
         for _ in range(draws[0].most_tokens):
             liveness.progress()
             before_call()
-            tokens = self._choose(continuation.next_logits().float(), generators).tolist()
+            tokens = self._choose(continuation.next_logits()[:, : self.vocabulary].float(), generators).tolist()
             for each, token in zip(samples, tokens, strict=True):
                 each.tokens.append(token)
                 each.cut_off = token not in self.stops
@@ -119,19 +123,36 @@ def sample(
 ) -> list[list[Sample]]:
     """`count` samples for each row, whose data is a prompt's ids or has them as "prompt". Every rank must call it.
 
-    `stop` is by default the model's own end tokens. `module` samples in the model's place.
+    An encoder-decoder's prompt is its input. `stop` is by default the model's own end tokens. `module` samples in the
+    model's place.
     """
     model: Any = context.model if module is None else module
     for name, value in {"max_new_tokens": max_new_tokens, "count": count, "batch_size": batch_size}.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"sample needs a {name} of at least 1, not {value!r}.")
-    if not is_plain(model) and model.config.is_encoder_decoder:
-        raise UsageError("sample is for causal models. For an encoder-decoder, call its generate in context.run.")
-    sampler, limit = Sampler(_stops(model, stop), temperature, top_k, top_p), positions(model)
+    sampler = Sampler(stops_of(model, stop), temperature, top_k, top_p)
+    return sample_with(context, model, sampler, rows, max_new_tokens, positions(model), count, batch_size)
+
+
+def sample_with(
+    context: StepContext,
+    model: Any,
+    sampler: Sampler,
+    rows: Sequence[Row],
+    max_new_tokens: int,
+    limit: int | None,
+    count: int = 1,
+    batch_size: int = 64,
+    batch_tokens: int | None = None,
+) -> list[list[Sample]]:
+    """`limit` has the positions that a sample must fit in. An encoder-decoder starts as the trained model does."""
+    start = []
+    if _has_encoder(model):
+        start = decoder_start(context.model if _has_encoder(context.model) else model)
     groups = []
     for row in rows:
-        prompt = _prompt_of(row, limit)
-        most_tokens = min(max_new_tokens, limit - len(prompt)) if limit else max_new_tokens
+        prompt = _prompt_of(row, None if start else limit)
+        most_tokens = min(max_new_tokens, limit - len(start or prompt)) if limit else max_new_tokens
         # With the prompt's length in it, a later turn of one conversation gets noise of its own.
         seed = seeds.derive(context.seed, "sample", context.training, context.step, int(row.place), len(prompt))
         groups.append([Draw(Sample(list(prompt)), most_tokens, seeds.derive(seed, number)) for number in range(count)])
@@ -139,9 +160,33 @@ def sample(
     def anyone_works(this_rank_does: bool) -> bool:
         return context.sharded and context.any(this_rank_does)
 
-    batches = in_batches([draw for group in groups for draw in group], batch_size)
-    context.run(model, lambda model: fill_batches(model, sampler, batches, anyone_works))
+    batches = in_batches([draw for group in groups for draw in group], batch_size, batch_tokens)
+    fill = partial(_decode_batches, start=start) if start else fill_batches
+    context.run(model, lambda model: fill(model, sampler, batches, anyone_works))
     return [[draw.sample for draw in group] for group in groups]
+
+
+def _has_encoder(model: Any) -> bool:
+    return not is_plain(model) and model.config.is_encoder_decoder
+
+
+def _decode_batches(
+    model: nn.Module,
+    sampler: Sampler,
+    batches: list[list[Draw]],
+    anyone_works: Callable[[bool], bool],
+    start: list[int],
+) -> None:
+    """As `fill_batches`. The ranks of a sharded model also run its encoder together, once for each round of batches."""
+    waiting = batches[::-1]
+    with torch.compiler.set_stance("force_eager"):
+        while anyone_works(bool(waiting)) or waiting:
+            batch = waiting.pop() if waiting else []
+            decoding = Decoding(model, start, [draw.sample.prompt for draw in batch] or [start])
+            if batch:
+                sampler.fill(decoding, batch, before_call=lambda: anyone_works(True))
+            while anyone_works(False):
+                decoding.stand_in()
 
 
 def fill_batches(
@@ -154,12 +199,12 @@ def fill_batches(
     with torch.compiler.set_stance("force_eager"):  # Compiled blocks would compile again for each new shape.
         start = choose_continuation(model)
         for batch in batches:
-            sampler.fill(start, batch, before_call=lambda: anyone_works(True))
+            sampler.fill(start([draw.sample.prompt for draw in batch]), batch, before_call=lambda: anyone_works(True))
         while anyone_works(False):  # The others need this rank's shards for each of their calls.
             start([[0]]).next_logits()
 
 
-def _stops(model: Any, stop: int | Collection[int] | None) -> set[int]:
+def stops_of(model: Any, stop: int | Collection[int] | None = None) -> set[int]:
     if stop is None:
         return set() if is_plain(model) else set(stop_ids(model.generation_config))
     return set(_ids([stop] if isinstance(stop, Integral) else stop, "stop"))

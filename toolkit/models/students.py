@@ -1,110 +1,59 @@
-"""Teachers to distil from, and students cut out of them."""
+"""A student that is cut out of its teacher."""
 
-import copy
-import re
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import transformers
-from torch import nn
 
-from toolkit import migration
+from toolkit.console import plural
 from toolkit.core.config import TrainConfig
-from toolkit.data.hub import Repository
-from toolkit.digests import file_digest
+from toolkit.data.prepared import Prepared
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, user_cache
+from toolkit.experiment.stored import decision
+from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.models import quantization
-from toolkit.models.initial_weights import empty_model
-from toolkit.models.loading import ModelConfig, files_of, fill_now, load_model
-from toolkit.models.model_files import ModelFiles, loading
-from toolkit.models.vocabulary import spare_ids
+from toolkit.models.loading import ModelConfig, files_of, fill_now, load_model, stored_run
+from toolkit.models.pruning.choosing import choose_cut
+from toolkit.models.pruning.cutting import Cut, Cutter
+from toolkit.models.pruning.shapes import shapes_of_size
+from toolkit.models.teachers import TeacherConfig, from_teacher
 from toolkit.settings import SettingError, Settings, setting
 
-
-@dataclass
-class TeacherConfig(Settings):
-    name: str | None = None
-    """A Hub name or a folder, also an adapter's. It may be left out once the cache is complete."""
-    revision: str | None = None
-    """The branch, tag or commit of a name on the Hub. A run and a cache keep the commit that they began with. Unset:
-    main."""
-    trust_remote_code: bool = setting(False, per_launch=True)
-    """Let the Python code that comes with the teacher run. Read it first, and give this at every launch."""
-    quantize: Literal["nf4"] | None = None
-    """Keep the teacher's matrices in 4 bits. It needs the qlora extra."""
-    shard: bool = setting(True, per_launch=True)
-    """Under FSDP2, shard the teacher too. false is faster where it fits on each device."""
-    top_k: int | None = setting(None, minimum=1)
-    """Cache this many of the likeliest tokens for each target. Unset: as in an existing cache."""
-    cache: str | None = None
-    """A folder for the teacher's outputs. They are computed once, and any later student trains without the teacher."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._need(self.name is not None, "--teacher.name", "revision")
-        if self.top_k and not self.cache:
-            raise SettingError("top_k", "is for a cached teacher. Add --teacher.cache DIR.")
-
-
-class _OfTeacher(ModelConfig):
-    @property
-    def section(self) -> str:
-        return "teacher"
-
-
-def from_teacher(teacher: TeacherConfig, model: ModelConfig) -> ModelConfig:
-    """The model's settings, on the teacher's files."""
-    own = {field.name: getattr(model, field.name) for field in fields(ModelConfig)}
-    own.update(name=teacher.name, revision=teacher.revision, trust_remote_code=teacher.trust_remote_code)
-    return _OfTeacher(**own)
+_DECISION = "student"
 
 
 @dataclass
 class StudentConfig(Settings):
     layers: int | None = setting(None, minimum=1)
     """Start from this many evenly spaced layers of the teacher, in place of --model.name."""
+    size: float | None = setting(None, minimum=0.001, maximum=1)
+    """Start from the teacher's most important layers and MLP neurons, in place of --model.name. It is the share to
+    keep of the parameters in the layers."""
+    prune: Literal["auto", "width", "depth"] = "auto"
+    """What --student.size cuts: MLP neurons (width), layers (depth), or the mix of both with the lowest loss."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._need(self.size is not None, "--student.size", "prune")
+        if self.layers and self.size:
+            raise SettingError("size", "and --student.layers each say what to keep of the teacher. Drop one.")
 
-def load_teacher(
-    config: TeacherConfig, tokenizer: Any, run: TrainConfig, seq_len: int | None = None, *, deferred: bool = False
-) -> Any:
-    """The teacher in the run's precision, once its tokenizer is known to agree with the student's."""
-    if not config.name:
-        raise UsageError("Distillation needs --teacher.name, or a --teacher.cache that is complete.")
-    model = from_teacher(config, ModelConfig(quantize=config.quantize))
-    with loading("--teacher.name", config.name):
-        theirs = files_of(model).tokenizer().get_vocab()
-    meanings, spare = {index: token for token, index in theirs.items()}, spare_ids(tokenizer)
-    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
-        is_unused = index in spare and index not in meanings and token not in theirs
-        if meanings.get(index) != token and not is_unused:
-            other = repr(meanings[index]) if index in meanings else "nothing"
-            raise UsageError(
-                f"The tokenizers differ: id {index} is {token!r} to the student and {other} to the teacher. Use a "
-                f"student of the same family, --student.layers, or a new student with --model.tokenizer {config.name}."
-            )
-    options: dict[str, Any] = {"frozen": True, "everywhere": not config.shard, "flag": "--teacher.name"}
-    return load_model(model, tokenizer, run, seq_len, deferred=deferred, **options)
+    @property
+    def flag(self) -> str | None:
+        """The one that asks for a student cut out of the teacher."""
+        if self.size:
+            return "--student.size"
+        return "--student.layers" if self.layers else None
 
-
-def teacher_files(name: str) -> dict[str, str]:
-    """Recognises a teacher without loading it. Nothing for a folder that is gone."""
-    files = ModelFiles.find(Repository(name))
-    if files.adapters:
-        digests = [adapter.digest() for adapter in files.adapters]
-        return {key: fingerprint(value, digests) for key, value in teacher_files(files.base.name).items()}
-    if not Path(name).is_dir():
-        is_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir()
-        return {"teacher": name} if is_on_the_hub else {}
-    paths = [
-        path for path in Path(name).iterdir() if path.suffix in (".safetensors", ".bin") or path.name == "config.json"
-    ]
-    digests = sorted(file_digest(path, user_cache() / "digests") for path in paths)
-    return {"teacher": migration.sampled_files(Path(name)), "teacher files": fingerprint(digests)}
+    @property
+    def needs_rows(self) -> bool:
+        """Whether the training rows are yet to choose it, even in a launch that only evaluates."""
+        return bool(self.size and not decision(_DECISION))
 
 
 def load_student(
@@ -115,55 +64,85 @@ def load_student(
     run: TrainConfig,
     seq_len: int | None = None,
     *,
+    data: Prepared | None = None,
+    kind: str = "CausalLM",
+    fields: Mapping[str, Any] | None = None,
     deferred: bool = False,
 ) -> Any:
-    """The model that the flags name, or layers of the teacher. The other layers are never read."""
-    if not student.layers:
-        return load_model(model, tokenizer, run, seq_len, deferred=deferred)
+    """The model that the flags name, or a part of the teacher. A student of some `size` is chosen on `data`.
+
+    `kind` and `fields` are as in `load_model`. Every rank must call this.
+    """
+    load = partial(load_model, tokenizer=tokenizer, run=run, seq_len=seq_len, kind=kind, fields=fields)
+    if not (flag := student.flag):
+        return load(model, deferred=deferred)
     if model.quantize:
         raise quantization.not_frozen("--model.quantize")
     uncut = from_teacher(teacher, ModelConfig(overrides=model.overrides, attention=model.attention))
-    whole = load_model(uncut, tokenizer, run, seq_len, deferred=True)
-    total = whole.config.get_text_config().num_hidden_layers
-    if student.layers > total:
-        raise UsageError(f"--student.layers {student.layers} is more than the teacher's {total}. Lower it.")
-    kept = np.linspace(0, total - 1, student.layers).round().astype(int).tolist()
 
-    architecture = copy.deepcopy(whole.config)
-    text = architecture.get_text_config()
-    for name, value in list(vars(text).items()):
-        if isinstance(value, list | tuple) and len(value) == total and "layer" in name:
-            setattr(text, name, [value[index] for index in kept])
-    text.num_hidden_layers = len(kept)
-    if hasattr(text, "attention_types"):  # GPT-Neo's short form of its list of layers.
-        text.attention_types = [[text.attention_layers, 1]]
-    repository = replace(files_of(uncut).base, revision=loaded_info(whole).revision)
-    cut = empty_model(transformers.AutoModelForCausalLM, repository, architecture, attn_implementation=model.attention)
-    lengths = {name: len(module) for name, module in whole.named_modules() if isinstance(module, nn.ModuleList)}
-    stacks = [  # Another tower, or a layer's experts, may be as many as the layers, but has not become shorter.
-        name
-        for name, module in cut.named_modules()
-        if isinstance(module, nn.ModuleList) and lengths.get(name) == total and len(module) == len(kept) < total
-    ]
+    def cutter_of_teacher(frozen: bool) -> Cutter:
+        whole = load(
+            uncut, frozen=frozen, everywhere=frozen and not teacher.shard, flag="--teacher.name", deferred=True
+        )
+        return Cutter(whole, getattr(transformers, f"AutoModelFor{kind}"), files_of(uncut).base, model.attention, flag)
 
-    def source(name: str) -> str:
-        for stack in stacks:
-            if match := re.match(rf"{re.escape(stack)}\.(\d+)\.", name):
-                return f"{stack}.{kept[int(match[1])]}.{name[match.end() :]}"
-        return name
-
-    weights = whole.state_dict(keep_vars=True)
-    try:
-        cut.load_state_dict({name: weights[source(name)] for name in cut.state_dict()}, assign=True)
-    except (IndexError, KeyError, RuntimeError):
-        raise UsageError(
-            f"--student.layers cannot cut {type(whole).__name__}, whose layers differ by position. Use --model.name."
-        ) from None
-    cut.generation_config = whole.generation_config
-    info = loaded_info(whole)
-    info.origin = f"layers {', '.join(map(str, kept))} of {info.origin}"
-    info.identity["layers"] = kept
-    info.give_to(cut)
+    cutter = cutter_of_teacher(frozen=False)
+    if student.size is None:
+        cut = _evenly_spaced(student.layers or 0, cutter.depth)
+    elif (stored := stored_run(run)) and _DECISION in stored.decisions:
+        cut = _as_stored(stored.decisions[_DECISION], student, cutter)
+    else:
+        if data is None or data.train is None:
+            raise UsageError("--student.size is chosen on training rows. Give --data.train, or data= to load_student.")
+        shapes = shapes_of_size(cutter, student.size, student.prune)
+        cut = choose_cut(cutter_of_teacher(frozen=True), shapes, data, run, teacher.shard)
+    result = cutter.model(cut)
+    _describe(result, cut, student, cutter)
     if not deferred:
-        fill_now(cut, run)
-    return cut
+        fill_now(result, run)
+    return result
+
+
+def _evenly_spaced(layers: int, depth: int) -> Cut:
+    if layers > depth:
+        raise UsageError(f"--student.layers {layers} is more than the teacher's {depth}. Lower it.")
+    return Cut(np.linspace(0, depth - 1, layers).round().astype(int).tolist())
+
+
+def _describe(model: Any, cut: Cut, student: StudentConfig, cutter: Cutter) -> None:
+    info = loaded_info(model)
+    info.teacher_layers = info.identity["layers"] = cut.layers
+    is_shallower = student.layers or len(cut.layers) < cutter.depth
+    kept = f"layers {', '.join(map(str, cut.layers))}" if is_shallower else f"all {plural(cutter.depth, 'layer')}"
+    info.origin = f"{kept} of {info.origin}"
+    if student.size is None:
+        return
+    neurons = f", with {len(cut.neurons[0]):,} of {cutter.width:,} neurons in each MLP" if cut.neurons else ""
+    info.remarks = [
+        *info.remarks,
+        f"by importance{neurons}: {cutter.share(cut):.3f} of the teacher's layers' parameters",
+    ]
+    info.identity["neurons"] = fingerprint(cut.neurons)[:12]
+    masks = [_packed(neurons, cutter.width or 0) for neurons in cut.neurons or ()]
+    chosen = {"asked": _asked(student, cutter), "layers": cut.layers, "neurons": masks}
+    info.decisions = {**info.decisions, _DECISION: chosen}
+
+
+def _asked(student: StudentConfig, cutter: Cutter) -> str:
+    """What a stored choice holds for."""
+    teacher = plural(cutter.depth, "layer") + (f" of {cutter.width:,} neurons" if cutter.width else "")
+    return f"--student.size {student.size} --student.prune {student.prune}, from a teacher with {teacher}"
+
+
+def _packed(neurons: list[int], width: int) -> str:
+    return base64.b64encode(np.packbits(np.isin(np.arange(width), neurons)).tobytes()).decode()
+
+
+def _as_stored(stored: Mapping[str, Any], student: StudentConfig, cutter: Cutter) -> Cut:
+    if stored["asked"] != _asked(student, cutter):
+        raise UsageError(
+            f"The stored run's student was cut with {stored['asked']}. Give that, or start a new run in another "
+            "--output_dir."
+        )
+    masks = (np.unpackbits(np.frombuffer(base64.b64decode(mask), np.uint8)) for mask in stored["neurons"])
+    return Cut(stored["layers"], [np.flatnonzero(mask).tolist() for mask in masks] or None)

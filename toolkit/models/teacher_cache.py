@@ -23,6 +23,7 @@ from toolkit.data.rows import IGNORE, Row, collate_rows
 from toolkit.data.text.packing import WindowRows
 from toolkit.devices import send
 from toolkit.disks import disk_fault
+from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import join
 from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import UsageError, some
@@ -33,7 +34,6 @@ from toolkit.losses.divergences import TopTokens
 from toolkit.losses.head import summed_loss
 from toolkit.models.lm.checks import choose_decoder
 from toolkit.models.loading import ModelConfig, files_of
-from toolkit.models.students import TeacherConfig, from_teacher, load_teacher, teacher_files
 from toolkit.models.teacher_answers import (
     Rows,
     RowsWithAnswers,
@@ -55,6 +55,7 @@ from toolkit.models.teacher_index import (
     with_copies,
 )
 from toolkit.models.teacher_parts import AnswerStore, RowIndex
+from toolkit.models.teachers import TeacherConfig, from_teacher, load_teacher, teacher_files
 from toolkit.side_channels import SideChannel, cause_of
 
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
@@ -288,8 +289,8 @@ class TeacherCache:
                 raise UsageError("--dry_run writes nothing, and the teacher cache is not complete. Try it without one.")
             model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len, deferred=True)
             self.world.on_main(lambda: self._know_loaded(model))
-            run = self.run
-            self._teacher = Runner(model, precision=run.precision, parallel=run.parallel, shard=self.config.shard)
+            precision = resolve_precision(self.run.precision, self.world)
+            self._teacher = Runner(model, precision=precision, parallel=self.run.parallel, shard=self.config.shard)
             self._decoder, _ = choose_decoder(self._teacher)
         return self._teacher
 

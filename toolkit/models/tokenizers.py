@@ -19,7 +19,7 @@ from toolkit.experiment.stored import decision
 from toolkit.files import fingerprint
 from toolkit.models.loading import ModelConfig, describe_model, files_of, will_be_restored
 from toolkit.models.model_files import ModelFiles, loading
-from toolkit.models.students import TeacherConfig, from_teacher
+from toolkit.models.teachers import TeacherConfig, from_teacher
 
 EOS = "<|endoftext|>"
 BPE_SIZE, BPE_SAMPLE = 4096, 32 * 2**20
@@ -50,8 +50,16 @@ def load_tokenizer(config: ModelConfig, corpus: Corpus | None = None, *, teacher
         tokenizer = _bpe(corpus, config.overrides.get("vocab_size", BPE_SIZE))
     if is_foreign and config.name:
         _refuse_other_ids(tokenizer, of_model)
+    if teacher and teacher.name and not teacher.cache and teacher.name != name:
+        _give_token_types(tokenizer, _named("--teacher.name", files_of(from_teacher(teacher, ModelConfig()))))
     describe_model(config, of_model, tokenizer)
     return tokenizer
+
+
+def _give_token_types(tokenizer: Any, of_teacher: Any) -> None:
+    """BERT tells the texts of a pair apart by them. Its student DistilBERT does not, and passes over them."""
+    if "token_type_ids" in set(of_teacher.model_input_names) - set(tokenizer.model_input_names):
+        tokenizer.model_input_names = [*tokenizer.model_input_names, "token_type_ids"]
 
 
 def _named(flag: str, files: ModelFiles) -> Any:

@@ -33,11 +33,13 @@ from toolkit.flags import CommandLine
 from toolkit.harness import BenchmarkConfig
 from toolkit.loader.data import indexed_length
 from toolkit.model_info import ModelInfo
-from toolkit.models import loading, lora, pretrained
+from toolkit.models import loading, lora, pretrained, students
 from toolkit.models.initial_weights import empty_model
+from toolkit.models.pruning.cutting import Cut, Cutter
+from toolkit.models.pruning.shapes import Shape
 from toolkit.models.reference import ReferenceCache
-from toolkit.models.students import TeacherConfig, load_teacher
 from toolkit.models.teacher_cache import TeacherCache
+from toolkit.models.teachers import TeacherConfig, load_teacher
 from toolkit.models.tokenizers import load_tokenizer
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.planning.made_up import replace_data
@@ -137,6 +139,7 @@ class _StandIns:
             (Repository, "tokenizer", _own_tokenizer_or_bytes),
             (pretrained, "open_weights", _open_nothing),
             (pretrained, "weights_identity", lambda opened: {"first weights": "", "all first weights": ""}),
+            (students, "choose_cut", _deepest_cut),
             (loading, "fill_whole", lambda model: None),
             (lora, "lookalikes", lambda *arguments: []),
         ]
@@ -184,6 +187,12 @@ def _open_nothing(auto_class: Any, repository: Repository, architecture: Any, bu
         if weight.is_meta:
             defer(model, weight, _zeros)
     return pretrained.Opened(model, [], [])
+
+
+def _deepest_cut(cutter: Cutter, shapes: list[Shape], *_: Any) -> Cut:
+    """Which shape wins depends on the weights. This one keeps the most activations."""
+    depth, width = shapes[0]
+    return Cut(list(range(depth)), [list(range(width))] * depth if width else None)
 
 
 def _zeros(piece: Piece) -> torch.Tensor:

@@ -72,9 +72,13 @@ class CausalLM(ScoringTask):
             self.decoders[model] = unchecked_decoder(model)
         wanted = batch["targets"] != IGNORE
         _check_targets(batch["input_ids"][wanted], batch["targets"][wanted])
-        logits, auxiliary = self.decoders[model](model, batch, wanted)
+        decoder, hidden = self.decoders[model], None
+        if self.hidden_layers and isinstance(decoder, Decoder):
+            logits, auxiliary, hidden = decoder.with_states(model, batch, wanted, self.hidden_layers)
+        else:
+            logits, auxiliary = decoder(model, batch, wanted)
         targets = send(batch["targets"][wanted], logits.states.device)
-        return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary)
+        return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary, hidden)
 
     def log_probs(self, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability, in the shape of `batch["targets"]` and 0 where that is ignored.

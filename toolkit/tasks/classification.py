@@ -12,11 +12,12 @@ from toolkit.losses.head import Logits
 from toolkit.models.inputs import other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.experts import choose_experts
-from toolkit.models.lm.padding import choose_padding, padded_logits
+from toolkit.models.lm.hidden import Hidden
+from toolkit.models.lm.padding import Classified, choose_padding, classify, classify_apart
 from toolkit.models.lm.plain import is_plain
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
-_LABELLED = "labelled rows"
+_COUNTED = "counted rows"
 
 
 class Classification(ScoringTask):
@@ -25,45 +26,52 @@ class Classification(ScoringTask):
     Among keyword arguments, a row with a negative label is ignored.
     """
 
+    lowest_label = 0
+    """A row with a lower one is ignored."""
+
     def __init__(self, config: LossConfig | None = None) -> None:
         super().__init__(config)
-        self._padded: dict[nn.Module, Callable[[Any, Mapping[str, Any]], Tensor]] = {}
+        self._apart: dict[nn.Module, Callable[..., Classified]] = {}
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
         experts = choose_experts(runner)
         if not (padding := choose_padding(runner)):
             return experts
         most = (lambda count: runner.combine(count, max)) if runner.sharded else None
-        self._padded[runner.model] = partial(padded_logits, padding=padding, most=most)
+        self._apart[runner.model] = partial(classify_apart, padding=padding, most=most)
         return {"padding": padding.value, **experts, **describe_limits(runner.model)}
 
     def weight(self, batch: Any) -> float:
-        return int((batch["labels"] >= 0).sum()) if _has_unlabelled(batch) else super().weight(batch)
+        return super().weight(batch) if (counted := self._counted(batch)) is None else len(counted)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         # Found here, since on the device it would make the host wait.
-        if _has_unlabelled(batch):
-            batch = {**batch, _LABELLED: (batch["labels"] >= 0).nonzero()[:, 0]}
+        if (counted := self._counted(batch)) is not None:
+            batch = {**batch, _COUNTED: counted}
         return super().to_device(batch, device)
+
+    def _counted(self, batch: Any) -> Tensor | None:
+        """The rows that are not ignored. None where that is all of them."""
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if not (isinstance(labels, Tensor) and labels.ndim == 1 and (labels < self.lowest_label).any()):
+            return None
+        return (labels >= self.lowest_label).nonzero()[:, 0]
 
     def scores(self, model: Any, batch: Any) -> Scores:
         if not isinstance(batch, Mapping):
             output = model(*batch[:-1])
             return Scores(Logits(getattr(output, "logits", output)), batch[-1])
-        inputs = other_fields(batch, ("labels", _LABELLED))
+        inputs = other_fields(batch, ("labels", _COUNTED))
         if not (is_plain(model) or self.has_own_loss):  # A plain module refuses by itself what it does not take.
             refuse_unused(model, inputs)
         mask = inputs.get("attention_mask")
-        if model in self._padded and "input_ids" in inputs and isinstance(mask, Tensor) and mask.ndim == 2:
-            logits = self._padded[model](model, inputs)
-        else:
-            output = model(**inputs)
-            logits = getattr(output, "logits", output)
-        if _LABELLED in batch:
-            return Scores(Logits(logits[batch[_LABELLED]]), batch["labels"][batch[_LABELLED]])
-        return Scores(Logits(logits), batch["labels"])
-
-
-def _has_unlabelled(batch: Any) -> bool:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    return isinstance(labels, torch.Tensor) and labels.ndim == 1 and bool((labels < 0).any())
+        has_mask = isinstance(mask, Tensor) and mask.ndim == 2
+        run = self._apart.get(model, classify) if has_mask and "input_ids" in inputs else classify
+        logits, states = run(model, inputs, self.hidden_layers)
+        rows = batch.get(_COUNTED, slice(None))
+        hidden = None
+        if states is not None:  # Each of a row's tokens has an equal share of it.
+            real = inputs["attention_mask"] if has_mask else states.new_ones(states.shape[:2])
+            shares = real / real.sum(dim=1, keepdim=True, dtype=torch.float32)
+            hidden = Hidden(states[rows].flatten(0, 1), shares[rows].flatten())
+        return Scores(Logits(logits[rows]), batch["labels"][rows], hidden=hidden)

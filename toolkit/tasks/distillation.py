@@ -1,20 +1,23 @@
 """Learn from a teacher's distribution as well as from the targets."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit import migration
 from toolkit.console import count
+from toolkit.core.context import StepContext
 from toolkit.core.engine import Engine, ExtraModule
 from toolkit.core.runner import Runner
 from toolkit.core.task import Loss
-from toolkit.data.rows import TEACHER_FIELDS
+from toolkit.data.rows import IGNORE, SAMPLED, TEACHER_FIELDS, UNLABELLED
 from toolkit.devices import send
 from toolkit.errors import UsageError
+from toolkit.loader.rows import Row
 from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
 from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
@@ -23,9 +26,16 @@ from toolkit.model_info import model_info, parameter_count
 from toolkit.models.lm.head import replacing
 from toolkit.models.lm.plain import name_of
 from toolkit.models.pretrained import weights_digest
+from toolkit.models.sampling import Sample
 from toolkit.models.teacher_cache import TeacherCache
+from toolkit.tasks.classification import Classification
+from toolkit.tasks.hidden import HiddenMatch
+from toolkit.tasks.on_policy import OnPolicy, labelled_targets
 from toolkit.tasks.scoring import Scores, ScoringTask
+from toolkit.tasks.seq2seq import Seq2Seq
 from toolkit.tasks.wrapper import TaskWrapper
+
+_LABELLED = "labelled targets"
 
 
 class TeacherScores(Metric):
@@ -51,6 +61,7 @@ class Distillation(TaskWrapper):
 
     `teacher` is a model, or the `TeacherCache` that the data went through. `divergence` replaces the config's.
     All that `task` overrides still counts, and a loss of its own takes the place of the cross-entropy.
+    Matching hidden states needs the `student`, to size the projections.
     """
 
     task: ScoringTask
@@ -63,6 +74,7 @@ class Distillation(TaskWrapper):
         *,
         divergence: Divergence | None = None,
         shard: bool = True,
+        student: nn.Module | None = None,
     ) -> None:
         if not isinstance(task, ScoringTask):
             raise UsageError(
@@ -78,6 +90,31 @@ class Distillation(TaskWrapper):
         self._teacher_scores = TeacherScores(is_exact=isinstance(teacher, nn.Module) or teacher.is_whole)
         self._teacher_identity = _identity_of(teacher)  # Now, before it is sharded.
         self._runner: Runner | None = None
+        self._student: nn.Module | None = None
+        self._on_policy, self._hidden = self._choose_sampling(), self._choose_layers(student)
+        self._takes_unlabelled = isinstance(task, Classification) and self.config.teaches and not task.has_own_loss
+
+    def _live_teacher(self, flag: str) -> nn.Module:
+        if isinstance(self.teacher, TeacherCache):
+            raise UsageError(f"{flag} needs the teacher itself, and not a cache of its answers. Drop --teacher.cache.")
+        return self.teacher
+
+    def _choose_sampling(self) -> OnPolicy | None:
+        """An encoder-decoder's teacher answers the rows that have no target, also where the student answers none."""
+        config, task = self.config, self.task
+        if config.on_policy and task.has_own_loss:
+            raise UsageError(f"--kd.on_policy would train the loss of {type(task).__name__} on samples. Drop it.")
+        if not (config.on_policy or (isinstance(task, Seq2Seq) and config.teaches and not task.has_own_loss)):
+            return None
+        return OnPolicy(task, self._live_teacher("--kd.on_policy"), config.on_policy, config.max_new_tokens)
+
+    def _choose_layers(self, student: nn.Module | None) -> HiddenMatch | None:
+        if not self.config.hidden_weight:
+            return None
+        teacher = self._live_teacher("--kd.hidden_weight")
+        if student is None:
+            raise UsageError("--kd.hidden_weight needs the student's shape. Give Distillation student=model.")
+        return HiddenMatch(student, teacher)
 
     @cached_property
     def metrics(self) -> list[Metric]:  # type: ignore[override]
@@ -103,12 +140,14 @@ class Distillation(TaskWrapper):
             if "teacher" in modules:
                 raise UsageError(f'{type(self.task).__name__} has an extra module named "teacher" too. Rename it.')
             modules["teacher"] = ExtraModule(self.teacher, trained=False, shard=self.shard)
+        if self._hidden:
+            modules["hidden_projections"] = ExtraModule(self._hidden.projections, trained=True)
         return modules
 
     def setup(self, engine: Engine) -> Mapping[str, str]:
         if self.teacher is engine.model:
             raise UsageError("The teacher and the student are one object. Make the student a copy.deepcopy of it.")
-        lines = self.task.setup(engine)
+        lines, self._student = self.task.setup(engine), engine.model
         if isinstance(self.teacher, TeacherCache):
             return {"teacher": self.teacher.summary(), **lines}
         self._runner = engine.add_frozen(self.teacher, self.shard)
@@ -117,24 +156,85 @@ class Distillation(TaskWrapper):
         for name, text in self.task.choose_shortcuts(self._runner).items():
             if text != lines.get(name):
                 about.append(f"{name}: {text}")
-        return {"teacher": "\n".join(about), **lines}
+        own = {"teacher": "\n".join(about)}
+        if self._on_policy:
+            self._on_policy.setup(engine.model)
+        if self._on_policy and self.config.on_policy:
+            own["on-policy"] = self._on_policy.summary()
+        if self._hidden:
+            own["states"] = self._hidden.summary()
+        return {**own, **lines}
+
+    @property
+    def prepares_steps(self) -> bool:
+        is_overridden = type(self).prepare_step is not Distillation.prepare_step
+        return self.task.prepares_steps or bool(self._on_policy) or is_overridden
+
+    def prepare_step(self, context: StepContext, rows: list[Row]) -> Sequence[Row | list[Row]]:
+        prepared = self.task.prepare_step(context, rows)
+        return self._on_policy.prepare(context, prepared) if self._on_policy and context.training else prepared
+
+    @property
+    def last_samples(self) -> list[Sample]:
+        """What the student wrote in the last step, on this rank."""
+        return self._on_policy.last_samples if self._on_policy else []
+
+    @property
+    def _is_training(self) -> bool:
+        return self._student is not None and self._student.training
+
+    def _counting_unlabelled(self) -> AbstractContextManager[None]:
+        """An evaluation has nothing to compare such a row with."""
+        if self._takes_unlabelled and self._is_training:
+            return replacing(self.task, "lowest_label", UNLABELLED)
+        return nullcontext()
+
+    def weight(self, batch: Any) -> float:
+        if self.config.on_policy and self._is_training and SAMPLED not in batch:
+            raise UsageError(f'--kd.on_policy marks each row as "{SAMPLED}" or not. Let collate keep that field.')
+        with self._counting_unlabelled():
+            return self.task.weight(batch)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        if self._on_policy and isinstance(batch, Mapping) and SAMPLED in batch:
+            moved = self.task.to_device(batch, device)
+            return {**moved, _LABELLED: send(labelled_targets(batch), device)}
+        with self._counting_unlabelled():
+            return self.task.to_device(batch, device)
 
     def loss(self, model: Any, batch: Any) -> Loss:
-        live = None
-        if self._runner:
-            live = self._runner.run(lambda teacher: self.task.scores(teacher, batch).logits.cast())
-        if self.task.has_own_loss:
-            return self._beside_own_loss(model, batch, live)
-        scores = self.task.scores(model, batch)
+        live = self._runner.run(partial(self._teachers_scores, batch=batch)) if self._runner else None
+        with replacing(self.task, "hidden_layers", self._hidden.student_layers if self._hidden else ()):
+            if self.task.has_own_loss:
+                return self._beside_own_loss(model, batch, live)
+            scores = self.task.scores(model, batch)
+        labelled = batch.get(_LABELLED) if self._on_policy else None
+        if self._takes_unlabelled and model.training:
+            labelled, scores = scores.targets >= 0, scores._replace(targets=scores.targets.clamp(min=0))
         objective = self._objective(model, batch, scores, live, self.config.ce_weight)
+        objective.entropy.counted = labelled
         loss, outputs = self.task.reduce(scores, objective.entropy, objective)
-        if model.training:
-            record("ce_loss", objective.entropy.losses)
-            record("kd_loss", objective.divergences)
-            return loss, outputs
-        return loss, {**outputs, **self.task.evaluation_outputs(model, batch), **_teacher_outputs(objective)}
+        hidden_term = self._hidden_term(scores, live)
+        if not model.training:
+            return loss, {**outputs, **self.task.evaluation_outputs(model, batch), **_teacher_outputs(objective)}
+        record("ce_loss", objective.entropy.losses)
+        record("kd_loss", objective.divergences)
+        if labelled is not None:
+            outputs["targets"] = scores.targets.where(labelled, IGNORE)
+        return loss + hidden_term, outputs
 
-    def _beside_own_loss(self, model: Any, batch: Any, live: Logits | None) -> Loss:
+    def _teachers_scores(self, teacher: nn.Module, batch: Any) -> Scores:
+        with replacing(self.task, "hidden_layers", self._hidden.teacher_layers if self._hidden else ()):
+            scores = self.task.scores(teacher, batch)
+        return scores._replace(logits=scores.logits.cast())
+
+    def _hidden_term(self, scores: Scores, live: Scores | None) -> Tensor | float:
+        if not (self._hidden and live):
+            return 0.0
+        record("hidden_loss", loss := self._hidden.loss(scores, live))
+        return self.config.hidden_weight * loss
+
+    def _beside_own_loss(self, model: Any, batch: Any, live: Scores | None) -> Loss:
         """Where the task's loss scores this batch, the divergence shares that forward pass."""
         score = self.task.scores
         shared: list[Scores] = []
@@ -153,18 +253,19 @@ class Distillation(TaskWrapper):
         scores = shared[0] if shared else score(model, batch)
         objective = self._objective(model, batch, scores, live, ce_weight=0.0)
         teacher_term, outputs = self.task.reduce(scores, objective.entropy, objective)
+        teacher_term = teacher_term + self._hidden_term(scores, live)
         if not model.training:
             return own_loss, {**outputs, **own_outputs, **_teacher_outputs(objective)}
         record("ce_loss", objective.entropy.losses)
         record("kd_loss", objective.divergences)
         return self.config.ce_weight * own_loss + teacher_term, {**outputs, **own_outputs}
 
-    def _objective(self, model: Any, batch: Any, scores: Scores, live: Logits | None, ce_weight: float) -> Distilling:
-        teacher = live or _cached_answers(batch, scores.targets.device)
+    def _objective(self, model: Any, batch: Any, scores: Scores, live: Scores | None, ce_weight: float) -> Distilling:
+        teacher = live.logits if live else _cached_answers(batch, scores.targets.device)
         if len(teacher.states if isinstance(teacher, Logits) else teacher.ids) != len(scores.targets):
             raise UsageError("The teacher's outputs are not for this batch's targets. A hook must not change those.")
         if live:
-            _refuse_other_vocabulary(scores.logits.width, live.width)
+            _refuse_other_vocabulary(scores.logits.width, live.logits.width)
         entropy = self.task.cross_entropy(model, scores)
         return Distilling(entropy, teacher, self.config, self.function, model.training, ce_weight)
 

@@ -15,6 +15,7 @@ from toolkit.core.runner import Runner
 from toolkit.core.task import Loss, Task
 from toolkit.losses.head import CrossEntropy, Logits, Objective, summed_loss
 from toolkit.metrics.recorder import record
+from toolkit.models.lm.hidden import Hidden, Layers
 from toolkit.models.tensor_parallel import split_model
 from toolkit.settings import Settings, setting
 
@@ -37,6 +38,8 @@ class Scores(NamedTuple):
     outputs: Mapping[str, Any] = {}
     """More for the metrics."""
     auxiliary: Tensor | None = None
+    hidden: Hidden | None = None
+    """The states after the task's `hidden_layers`."""
 
 
 class ScoringTask(Task):
@@ -44,6 +47,8 @@ class ScoringTask(Task):
 
     compiled = False
     """Whether the loss in training is compiled too."""
+    hidden_layers: Layers = ()
+    """Those whose states `scores` gives too."""
 
     def __init__(self, config: LossConfig | None = None) -> None:
         self.config = config or LossConfig()

@@ -21,6 +21,7 @@ from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_head
 from toolkit.models.lm.head import Head, head_logits, run_to_head
+from toolkit.models.lm.hidden import Hidden, asking_for, states_after
 from toolkit.models.lm.masks import unread_masks
 from toolkit.models.lm.plain import is_plain, name_of
 from toolkit.models.versions import require_transformers
@@ -89,7 +90,7 @@ class Seq2Seq(ScoringTask):
         return super().to_device({**batch, "places": places}, device)
 
     def scores(self, model: Any, batch: Mapping[str, Any]) -> Scores:
-        inputs = {**self._inputs(model, batch), "use_cache": False}
+        inputs = {**self._inputs(model, batch), "use_cache": False, **asking_for(self.hidden_layers)}
         if "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = _shifted(model, batch.get("decoded", batch["labels"]))
         routes = model.training and hasattr(model.config, "router_aux_loss_coef")
@@ -101,7 +102,10 @@ class Seq2Seq(ScoringTask):
             states, output = run_to_head(model, head, inputs)
         logits = head_logits(model, head, states.flatten(0, 1)[batch["places"]])
         auxiliary = _router_loss(model.config, output, batch["attention_mask"]) if routes else None
-        return Scores(logits, batch["labels"].flatten()[batch["places"]], auxiliary=auxiliary)
+        hidden = None
+        if self.hidden_layers:
+            hidden = Hidden(states_after(output, self.hidden_layers).flatten(0, 1)[batch["places"]])
+        return Scores(logits, batch["labels"].flatten()[batch["places"]], auxiliary=auxiliary, hidden=hidden)
 
     def evaluation_outputs(self, model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         inputs = {name: value for name, value in self._inputs(model, batch).items() if not name.startswith("decoder_")}

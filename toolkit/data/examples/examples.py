@@ -58,16 +58,21 @@ class Examples:
         holdouts = Holdouts(self.config, stored_holdouts)
         for index, source in enumerate(train):
             train[source] = as_the_run_has_it(index, source, train[source], holdouts)
-        held = held_examples(train, holdouts)
+        labelled = self._labelled(train, form)
+        held = held_examples(train, holdouts, labelled)
         parts = {source: ExampleRows(train[source], form, source.access, held[source]) for source in train}
         trained = np.concatenate([NO_KEYS, *(rows.own(rows.stored.keys) for rows in parts.values())])
         holdouts.trained.add(trained)
 
         sets = {}
         for source, stored in train.items():
-            if len(held[source]):
-                note = _held_note(source, stored.keys[held[source]], trained)
-                rows = ExampleRows(stored, form, source.access, held[source], only_held=True, note=note)
+            scored = held[source][labelled[source][held[source]]]
+            if copies := len(held[source]) - len(scored):
+                left_out = plural(copies, "example| with no label")
+                log.info("%s: left out %s, whose text is held out.", source.label, left_out)
+            if len(scored):
+                note = _held_note(source, stored.keys[scored], trained)
+                rows = ExampleRows(stored, form, source.access, scored, only_held=True, note=note)
                 sets[held_name(source, self.train)] = self._with_questions(rows, source)
         if self._eval_only and sets:
             say_only_held_is_scored()
@@ -79,6 +84,22 @@ class Examples:
 
         mixture = self._mixture(parts, form, holdouts) if parts else None
         return Prepared(mixture, sets, [source.name for source in self.train], form.collate, form.show)
+
+    def _labelled(self, train: dict[Source, Stored], form: Form) -> dict[Source, np.ndarray]:
+        if not form.keeps_unlabelled:
+            return {source: np.ones(len(stored), bool) for source, stored in train.items()}
+        labelled = {source: ~form.unlabelled(stored) for source, stored in train.items()}
+        if not train or any(map(np.any, labelled.values())):
+            return labelled
+        for source in train:
+            for name in ("label_column", "completion_column"):
+                if column := getattr(source.config, name):
+                    raise UsageError(f'--data.{name}: no row of {source.label} has a "{column}". Check the name.')
+        if self.config.holdout:
+            raise UsageError("--data.holdout: no training row has a label or an answer to score. Drop it.")
+        if not self.evals:
+            log.info("No row has a label or an answer, so none is held out. To evaluate, give --data.validation.")
+        return labelled
 
     def _with_questions(self, rows: ExampleRows, source: Source) -> ExampleRows:
         rows.questions = lambda: Questions(source, rows.form, rows.records(), self.config.cache)
@@ -94,7 +115,7 @@ class Examples:
 
     def _stored(self, source: Source, form: Form) -> Stored:
         cache = self.config.cache
-        key = fingerprint(content_key(source, cache), LAYOUT, form.key, source.role == "train")
+        key = fingerprint(content_key(source, cache), LAYOUT, form.key, source.role == "train", form.keeps_unlabelled)
         entry = cached(cache / "examples" / key, partial(_encode_all, source, form), [source], cache)
         stored = Stored(entry)
         Omissions.from_dict(entry.meta).report(source.label)

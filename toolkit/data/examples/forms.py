@@ -2,9 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.store import Example, Stored
@@ -13,6 +15,7 @@ from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, i
 from toolkit.data.readers.sources import Source
 from toolkit.data.rows import Row
 from toolkit.data.vocabulary import Tokenizer
+from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.loaded_info import tokenizer_info
 from toolkit.migration.examples import Trait
@@ -79,6 +82,9 @@ class Question(NamedTuple):
 class Form(ABC):
     """How one recipe turns records into examples, and examples into batches."""
 
+    keeps_unlabelled = False
+    """Whether a training record with no label or answer gives an example, for a teacher to judge."""
+
     def __init__(self, tokenizer: Tokenizer, *settings: object) -> None:
         """`settings` has whatever else decides the tokens. With the tokenizer, it makes the cache's `key`."""
         self.tokenizer = tokenizer
@@ -116,6 +122,10 @@ class Form(ABC):
     def show(self, row: Row) -> tuple[str, str]:
         """A heading and a text, for a preview."""
 
+    def unlabelled(self, stored: Stored) -> np.ndarray:
+        """For each example, whether it has no label or answer."""
+        return stored.marked() == 0
+
     def question(self, values: Values, config: SourceConfig) -> Question | None:
         """What a record that gave an example asks of a causal model, if anything."""
         return None
@@ -123,6 +133,15 @@ class Form(ABC):
     def turn_ends(self) -> list[int]:
         """The tokens that end an answer."""
         return []
+
+
+def refuse_whole_file(values: Values) -> None:
+    """Plain text can be the input of examples with no label, but only once it is divided."""
+    if isinstance(next(iter(values.values())), Iterator):
+        raise UsageError(
+            "A text file is one document, and these rows must be separate prompts or texts. If each line is one, add "
+            "--data.documents line."
+        )
 
 
 def parsed(value: object) -> Any:
@@ -155,6 +174,18 @@ def column_pairs(config: SourceConfig, usual: Sequence[tuple[str, str]]) -> list
     pairs = [(config.prompt_column or first, config.completion_column or second) for first, second in usual]
     outer = [tuple(name.partition(".")[0] for name in pair) for pair in pairs]
     return list(dict.fromkeys([*pairs, *outer]))
+
+
+def prompt_columns(config: SourceConfig, usual: Sequence[tuple[str, str]]) -> list[tuple[str, ...]]:
+    """The choices for a record that is a prompt alone."""
+    return list(dict.fromkeys(pair[:1] for pair in column_pairs(config, usual)))
+
+
+def with_empty_answer(values: Values, config: SourceConfig) -> Values:
+    """A record that is a prompt alone, as a pair."""
+    refuse_whole_file(values)
+    prompt, *others = values.items()
+    return dict([prompt, (config.completion_column or "completion", ""), *others])
 
 
 def chosen_pair(values: Values, config: SourceConfig) -> tuple[str, str]:

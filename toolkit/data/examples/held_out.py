@@ -36,8 +36,13 @@ def _trained(total: int, holdouts: Holdouts) -> int:
     return total - migration.held_size(total, holdouts.fraction, of_tokens=False) if holdouts.wanted else total
 
 
-def held_examples(sources: Mapping[Source, Stored], holdouts: Holdouts) -> dict[Source, np.ndarray]:
-    """Each source's, in order. A record and all its copies, in any source, are on one side."""
+def held_examples(
+    sources: Mapping[Source, Stored], holdouts: Holdouts, labelled: Mapping[Source, np.ndarray]
+) -> dict[Source, np.ndarray]:
+    """Each source's, in order. A record and all its copies, in any source, are on one side.
+
+    The choice is among the examples that are `labelled`, so that the others do not change it.
+    """
     held = {}
     for source, stored in sources.items():
         digest, total = stored.digest, len(stored)
@@ -48,10 +53,11 @@ def held_examples(sources: Mapping[Source, Stored], holdouts: Holdouts) -> dict[
             held[source] = np.sort(permute(np.arange(total - size), total, seed=0))
     by_content = {source: stored for source, stored in sources.items() if source not in held}
     for source, stored in by_content.items():
-        _fill_up(source, stored.keys, holdouts)
+        if labelled[source].any():
+            _fill_up(source, stored.keys[labelled[source]], holdouts)
     for source, stored in by_content.items():
         held[source] = np.flatnonzero(np.isin(stored.keys, holdouts.keys))
-        if len(held[source]) in (0, len(stored)):
+        if len(held[source]) == len(stored) or (labelled[source].any() and not len(held[source])):
             raise UsageError(
                 f"{source.flag}: {source.label} has {plural(len(np.unique(stored.keys)), 'distinct example')}, too few "
                 "to hold a part out. Give more, or --data.validation, or --data.holdout 0."

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,15 +21,16 @@ from toolkit.data.examples.forms import (
     Form,
     Notes,
     Sets,
+    refuse_whole_file,
     text_of,
 )
 from toolkit.data.examples.rows import encoder_inputs, padded
-from toolkit.data.examples.store import Example
+from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import BESIDE_IDS, TokenRows, note_highest_id
 from toolkit.data.examples.unknown import Unknown
 from toolkit.data.readers.records import Schema, Values
 from toolkit.data.readers.sources import Source
-from toolkit.data.rows import IGNORE, Row
+from toolkit.data.rows import IGNORE, UNLABELLED, Row
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError, some
 from toolkit.files import fingerprint
@@ -68,16 +69,19 @@ class Labelled(Form):
     """The form of texts with a class.
 
     `head` has the labels of a model that already classifies. After `prepare`, `labels` has the run's, in order.
+    With `keeps_unlabelled`, a training row that has no label gets -1, for a teacher to judge.
     """
 
-    def __init__(self, tokenizer: Tokenizer, config: LabelledConfig, head: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, config: LabelledConfig, head: Sequence[str] = (), *, keeps_unlabelled: bool = False
+    ) -> None:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         if tokenizer.pad_token is None:
             raise UsageError("The tokenizer has no token to pad with, and no end token. Give it a pad_token.")
         self.config, self.limit = config, checked_limit(tokenizer, config, "seq_len")
         super().__init__(tokenizer, self.limit, "with extras")
-        self.head, self.labels = list(head), list(config.labels)
+        self.head, self.labels, self.keeps_unlabelled = list(head), list(config.labels), keeps_unlabelled
         self._fitter, self._token_rows = Fitter(tokenizer), TokenRows(tokenizer)
         self._unknown = Unknown(self._fitter)
         self._key_of_tokens, self._stored_classes = self.key, classes.stored_classes()
@@ -106,21 +110,26 @@ class Labelled(Form):
         if config.text_column or config.pair_column:
             shown = config.text_column or "text"
             texts = [(shown, *filter(None, [config.pair_column]))]
-        labels = [config.label_column] if config.label_column else ["label", "labels"]
+        labels, inputs = _label_columns(config), (shown, *filter(None, [config.pair_column]))
+        if self.keeps_unlabelled:
+            plain_text = None if config.pair_column else shown
+            return Schema(texts, "--data.text_column", [*labels, *_optional(config)], plain_text, shown=inputs)
         choices = [(*columns, label) for columns in texts for label in labels]
-        wanted = (shown, *filter(None, [config.pair_column]), labels[0])
-        return Schema(choices, "--data.text_column and --data.label_column", _optional(config), shown=wanted)
+        flags = "--data.text_column and --data.label_column"
+        return Schema(choices, flags, _optional(config), shown=(*inputs, labels[0]))
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
-        optional = _optional(config)
-        *columns, label_column = [name for name in values if name not in optional]
+        refuse_whole_file(values)
+        optional, labels = _optional(config), _label_columns(config)
+        columns = [name for name in values if name not in (*optional, *labels)]
+        label_column = next((name for name in labels if name in values), None)
         others = {name: values[name] for name in optional if name in values}
         if columns == ["input_ids"]:
             ids, types = self._token_rows.inputs(values, self.limit, notes)
             if not ids:
                 raise Dropped(_NO_TEXT)
             extras.check_extras(others, notes, also_read=BESIDE_IDS)
-            label = self._label(values, label_column, notes)
+            label = self._label(values, label_column, notes, scored)
             return Encoded([Example(np.array(ids), np.array(types), label)], [str(ids)])
 
         texts = [text_of(values, column) for column in columns]
@@ -128,7 +137,7 @@ class Labelled(Form):
         if not any(text.strip() for text in texts):
             raise Dropped(_NO_TEXT)
         extras.check_extras(others, notes, also_read=extras.TEXTS)
-        label = self._label(values, label_column, notes)
+        label = self._label(values, label_column, notes, scored)
         encoding = self._fitter.inputs(texts, self.limit, config, notes)
         if not (ids := encoding["input_ids"]):
             raise Broken("the tokenizer lacks every character of its text.")
@@ -136,16 +145,20 @@ class Labelled(Form):
         types = encoding.get("token_type_ids", [0] * len(ids))
         return Encoded([Example(np.array(ids), np.array(types), label)], texts)
 
-    def _label(self, values: Values, column: str, notes: Notes) -> str:
-        if isinstance(values[column], list):
+    def _label(self, values: Values, column: str | None, notes: Notes, scored: bool) -> str:
+        """Empty for a row that is kept without one."""
+        if column and isinstance(values[column], list):
             raise Broken(_SEVERAL)
-        label = text_of(values, column).strip()
+        label = text_of(values, column).strip() if column else ""
         if label in self._file_names:
             notes.traits |= Trait.CLASS_NAME
+        if label and key_of_label(label) in self._named:
+            return label
+        if self.keeps_unlabelled and not scored and (not label or is_placeholder(label)):
+            notes.notices.append("have no label, and learn from the teacher alone")
+            return ""
         if not label:
             raise Dropped("example| with no label", Trait.NO_LABEL)
-        if key_of_label(label) in self._named:
-            return label
         if is_placeholder(label):
             raise Dropped(classes.PLACEHOLDER, Trait.PLACEHOLDER_LABEL)
         if _LIST_AS_TEXT.fullmatch(label) and label not in self._stored_classes:
@@ -161,7 +174,7 @@ class Labelled(Form):
         if not asked(self.config, "seq_len"):
             derive(self.config, "seq_len", max(int(stored.lengths().max()) for stored in sets.values()))
 
-        found = {source: Counter(stored[n].note for n in range(len(stored))) for source, stored in sets.items()}
+        found = {source: Counter(filter(None, _notes(stored))) for source, stored in sets.items()}
         deciding = train or evals
         spellings = sum((found[source] for source in deciding), Counter[str]())
         self._choose_classes(deciding, spellings)
@@ -176,6 +189,9 @@ class Labelled(Form):
             totals[self._ids[key_of_label(label)]] += number
         shown = [f"{name} ({totals[index]:,})" for index, name in enumerate(self.labels)]
         log.info("%d classes: %s", len(shown), some(shown, 12))
+
+    def unlabelled(self, stored: Stored) -> np.ndarray:
+        return np.array([not label for label in _notes(stored)])
 
     def _choose_classes(self, sources: Iterable[Source], spellings: Counter[str]) -> None:
         """Sets `labels`, and the index that each spelling stands for."""
@@ -215,7 +231,7 @@ class Labelled(Form):
         return {
             "input_ids": example.ids,
             "token_type_ids": example.marks.astype(int),
-            "label": self._ids[key_of_label(example.note)],
+            "label": self._ids[key_of_label(example.note)] if example.note else UNLABELLED,
         }
 
     def blank_row(self) -> Row:
@@ -234,7 +250,16 @@ class Labelled(Form):
         if row["label"] == IGNORE:
             return "left out", ""
         text = self.tokenizer.decode(row["input_ids"])
-        return f"{len(row['input_ids'])} inputs", f"───\n{text}\n⟦{self.labels[row['label']]}⟧"
+        label = "(no label)" if row["label"] == UNLABELLED else f"⟦{self.labels[row['label']]}⟧"
+        return f"{len(row['input_ids'])} inputs", f"───\n{text}\n{label}"
+
+
+def _notes(stored: Stored) -> Iterator[str]:
+    return (stored[index].note for index in range(len(stored)))
+
+
+def _label_columns(config: SourceConfig) -> list[str]:
+    return [config.label_column] if config.label_column else ["label", "labels"]
 
 
 def _optional(config: SourceConfig) -> list[str]:

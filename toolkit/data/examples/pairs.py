@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 from toolkit.data.config import DataConfig, SourceConfig
@@ -18,14 +19,17 @@ from toolkit.data.examples.forms import (
     Sets,
     chosen_pair,
     column_pairs,
+    prompt_columns,
     text_of,
+    with_empty_answer,
 )
 from toolkit.data.examples.rows import encoder_inputs, padded
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows, note_highest_id
 from toolkit.data.examples.unknown import Unknown
+from toolkit.data.previews import show_prompt
 from toolkit.data.readers.records import Schema, Values
-from toolkit.data.rows import IGNORE, Row
+from toolkit.data.rows import IGNORE, SAMPLED, Row, is_prompt_alone
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import tokenizer_info
@@ -59,9 +63,13 @@ class PairsConfig(DataConfig):
 
 
 class Pairs(Form):
-    """The form of an input and its target text, for an encoder-decoder."""
+    """The form of an input and its target text, for an encoder-decoder.
 
-    def __init__(self, tokenizer: Tokenizer, config: PairsConfig) -> None:
+    With `keeps_unlabelled`, a training record that has no target gives a row with only a `prompt`, for a teacher.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, config: PairsConfig, *, keeps_unlabelled: bool = False) -> None:
+        self.keeps_unlabelled = keeps_unlabelled
         languages = [config.source_lang, config.target_lang]
         if hasattr(tokenizer, "src_lang"):
             vocabulary = tokenizer.get_vocab()
@@ -90,11 +98,12 @@ class Pairs(Form):
                 model.generation_config.forced_bos_token_id = ids[0]
             else:
                 model.generation_config.decoder_start_token_id = ids[-1]
-        if not self._sets:
+        lengths = np.concatenate([np.empty(0, int), *(stored.marked() for stored in self._sets)])
+        if not lengths.any():
             return
-        lengths = np.concatenate([stored.marked() for stored in self._sets])
-        whole = lengths[lengths < self.target_limit.tokens]
-        rows = [self.row(each[index]) for each in self._sets for index in range(0, len(each), len(each) // _SAMPLE + 1)]
+        whole = lengths[(lengths > 0) & (lengths < self.target_limit.tokens)]
+        answered = [(each, np.flatnonzero(each.marked()).tolist()) for each in self._sets]
+        rows = [self.row(each[index]) for each, own in answered for index in own[:: len(own) // _SAMPLE + 1]]
         sample = [(row["input_ids"].tolist(), row["decoded"].tolist()) for row in rows]
         targets = generation.Targets(int(whole.min()) if len(whole) else None, int(lengths.max()), sample)
         room = tokenizer_info(self.tokenizer).position_limits.get("target_len") or 2**31
@@ -106,9 +115,14 @@ class Pairs(Form):
     def schema(self, config: SourceConfig) -> Schema:
         config.refuse_unused("prompt", "completion")
         choices = list(dict.fromkeys([*column_pairs(config, _USUAL), *column_pairs(config, [_IDS])]))
-        return Schema(choices, "--data.prompt_column and --data.completion_column", (*_EXTRAS, "attention_mask"))
+        flags, optional = "--data.prompt_column and --data.completion_column", (*_EXTRAS, "attention_mask")
+        if not self.keeps_unlabelled:
+            return Schema(choices, flags, optional)
+        return Schema([*choices, *prompt_columns(config, _USUAL)], flags, optional, config.prompt_column or "prompt")
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
+        if self.keeps_unlabelled and len(self.schema(config).choice(values)) == 1:
+            values = with_empty_answer(values, config)
         columns = chosen_pair(values, config)
         others = {name: values[name] for name in extras.other_than(_EXTRAS, columns) if name in values}
         if columns == _IDS:
@@ -118,7 +132,7 @@ class Pairs(Form):
 
         prompt, completion = (text_of(values, column) for column in columns)
         prompt = extras.whole_input(prompt, others, notes)
-        if not (prompt.strip() and completion.strip()):
+        if not prompt.strip() or not (completion.strip() or (self.keeps_unlabelled and not scored)):
             raise Dropped(_EMPTY)
         extras.check_extras(others, notes, also_read=extras.TEXTS)
         if "completion" in values:
@@ -129,12 +143,15 @@ class Pairs(Form):
 
     def _from_texts(self, prompt: str, completion: str, config: SourceConfig, notes: Notes) -> Example:
         inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notes)["input_ids"]
+        self._unknown.count_input(inputs, [prompt], notes)
+        if not completion.strip():
+            notes.notices.append("have no target, and get a sampled one")
+            return Example(np.array(inputs), np.full(len(inputs), _INPUT))
         encoding = self._fitter.target(completion, self.target_limit, config)
         target = encoding["input_ids"]
         text_end = len(np.trim_zeros(1 - np.array(encoding["special_tokens_mask"]), "b"))
         if self._end not in target:
             target = [*target, self._end]  # Or the model would never learn to stop.
-        self._unknown.count_input(inputs, [prompt], notes)
         self._unknown.count_target(target[: self.target_limit.tokens], completion, notes)
         return self._example(inputs, target, text_end, completion, notes)
 
@@ -179,7 +196,8 @@ class Pairs(Form):
 
     def row(self, example: Example) -> Row:
         ids, marks = example.ids, example.marks
-        decoded = ids[marks != _INPUT]
+        if not len(decoded := ids[marks != _INPUT]):
+            return {"prompt": ids}
         labels = np.where(marks[marks != _INPUT] == _TARGET, decoded, IGNORE)
         is_whole = (labels != IGNORE).all()
         reference = self._written.reference(example.note, decoded.tolist()) if is_whole else example.note
@@ -194,9 +212,13 @@ class Pairs(Form):
         inputs = encoder_inputs(rows, self.tokenizer.pad_token_id or 0)
         targets = {key: padded(rows, key, IGNORE) for key in ("labels", "decoded")}
         references = [row["reference"] for row in rows]
+        if SAMPLED in rows[0]:
+            inputs[SAMPLED] = torch.tensor([row[SAMPLED] for row in rows])
         return {**inputs, **targets, "references": references, "written": sorted(self._written.kept)}
 
     def show(self, row: Row) -> tuple[str, str]:
+        if is_prompt_alone(row):
+            return show_prompt(self.tokenizer, row)
         labels = row["labels"][row["labels"] != IGNORE]
         inputs, target = self.tokenizer.decode(row["input_ids"]), self.tokenizer.decode(labels)
         return f"{len(row['input_ids'])} inputs, {len(labels)} targets", f"───\n{inputs}\n───\n⟦{target}⟧"

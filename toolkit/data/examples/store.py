@@ -128,6 +128,9 @@ class Reordered(Stored):
     def lengths(self) -> np.ndarray:
         return np.append(self.stored.lengths(), 0)[self.order]
 
+    def marked(self) -> np.ndarray:
+        return np.append(self.stored.marked(), 0)[self.order]
+
     @property
     def keys(self) -> np.ndarray:
         return np.where(self.order >= 0, self.stored.keys[self.order], np.arange(len(self), dtype=np.uint64))

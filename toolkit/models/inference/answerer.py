@@ -87,7 +87,7 @@ class Answerer:
 
     def stream(self, draw: Draw, on_token: Callable[[], object]) -> None:
         with _generating("Lower --tokens, or give --precision bf16."):
-            self._sampler.fill(choose_continuation(self.model), [draw], before_call=on_token)
+            self._sampler.fill(choose_continuation(self.model)([draw.sample.prompt]), [draw], before_call=on_token)
 
     def _fill_seq2seq(self, batch: list[Draw]) -> None:
         """With the model's own settings, such as its beams and its first token."""

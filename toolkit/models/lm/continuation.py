@@ -81,7 +81,7 @@ class _Cached:
         self.rows = [distinct[tuple(ids)] for ids in prompts]
         """Each sequence's row in the cache."""
         self.cache: Any = None
-        self.cache_name = "cache" if "cache" in own_input_names(model) else "past_key_values"  # It was renamed.
+        self.cache_name = _cache_name(model)
 
     def next_logits(self) -> Tensor:
         positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
@@ -97,6 +97,53 @@ class _Cached:
             self.mask = self.mask[self._tensor(rows)]
         self.rows = list(range(len(rows)))
         self.ids, self.mask = self._tensor(tokens)[:, None], F.pad(self.mask, (0, 1), value=1)
+
+    def _tensor(self, values: list[Any]) -> Tensor:
+        return send(torch.tensor(values), self.device)
+
+
+def _cache_name(model: nn.Module) -> str:
+    return "cache" if "cache" in own_input_names(model) else "past_key_values"  # It was renamed.
+
+
+def decoder_start(model: Any) -> list[int]:
+    """What an encoder-decoder's answer follows: the token that it starts from, and any that is forced after that."""
+    generation = model.generation_config
+    starts = (generation.decoder_start_token_id, getattr(model.config, "decoder_start_token_id", None))
+    start = next((token for token in starts if token is not None), generation.bos_token_id)
+    return [start] if generation.forced_bos_token_id is None else [start, generation.forced_bos_token_id]
+
+
+class Decoding:
+    """An encoder-decoder's. Making it calls the encoder, and each `next_logits` the decoder."""
+
+    def __init__(self, model: Any, start: list[int], prompts: list[list[int]]) -> None:
+        self.model, self.device, width = model, model.get_input_embeddings().weight.device, max(map(len, prompts))
+        pad = model.generation_config.pad_token_id or 0
+        ids = self._tensor([ids + [pad] * (width - len(ids)) for ids in prompts])
+        self.mask = self._tensor([[1] * len(ids) + [0] * (width - len(ids)) for ids in prompts])
+        self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)
+        self.ids = self._tensor([start] * len(prompts))
+        self.cache: Any = None
+        self.cache_name = _cache_name(model)
+
+    def next_logits(self) -> Tensor:
+        inputs = {"encoder_outputs": self.encoded, "attention_mask": self.mask, "decoder_input_ids": self.ids}
+        output = self.model(**inputs, **{self.cache_name: self.cache}, use_cache=True)
+        self.cache = getattr(output, self.cache_name)
+        return output.logits[:, -1]
+
+    def extend(self, kept: list[int], tokens: list[int]) -> None:
+        self.ids = self._tensor(tokens)[:, None]
+        if len(kept) < len(self.mask):
+            rows = self._tensor(kept)
+            self.cache.reorder_cache(rows)
+            self.mask, self.encoded.last_hidden_state = self.mask[rows], self.encoded.last_hidden_state[rows]
+
+    def stand_in(self) -> None:
+        """A call of the decoder whose result nobody needs. The sequences are lost."""
+        self.cache = None
+        self.next_logits()
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return send(torch.tensor(values), self.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from toolkit.losses.head import Logits
 from toolkit.models.lm.attention import without_mask
 from toolkit.models.lm.head import Head, head_logits, run_to_head
+from toolkit.models.lm.hidden import Hidden, Layers, asking_for, states_after
 from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, lay_out_sharing, select
 from toolkit.models.lm.rotary import own_frequencies, switching_length
 
@@ -27,13 +28,19 @@ class Decoder:
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor) -> tuple[Logits, Tensor | None]:
         """The logits at the `wanted` positions, in order, and a mixture of experts' weighted auxiliary loss."""
+        return self.with_states(model, batch, wanted, ())[:2]
+
+    def with_states(
+        self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor, layers: Layers
+    ) -> tuple[Logits, Tensor | None, Hidden | None]:
+        """And at those positions the states after `layers`, if there are any."""
         device = model.get_input_embeddings().weight.device
         routes = model.training and hasattr(model.config.get_text_config(), "output_router_logits")
-        options = {"use_cache": False}
+        options = {"use_cache": False, **asking_for(layers)}
         if routes:
             options["output_router_logits"] = True
         switch = switching_length(model)
-        parts, router_losses = [], []
+        parts, hidden_parts, router_losses = [], [], []
         if self.shares_prompts:
             calls = lay_out_sharing(batch, device)
         else:
@@ -45,11 +52,14 @@ class Decoder:
             ):
                 states, output = run_to_head(model, self.head, call.inputs | options)
             parts.append(select(call, states, wanted))
+            if layers:
+                hidden_parts.append(select(call, states_after(output, layers), wanted))
             if routes and isinstance(loss := getattr(output, "aux_loss", None), Tensor):
                 share = len(call.tokens) / int(batch["length"].sum())
                 router_losses.append(_router_weight(model) * share * loss)
         auxiliary = sum(router_losses[1:], router_losses[0]) if router_losses else None
-        return head_logits(model, self.head, in_batch_order(parts)), auxiliary
+        hidden = Hidden(in_batch_order(hidden_parts)) if layers else None
+        return head_logits(model, self.head, in_batch_order(parts)), auxiliary, hidden
 
 
 def _router_weight(model: Any) -> float:

@@ -50,13 +50,13 @@ def _whole(split: Any, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def replacing(owner: object, method: str, function: Any) -> Iterator[None]:
-    """Within the block, `function` stands in for a method of this one object."""
-    own = vars(owner).get(method)
-    vars(owner)[method] = function
+def replacing(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Within the block, `value` stands in for a method or a class attribute of this one object."""
+    own = vars(owner).get(name)
+    vars(owner)[name] = value
     try:
         yield
     finally:
-        del vars(owner)[method]
-        if own:
-            vars(owner)[method] = own
+        del vars(owner)[name]
+        if own is not None:
+            vars(owner)[name] = own

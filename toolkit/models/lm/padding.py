@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from toolkit.core.runner import Runner, evaluating
+from toolkit.models.lm.hidden import Layers, asking_for, states_after
 from toolkit.models.lm.masks import unread_masks
 from toolkit.models.lm.probes import MODEL_ERRORS, probe_ids, relative_error, tolerance_for
 from toolkit.models.lm.rotary import own_frequencies, switching_length
@@ -67,20 +68,40 @@ def _try_sides(model: Any) -> Padding | None:
     return Padding.LEFT if right > max(_ROUNDING, 4 * left) else Padding.RIGHT
 
 
-def padded_logits(model: Any, inputs: Mapping[str, Any], padding: Padding, most: Most | None) -> Tensor:
-    """The logits that each row would get alone. `most` joins ranks that must run the model equally often."""
+class Classified(NamedTuple):
+    logits: Tensor
+    states: Tensor | None
+    """(rows, positions, layers * width), after the layers that were asked for."""
+
+
+def classify(model: Any, inputs: Mapping[str, Any], layers: Layers = ()) -> Classified:
+    """With the rows as they are padded."""
+    output = model(**inputs, **asking_for(layers))
+    return Classified(getattr(output, "logits", output), states_after(output, layers) if layers else None)
+
+
+def classify_apart(
+    model: Any, inputs: Mapping[str, Any], layers: Layers, padding: Padding, most: Most | None
+) -> Classified:
+    """What each row would get alone. `most` joins ranks that must run the model equally often."""
+    if padding is Padding.EITHER:
+        return _together(model, inputs, layers)
+    order = inputs["attention_mask"].long().argsort(dim=1, descending=padding is not Padding.LEFT, stable=True)
+    inputs = {name: _moved(value, order) for name, value in inputs.items()}
+    logits, states = (
+        _by_length(model, inputs, layers, most) if padding is Padding.NONE else _together(model, inputs, layers)
+    )
+    return Classified(logits, _moved(states, order.argsort(dim=1)) if layers else None)
+
+
+def _together(model: Any, inputs: Mapping[str, Any], layers: Layers) -> Classified:
     mask = inputs["attention_mask"]
-    if padding is not Padding.EITHER:
-        order = mask.long().argsort(dim=1, descending=padding is not Padding.LEFT, stable=True)
-        inputs = {name: _moved(value, order) for name, value in inputs.items()}
-    if padding is Padding.NONE:
-        return _by_length(model, inputs, most)
     scope: Any = nullcontext()
     if switch := switching_length(model):
         scope = own_frequencies(model, mask.sum(dim=1, keepdim=True).expand_as(mask), switch)
-        inputs = {"position_ids": (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0), **inputs}
+        inputs = {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0), **inputs}
     with scope, unread_masks():
-        return model(**inputs).logits
+        return classify(model, inputs, layers)
 
 
 def _moved(value: Any, order: Tensor) -> Any:
@@ -94,19 +115,22 @@ def _is_per_token(value: Any, mask: Tensor) -> bool:
     return isinstance(value, Tensor) and value.ndim <= 3 and value.shape[:2] == mask.shape
 
 
-def _by_length(model: Any, inputs: Mapping[str, Any], most: Most | None) -> Tensor:
+def _by_length(model: Any, inputs: Mapping[str, Any], layers: Layers, most: Most | None) -> Classified:
     lengths = inputs["attention_mask"].sum(dim=1)
     groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
-    run = partial(_unpadded, model, inputs, lengths)
-    logits = torch.cat([run(rows) for rows in groups])[torch.cat(groups).argsort()]
+    run = partial(_unpadded, model, inputs, layers, lengths)
+    parts, order = [run(rows) for rows in groups], torch.cat(groups).argsort()
+    logits = torch.cat([part.logits for part in parts])[order]
     most_calls = most(len(groups)) if most else len(groups)
     for _ in range(most_calls - len(groups)):
-        logits = logits + 0 * run(groups[0][:1]).sum()
-    return logits
+        logits = logits + 0 * run(groups[0][:1]).logits.sum()
+    states = [part.states for part in parts if part.states is not None]
+    return Classified(logits, torch.cat(states)[order] if states else None)
 
 
-def _unpadded(model: Any, inputs: Mapping[str, Any], lengths: Tensor, rows: Tensor) -> Tensor:
+def _unpadded(model: Any, inputs: Mapping[str, Any], layers: Layers, lengths: Tensor, rows: Tensor) -> Classified:
     mask, length = inputs["attention_mask"], int(lengths[rows[0]])
     taken = {name: value[rows] for name, value in inputs.items() if isinstance(value, Tensor)}
     taken |= {name: value[:, :length] for name, value in taken.items() if _is_per_token(inputs[name], mask)}
-    return model(**{**inputs, **taken}).logits
+    logits, states = classify(model, {**inputs, **taken}, layers)
+    return Classified(logits, None if states is None else F.pad(states, (0, 0, 0, mask.shape[1] - length)))

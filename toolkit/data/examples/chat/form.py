@@ -15,8 +15,8 @@ from transformers import PreTrainedModel
 from toolkit.console import plural
 from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.chat.encoding import SpecialTokens
-from toolkit.data.examples.chat.messages import Conversation
-from toolkit.data.examples.chat.records import chat_schema, is_pair, is_tokenized, read_conversation
+from toolkit.data.examples.chat.messages import Conversation, Message
+from toolkit.data.examples.chat.records import as_pair_if_prompt, chat_schema, is_pair, is_tokenized, read_conversation
 from toolkit.data.examples.chat.setup import note_setup, setup_of
 from toolkit.data.examples.chat.stops import Stops
 from toolkit.data.examples.chat.targets import fitted, last_answer, marked_tokens, targets_of
@@ -37,9 +37,9 @@ from toolkit.data.examples.generation import stop_ids
 from toolkit.data.examples.store import Example, Stored
 from toolkit.data.examples.token_rows import TokenRows
 from toolkit.data.hub import Repository
-from toolkit.data.previews import show_row
+from toolkit.data.previews import show_prompt, show_row
 from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, is_unicode
-from toolkit.data.rows import IGNORE, Row, collate_rows
+from toolkit.data.rows import IGNORE, Row, answer_row, collate_rows, is_prompt_alone
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
@@ -77,9 +77,15 @@ class ChatConfig(DataConfig):
 
 
 class Chat(Form):
-    """The form of conversations and instructions. It sets the tokenizer's template, where the config names one."""
+    """The form of conversations and instructions. It sets the tokenizer's template, where the config names one.
 
-    def __init__(self, tokenizer: Tokenizer, config: ChatConfig) -> None:
+    With `keeps_unlabelled`, a training record that does not end with an answer gives a row with only a `prompt`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, config: ChatConfig, *, keeps_unlabelled: bool = False) -> None:
+        if keeps_unlabelled and config.train_on == "all":
+            raise SettingError("data.train_on", "all leaves no prompt to sample an answer for. Drop it.")
+        self.keeps_unlabelled = keeps_unlabelled
         if not tokenizer.is_fast or tokenizer.eos_token is None:
             raise UsageError("Fine-tuning needs a fast tokenizer with an end-of-text token. Set --model.tokenizer.")
         adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
@@ -140,25 +146,45 @@ class Chat(Form):
             lora.adapt_tokens(model, inputs, targets, set(generation.eos_token_id) - set(known))
 
     def schema(self, config: SourceConfig) -> Schema:
-        return chat_schema(config)
+        return chat_schema(config, self.keeps_unlabelled)
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
+        if self.keeps_unlabelled:
+            values = as_pair_if_prompt(values, config)
         if is_tokenized(values, config):
             if self.train_on != "assistant":
                 raise UsageError(f"--data.train_on {self.train_on} has no effect on rows of input_ids. Drop it.")
             whole, content = self._token_rows.causal(values, notes), [str(values["input_ids"])]
         else:
-            conversation = self._conversation(values, config, notes)
+            conversation = self._read(values, config, notes)
+            if self.keeps_unlabelled and not scored and (unanswered := _unanswered(conversation)):
+                return self._prompt_alone(unanswered, config, notes)
+            self._check_answers(conversation, notes)
             found = self._rendering(conversation, config, notes)
             enough = None if scored else self.limit.tokens + 1
             whole = marked_tokens(self._special, found, self.train_on == "all", enough)
             content = [message.words for message in conversation.messages]
         return Encoded(fitted(whole, self.limit, notes, scored), content)
 
+    def _prompt_alone(self, conversation: Conversation, config: SourceConfig, notes: Notes) -> Encoded:
+        """It is rendered with an answer, so that it ends exactly where a training row's prompt does."""
+        messages = conversation.messages
+        if not any(message.content.strip() for message in messages if not message.is_instruction):
+            raise Dropped("example| with no prompt and no answer")
+        answered = replace(conversation, messages=[*messages, Message("assistant", "a")])
+        question = self._question(self._rendering(answered, config, notes))
+        if not question or len(question.prompt) >= self.limit.tokens:
+            raise Dropped(f"example| whose prompt leaves no room for an answer within {self.limit.cause}")
+        notes.notices.append("have no answer, and get a sampled one")
+        example = Example(np.array(question.prompt), np.zeros(len(question.prompt), np.uint8))
+        return Encoded([example], [message.words for message in messages])
+
     def question(self, values: Values, config: SourceConfig) -> Question | None:
         if is_tokenized(values, config):
             return last_answer(self._token_rows.causal(values, Notes()))
-        return self._question(self._rendering(self._conversation(values, config, Notes()), config, Notes()))
+        conversation = self._read(values, config, Notes())
+        self._check_answers(conversation, Notes())
+        return self._question(self._rendering(conversation, config, Notes()))
 
     def _question(self, found: Rendering) -> Question | None:
         """Its last answer that is a target. What precedes that is tokenized alone, as it would be at inference."""
@@ -198,11 +224,14 @@ class Chat(Form):
         notes.notices += sorted(found.notices)
         return found
 
-    def _conversation(self, values: Values, config: SourceConfig, notes: Notes) -> Conversation:
+    def _read(self, values: Values, config: SourceConfig, notes: Notes) -> Conversation:
         conversation = read_conversation(values, config, notes)
-        messages = conversation.messages
-        if not self._has_template and (not is_pair(values, config) or len(messages) > 2):
+        if not self._has_template and (not is_pair(values, config) or len(conversation.messages) > 2):
             raise UsageError(NO_TEMPLATE)
+        return conversation
+
+    def _check_answers(self, conversation: Conversation, notes: Notes) -> None:
+        messages = conversation.messages
         answers = [message for message in messages if message.role == "assistant"]
         if self.train_on != "all" and not any(answer.is_target for answer in answers):
             if any(answer.is_answer and not answer.in_prompt for answer in answers):
@@ -217,7 +246,6 @@ class Chat(Form):
             notes.traits |= Trait.CALLS_OR_REASONING
         if Trait.ANSWER_IN_OLDER_FIELD in notes.traits and not any(answer.content.strip() for answer in answers):
             notes.traits |= Trait.NO_PLAIN_TEXT
-        return conversation
 
     def finish(self, train: Sets, evals: Sets) -> None:
         self._train = list(train.values())
@@ -226,20 +254,28 @@ class Chat(Form):
             source = self._turns_with_tools.template.source
             self.tokenizer.chat_template = self._sources | {"default": source} if len(self._sources) > 1 else source
         if (train or evals) and not asked(self.config, "seq_len"):
-            longest = max(int(stored.lengths().max()) for stored in (*train.values(), *evals.values()))
-            derive(self.config, "seq_len", longest - 1)
+            derive(self.config, "seq_len", max(map(self._most_inputs, (*train.values(), *evals.values()))))
+
+    def _most_inputs(self, stored: Stored) -> int:
+        """An example's last token is no input. A prompt alone needs room for the start of an answer."""
+        lengths = stored.lengths()
+        return int(np.where(self.keeps_unlabelled and self.unlabelled(stored), lengths + 1, lengths - 1).max())
 
     def row(self, example: Example) -> Row:
+        if self.keeps_unlabelled and not example.marks.any():
+            return {"prompt": example.ids}
         targets = targets_of(example)
         return {"input_ids": example.ids[:-1], "targets": targets, "position_ids": np.arange(len(targets))}
 
     def blank_row(self) -> Row:
-        return self.row(Example(np.full(2, self.tokenizer.eos_token_id), np.zeros(2, np.uint8)))
+        return answer_row([self.tokenizer.eos_token_id], [])
 
     def collate(self, rows: list[Row]) -> dict[str, Tensor]:
         return collate_rows(rows)
 
     def show(self, row: Row) -> tuple[str, str]:
+        if is_prompt_alone(row):
+            return show_prompt(self.tokenizer, row)
         ids, targets = row["input_ids"], row["targets"]
         differs = np.append((targets[:-1] != IGNORE) & (targets[:-1] != ids[1:]), False)
         heading, text = show_row(self.tokenizer, {**row, "targets": np.where(differs, np.roll(ids, -1), targets)})
@@ -247,6 +283,15 @@ class Chat(Form):
             stops = " or ".join(self.tokenizer.convert_ids_to_tokens(np.unique(targets[differs]).tolist()))
             heading += f"; the end of {plural(int(differs.sum()), 'earlier turn')} is learnt as {stops}"
         return heading, text
+
+
+def _unanswered(conversation: Conversation) -> Conversation | None:
+    """The conversation without its empty last answers, unless it ends with a real one."""
+    messages = list(conversation.messages)
+    while messages and messages[-1].role == "assistant":
+        if messages.pop().is_answer:
+            return None
+    return replace(conversation, messages=messages) if messages else None
 
 
 def _find_template(name: str) -> str | dict[str, str]:

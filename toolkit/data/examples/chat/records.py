@@ -15,7 +15,17 @@ from toolkit.data.examples.chat.messages import (
     read_messages,
 )
 from toolkit.data.examples.extras import MEDIA, drop_unwanted, refuse_label_of_zero, refuse_media, truth
-from toolkit.data.examples.forms import Broken, Dropped, Notes, chosen_pair, column_pairs, parsed, text_of
+from toolkit.data.examples.forms import (
+    Broken,
+    Dropped,
+    Notes,
+    chosen_pair,
+    column_pairs,
+    parsed,
+    prompt_columns,
+    text_of,
+    with_empty_answer,
+)
 from toolkit.data.examples.token_rows import BESIDE_CAUSAL_IDS
 from toolkit.data.prepared import find_sources
 from toolkit.data.readers.records import Omissions, Schema, Values
@@ -36,7 +46,8 @@ _OPTIONAL = (*_CONTEXTS, *_SYSTEMS, *_OTHERS, *_FOR_TEMPLATE, *MEDIA, *BESIDE_CA
 _BAD_ANSWER = "example| marked as a bad answer"
 
 
-def chat_schema(config: SourceConfig) -> Schema:
+def chat_schema(config: SourceConfig, takes_prompts: bool = False) -> Schema:
+    """One that `takes_prompts` also has a choice for a prompt alone."""
     config.refuse_unused("prompt", "completion", "messages")
     if config.prompt_column or config.completion_column:
         choices = column_pairs(config, PAIRS)
@@ -45,7 +56,17 @@ def chat_schema(config: SourceConfig) -> Schema:
     else:
         choices = [*_LISTS, *PAIRS, *_RARER]
     flags = "--data.messages_column, or --data.prompt_column and --data.completion_column"
-    return Schema(choices, flags, optional=_OPTIONAL)
+    if not takes_prompts or config.messages_column:
+        return Schema(choices, flags, optional=_OPTIONAL)
+    prompts = prompt_columns(config, [*PAIRS, ("query", "response"), ("input", "output")])
+    return Schema([*choices, *prompts], flags, _OPTIONAL, plain_text=config.prompt_column or "prompt")
+
+
+def as_pair_if_prompt(values: Values, config: SourceConfig) -> Values:
+    """A record that is a prompt alone gets an empty answer."""
+    choice = chat_schema(config, takes_prompts=True).choice(values)
+    is_prompt = len(choice) == 1 and is_pair(values, config)
+    return with_empty_answer(values, config) if is_prompt else values
 
 
 def holds_conversations(config: DataConfig) -> bool:
