@@ -44,6 +44,10 @@ docs: install
 soak: install
 	$(BIN)/pytest -m soak -s
 
+# pruning, teacher, unlabelled, hidden or on-policy. docs/distillation.md has their results.
+compare-%: install
+	$(BIN)/python -m benchmarks.comparisons $* $(if $(DATA),--data "$(DATA)")
+
 bench: install
 	$(if $(DATA),,$(error Name the data's folder: make bench DATA=DIR. docs/performance.md says what it holds))
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"

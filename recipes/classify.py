@@ -46,16 +46,16 @@ def main(config: Config) -> None:
         {
             "--model.name": config.model.name or config.student.flag,
             "--teacher.name, to cut the student from": config.teacher.name or not config.student.flag,
-            "--data.train with text and label columns": config.data.train
-            if config.student.needs_rows
-            else config.data.given,
+            "--data.train with text and label columns": config.data.given,
         },
         example="--model.name distilbert/distilbert-base-uncased --data.train reviews.csv",
     )
     if config.student.flag and (config.model.name or config.model.from_scratch):
         raise UsageError(f"{config.student.flag} stands in place of --model.name and --model.from_scratch. Drop one.")
     is_taught = config.teacher.name is not None
-    examples = Examples(config.data, eval_only=config.eval.only and not config.student.needs_rows)
+    examples = Examples(
+        config.data, eval_only=config.eval.only and not (config.student.needs_rows and config.data.train)
+    )
     tokenizer = load_tokenizer(config.model, teacher=config.teacher if is_taught else None)
     head = teacher_labels(config.teacher) if is_taught else head_labels(config.model)
     labelled = Labelled(tokenizer, config.data, head, keeps_unlabelled=is_taught and config.kd.teaches)

@@ -39,7 +39,6 @@ def main(config: Config) -> None:
             or config.model.name
             or config.model.overrides,
             "--data.train with text or conversations": config.data.given,
-            "--data.train, to choose the student on": config.data.train or not config.student.needs_rows,
         },
         example="--teacher.name openai-community/gpt2 --student.size 0.5 --data.train corpus.txt",
     )
@@ -48,11 +47,10 @@ def main(config: Config) -> None:
     if config.teacher.cache and config.kd.needs_live_teacher:
         raise UsageError("--kd.on_policy and --kd.hidden_weight need the teacher itself. Drop --teacher.cache.")
     tokenizer = load_tokenizer(config.model, teacher=config.teacher)
-    samples, eval_only = config.kd.on_policy > 0, config.eval.only and not config.student.needs_rows
-    chat = (
-        Chat(tokenizer, config.data, keeps_unlabelled=samples) if samples or holds_conversations(config.data) else None
-    )
-    if chat:
+    eval_only = config.eval.only and not (config.student.needs_rows and config.data.train)
+    chat = None
+    if config.kd.on_policy or holds_conversations(config.data):
+        chat = Chat(tokenizer, config.data, keeps_unlabelled=config.kd.on_policy > 0)
         data = Examples(config.data, eval_only=eval_only).prepare(chat)
     else:
         data = Corpus(config.data, eval_only=eval_only).prepare(tokenizer, config.seed, config.shuffle)

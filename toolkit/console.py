@@ -94,7 +94,7 @@ def warn_once(text: str, about: object = None) -> None:
 
 def show(text: str) -> None:
     """On the terminal alone. It is for rows of the data, which a log file's readers may not be meant to see."""
-    log.info("%s", text, extra={"unfiled": True})
+    log.info("%s", text, extra={"terminal_only": True})
 
 
 class _Handler(logging.Handler):
@@ -193,7 +193,7 @@ class _LogFile(_Handler):
         self.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        if "unfiled" not in vars(record):
+        if "terminal_only" not in vars(record):
             self.file.add(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
     def flush(self) -> None:

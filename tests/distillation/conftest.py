@@ -10,13 +10,8 @@ def drawn(monkeypatch):
 
     def noting(context, model, sampler, rows, *arguments, **options):
         groups = sample_with(context, model, sampler, rows, *arguments, **options)
-        if (step := context.step) in {each[0] for each in found if each[2] == model.config.num_hidden_layers}:
-            found[:] = [
-                each for each in found if (each[0], each[2]) != (step, model.config.num_hidden_layers)
-            ]  # A trial's.
-        found.extend(
-            (step, row.place, model.config.num_hidden_layers, group[0]) for row, group in zip(rows, groups, strict=True)
-        )
+        for row, (each,) in zip(rows, groups, strict=True):
+            found.append((context.step, row.place, model.config.num_hidden_layers, each))
         return groups
 
     monkeypatch.setattr(on_policy, "sample_with", noting)

@@ -180,6 +180,30 @@ def test_mistakes(recipe, capsys, flags, message):
     assert recipe(f"{PAIR} --kd.on_policy 1 {flags}", "distill") == 2 and message in capsys.readouterr().err
 
 
+def test_a_dry_run_tries_the_longest_answers_that_may_come(recipe, drawn, monkeypatch):
+    save_pair("distill")
+    write_pairs(answered=lambda number: False)
+    targets, weight = [], CausalLM.weight
+    monkeypatch.setattr(CausalLM, "weight", lambda task, batch: targets.append(weight(task, batch)) or targets[-1])
+    assert (
+        recipe(f"{PAIR} {SGD} --kd.on_policy 1 --kd.max_new_tokens 900 --micro_batch_size auto --dry_run", "distill")
+        == 0
+    )
+    assert set(targets) == {900} and not drawn
+
+
+def test_a_mixture_of_prompts_and_answers_up_to_a_number_of_tokens(recipe):
+    save_pair("distill")
+    write_pairs(count=20), write_pairs("prompts.jsonl", count=9, answered=lambda number: False)
+    sources = "--data.train.a.path pairs.jsonl --data.train.b.path prompts.jsonl"
+    flags = f"--teacher.name teacher --model.name student {sources} {SGD} --kd.on_policy 0.5 --kd.max_new_tokens 6"
+    assert recipe(f"{flags} --max_tokens 900 --workers 1 --output_dir run", "distill") == 0
+    logged = records("run")
+    assert logged[-2]["train/tokens"] < 900 <= logged[-1]["train/tokens"] and "eval/a/loss" in logged[-1]
+    assert sum(each["train/a/tokens"] + each["train/b/tokens"] for each in logged) == logged[-1]["train/tokens"]
+    assert not any("train/b/loss" in each for each in logged)
+
+
 class Plain(torch.nn.Sequential):
     def __init__(self):
         super().__init__(torch.nn.Embedding(12, 8), torch.nn.Linear(8, 12))

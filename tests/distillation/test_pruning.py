@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from tests.support import ROOT, final_weights, prose, records
 from toolkit import TrainConfig, Trainer, UsageError
 from toolkit.cli import main as toolkit
+from toolkit.core.runner import Runner
 from toolkit.data import Corpus, DataConfig
 from toolkit.models import ModelConfig, StudentConfig, TeacherConfig, load_student, students
+from toolkit.models.pruning import choosing
 from toolkit.tasks import CausalLM
 
 GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 256}
@@ -225,7 +228,7 @@ def test_rows_without_labels_are_judged_by_the_teachers_class(recipe, capsys):
         (f"{TEXT} --student.size 0.5 --student.layers 2", "Drop one"),
         (f"{TEXT} --student.size 0.5 --model.name teacher", "stands in place of --model.name"),
         (f"{TEXT} --student.layers 2 --student.prune depth", "has no effect without --student.size"),
-        ("--student.size 0.5 --data.test prose.txt --eval.only", "--data.train, to choose the student on"),
+        ("--student.size 0.5 --data.test prose.txt --eval.only", "is chosen on training rows. Give --data.train"),
     ],
 )
 def test_mistakes(distill, capsys, flags, message):
@@ -237,6 +240,23 @@ def test_the_smallest_and_largest_sizes_come_as_near_as_they_can(distill, size):
     assert distill(f"{UNTRAINED} {TEXT} --student.size {size}") == 0
     share = block_parameters(loaded("run/model"), "model.layers") / block_parameters(loaded("teacher"), "model.layers")
     assert share == pytest.approx(max(size, 0.074), abs=0.01)
+
+
+def test_only_one_model_is_held_at_a_time_and_none_afterwards(distill, monkeypatch):
+    held, most = weakref.WeakSet(), []
+
+    class Counted(Runner):
+        def __init__(self, model, **options):
+            held.add(model)
+            most.append(len(held))
+            super().__init__(model, **options)
+
+    monkeypatch.setattr(choosing, "Runner", Counted)
+    data = Corpus(DataConfig(train="prose.txt", seq_len=32)).prepare(tokenizer())
+    load_student(
+        ModelConfig(), StudentConfig(size=0.5), TeacherConfig("teacher"), tokenizer(), TrainConfig(), data=data
+    )
+    assert most == [1] * 5 and not held
 
 
 def test_a_plan_takes_the_deepest_shape(distill, capsys):

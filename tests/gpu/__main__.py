@@ -25,6 +25,7 @@ TESTS = (
     "nccl-compile",
     "resume",
     "sampling",
+    "distillation",
     "harness",
     "memory",
 )

@@ -13,6 +13,7 @@ CASES = {
     "lora": ("finetune", f"{CHAT} --lora.rank 8", GROUPED),
     "dpo": ("dpo", "--data.train preferences.jsonl", GROUPED),
     "distill": ("distill", f"{TEXT} --teacher.name teacher", GROUPED),
+    "hidden": ("distill", f"{CHAT} --teacher.name teacher --kd.hidden_weight 1", GROUPED),
     "cached": ("distill", f"{TEXT} --teacher.name teacher --teacher.top_k 64 --teacher.cache RUN-cache", GROUPED),
     "seq2seq": ("seq2seq", f"{CHAT} --data.target_len 32 {NO_SCORERS}", {"kind": "t5", "auto": "Seq2SeqLM"}),
     "classify": ("classify", f"--data.train labels.jsonl {NO_SCORERS}", {"kind": "bert", "auto": ""}),

@@ -19,11 +19,12 @@ class StepContext:
     """`Task.prepare_step` receives one, and `Task.loss` can ask for it with `StepContext.current()`.
 
     It has the `step`, the run's `seed`, whether this is `training` or an evaluation, the `model` and its `device`.
-    Where the model is `sharded`, every rank must run its blocks equally often.
+    Where the model is `sharded`, every rank must run its blocks equally often. A `trial` only measures memory and
+    time, and changes nothing.
     """
 
-    def __init__(self, engine: Engine, step: int, seed: int, training: bool) -> None:
-        self.step, self.seed, self.training = step, seed, training
+    def __init__(self, engine: Engine, step: int, seed: int, training: bool, trial: bool = False) -> None:
+        self.step, self.seed, self.training, self.trial = step, seed, training, trial
         self.model, self.device, self.sharded = engine.model, engine.device, engine.sharded
         self._engine = engine
 

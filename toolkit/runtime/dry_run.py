@@ -45,7 +45,7 @@ class DryRun:
     def __init__(self, executor: Executor, loader: Loader, sample: int = SAMPLE) -> None:
         self.engine, self.task, self.splitter = executor.engine, executor.task, loader.splitter
         self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.world
-        self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True)
+        self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True, trial=True)
         self._has_state = any(self.engine.optimizer.state.values())
         self.micro_batch_size = 0  # Not known until the task has prepared some rows.
 
@@ -161,7 +161,7 @@ class DryRun:
                     self._try_evaluation(name, Row(0, data[index]))
 
     def _try_evaluation(self, name: str, row: Row) -> None:
-        context = StepContext(self.engine, self.context.step, self.context.seed, training=False)
+        context = StepContext(self.engine, self.context.step, self.context.seed, training=False, trial=True)
         with evaluating(*self.engine.trained.modules), torch.compiler.set_stance("force_eager"):
             groups = self.executor.prepare(context, [row], Recorder()) if self.task.prepares_steps else [[row]]
             if groups:

@@ -103,12 +103,20 @@ class OnPolicy:
         return [] if room and len(prompt) >= room else prompt
 
     def _sample(self, context: StepContext, model: Any, rows: dict[int, Row], room: int | None) -> dict[int, Sample]:
+        if context.trial:
+            return {number: self._longest_sample(context, row.data, room) for number, row in rows.items()}
         if not (context.any(bool(rows)) if context.sharded else rows):
             return {}
         sampler = Sampler(stops_of(context.model), vocabulary=self.vocabulary)
         prompts = list(rows.values())
         groups = sample_with(context, model, sampler, prompts, self.max_new_tokens, room, batch_tokens=_BATCH_TOKENS)
         return {number: group[0] for number, group in zip(rows, groups, strict=True)}
+
+    def _longest_sample(self, context: StepContext, prompt: list[int], room: int | None) -> Sample:
+        """What the model writes now may be far shorter than what must fit in memory later."""
+        before = len(prompt if self._is_causal else decoder_start(context.model))
+        length = min(self.max_new_tokens, room - before) if room else self.max_new_tokens
+        return Sample(prompt, prompt[-1:] * length)
 
     def _row(self, context: StepContext, data: Data, sample: Sample | None) -> Data:
         if sample is None:

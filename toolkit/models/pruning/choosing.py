@@ -13,7 +13,7 @@ from toolkit.console import count, log, plural, progress_bar
 from toolkit.core.config import TrainConfig
 from toolkit.core.runner import Runner
 from toolkit.data.prepared import Prepared
-from toolkit.distributed.precision import resolve_precision
+from toolkit.distributed.layout import Layout
 from toolkit.distributed.world import join
 from toolkit.models.pruning.cutting import Cut, Cutter
 from toolkit.models.pruning.importance import measure_importance
@@ -28,11 +28,11 @@ def choose_cut(cutter: Cutter, shapes: list[Shape], data: Prepared, run: TrainCo
     if len(shapes) == 1:
         comparing = []
 
-    precision = resolve_precision(run.precision, join())
+    layout = Layout(run.parallel, run.precision)
 
     def placed(model: Any) -> Runner:
         gc.collect()  # The last one has cycles.
-        return Runner(copy.deepcopy(model), precision=precision, parallel=run.parallel, shard=shard)
+        return Runner(copy.deepcopy(model), shard=shard, layout=layout)
 
     ranked = "layers and neurons" if cutter.width else "layers"
     log.info("Ranking the teacher's %s on %s tokens of the training rows.", ranked, count(_tokens(ranking)))

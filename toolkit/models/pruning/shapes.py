@@ -13,6 +13,7 @@ Prune = Literal["auto", "width", "depth"]
 
 MOST_SHAPES = 4
 _LEAST_WIDTH = 1 / 16  # Of the teacher's. `auto` tries no narrower MLP.
+_SHORTFALL = 0.98  # Of the size. A third of 6 layers is 2, also when it is written 0.34.
 
 
 class Shape(NamedTuple):
@@ -40,7 +41,8 @@ def shapes_of_size(cutter: Cutter, size: float, prune: Prune) -> list[Shape]:
                 f"{1 - cutter.neuron_share:.2f} of their parameters. Raise it, or use --student.prune auto."
             )
         return [Shape(cutter.depth, _rounded(width_at(cutter.depth), whole))]
-    fitting = [depth for depth in range(cutter.depth, 0, -1) if _LEAST_WIDTH <= width_at(depth) / whole <= 1 + 1e-9]
+    deep_enough = range(cutter.depth, math.ceil(_SHORTFALL * size * cutter.depth) - 1, -1)
+    fitting = [depth for depth in deep_enough if width_at(depth) >= _LEAST_WIDTH * whole]
     if not fitting:  # The size lies between what two depths can reach, or below one layer.
         depth = math.ceil(size * cutter.depth)
         return [Shape(depth, _rounded(max(width_at(depth), _LEAST_WIDTH * whole), whole))]
