@@ -14,7 +14,12 @@ COMPARISONS = {
     "hidden": classifier.hidden,
     "on-policy": arithmetic.on_policy,
 }
-NEEDS = {"pruning": "wikitext2-valid.txt", "teacher": "wikitext2-valid.txt", "unlabelled": "sst2.tsv", "hidden": "sst2.tsv"}
+NEEDS = {
+    "pruning": "wikitext2-valid.txt",
+    "teacher": "wikitext2-valid.txt",
+    "unlabelled": "sst2.tsv",
+    "hidden": "sst2.tsv",
+}
 
 
 def main() -> None:

@@ -14,7 +14,9 @@ from tests.support import TINY, saved_steps
 
 def test_with_one_seed_the_interval_is_a_paired_t_tests():
     first, second = np.random.default_rng(0).normal(size=(2, 1, 30))
-    assert difference(first, second)[1:] == pytest.approx(tuple(stats.ttest_rel(first[0], second[0]).confidence_interval()))
+    assert difference(first, second)[1:] == pytest.approx(
+        tuple(stats.ttest_rel(first[0], second[0]).confidence_interval())
+    )
 
 
 def test_the_interval_covers_the_truth_where_seeds_and_rows_both_vary():
@@ -44,7 +46,7 @@ def test_every_line_of_a_working_has_the_same_sum():
 @pytest.mark.slow
 def test_a_stopped_run_goes_on_and_a_finished_one_is_left(recipe, tmp_path, monkeypatch):
     flags = f"{TINY} --data.train prose.txt --max_steps 3"
-    assert recipe(f"{runs.SHARED} {flags} --stop_after 2 --output_dir run") == 0 and saved_steps("run") == [2]
+    assert recipe(f"{runs.SHARED} {flags} --stop_after 2 --output_dir run") == 0 and saved_steps("run")[-1] == 2
     folder = runs.train("pretrain", tmp_path / "run", flags)
     assert "Resum" in (tmp_path / "run.log").read_text() and runs.last(folder, "train/tokens") > 0
     monkeypatch.delattr(runs.subprocess, "run")

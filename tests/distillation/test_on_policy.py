@@ -111,6 +111,32 @@ def test_evaluation_uses_the_datas_own_answers_and_holds_out_no_prompt_alone(rec
     assert scores[0] == scores[1] and len(scores[0]) > 4
 
 
+@pytest.mark.parametrize("name", ["distill", "seq2seq"])
+def test_a_held_out_prompt_is_not_trained_on_alone(recipe, capsys, name):
+    save_pair(name)
+    rows = write_pairs(count=20)
+    write_lines("prompts.jsonl", [{"prompt": row["prompt"].upper()} for row in rows])
+    flags = f"{PAIR} --kd.on_policy 1 --preview 99"
+    assert recipe(f"{flags} --data.train pairs.jsonl prompts.jsonl --data.holdout 0.2", name) == 0
+    printed = capsys.readouterr().out
+    assert (
+        sorted(printed.lower().count(row["prompt"] + ("<" if name == "distill" else "\n")) for row in rows)
+        == [0] * 4 + [2] * 16
+    )
+    assert "left out 4 examples" in printed
+    assert recipe(f"{flags} --data.train prompts.jsonl --data.validation pairs.jsonl", name) == 0
+    assert "all of it is trained on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["distill", "seq2seq"])
+@pytest.mark.parametrize("column", ["answer", "Solution", "competion"])
+def test_an_answer_under_another_name_is_not_lost(recipe, capsys, name, column):
+    save_pair(name)
+    write_lines("pairs.jsonl", [{"prompt": "a", "id": 1}, {"prompt": "b", column: "c"}])
+    assert recipe(f"{PAIR} --kd.on_policy 1 --prepare", name) == 2
+    assert f'line 2: "{column}" would go unread' in capsys.readouterr().err
+
+
 USER, EARLIER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}
 
 
@@ -170,7 +196,7 @@ def test_samples_fit_both_models_positions_and_vocabularies(recipe, drawn):
         ("--kd.weight 0", "--kd.on_policy has no effect without a --kd.weight above 0"),
         ("--kd.on_policy 50", "must be at most 1"),
         ("--kd.on_policy 0", "--kd.max_new_tokens has no effect without --kd.on_policy"),
-        ("--data.completion_column anwser", 'has a "anwser"'),
+        ("--data.train prompts.jsonl --data.completion_column reply", 'has a "reply"'),
         ("--data.train prompts.jsonl --data.holdout 0.2", "no training row has a label or an answer"),
     ],
 )
@@ -202,6 +228,12 @@ def test_a_mixture_of_prompts_and_answers_up_to_a_number_of_tokens(recipe):
     assert logged[-2]["train/tokens"] < 900 <= logged[-1]["train/tokens"] and "eval/a/loss" in logged[-1]
     assert sum(each["train/a/tokens"] + each["train/b/tokens"] for each in logged) == logged[-1]["train/tokens"]
     assert not any("train/b/loss" in each for each in logged)
+
+
+def test_prompts_alone_without_the_flag_get_a_hint(recipe, capsys):
+    save_pair("distill"), write_pairs(answered=lambda number: False)
+    assert recipe("--teacher.name teacher --model.name student --data.train pairs.jsonl", "distill") == 2
+    assert "for prompts alone, add --kd.on_policy 1" in capsys.readouterr().err
 
 
 class Plain(torch.nn.Sequential):

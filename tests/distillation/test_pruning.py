@@ -5,10 +5,11 @@ import shutil
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from tests.distillation.support import CLASSES, SGD, loaded, words, write_pairs, write_texts
+from tests.distillation.support import AUTO, CLASSES, SGD, loaded, words, write_pairs, write_texts
 from tests.recipes.support import QUICK, save_model, tokenizer, write_lines
 from tests.support import ROOT, final_weights, prose, records
 from toolkit import TrainConfig, Trainer, UsageError
@@ -17,6 +18,7 @@ from toolkit.core.runner import Runner
 from toolkit.data import Corpus, DataConfig
 from toolkit.models import ModelConfig, StudentConfig, TeacherConfig, load_student, students
 from toolkit.models.pruning import choosing
+from toolkit.models.pruning.importance import Importance
 from toolkit.tasks import CausalLM
 
 GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 256}
@@ -134,7 +136,8 @@ def test_one_way_to_cut(distill, prune, shape):
     config = loaded("run/model").config
     assert (config.num_hidden_layers, config.intermediate_size) == shape
     card = Path("run/model/README.md").read_text()
-    assert "Base: `teacher`" in card and "from scratch" not in card
+    assert f"Base: `teacher`, pruned by importance to {shape[0]} of 6 layers" in card
+    assert "# A student of teacher" in card and "from scratch" not in card
 
 
 @pytest.mark.parametrize(
@@ -150,6 +153,47 @@ def test_another_family_is_cut_by_depth_with_a_notice(recipe, capsys, kind, fiel
     assert recipe(f"{UNTRAINED} {TEXT} --student.size 0.5", "distill") == 0
     assert "can be cut, and not its MLP neurons" in capsys.readouterr().err
     assert loaded("run/model").config.num_hidden_layers == 2
+
+
+LINEAR = {f"linear_{name}": 8 for name in ("num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim")}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "ranks", "kept"),
+    [
+        ("modernbert", {**CLASSES, "intermediate_size": 32, "pad_token_id": 256}, [0, 3, 2, 1], "0, 1"),
+        ("gemma4_text", {**GROUPED, **ALTERNATING, "hidden_size_per_layer_input": 0}, [3, 1, 2, 0], "0, 3"),
+        ("qwen3_5_text", {**GROUPED, **LINEAR}, [1, 3, 2, 0], "1, 3"),
+    ],
+)
+def test_the_layers_that_an_architecture_needs_stay(recipe, monkeypatch, capsys, kind, fields, ranks, kept):
+    """A first layer with no norm, a last one of full attention, and a hybrid's only attention."""
+    name, data = ("classify", "--data.train texts.jsonl") if kind == "modernbert" else ("distill", TEXT)
+    save_model("teacher", kind, AUTO[name], noise=0.05, num_hidden_layers=4, **fields), write_texts()
+    monkeypatch.setattr(choosing, "measure_importance", lambda *_: Importance(np.divide(ranks, 4), np.empty((4, 0))))
+    assert recipe(f"{UNTRAINED} {data} --student.size 0.5 --batch_size 1", name) == 0
+    assert f"(layers {kept} of teacher)" in capsys.readouterr().out
+    student, ids = loaded("run/model", name), torch.tensor([[1, 2, 3]])
+    assert name == "classify" or student.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (1, 5)
+
+
+def test_layers_that_share_their_weights_are_refused_at_once(recipe, capsys):
+    (
+        save_model("teacher", "albert", AUTO["classify"], intermediate_size=32, num_hidden_layers=4, **CLASSES),
+        write_texts(),
+    )
+    assert recipe(f"{UNTRAINED} --data.train texts.jsonl --student.size 0.5", "classify") == 2
+    printed = capsys.readouterr()
+    assert "Give a smaller model as --model.name" in printed.err and "Ranking" not in printed.out
+
+
+def test_a_stream_is_trained_on_from_its_start(distill):
+    flags = f"--teacher.name teacher {TEXT} --data.streaming --data.holdout 0 --batch_size 32 --epochs 1 {SGD}"
+    flags += " --schedule.name constant --schedule.warmup_steps 0"
+    assert distill(f"{flags} --student.size 1 --output_dir measured") == 0
+    assert distill(f"{flags} --student.layers 6 --output_dir plain") == 0
+    assert len(records("plain")) > 2 and torch.equal(final_weights("measured"), final_weights("plain"))
 
 
 def test_a_resume_and_a_branch_get_the_same_student_without_measuring(distill, monkeypatch, capsys):
@@ -179,7 +223,7 @@ def test_from_python_a_resume_keeps_the_student_too(distill, monkeypatch):
     assert fit(1) == 1
     monkeypatch.delattr(students, "choose_cut")
     assert fit(2) == 2
-    with pytest.raises(UsageError, match="data= to load_student"):
+    with pytest.raises(UsageError, match="in Python, data="):
         load_student(ModelConfig(), StudentConfig(size=0.6), TeacherConfig("teacher"), tokenizer(), TrainConfig())
 
 
@@ -236,10 +280,11 @@ def test_mistakes(distill, capsys, flags, message):
 
 
 @pytest.mark.parametrize("size", [0.01, 0.12, 0.19, 1])
-def test_the_smallest_and_largest_sizes_come_as_near_as_they_can(distill, size):
+def test_the_smallest_and_largest_sizes_come_as_near_as_they_can(distill, capsys, size):
     assert distill(f"{UNTRAINED} {TEXT} --student.size {size}") == 0
     share = block_parameters(loaded("run/model"), "model.layers") / block_parameters(loaded("teacher"), "model.layers")
     assert share == pytest.approx(max(size, 0.074), abs=0.01)
+    assert ("The nearest that this teacher comes" in capsys.readouterr().err) == (size == 0.01)
 
 
 def test_only_one_model_is_held_at_a_time_and_none_afterwards(distill, monkeypatch):

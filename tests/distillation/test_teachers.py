@@ -37,7 +37,7 @@ def as_table(rows):
     return "Text\tLabel\n" + "".join("\t".join(row.values()) + "\n" for row in rows)
 
 
-@pytest.mark.parametrize("form", ["absent", "placeholder", "short lines", "two files"])
+@pytest.mark.parametrize("form", ["absent", "placeholder", "short lines", "two files", "no header"])
 def test_a_step_with_unlabelled_rows_equals_a_plain_loop(classify, capsys, form):
     rows, data = write_texts(labelled=lambda number: number < 3), "texts.jsonl"
     if form == "placeholder":
@@ -48,6 +48,12 @@ def test_a_step_with_unlabelled_rows_equals_a_plain_loop(classify, capsys, form)
         write_lines("texts.jsonl", rows[:3])
         Path("more.txt").write_text("".join(f"{row['text']}\n" for row in rows[3:]))
         data += " more.txt --data.documents line"
+    elif form == "no header":
+        rows[3]["text"] += ", and, more"
+        rows[4]["text"] += ", too"
+        for file, part in (("a.tsv", rows[:3]), ("b.tsv", rows[3:])):
+            Path(file).write_text(as_table(part).partition("\n")[2])
+        data = "a.tsv b.tsv --data.columns text,label"
     flags = "--kd.temperature 2 --kd.weight 0.7 --kd.ce_weight 0.4 --batch_size 8 --micro_batch_size 2"
     assert classify(f"{PAIR} {ONE_STEP} {flags} --data.train {data} --output_dir run") == 0
     assert "5 of 8 examples have no label" in capsys.readouterr().err
@@ -72,7 +78,7 @@ def test_the_same_rows_are_held_out_and_their_unlabelled_copies_are_left_out(cla
     assert classify(f"{flags} --data.train labelled.jsonl --output_dir alone") == 0
     assert classify(f"{flags} --teacher.name teacher --data.train texts.jsonl --output_dir taught") == 0
     printed = capsys.readouterr().out
-    assert "left out 6 examples with no label, whose text is held out" in printed and "78 examples" in printed
+    assert "left out 6 examples with no label or answer, whose text is held out" in printed and "78 examples" in printed
     assert records("taught")[-1]["eval/validation/loss"] == pytest.approx(records("alone")[-1]["eval/validation/loss"])
     assert 0 <= records("taught")[-1]["eval/validation/agreement"] <= 1
     assert (
@@ -116,7 +122,7 @@ def test_bert_gets_the_token_types_that_its_student_has_no_use_for(recipe):
     [
         ("--teacher.name base --model.name student", "does not classify yet"),
         (f"{PAIR} --data.labels no,yes,maybe,never", "has 3 classes, and the data 4"),
-        (f"{PAIR} --data.label_column sentiment", 'has a "sentiment"'),
+        (f"{PAIR} --data.label_column sentiment", '"label" would go unread'),
         (f"{PAIR} --kd.on_policy 0.5", "which Classification has none of"),
         (f"{PAIR} --teacher.cache cache", "only a causal language model's teacher is cached"),
         ("--model.name student --kd.temperature 2", "--kd.temperature has no effect without --teacher.name"),
@@ -155,4 +161,9 @@ def test_an_encoder_decoders_teacher_writes_the_missing_targets(recipe, drawn, c
 
     write_pairs("inputs.jsonl", answered=lambda number: False)
     assert recipe(f"{PAIR} --data.train inputs.jsonl {SGD} --kd.max_new_tokens 3 --output_dir only", "seq2seq") == 0
-    assert "teacher" in Path("only/model/README.md").read_text()
+    assert transformers.GenerationConfig.from_pretrained("only/model").max_length == 129
+
+    write_lines("nested.jsonl", [{"t": {"en": "a", "de": "b"}}, {"t": {"en": "c"}}])
+    columns = "--data.prompt_column t.en --data.completion_column t.de --data.holdout 0"
+    assert recipe(f"{PAIR} --data.train nested.jsonl {columns} --prepare", "seq2seq") == 0
+    assert "1 of 2 examples have no target" in capsys.readouterr().err

@@ -43,7 +43,11 @@ def test_the_split_changes_nothing_in_fp32_and_bf16_begins_alike(recipe, name):
     write_pairs(count=40, answered=lambda number: number % 3), write_texts(count=40, labelled=lambda number: number % 4)
     data = "texts.jsonl" if name == "classify" else "pairs.jsonl --kd.on_policy 0.5 --kd.max_new_tokens 8"
     flags = f"{COMMON} --model.name student --kd.hidden_weight 1 --batch_size 16 --data.train {data}"
-    for run, more in {"whole": "--precision fp32", "split": "--precision fp32 --micro_batch_size 3", "half": BF16}.items():
+    for run, more in {
+        "whole": "--precision fp32",
+        "split": "--precision fp32 --micro_batch_size 3",
+        "half": BF16,
+    }.items():
         assert recipe(f"{flags} {more} --output_dir {run}", name) == 0
     for key in ("train/kd_loss", "train/ce_loss", "train/hidden_loss"):
         assert records("split")[-1][key] == pytest.approx(records("whole")[-1][key], rel=1e-3)

@@ -43,7 +43,7 @@ class KDConfig(Settings):
         super().__post_init__()
         if not (self.teaches or self.ce_weight):
             raise SettingError("weight", "and --kd.ce_weight are both 0, which leaves no loss. Raise one.")
-        self._need(self.teaches, "a --kd.weight above 0", "on_policy")
+        self._need(self.weight > 0, "a --kd.weight above 0", "on_policy")
         self._need(self.divergence.lower() == "jsd", "--kd.divergence jsd", "beta")
         self.function()
 

@@ -60,8 +60,7 @@ def _read(path: Path) -> _Card | None:
 
 
 def _text(folder: Path, facts: Facts, dtype: str, earlier: _Card) -> str:
-    base, hub_base = facts.base, _hub_base(facts)
-    title = f"{base.name.rpartition('/')[2]}, trained further" if base and not facts.is_from_scratch else "A new model"
+    title, hub_base = _title(facts), _hub_base(facts)
     metadata = {name: value for name, value in earlier.metadata.items() if name not in _OWN_METADATA}
     for name, value in _metadata(folder, facts, title, hub_base).items():
         own = metadata.get(name)
@@ -79,6 +78,14 @@ def _text(folder: Path, facts: Facts, dtype: str, earlier: _Card) -> str:
     ]
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1000)
     return "\n\n".join([f"---\n{header}---\n{earlier.above}{_BEGIN}", *sections, f"{_END}{earlier.below}"])
+
+
+def _title(facts: Facts) -> str:
+    if facts.teacher:
+        return f"A student of {facts.teacher.name.rpartition('/')[2]}"
+    if facts.base and not facts.is_from_scratch:
+        return f"{facts.base.name.rpartition('/')[2]}, trained further"
+    return "A new model"
 
 
 def _hub_base(facts: Facts) -> str | None:
@@ -138,6 +145,8 @@ def _summary(folder: Path, facts: Facts, dtype: str, hub_base: str | None) -> li
         base = f"none; it has the architecture of {base}" if facts.base else "none; it was trained from scratch"
     elif hub_base and facts.base and not facts.base.is_on_hub:
         base += f", made from {_code(hub_base)}"
+    if facts.student:
+        base += f", pruned by importance to {facts.student['kept']}"
     weights = "the whole model"
     if holds_adapter(folder):
         is_quantized = (folder / quantization.NOTE).exists()

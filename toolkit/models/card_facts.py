@@ -46,6 +46,8 @@ class Facts:
         self.step: int = state["step"]
         self._settings: dict[str, Any] = state["settings"]
         self._commits: dict[str, str] = state["decisions"].get(COMMITS, {})
+        self.student: dict[str, Any] | None = state["decisions"].get("student")
+        """What was kept of the teacher, by importance."""
         self._record = Record.from_dict(state["record"])
         run = RunFolder(saved.folder.absolute().parent.parent)
         noted = noted_record(run)
@@ -84,9 +86,14 @@ class Facts:
         return self._model(self.given_base) if self.given_base else None
 
     @property
-    def _is_distilled(self) -> bool:
+    def is_distilled(self) -> bool:
         """A recipe may have the settings of a teacher, and run without one."""
-        return any(self._settings.get(name, True) for name in ("teacher.name", "teacher.cache"))
+        has_flags = "teacher.name" in self._settings
+        return (
+            any(map(self._settings.get, ("teacher.name", "teacher.cache")))
+            if has_flags
+            else "kd.weight" in self._settings
+        )
 
     @property
     def teacher(self) -> Named | None:
@@ -151,7 +158,7 @@ class Facts:
             is_upkeep = kinds.get(name, "experiment") != "experiment" and name != "eval.max_rows"
             if is_upkeep or name.startswith(_UPKEEP) or name in _SHOWN_ELSEWHERE or value in (None, "", [], {}):
                 continue
-            if name.startswith(("kd.", "student.")) and not self._is_distilled:
+            if name.startswith("kd.") and not self.is_distilled:
                 continue
             if name == "student.prune" and not self._settings.get("student.size"):
                 continue

@@ -1,6 +1,7 @@
 """A student that is cut out of its teacher."""
 
 import base64
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import transformers
 
-from toolkit.console import plural
+from toolkit.console import log, plural
 from toolkit.core.config import TrainConfig
 from toolkit.data.prepared import Prepared
 from toolkit.errors import UsageError
@@ -93,9 +94,11 @@ def load_student(
         cut = _as_stored(stored.decisions[_DECISION], student, cutter)
     else:
         if data is None or data.train is None:
-            raise UsageError("--student.size is chosen on training rows. Give --data.train, or data= to load_student.")
+            raise UsageError("--student.size is chosen on training rows. Give --data.train (in Python, data=).")
         shapes = shapes_of_size(cutter, student.size, student.prune)
         cut = choose_cut(cutter_of_teacher(frozen=True), shapes, data, run, teacher.shard)
+        if not math.isclose(share := cutter.share(cut), student.size, rel_tol=0.1):
+            log.warning("The nearest that this teacher comes to --student.size %g is %.3f.", student.size, share)
     result = cutter.model(cut)
     _describe(result, cut, student, cutter)
     if not deferred:
@@ -125,6 +128,7 @@ def _describe(model: Any, cut: Cut, student: StudentConfig, cutter: Cutter) -> N
     info.identity["neurons"] = fingerprint(cut.neurons)[:12]
     masks = [_packed(neurons, cutter.width or 0) for neurons in cut.neurons or ()]
     chosen = {"asked": _asked(student, cutter), "layers": cut.layers, "neurons": masks}
+    chosen["kept"] = f"{len(cut.layers)} of {plural(cutter.depth, 'layer')}{neurons}"
     info.decisions = {**info.decisions, _DECISION: chosen}
 
 

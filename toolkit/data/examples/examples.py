@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ from toolkit.data.holdout import NO_KEYS, Holdouts, key_of
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
-from toolkit.data.readers.records import Omissions
+from toolkit.data.readers.records import Omissions, fold
 from toolkit.data.readers.sources import Source
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, some
 from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
 from toolkit.migration.examples import Trait
@@ -68,7 +69,7 @@ class Examples:
         for source, stored in train.items():
             scored = held[source][labelled[source][held[source]]]
             if copies := len(held[source]) - len(scored):
-                left_out = plural(copies, "example| with no label")
+                left_out = plural(copies, "example| with no label or answer")
                 log.info("%s: left out %s, whose text is held out.", source.label, left_out)
             if len(scored):
                 note = _held_note(source, stored.keys[scored], trained)
@@ -77,7 +78,8 @@ class Examples:
         if self._eval_only and sets:
             say_only_held_is_scored()
         for source, stored in evals.items():
-            shared = np.isin(stored.keys, trained) | np.isin(stored.keys, holdouts.before.keys)
+            seen = np.concatenate([trained, holdouts.before.keys])
+            shared = np.isin(stored.keys, seen) | np.isin(stored.prompt_keys, seen)
             note = overlap_note(source, int(shared.sum()), len(stored), "example")
             rows = ExampleRows(stored, form, source.access, NO_ROWS, note=note)
             sets[set_name(source)] = self._with_questions(rows, source)
@@ -89,12 +91,20 @@ class Examples:
         if not form.keeps_unlabelled:
             return {source: np.ones(len(stored), bool) for source, stored in train.items()}
         labelled = {source: ~form.unlabelled(stored) for source, stored in train.items()}
+        flag = f"--data.{form.label_setting}"
+        for source, stored in train.items():
+            if stored.unread and not labelled[source].any():
+                log.warning(
+                    "%s: to learn from a column that is not read (%s), give %s.",
+                    source.label,
+                    some(stored.unread),
+                    flag,
+                )
         if not train or any(map(np.any, labelled.values())):
             return labelled
         for source in train:
-            for name in ("label_column", "completion_column"):
-                if column := getattr(source.config, name):
-                    raise UsageError(f'--data.{name}: no row of {source.label} has a "{column}". Check the name.')
+            if column := getattr(source.config, form.label_setting):
+                raise UsageError(f'{flag}: no row of {source.label} has a "{column}". Check the name.')
         if self.config.holdout:
             raise UsageError("--data.holdout: no training row has a label or an answer to score. Drop it.")
         if not self.evals:
@@ -135,7 +145,7 @@ def _held_note(source: Source, held: np.ndarray, trained: np.ndarray) -> str:
 def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     omitted = Omissions(source.config.skip_broken)
     notices: Counter[str] = Counter()
-    setup = None
+    setup, harmless = None, set[str]()
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
@@ -144,7 +154,7 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
             liveness.progress()
             notes = Notes()
             try:
-                examples, content = form.encode(values, source.config, notes, scored=source.role != "train")
+                examples, content, prompt = form.encode(values, source.config, notes, scored=source.role != "train")
             except Broken as problem:
                 omitted.broken(where, str(problem))
                 writer.add([], 0, Trait.BROKEN)
@@ -153,12 +163,26 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
                 writer.add([], 0, reason.trait)
             else:
                 omitted.leave_unread(notes.unread)
+                if notes.lacks_column and omitted.unread != harmless:
+                    _refuse_unread_labels(omitted.unread, source, form, where)
+                    harmless = set(omitted.unread)
                 setup = in_common(setup, notes.setup)
                 notices.update(dict.fromkeys(notes.notices, 1))
-                writer.add(examples, _key(content), notes.traits)
+                writer.add(examples, _key(content), notes.traits, _key(prompt) if prompt else None)
     if not writer.rows:
         raise UsageError(f"{source.flag}: {source.label} has no usable example{omitted.only()}.")
     return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices), "setup": setup}
+
+
+def _refuse_unread_labels(unread: set[str], source: Source, form: Form, where: str) -> None:
+    """A record that may go without a label must not lose one that stands under another name."""
+    usual = [*form.label_names, *filter(None, [getattr(source.config, form.label_setting)])]
+    for name in sorted(unread):
+        if get_close_matches(fold(name), map(fold, usual), cutoff=0.8):
+            raise UsageError(
+                f'{where}: "{name}" would go unread, and the row would learn from the teacher alone. Name it with '
+                f"--data.{form.label_setting} {name}, or remove that column."
+            )
 
 
 def _key(texts: list[str]) -> int:

@@ -61,6 +61,8 @@ class Notes:
     unread: list[str] = field(default_factory=list)
     """Columns that the schema asked for, and that this record had no use for."""
     traits: Trait = Trait.NONE
+    lacks_column: bool = False
+    """Whether it has no column for a label or an answer, as opposed to an empty one."""
     setup: dict[str, Any] = field(default_factory=dict)
     """Of a conversation, its system prompt and its template's arguments."""
 
@@ -70,6 +72,8 @@ class Encoded(NamedTuple):
     """One, unless a long record is scored in windows."""
     content: list[str]
     """The texts that the copies of a record have in common."""
+    prompt: list[str] | None = None
+    """Those before its answer, if a record with only these would be kept."""
 
 
 class Question(NamedTuple):
@@ -84,6 +88,10 @@ class Form(ABC):
 
     keeps_unlabelled = False
     """Whether a training record with no label or answer gives an example, for a teacher to judge."""
+    label_setting = "completion_column"
+    """The one that names the column of a label or an answer."""
+    label_names: Sequence[str] = ("answer", "response", "completion", "output", "target", "solution", "summary")
+    """What such a column is often called."""
 
     def __init__(self, tokenizer: Tokenizer, *settings: object) -> None:
         """`settings` has whatever else decides the tokens. With the tokenizer, it makes the cache's `key`."""
@@ -181,9 +189,18 @@ def prompt_columns(config: SourceConfig, usual: Sequence[tuple[str, str]]) -> li
     return list(dict.fromkeys(pair[:1] for pair in column_pairs(config, usual)))
 
 
-def with_empty_answer(values: Values, config: SourceConfig) -> Values:
+def lacks_answer(values: Values, config: SourceConfig, schema: Schema) -> bool:
+    """Whether a record has only a prompt's column, or lacks the inner field that is named as the answer."""
+    outer, dot, inner = (config.completion_column or "").partition(".")
+    if dot and isinstance(values.get(outer), dict):
+        return inner not in values[outer]
+    return len(set(schema.choice(values))) == 1
+
+
+def with_empty_answer(values: Values, config: SourceConfig, notes: Notes) -> Values:
     """A record that is a prompt alone, as a pair."""
     refuse_whole_file(values)
+    notes.lacks_column = True
     prompt, *others = values.items()
     return dict([prompt, (config.completion_column or "completion", ""), *others])
 

@@ -62,6 +62,20 @@ def held_examples(
                 f"{source.flag}: {source.label} has {plural(len(np.unique(stored.keys)), 'distinct example')}, too few "
                 "to hold a part out. Give more, or --data.validation, or --data.holdout 0."
             )
+    return _with_their_prompts(sources, labelled, held)
+
+
+def _with_their_prompts(
+    sources: Mapping[Source, Stored], labelled: Mapping[Source, np.ndarray], held: dict[Source, np.ndarray]
+) -> dict[Source, np.ndarray]:
+    """A held-out example's prompt must not be trained on alone, or the teacher would teach its answer."""
+    if all(map(np.all, labelled.values())):
+        return held
+    prompts = np.concatenate([sources[source].prompt_keys[rows] for source, rows in held.items()])
+    for source, stored in sources.items():
+        held[source] = np.union1d(held[source], np.flatnonzero(~labelled[source] & np.isin(stored.keys, prompts)))
+        if len(held[source]) == len(stored):
+            raise UsageError(f"{source.flag}: {source.label} has only prompts that are held out. Leave it out.")
     return held
 
 

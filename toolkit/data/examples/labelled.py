@@ -72,6 +72,9 @@ class Labelled(Form):
     With `keeps_unlabelled`, a training row that has no label gets -1, for a teacher to judge.
     """
 
+    label_setting = "label_column"
+    label_names = ("label", "class", "category", "target", "sentiment", "polarity", "rating", "intent", "topic")
+
     def __init__(
         self, tokenizer: Tokenizer, config: LabelledConfig, head: Sequence[str] = (), *, keeps_unlabelled: bool = False
     ) -> None:
@@ -123,6 +126,7 @@ class Labelled(Form):
         optional, labels = _optional(config), _label_columns(config)
         columns = [name for name in values if name not in (*optional, *labels)]
         label_column = next((name for name in labels if name in values), None)
+        notes.lacks_column = label_column is None
         others = {name: values[name] for name in optional if name in values}
         if columns == ["input_ids"]:
             ids, types = self._token_rows.inputs(values, self.limit, notes)

@@ -19,6 +19,7 @@ from toolkit.data.examples.forms import (
     Sets,
     chosen_pair,
     column_pairs,
+    lacks_answer,
     prompt_columns,
     text_of,
     with_empty_answer,
@@ -98,9 +99,9 @@ class Pairs(Form):
                 model.generation_config.forced_bos_token_id = ids[0]
             else:
                 model.generation_config.decoder_start_token_id = ids[-1]
-        lengths = np.concatenate([np.empty(0, int), *(stored.marked() for stored in self._sets)])
-        if not lengths.any():
+        if not self._sets:
             return
+        lengths = np.concatenate([stored.marked() for stored in self._sets])
         whole = lengths[(lengths > 0) & (lengths < self.target_limit.tokens)]
         answered = [(each, np.flatnonzero(each.marked()).tolist()) for each in self._sets]
         rows = [self.row(each[index]) for each, own in answered for index in own[:: len(own) // _SAMPLE + 1]]
@@ -121,8 +122,8 @@ class Pairs(Form):
         return Schema([*choices, *prompt_columns(config, _USUAL)], flags, optional, config.prompt_column or "prompt")
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
-        if self.keeps_unlabelled and len(self.schema(config).choice(values)) == 1:
-            values = with_empty_answer(values, config)
+        if self.keeps_unlabelled and lacks_answer(values, config, self.schema(config)):
+            values = with_empty_answer(values, config, notes)
         columns = chosen_pair(values, config)
         others = {name: values[name] for name in extras.other_than(_EXTRAS, columns) if name in values}
         if columns == _IDS:
@@ -139,7 +140,9 @@ class Pairs(Form):
             extras.refuse_label_of_zero(values)
         if "attention_mask" in values:
             notes.unread.append("attention_mask")
-        return Encoded([self._from_texts(prompt, completion, config, notes)], [prompt, completion])
+        example = self._from_texts(prompt, completion, config, notes)
+        content = [prompt, completion] if completion.strip() else [prompt]
+        return Encoded([example], content, [prompt] if self.keeps_unlabelled else None)
 
     def _from_texts(self, prompt: str, completion: str, config: SourceConfig, notes: Notes) -> Example:
         inputs = self._fitter.inputs([self.prefix + prompt], self.limit, config, notes)["input_ids"]

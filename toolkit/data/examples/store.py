@@ -12,7 +12,8 @@ from toolkit.data.entry import Entry
 from toolkit.files import fingerprint
 from toolkit.migration.examples import Trait
 
-_FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "keys": "<u8", "ends": "<i8", "traits": "<u4", "records": "<i8"}
+_FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "ends": "<i8", "traits": "<u4", "records": "<i8"}
+_FILES |= {"keys": "<u8", "prompt_keys": "<u8"}
 LAYOUT = [_FILES, list(Trait.__members__), "setup"]
 """Part of the cache's key, so that examples are prepared again when it changes."""
 _BLOCK = 2**22
@@ -35,7 +36,7 @@ class Writer:
         self._files["ends"].write(self._ends.data)
         self.rows = self.records = self._read = 0
 
-    def add(self, examples: Sequence[Example], key: int, traits: Trait) -> None:
+    def add(self, examples: Sequence[Example], key: int, traits: Trait, prompt_key: int | None = None) -> None:
         """A record's rows. One that is left out has none."""
         if traits:
             self._files["traits"].write(np.array([self.rows, traits.value], "<u4").data)
@@ -47,6 +48,7 @@ class Writer:
                 self._files[name].write(data)
                 self._digest.update(data)
             self._files["keys"].write(key.to_bytes(8, "little"))
+            self._files["prompt_keys"].write((prompt_key or key).to_bytes(8, "little"))
             self._files["records"].write(self._read.to_bytes(8, "little"))
         self._read += 1
         self.rows += len(examples)
@@ -103,6 +105,11 @@ class Stored:
         """Equal for the copies of a record."""
         return self.entry.array("keys", _FILES["keys"])[:]
 
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        """The key that each record would have without its answer, where the form keeps such records."""
+        return self.entry.array("prompt_keys", _FILES["prompt_keys"])[:]
+
     def record_numbers(self) -> np.ndarray:
         """Each example's record, counted among all that were read."""
         return self.entry.array("records", _FILES["records"])[:]
@@ -134,6 +141,10 @@ class Reordered(Stored):
     @property
     def keys(self) -> np.ndarray:
         return np.where(self.order >= 0, self.stored.keys[self.order], np.arange(len(self), dtype=np.uint64))
+
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        return np.where(self.order >= 0, self.stored.prompt_keys[self.order], self.keys)
 
     def record_numbers(self) -> np.ndarray:
         return np.append(self.stored.record_numbers(), -1)[self.order]

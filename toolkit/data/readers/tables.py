@@ -69,7 +69,10 @@ def read_table(
             omitted.counts["repeated header"] += 1
         elif any(field.strip() for field in row[width:]) or len(row) < needed:
             problem = f"{len(row)} fields where there are {width} columns, split at {header.separator!r}."
-            omitted.broken(where, f"{problem} Put text that holds the separator or a line break in double quotes.")
+            fix = "Put text that holds the separator or a line break in double quotes."
+            if width == 1 and schema.plain_text:
+                fix += " Or save one text on each line of a .txt file, for --data.documents line."
+            omitted.broken(where, f"{problem} {fix}")
         else:
             yield Record({wanted: row[place] if place < len(row) else "" for wanted, place in places.items()}, where)
 
@@ -201,7 +204,11 @@ def _named_header(sample: Lines, separators: list[str], schema: Schema, config: 
     width = len(config.columns)
     separator = separators[0]
     if width > 1:
-        separator = max(separators, key=lambda each: sum(len(_split(line, each)) == width for _, line in top))
+        fitting = {each: sum(len(_split(line, each)) == width for _, line in top) for each in separators}
+        separator = max(separators, key=fitting.__getitem__)
+        has_one_column = separators[0] == "\t" and not any("\t" in line for _, line in top)
+        if has_one_column and schema.choice(config.columns[:1]) and 2 * fitting[separator] <= len(top):
+            separator = "\t"  # Its commas are text. The other columns are those of another file.
     # The flag may be meant for another file, and this one may have that very header.
     wanted = list(map(fold, config.columns))
     headers = (number for number, line in top if list(map(fold, _split(line, separator))) == wanted)

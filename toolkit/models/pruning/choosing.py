@@ -40,7 +40,7 @@ def choose_cut(cutter: Cutter, shapes: list[Shape], data: Prepared, run: TrainCo
     with progress_bar(total=total, desc="pruning", unit="token", leave=False, delay=0.5) as bar:
         teacher = placed(cutter.whole)
         importance = measure_importance(cutter, teacher, scorer, ranking, bar)
-        cuts = [importance.keep(*shape) for shape in shapes]
+        cuts = [importance.keep(shape, cutter) for shape in shapes]
         of_teacher = _loss(teacher, scorer, comparing, bar) if comparing else math.nan
         del teacher
         losses = [_loss(placed(cutter.model(cut)), scorer, comparing, bar) for cut in cuts if comparing]

@@ -4,9 +4,11 @@ import copy
 import re
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 
 from toolkit.data.hub import Repository
@@ -24,6 +26,7 @@ class _Mlp(NamedTuple):
     """Within a layer, the matrix that takes the neurons' activations."""
 
 
+_MOST_FIXED = 3  # Layers at the start.
 _GATED = ("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _MLPS = {
     **dict.fromkeys(_GATED, _Mlp("intermediate_size", "mlp.down_proj")),
@@ -63,8 +66,8 @@ class Cutter:
         """Of the whole, or of a model that is built like it."""
         if len(self._stacks) != 1 or model.config.is_encoder_decoder:
             raise UsageError(
-                f"{self._flag} needs a model with one stack of layers, and {type(self.whole).__name__} is none. Use "
-                "--student.layers or --model.name."
+                f"{self._flag} needs a model with one stack of layers, and {type(self.whole).__name__} is none. Give a "
+                "smaller model as --model.name."
             )
         return model.get_submodule(self._stacks[0])
 
@@ -97,19 +100,52 @@ class Cutter:
 
     def model(self, cut: Cut) -> Any:
         """It shares with the whole the weights that lose no neuron. Those that are deferred there are so here."""
+        if (model := self._attempt(cut)) is None:
+            raise self._differs_by_position()
+        if self.whole.can_generate():
+            model.generation_config = self.whole.generation_config
+        return model
+
+    @cached_property
+    def fixed_layers(self) -> list[int]:
+        """Those that the architecture cannot do without, such as the dense first layers of a mixture of experts."""
+
+        def is_needed(layer: int) -> bool:
+            return self._attempt(Cut([other for other in range(self.depth) if other != layer])) is None
+
+        first = list(takewhile(is_needed, range(min(_MOST_FIXED + 1, self.depth))))
+        if len(first) == min(_MOST_FIXED + 1, self.depth):
+            raise self._differs_by_position()
+        return [*first, self.depth - 1] if is_needed(self.depth - 1) else first
+
+    @property
+    def attending_layers(self) -> list[int]:
+        """A hybrid's that have attention. transformers cannot generate with none of them."""
+        kinds = getattr(self.whole.config.get_text_config(), "layer_types", None) or ()
+        return [layer for layer, kind in enumerate(kinds) if kind in ("full_attention", "sliding_attention")]
+
+    def _differs_by_position(self) -> UsageError:
+        name = type(self.whole).__name__
+        return UsageError(f"{self._flag} cannot cut {name}, whose layers differ by position. Use --model.name.")
+
+    def _attempt(self, cut: Cut) -> Any:
+        """None where a layer would not be the same in its new place, now or once the model is saved and loaded."""
         try:
             model = self._empty(cut.layers, len(cut.neurons[0]) if cut.neurons else None)
             info = loaded_info(self.whole)
             replace(info, identity=dict(info.identity), sources=dict(info.sources)).give_to(model)
             model.load_state_dict(self._weights(model, cut), assign=True)
-        except (IndexError, KeyError, RuntimeError):
-            raise UsageError(
-                f"{self._flag} cannot cut {type(self.whole).__name__}, whose layers differ by position. Use "
-                "--model.name."
-            ) from None
-        if self.whole.can_generate():
-            model.generation_config = self.whole.generation_config
-        return model
+            is_alike = self._has_all_weights(model, cut) and _loads_as_it_is(model.config.get_text_config())
+        except (IndexError, KeyError, RuntimeError, ValueError, StrictDataclassError):
+            return None
+        return model if is_alike else None
+
+    def _has_all_weights(self, model: Any, cut: Cut) -> bool:
+        return all(
+            layer.state_dict().keys() == self.whole.get_submodule(stack)[index].state_dict().keys()
+            for stack in self._stacks
+            for index, layer in zip(cut.layers, model.get_submodule(stack), strict=True)
+        )
 
     def _empty(self, layers: list[int], width: int | None = None) -> Any:
         architecture = copy.deepcopy(self.whole.config)
@@ -141,6 +177,12 @@ class Cutter:
                 weights[name] = nn.Parameter(torch.empty(empty.shape, dtype=weight.dtype, device=weight.device))
                 deferred.set_values(model, weights[name], narrowed)
         return weights
+
+
+def _loads_as_it_is(config: Any) -> bool:
+    """Gemma 4 makes its last layer one of full attention, whatever it was."""
+    kinds = getattr(config, "layer_types", None)
+    return not kinds or type(config).from_dict(copy.deepcopy(config.to_dict())).layer_types == kinds
 
 
 def _narrowed(source: deferred.Source, shape: torch.Size, dim: int, kept: Tensor, piece: Piece) -> Tensor:

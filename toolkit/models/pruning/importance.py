@@ -14,6 +14,9 @@ from toolkit.core.runner import Runner
 from toolkit.errors import UsageError
 from toolkit.models.pruning.cutting import Cut, Cutter
 from toolkit.models.pruning.sample import Batch, Scorer, run_batches
+from toolkit.models.pruning.shapes import Shape
+
+_ABOVE_ALL = 3  # A layer's importance is at most 2.
 
 
 class Importance(NamedTuple):
@@ -22,9 +25,14 @@ class Importance(NamedTuple):
     neurons: np.ndarray
     """(layers, neurons): the root mean square of each activation. It has no columns where the MLP is not known."""
 
-    def keep(self, depth: int, width: int | None) -> Cut:
+    def keep(self, shape: Shape, cutter: Cutter) -> Cut:
         """The most important layers, and in each the most important neurons. Both stay in their order."""
-        layers = _highest(self.layers, depth)
+        (depth, width), ranks = shape, self.layers.copy()
+        if depth < cutter.depth:
+            if attending := cutter.attending_layers:
+                ranks[max(attending, key=ranks.__getitem__)] += _ABOVE_ALL
+            ranks[cutter.fixed_layers] += 2 * _ABOVE_ALL
+        layers = _highest(ranks, depth)
         return Cut(layers, [_highest(self.neurons[layer], width) for layer in layers] if width else None)
 
 

@@ -19,7 +19,9 @@ from toolkit.core.runner import Runner
 from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, TOKEN_FIELDS, Row, collate_rows, is_prompt_alone, make_row
 from toolkit.devices import send
+from toolkit.errors import UsageError
 from toolkit.loader.data import data_info, indexed_length
+from toolkit.loader.iterables import rewind, snapshot
 from toolkit.loader.order import Epochs
 from toolkit.losses.head import CrossEntropy, summed_loss
 from toolkit.models.lm.checks import choose_head
@@ -89,9 +91,13 @@ class ClassScorer:
 
 def draw_rows(data: Prepared, seed: int) -> tuple[list[Row], list[Row]]:
     """Rows to rank by, and others to compare shapes on. Little data serves for both."""
+    if isinstance(data.train, Iterator):
+        raise UsageError("--student.size reads some training rows first, and these can be read only once. Use a list.")
+    start = snapshot(data.train)
     rows = _in_seeded_order(data.train, seed)
     ranking = _enough(rows, LEAST_ROWS, LEAST_TOKENS)
     comparing = _enough(rows, LEAST_ROWS // 2, LEAST_TOKENS // 2)
+    rewind(data.train, start)  # Or training would begin after these rows of a stream.
     return ranking, comparing if len(comparing) >= LEAST_ROWS // 2 else ranking + comparing
 
 

@@ -24,11 +24,13 @@ class Shape(NamedTuple):
 
 def shapes_of_size(cutter: Cutter, size: float, prune: Prune) -> list[Shape]:
     """The deepest first."""
-    by_depth = Shape(max(1, round(size * cutter.depth)), None)
-    if cutter.width is None and prune != "depth":
-        log.warning("Only the layers of %s can be cut, and not its MLP neurons.", type(cutter.whole).__name__)
     if cutter.width is None or prune == "depth":
-        return [by_depth]
+        depth = max(1, round(size * len(cutter.layers(cutter.whole))))
+        if depth < cutter.depth:
+            depth = max(depth, len(cutter.fixed_layers))
+        if prune != "depth":
+            log.warning("Only the layers of %s can be cut, and not its MLP neurons.", type(cutter.whole).__name__)
+        return [Shape(depth, None)]
     whole = cutter.width
 
     def width_at(depth: int) -> float:

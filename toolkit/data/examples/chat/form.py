@@ -150,11 +150,11 @@ class Chat(Form):
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
         if self.keeps_unlabelled:
-            values = as_pair_if_prompt(values, config)
+            values = as_pair_if_prompt(values, config, notes)
         if is_tokenized(values, config):
             if self.train_on != "assistant":
                 raise UsageError(f"--data.train_on {self.train_on} has no effect on rows of input_ids. Drop it.")
-            whole, content = self._token_rows.causal(values, notes), [str(values["input_ids"])]
+            whole, content, prompt = self._token_rows.causal(values, notes), [str(values["input_ids"])], None
         else:
             conversation = self._read(values, config, notes)
             if self.keeps_unlabelled and not scored and (unanswered := _unanswered(conversation)):
@@ -164,7 +164,8 @@ class Chat(Form):
             enough = None if scored else self.limit.tokens + 1
             whole = marked_tokens(self._special, found, self.train_on == "all", enough)
             content = [message.words for message in conversation.messages]
-        return Encoded(fitted(whole, self.limit, notes, scored), content)
+            prompt = content[:-1] if self.keeps_unlabelled else None
+        return Encoded(fitted(whole, self.limit, notes, scored), content, prompt)
 
     def _prompt_alone(self, conversation: Conversation, config: SourceConfig, notes: Notes) -> Encoded:
         """It is rendered with an answer, so that it ends exactly where a training row's prompt does."""

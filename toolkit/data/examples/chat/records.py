@@ -21,6 +21,7 @@ from toolkit.data.examples.forms import (
     Notes,
     chosen_pair,
     column_pairs,
+    lacks_answer,
     parsed,
     prompt_columns,
     text_of,
@@ -31,6 +32,7 @@ from toolkit.data.prepared import find_sources
 from toolkit.data.readers.records import Omissions, Schema, Values
 from toolkit.data.readers.sources import reading
 from toolkit.data.text.documents import text_schema
+from toolkit.experiment.stored import current
 from toolkit.migration.examples import Trait
 
 PAIRS = [("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
@@ -55,18 +57,24 @@ def chat_schema(config: SourceConfig, takes_prompts: bool = False) -> Schema:
         choices = [(config.messages_column,)]
     else:
         choices = [*_LISTS, *PAIRS, *_RARER]
-    flags = "--data.messages_column, or --data.prompt_column and --data.completion_column"
+    flags = "--data.messages_column, or --data.prompt_column and --data.completion_column" + _or_prompts_alone()
     if not takes_prompts or config.messages_column:
         return Schema(choices, flags, optional=_OPTIONAL)
     prompts = prompt_columns(config, [*PAIRS, ("query", "response"), ("input", "output")])
-    return Schema([*choices, *prompts], flags, _OPTIONAL, plain_text=config.prompt_column or "prompt")
+    prompt = config.prompt_column or "prompt"
+    return Schema([*choices, *prompts], "--data.prompt_column or --data.messages_column", _OPTIONAL, prompt, [prompt])
 
 
-def as_pair_if_prompt(values: Values, config: SourceConfig) -> Values:
+def as_pair_if_prompt(values: Values, config: SourceConfig, notes: Notes) -> Values:
     """A record that is a prompt alone gets an empty answer."""
-    choice = chat_schema(config, takes_prompts=True).choice(values)
-    is_prompt = len(choice) == 1 and is_pair(values, config)
-    return with_empty_answer(values, config) if is_prompt else values
+    is_prompt = is_pair(values, config) and lacks_answer(values, config, chat_schema(config, takes_prompts=True))
+    return with_empty_answer(values, config, notes) if is_prompt else values
+
+
+def _or_prompts_alone() -> str:
+    """The end of a sentence that names flags, in a recipe that could train on prompts alone."""
+    stored = current()
+    return "; for prompts alone, add --kd.on_policy 1" if stored and stored.asked.get("kd.on_policy") == 0 else ""
 
 
 def holds_conversations(config: DataConfig) -> bool:
@@ -76,7 +84,7 @@ def holds_conversations(config: DataConfig) -> bool:
     own, shard = source.config, source.shards[0]
     if own.text_column or own.prompt_column or own.completion_column or own.messages_column:
         return not own.text_column
-    documents, flags = text_schema(own), "--data.text_column or --data.prompt_column"
+    documents, flags = text_schema(own), "--data.text_column or --data.prompt_column" + _or_prompts_alone()
     either = Schema([*_LISTS, *PAIRS, *documents.choices, *_RARER], flags, (), "text")
 
     def read() -> bool:
