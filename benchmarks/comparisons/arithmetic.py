@@ -8,19 +8,22 @@ import numpy as np
 import transformers
 
 from benchmarks.comparisons.intervals import difference
-from benchmarks.comparisons.runs import SEEDS, last, read_rows, say_table, search_rate, train, write_rows
+from benchmarks.comparisons.runs import SEEDS, last, read_rows, remembered, say_table, search_rate, train, write_rows
 
 HELD_OUT = {"validation": 1000, "test": 2000}
 FLAGS = (
     "--batch_size 64 --log.every 100 --loss.packed false --eval.each_epoch false --eval.micro_batch_size 250 "
     r"--eval.metrics exact_match --generate.max_new_tokens 48 --generate.answer_pattern =(\d+)$"
 )
+SAMPLING = "--kd.max_new_tokens 48 --kd.on_policy"
 ARMS = {
     "off-policy": "",
-    "on-policy": "--kd.on_policy 1 --kd.max_new_tokens 48",
-    "on-policy, reverse KL": "--kd.on_policy 1 --kd.max_new_tokens 48 --kd.divergence reverse_kl",
+    "half on-policy, reverse KL": f"{SAMPLING} 0.5 --kd.divergence reverse_kl",
+    "on-policy, reverse KL": f"{SAMPLING} 1 --kd.divergence reverse_kl",
+    "on-policy": f"{SAMPLING} 1",
 }
-TEACHER_STEPS, FIRST_STEPS, STEPS = 1700, 800, 300
+TEACHER_STEPS, STEPS = 1700, 300
+STARTS = {800: list(ARMS), 2000: list(ARMS)[:3]}  # The student's steps on labels alone, and the arms that follow those.
 
 
 def problem(terms: list[int], rng: random.Random) -> dict[str, str]:
@@ -57,39 +60,72 @@ class Study:
             "finetune", name, f"--model.from_scratch --model.tokenizer bytes {flags}", "--model.name", folder
         )
 
-    def start(self, seed: int) -> Path:
+    def start(self, steps: int, seed: int) -> Path:
         """The student after training on the labels alone."""
-        return self._from_scratch(f"start-{seed}", 2, 64, f"--max_steps {FIRST_STEPS} --optim.lr 3e-3 --seed {seed}")
+        flags = f"--max_steps {steps} --optim.lr 3e-3 --seed {seed}"
+        return self._from_scratch(f"from-{steps}/start-{seed}", layers=2, width=64, flags=flags)
 
-    def _student(self, arm: str, rate: float, seed: int) -> Path:
-        models = "--model.name", self.start(seed) / "model", "--teacher.name", self.teacher / "model"
-        flags = (
-            f"{ARMS[arm]} --max_steps {STEPS} --optim.lr {rate} --seed {len(SEEDS) + seed}"  # Other rows than before.
+    def _student(self, steps: int, arm: str, rate: float, seed: int) -> Path:
+        models = "--model.name", self.start(steps, seed) / "model", "--teacher.name", self.teacher / "model"
+        order = len(SEEDS) + seed  # Another order of the rows than before.
+        name = f"from-{steps}/{arm.replace(',', '').replace(' ', '-')}-{rate:g}-{seed}"
+        return self._train(
+            "distill", name, f"{ARMS[arm]} --max_steps {STEPS} --optim.lr {rate} --seed {order}", *models
         )
-        return self._train("distill", f"{arm.replace(',', '').replace(' ', '-')}-{rate:g}-{seed}", flags, *models)
 
-    def arm(self, arm: str) -> tuple[float, np.ndarray]:
-        """The best rate, and for each seed and test row whether the sum is right."""
+    def arm(self, steps: int, arm: str) -> tuple[float, list[Path]]:
+        """The best rate, and the run of each seed."""
 
         def errors(rate: float) -> float:
-            return -last(self._student(arm, rate, SEEDS[0]), "eval/validation/exact_match")
+            return -last(self._student(steps, arm, rate, SEEDS[0]), "eval/validation/exact_match")
 
         rate = search_rate(arm, errors, first=3e-3)
-        return rate, np.array([_right(self._student(arm, rate, seed)) for seed in SEEDS])
+        return rate, [self._student(steps, arm, rate, seed) for seed in SEEDS]
+
+    def right_when_sampled(self, run: Path) -> float:
+        """The share of right sums at temperature 1, with plain transformers."""
+
+        def compute() -> float:
+            rows = read_rows(self.files["test"])
+            tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+            model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+            prompts = tokenizer([row["prompt"] for row in rows], return_tensors="pt")  # All are equally long.
+            transformers.set_seed(0)
+            written = model.generate(
+                **prompts, do_sample=True, top_k=None, max_new_tokens=48, pad_token_id=tokenizer.eos_token_id
+            )
+            texts = tokenizer.decode(written, skip_special_tokens=True)
+            return float(
+                np.mean([_sum(text) == _sum(row["completion"]) for text, row in zip(texts, rows, strict=True)])
+            )
+
+        return remembered(run.with_name(f"{run.name}-sampled.json"), compute)
 
 
-def _right(run: Path) -> list[bool]:
-    (file,) = (run / "predictions").glob("test-*.jsonl")
-    return [row["prediction_match"] == row["reference_match"] for row in read_rows(file)]
+def _sum(working: str) -> str:
+    return working.rpartition("=")[2]
+
+
+def _right(runs: list[Path]) -> np.ndarray:
+    """For each run and test row, 100 if the likeliest working ends in the right sum."""
+    files = [next((run / "predictions").glob("test-*.jsonl")) for run in runs]
+    return 100 * np.array(
+        [[_sum(row["prediction"]) == _sum(row["reference"]) for row in read_rows(file)] for file in files]
+    )
 
 
 def on_policy(data: Path, work: Path) -> None:
     study = Study(work / "arithmetic")
-    arms = {arm: study.arm(arm) for arm in ARMS}
-    before = np.array([_right(study.start(seed)) for seed in SEEDS])
-    rows = [["the teacher itself", "", f"{100 * np.mean(_right(study.teacher)):.1f}", "", ""]]
-    for arm, (rate, right) in {"before": (None, before), **arms}.items():
-        by_seed = ", ".join(f"{100 * each:.1f}" for each in right.mean(axis=1))
-        gap = difference(100 * right, 100 * arms["off-policy"][1]).text(1) if arm.startswith("on") else ""
-        rows.append([arm, f"{rate:g}" if rate else "", f"{100 * right.mean():.1f}", by_seed, gap])
-    say_table(["Student", "Rate", "Right answers", "By seed", "Less off-policy"], rows)
+
+    def scores(runs: list[Path]) -> list[str]:
+        right, sampled = _right(runs).mean(axis=1), [100 * study.right_when_sampled(run) for run in runs]
+        return [f"{right.mean():.1f}", *(", ".join(f"{each:.1f}" for each in values) for values in (right, sampled))]
+
+    for steps, names in STARTS.items():
+        arms = {arm: study.arm(steps, arm) for arm in names}
+        rows = [["the teacher itself", "", *scores([study.teacher]), ""]]
+        rows.append([f"{steps:,} steps on labels", "", *scores([study.start(steps, seed) for seed in SEEDS]), ""])
+        for arm, (rate, runs) in arms.items():
+            gap = difference(_right(runs), _right(arms["off-policy"][1])).text(1) if arm != "off-policy" else ""
+            rows.append([f"then {arm}", f"{rate:g}", *scores(runs), gap])
+        say_table(["Student", "Rate", "Right answers", "By seed", "When sampled", "Less off-policy"], rows)

@@ -12,6 +12,7 @@ ENCODER = "intfloat/e5-small-v2"
 ROWS = {"labelled": 500, "validation": 400, "test": 1500, "unlabelled": 4500}
 STEPS = 160  # Of 32 rows: one pass over all the rows, or ten over those with labels.
 ARMS = {"labels": "", "teacher": "", "hidden states": "--kd.hidden_weight 1"}
+FIRST_RATES = {"labels": 3e-4, "teacher": 1e-3, "hidden states": 1e-3}
 
 
 class Study:
@@ -48,7 +49,7 @@ class Study:
 
     def arm(self, arm: str) -> tuple[float, np.ndarray]:
         """The best rate, and for each seed and test row whether the class is right."""
-        rate = search_rate(arm, lambda rate: _errors(self._student(arm, rate, SEEDS[0])), first=3e-4)
+        rate = search_rate(arm, lambda rate: _errors(self._student(arm, rate, SEEDS[0])), FIRST_RATES[arm])
         return rate, np.array([_right(self._student(arm, rate, seed)) for seed in SEEDS])
 
     def compare(self, first: str, second: str) -> None:
