@@ -37,7 +37,8 @@ TEXT = f"{TINY} --data.train prose.txt --max_steps 2"
         ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
     ],
 )
-def test_what_is_hidden_of_a_url(url, shown):
+def test_what_is_hidden_of_a_url(url, shown, monkeypatch):
+    monkeypatch.setattr("toolkit.urls._spellings", {})  # An earlier test's secret may be a part of this URL.
     assert without_secrets(url) == scrubbed(url) == without_secrets(shown) == shown
 
 

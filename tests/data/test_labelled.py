@@ -151,7 +151,7 @@ def test_any_record_gives_a_row_or_our_own_error():
             ]
             record = {name: rng.choice(values) for name in columns}
             try:
-                (example,), content = form.encode(record, config, Notes(), scored=False)
+                (example,), content, _ = form.encode(record, config, Notes(), scored=False)
             except (Broken, Dropped) as outcome:
                 outcomes[type(outcome)] += 1
             else:

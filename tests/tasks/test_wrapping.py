@@ -21,7 +21,7 @@ from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig, Seq2
 
 MEMBERS = [name for name in dir(Task) if not name.startswith("_")]
 # Distillation adds to these. Each has a test of its own below.
-EXTENDED = {"loss", "metrics", "scoring", "identity", "extra_modules", "setup"}
+EXTENDED = {"loss", "metrics", "scoring", "identity", "extra_modules", "setup", "weight", "to_device", "prepare_step"}
 
 
 def prepared(task, student):
@@ -35,6 +35,23 @@ def test_every_other_member_of_task_is_the_wrapped_one(name):
     own = object()
     task = type("Own", (CausalLM,), {name: own})()
     assert getattr(Distillation(task, nn.Linear(1, 1)), name) is own
+
+
+@pytest.mark.parametrize("base", [CausalLM, Classification])
+def test_the_tasks_own_rows_weights_and_moves_pass_through(base):
+    class Own(base):
+        def prepare_step(self, context, rows):
+            return "prepared", context, rows
+
+        def weight(self, batch):
+            return "weighed", batch
+
+        def to_device(self, batch, device):
+            return "moved", batch, device
+
+    task = Distillation(Own(), nn.Linear(1, 1))
+    assert task.prepares_steps and task.prepare_step("context", "rows") == ("prepared", "context", "rows")
+    assert (task.weight("batch"), task.to_device("batch", "cpu")) == (("weighed", "batch"), ("moved", "batch", "cpu"))
 
 
 def test_the_extended_members_keep_the_tasks_part():
