@@ -82,24 +82,35 @@ class Study:
         rate = search_rate(arm, errors, first=3e-3)
         return rate, [self._student(steps, arm, rate, seed) for seed in SEEDS]
 
-    def right_when_sampled(self, run: Path) -> float:
-        """The share of right sums at temperature 1, with plain transformers."""
+    def habits(self, run: Path) -> dict[str, float]:
+        """With plain transformers: the right sums at temperature 1, and where a working goes after a planted slip."""
 
-        def compute() -> float:
+        def compute() -> dict[str, float]:
             rows = read_rows(self.files["test"])
-            tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
-            model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
-            prompts = tokenizer([row["prompt"] for row in rows], return_tensors="pt")  # All are equally long.
-            transformers.set_seed(0)
-            written = model.generate(
-                **prompts, do_sample=True, top_k=None, max_new_tokens=48, pad_token_id=tokenizer.eos_token_id
-            )
-            texts = tokenizer.decode(written, skip_special_tokens=True)
-            return float(
-                np.mean([_sum(text) == _sum(row["completion"]) for text, row in zip(texts, rows, strict=True)])
-            )
+            right = np.array([int(_sum(row["completion"])) for row in rows])
+            sampled = _sums_after([row["prompt"] for row in rows], run, do_sample=True, top_k=None)
+            slipped = _sums_after([_with_a_slip(row) for row in rows], run, do_sample=False)
+            found = {"sampled": sampled == right, "follows": slipped == right + 1, "recovers": slipped == right}
+            return {name: 100 * float(each.mean()) for name, each in found.items()}
 
-        return remembered(run.with_name(f"{run.name}-sampled.json"), compute)
+        return remembered(run.with_name(f"{run.name}-habits.json"), compute)
+
+
+def _with_a_slip(row: dict[str, str]) -> str:
+    """The prompt and the working's first line, whose last term is too high by one."""
+    others, _, term = row["completion"].split("=")[1].rpartition("+")
+    return f"{row['prompt']}={others}+{int(term) + 1}="
+
+
+def _sums_after(prompts: list[str], run: Path, **search: object) -> np.ndarray:
+    """-1 for a working that ends in no number."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model", padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    transformers.set_seed(0)
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    written = model.generate(**inputs, max_new_tokens=48, pad_token_id=tokenizer.pad_token_id, **search)
+    sums = map(_sum, tokenizer.decode(written, skip_special_tokens=True))
+    return np.array([int(each) if each.isdecimal() and len(each) < 9 else -1 for each in sums])
 
 
 def _sum(working: str) -> str:
@@ -118,8 +129,9 @@ def on_policy(data: Path, work: Path) -> None:
     study = Study(work / "arithmetic")
 
     def scores(runs: list[Path]) -> list[str]:
-        right, sampled = _right(runs).mean(axis=1), [100 * study.right_when_sampled(run) for run in runs]
-        return [f"{right.mean():.1f}", *(", ".join(f"{each:.1f}" for each in values) for values in (right, sampled))]
+        right = _right(runs).mean(axis=1)
+        habits = [[study.habits(run)[name] for run in runs] for name in ("sampled", "follows", "recovers")]
+        return [f"{right.mean():.1f}", *(", ".join(f"{each:.1f}" for each in values) for values in (right, *habits))]
 
     for steps, names in STARTS.items():
         arms = {arm: study.arm(steps, arm) for arm in names}
@@ -128,4 +140,5 @@ def on_policy(data: Path, work: Path) -> None:
         for arm, (rate, runs) in arms.items():
             gap = difference(_right(runs), _right(arms["off-policy"][1])).text(1) if arm != "off-policy" else ""
             rows.append([f"then {arm}", f"{rate:g}", *scores(runs), gap])
-        say_table(["Student", "Rate", "Right answers", "By seed", "When sampled", "Less off-policy"], rows)
+        habits = "Right when sampled", "Follows a slip", "Recovers from it"
+        say_table(["Student", "Rate", "Right answers", "By seed", *habits, "Less off-policy"], rows)
