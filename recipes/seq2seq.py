@@ -45,7 +45,7 @@ def main(config: Config) -> None:
         return
 
     scored = Scored(config.eval.metrics, texts=True)
-    has_validation = config.data.has_validation and not all(name.startswith("test") for name in data.evals)
+    has_validation = config.data.has_validation and any(name.partition(".")[0] != "test" for name in data.evals)
     if scored.keys and has_validation:
         config.checkpoint.best = config.checkpoint.best or scored.keys[0]
     longest = max(config.data.seq_len, config.data.target_len)

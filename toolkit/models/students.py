@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import transformers
@@ -21,7 +21,7 @@ from toolkit.models import quantization
 from toolkit.models.loading import ModelConfig, files_of, fill_now, load_model, stored_run
 from toolkit.models.pruning.choosing import choose_cut
 from toolkit.models.pruning.cutting import Cut, Cutter
-from toolkit.models.pruning.shapes import shapes_of_size
+from toolkit.models.pruning.shapes import Prune, shapes_of_size
 from toolkit.models.teachers import TeacherConfig, from_teacher
 from toolkit.settings import SettingError, Settings, setting
 
@@ -35,7 +35,7 @@ class StudentConfig(Settings):
     size: float | None = setting(None, minimum=0.001, maximum=1)
     """Start from the teacher's most important layers and MLP neurons, in place of --model.name. It is the share to
     keep of the parameters in the layers."""
-    prune: Literal["auto", "width", "depth"] = "auto"
+    prune: Prune = "auto"
     """What --student.size cuts: MLP neurons (width), layers (depth), or the mix of both with the lowest loss."""
 
     def __post_init__(self) -> None:
@@ -82,9 +82,8 @@ def load_student(
     uncut = from_teacher(teacher, ModelConfig(overrides=model.overrides, attention=model.attention))
 
     def cutter_of_teacher(frozen: bool) -> Cutter:
-        whole = load(
-            uncut, frozen=frozen, everywhere=frozen and not teacher.shard, flag="--teacher.name", deferred=True
-        )
+        everywhere = frozen and not teacher.shard
+        whole = load(uncut, frozen=frozen, everywhere=everywhere, flag="--teacher.name", deferred=True)
         return Cutter(whole, getattr(transformers, f"AutoModelFor{kind}"), files_of(uncut).base, model.attention, flag)
 
     cutter = cutter_of_teacher(frozen=False)

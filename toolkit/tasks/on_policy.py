@@ -48,9 +48,9 @@ class OnPolicy:
 
     def _vocabulary_of(self, model: Any) -> int:
         decoder = self.task.decoders[model] if isinstance(self.task, CausalLM) else None
-        return (
-            decoder.vocabulary if isinstance(decoder, PlainDecoder) else model.get_output_embeddings().weight.shape[0]
-        )
+        if isinstance(decoder, PlainDecoder):
+            return decoder.vocabulary
+        return model.get_output_embeddings().weight.shape[0]
 
     def summary(self) -> str:
         return f"the student answers {self.share:.0%} of the rows, with up to {self.max_new_tokens:,} tokens"
@@ -60,13 +60,14 @@ class OnPolicy:
         groups = [each if isinstance(each, list) else [each] for each in prepared]
         rows = [row for group in groups for row in group]
         room = min(filter(None, map(positions, (context.model, self.teacher))), default=None)
-        prompts = {
-            number: self._prompt(row.data, room) for number, row in enumerate(rows) if self._samples(context, row)
-        }
-        asked = {number: Row(rows[number].place, prompt) for number, prompt in prompts.items() if prompt}
-        own = {number: row for number, row in asked.items() if self._is_chosen(context, row.place)}
-        of_student = self._sample(context, context.model, own, room)
-        of_teacher = self._sample(context, self.teacher, {n: row for n, row in asked.items() if n not in own}, room)
+        for_student, for_teacher = {}, {}  # Prompts, by their rows' numbers.
+        for number, (place, data) in enumerate(rows):
+            if self._is_chosen(context, place) and (prompt := self._prompt(data, room)):
+                for_student[number] = Row(place, prompt)
+            elif is_prompt_alone(data):
+                for_teacher[number] = Row(place, self._prompt(data, room))
+        of_student = self._sample(context, context.model, for_student, room)
+        of_teacher = self._sample(context, self.teacher, for_teacher, room)
         self.last_samples = list(of_student.values())
         _record("", self.last_samples, always=bool(self.share))
         _record("teacher_", list(of_teacher.values()), always=False)
@@ -75,9 +76,6 @@ class OnPolicy:
             return prepared
         answered = iter(Row(row.place, self._row(context, row.data, samples.get(n))) for n, row in enumerate(rows))
         return [[next(answered) for _ in group] for group in groups]
-
-    def _samples(self, context: StepContext, row: Row) -> bool:
-        return is_prompt_alone(row.data) or self._is_chosen(context, row.place)
 
     def _is_chosen(self, context: StepContext, place: int) -> bool:
         """Evenly spaced places from a random start, so that each step and each rank has its share."""

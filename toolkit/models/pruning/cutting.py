@@ -26,6 +26,7 @@ class _Mlp(NamedTuple):
     """Within a layer, the matrix that takes the neurons' activations."""
 
 
+_UNFIT = (IndexError, KeyError, RuntimeError, ValueError, StrictDataclassError)
 _MOST_FIXED = 3  # Layers at the start.
 _GATED = ("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _MLPS = {
@@ -58,8 +59,15 @@ class Cutter:
 
     @cached_property
     def _stacks(self) -> list[str]:
+        """The names of the lists of layers."""
+        try:
+            return self._resized(self._empty([*range(self.depth), self.depth - 1]))
+        except _UNFIT:
+            raise self._differs_by_position() from None
+
+    def _resized(self, model: nn.Module) -> list[str]:
         """Another tower, or a layer's experts, may be as many as the layers, but does not follow their number."""
-        before, after = _list_lengths(self.whole), _list_lengths(self._empty([0] if self.depth > 1 else [0, 0]))
+        before, after = _list_lengths(self.whole), _list_lengths(model)
         return [name for name, length in before.items() if length == self.depth != after.get(name, length)]
 
     def layers(self, model: Any) -> nn.ModuleList:
@@ -136,14 +144,14 @@ class Cutter:
             replace(info, identity=dict(info.identity), sources=dict(info.sources)).give_to(model)
             model.load_state_dict(self._weights(model, cut), assign=True)
             is_alike = self._has_all_weights(model, cut) and _loads_as_it_is(model.config.get_text_config())
-        except (IndexError, KeyError, RuntimeError, ValueError, StrictDataclassError):
+        except _UNFIT:
             return None
         return model if is_alike else None
 
     def _has_all_weights(self, model: Any, cut: Cut) -> bool:
         return all(
             layer.state_dict().keys() == self.whole.get_submodule(stack)[index].state_dict().keys()
-            for stack in self._stacks
+            for stack in self._resized(model)
             for index, layer in zip(cut.layers, model.get_submodule(stack), strict=True)
         )
 
@@ -162,8 +170,9 @@ class Cutter:
 
     def _weights(self, model: Any, cut: Cut) -> dict[str, Tensor]:
         theirs, sources, weights = self.whole.state_dict(keep_vars=True), deferred.Sources(self.whole), {}
+        stacks = self._stacks if cut.neurons else self._resized(model)
         for name, empty in model.state_dict().items():
-            found = (re.fullmatch(rf"({re.escape(stack)})\.(\d+)\.(.+)", name) for stack in self._stacks)
+            found = (re.fullmatch(rf"({re.escape(stack)})\.(\d+)\.(.+)", name) for stack in stacks)
             if not (match := next(filter(None, found), None)):
                 weights[name] = theirs[name]
                 continue
