@@ -24,6 +24,7 @@ ARMS = {
 }
 TEACHER_STEPS, STEPS = 1700, 300
 STARTS = {800: list(ARMS), 2000: list(ARMS)[:3]}  # The student's steps on labels alone, and the arms that follow those.
+FIRST_RATES = {800: 3e-3, 2000: 3e-4}
 
 
 def problem(terms: list[int], rng: random.Random) -> dict[str, str]:
@@ -79,7 +80,7 @@ class Study:
         def errors(rate: float) -> float:
             return -last(self._student(steps, arm, rate, SEEDS[0]), "eval/validation/exact_match")
 
-        rate = search_rate(arm, errors, first=3e-3)
+        rate = search_rate(arm, errors, FIRST_RATES[steps])
         return rate, [self._student(steps, arm, rate, seed) for seed in SEEDS]
 
     def habits(self, run: Path) -> dict[str, float]:
