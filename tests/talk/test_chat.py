@@ -98,7 +98,8 @@ def test_at_a_terminal_no_mistake_or_interrupt_ends_the_conversation(monkeypatch
 def test_a_real_terminal():
     save_parrot("model", b"Yes!")
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "toolkit.cli", *map(str, CHAT)]
+    # A shell's background job ignores SIGINT, and its children would too.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "toolkit.cli", *map(str, CHAT)]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment()) as process:
         os.close(theirs)
 
