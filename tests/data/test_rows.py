@@ -21,7 +21,7 @@ from toolkit.data.rows import IGNORE
 from toolkit.data.text import documents, stream, tokens
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.loader.order import Epochs
-from toolkit.loader.planner import MicroBatchPlanner
+from toolkit.loader.planner import Budget, MicroBatchPlanner
 from toolkit.loader.rows import Dealt
 from toolkit.loader.splitter import Splitter
 from toolkit.models import ModelConfig, load_tokenizer
@@ -61,7 +61,9 @@ def test_every_target_appears_once_per_epoch():
             seen = []
             while cursor["epoch"] == epoch:
                 indices, cursor = order.take(cursor, size, 0)
-                splitters = [Splitter(data, list, MicroBatchPlanner(ranks, micro), rank, 0) for rank in range(ranks)]
+                splitters = [
+                    Splitter(data, list, MicroBatchPlanner(ranks, Budget(micro)), rank, 0) for rank in range(ranks)
+                ]
                 dealt = [each.deal(indices.tolist(), each.rank) for each in splitters]
                 shares = [each.load_step(Dealt(1, len(indices), dealt[each.rank], [], cursor)) for each in splitters]
                 assert {share.passes for share in shares} == {max(len(share.micro_batches) for share in shares)}

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,3 +147,19 @@ def test_activation_checkpointing_repeats_the_dropout(how, dropout):
     )
     assert_near(with_seed(recomputing, 0), with_seed(keeping, 0), 1e-3, "the losses")
     assert_near(gradients(recomputing.model), gradients(keeping.model), 0.02, "the gradients")
+
+
+@pytest.mark.parametrize("name", ["grouped queries", "gpt2", "a short window", "a window across tiles"])
+def test_a_shared_prefix_runs_once_in_the_kernel(name):
+    model, seen = model_of(name), []
+    plain, training = reference_of(model), Training(model, "bf16")
+    prefix, *endings = documents([[200, 1, 30, 170, 5]])[0]
+    rows = [
+        [np.concatenate([prefix[:kept], ending])] for kept, ending in zip((200, 200, 60, 200), endings, strict=True)
+    ]
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].numel()))
+    with Operators() as operators:
+        training.run(rows)
+    assert seen[0] <= 200 + 206 and "a prefix runs once" in training.summary
+    assert operators.attention() == [True] * LAYERS or not ON_CUDA
+    assert_follows_the_reference(training, plain, rows, LIMITS["bf16"])

@@ -18,6 +18,7 @@ from toolkit.data.text import stream as streams
 from toolkit.loader.loader import LoaderOptions
 from toolkit.loader.opening import Batching
 from toolkit.loader.plan import Plan
+from toolkit.loader.planner import Budget
 
 SEQ_LEN, ROWS = 64, 12
 WEIGHTED = {"a": {"path": "a.jsonl", "weight": {1: 1, 3: 5}}, "b": {"path": "b.jsonl", "weight": 2}}
@@ -61,7 +62,7 @@ def _stream(train=("a.jsonl", "b.jsonl"), shuffle=True):
 
 def _loader(data, ranks=None, collate=collate_rows, ahead=True, steps=100, epochs=None):
     options = LoaderOptions(Plan(ROWS, max_steps=steps, epochs=epochs), seed=0, resumable=ahead)
-    return Batching(ranks or Ranks(), collate, lambda batch: 1, collates_ahead=True).open(data, options, 4)
+    return Batching(ranks or Ranks(), collate, lambda batch: 1, collates_ahead=True).open(data, options, Budget(4))
 
 
 def _take(loader):
@@ -88,7 +89,7 @@ def test_steps_and_cursors_are_those_of_reading_on_demand(train, collate):
             found[ahead].append([_take(loader) for loader in loaders])
             for loader in loaders:
                 if number == 5:
-                    loader.resize(5)
+                    loader.resize(Budget(5))
                 if number == 9:  # A rollback.
                     loader.seek(3, found[ahead][2][0][2])
     assert found[True] == found[False]

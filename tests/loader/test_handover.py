@@ -14,6 +14,7 @@ from toolkit.loader import handover
 from toolkit.loader.loader import LoaderOptions
 from toolkit.loader.opening import Batching
 from toolkit.loader.plan import Plan
+from toolkit.loader.planner import Budget
 
 
 class Tagged(torch.Tensor):
@@ -101,7 +102,7 @@ def test_a_step_of_many_tensors_holds_one_descriptor():
         return {"small": torch.tensor(batch), "large": torch.full([9000], batch[0])}
 
     ranks = SimpleNamespace(data_rank=0, data_size=1)
-    loader = Batching(ranks, collate, len, True).open(range(600), LoaderOptions(Plan(300), 0, workers=1), 1)
+    loader = Batching(ranks, collate, len, True).open(range(600), LoaderOptions(Plan(300), 0, workers=1), Budget(1))
     before = psutil.Process().num_fds()
     share = loader.peek()
     loader.stop_workers()

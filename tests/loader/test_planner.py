@@ -6,20 +6,20 @@ import torch
 
 from toolkit.distributed.mesh import DIMENSIONS, Mesh
 from toolkit.distributed.world import World
-from toolkit.loader.planner import MicroBatchPlanner
+from toolkit.loader.planner import Budget, MicroBatchPlanner
 
 
 def test_rows_of_one_cost_are_dealt_as_numpy_splits_them():
     for rows, ranks in itertools.product(range(20), range(1, 7)):
         expected = [part.tolist() for part in np.array_split(np.arange(rows), ranks)]
-        assert [list(MicroBatchPlanner(ranks, None).share(rank, rows)) for rank in range(ranks)] == expected
+        assert [list(MicroBatchPlanner(ranks).share(rank, rows)) for rank in range(ranks)] == expected
 
 
 def test_every_group_is_planned_once_in_order_and_within_the_budget():
     rng = random.Random(0)
     for _ in range(300):
         costs, budget = rng.choices(range(1, 9), k=rng.randrange(30)), rng.randint(1, 20)
-        micro_batches = MicroBatchPlanner(1, budget).cut(costs)
+        micro_batches = MicroBatchPlanner(1, Budget(budget)).cut(costs)
         assert [*itertools.chain(*micro_batches)] == list(range(len(costs)))
         assert all(sum(costs[group] for group in groups) <= budget or len(groups) == 1 for groups in micro_batches)
 

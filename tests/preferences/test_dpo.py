@@ -45,7 +45,7 @@ def test_it_equals_a_plain_loop(recipe, said, kind, fields, settings, flags, sha
     prepare(kind, **fields)
     own = " ".join(f"--dpo.{name} {value}" for name, value in settings.items())
     assert recipe(f"{FLAGS} {own} {flags} --output_dir run", "dpo") == 0
-    assert ("a prompt runs once" in said()) == shares
+    assert ("a prefix runs once" in said()) == shares
     assert_equals_the_loop(model := load("base"), **settings)
     torch.testing.assert_close(flat(load("run/model")), flat(model), rtol=0, atol=1e-5)
     if not settings:

@@ -11,6 +11,7 @@ from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.layout import ParallelConfig
 from toolkit.errors import UsageError, suggest
 from toolkit.loader.plan import Plan, RampConfig
+from toolkit.loader.planner import Budget
 from toolkit.optim import Beta2Config, OptimConfig, ScheduleConfig
 from toolkit.settings import SettingError, Settings, flat, setting
 
@@ -94,8 +95,10 @@ class TrainConfig(Settings):
     batch_size: int = setting(8, minimum=1)
     """Rows per step, over all processes."""
     micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, per_launch=True)
-    """Rows per forward pass; lower it to save memory, or let auto find what fits. Unset: the process's whole share of
-    the step."""
+    """Rows per forward pass; lower it to save memory, or let auto find the rows or tokens that fit. Unset: the
+    process's whole share of the step."""
+    micro_batch_tokens: int | None = setting(None, minimum=1, per_launch=True)
+    """Tokens per forward pass, in place of rows. Padding counts, and a longer row goes alone."""
     dry_run: bool = setting(False, per_launch=True)
     """Take a worst-case step that changes nothing, report peak memory and the expected duration, and exit."""
     seed: int = setting(0, minimum=0)
@@ -135,11 +138,13 @@ class TrainConfig(Settings):
         parse_ranges(self.skip_batches, "skip_batches")
         if self.ramp.start and self.ramp.start > self.batch_size:
             raise SettingError("ramp.start", f"must be at most --batch_size, which is {self.batch_size}.")
+        if self.micro_batch_size and self.micro_batch_tokens:
+            raise SettingError("micro_batch_tokens", "takes the place of --micro_batch_size. Drop one of them.")
 
     @property
-    def rows_per_pass(self) -> int | None:
-        """Until `auto` has been resolved, the one size that is sure to fit."""
-        return 1 if self.micro_batch_size == "auto" else self.micro_batch_size
+    def budget(self) -> Budget:
+        """Of a micro-batch. Until `auto` has been resolved, the one size that is sure to fit."""
+        return Budget(1 if self.micro_batch_size == "auto" else self.micro_batch_size, self.micro_batch_tokens)
 
     def plan(self, length: int | None = None) -> Plan:
         """The run's steps, over data of `length` rows."""

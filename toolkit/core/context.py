@@ -55,6 +55,12 @@ class StepContext:
         return self._engine.world.any([flag])[0]
 
 
+def in_trial() -> bool:
+    """Whether the loss that is being computed is a trial's."""
+    context = _in_loss.get()
+    return context is not None and context.trial
+
+
 @contextmanager
 def computing_loss(context: StepContext) -> Iterator[None]:
     token = _in_loss.set(context)

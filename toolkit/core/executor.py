@@ -38,9 +38,9 @@ class Executor:
         self, context: StepContext, share: Share, splitter: Splitter, recorder: Recorder, alter: Alter | None = None
     ) -> list[MicroBatch]:
         """Those that have weight, and fillers of weight zero where other ranks would wait for a pass."""
-        if self.task.prepares_steps:
+        if not splitter.collates:
             groups = self.prepare(context, share.rows, recorder)
-            weighed = self._weigh(splitter.collate_groups(share.step, groups), alter)
+            weighed = self._weigh(splitter.collate_groups(share.step, groups, self.task.tokens), alter)
             return weighed + self._agreed_fillers(weighed)
         weighed = self._weigh(share.micro_batches, alter)
         if not splitter.has_peers or len(weighed) == share.passes:
@@ -65,6 +65,8 @@ class Executor:
 
     def prepare(self, context: StepContext, rows: list[Row], recorder: Recorder) -> list[list[Row]]:
         """The groups of rows that the task makes of this rank's."""
+        if not self.task.prepares_steps:
+            return [[row] for row in rows]
         self.engine.share_buffers()
         first_place = rows[0].place if rows else -1
         seed = seeds.derive(context.seed, context.step, "prepare", first_place)

@@ -11,6 +11,7 @@ from toolkit.core.context import StepContext
 from toolkit.core.engine import Engine, ExtraModule
 from toolkit.devices import send
 from toolkit.errors import UsageError
+from toolkit.loader.costs import Costing
 from toolkit.loader.rows import Row
 from toolkit.metrics import Metric
 
@@ -28,6 +29,7 @@ class Task:
     """What a resume must find unchanged, such as a teacher."""
     couples_rows: bool | None = None
     """True where the loss is meant to depend on which rows share a micro-batch. None has that checked at start-up."""
+    costing = Costing.PADDED
 
     def loss(self, model: Any, batch: Any) -> Loss:
         """The mean loss of the micro-batch, alone or with a dictionary of outputs for the metrics."""

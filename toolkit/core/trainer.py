@@ -105,9 +105,9 @@ class Trainer:
         # The step.
         self.clock, mesh = Clock(engine.device), engine.layout.mesh
         executor = Executor(engine, task, self.clock)
-        batching = Batching(mesh, collate, task.weight, collates_ahead=not task.prepares_steps)
+        batching = Batching(mesh, collate, task.weight, not task.prepares_steps, task.costing)
         options = LoaderOptions(plan, config.seed, config.shuffle, config.workers)
-        self._loader = loader = batching.open(data, options, config.rows_per_pass)
+        self._loader = loader = batching.open(data, options, config.budget, regroups=task.couples_rows is False)
         engine.scheduler = Schedules(
             engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler, max_tokens=config.max_tokens
         )
@@ -229,7 +229,7 @@ class Trainer:
             self._events.call("on_epoch_start")
         self._events.call("on_step_start")
         self._split_check.run()  # An iterable is first read here, once the hooks have set its epoch up.
-        with self.engine.advice.while_training(self._loader.micro_batch_size):
+        with self.engine.advice.while_training(self._loader.micro_batch_size, flag=self.config.budget.flag):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()
@@ -330,10 +330,12 @@ class Trainer:
 
     def _choose_micro_batch_size(self, remember_in: RunFolder | None) -> None:
         if self.config.micro_batch_size == "auto":
-            self.config.micro_batch_size = self._preflight.choose_micro_batch_size(remember_in)
+            budget = self._preflight.choose_budget(remember_in)
+            self.config.micro_batch_size, self.config.micro_batch_tokens = budget.rows, budget.tokens
 
     def _say_summary(self) -> None:
-        say_summary(self.config, self.engine, self._loader, self._position, self._evaluator.sets, self._task_summary)
+        sets, prepared = self._evaluator.sets, self.task.prepares_steps
+        say_summary(self.config, self.engine, self._loader, self._position, sets, self._task_summary, prepared)
 
     def _stateful_parts(self) -> dict[str, Stateful]:
         """Under the names that checkpoints have them by."""

@@ -12,6 +12,7 @@ from toolkit.data.config import weight_at
 from toolkit.data.origin import Origin
 from toolkit.data.readers.sources import Source
 from toolkit.data.rows import Row
+from toolkit.loader.costs import SIZE
 from toolkit.loader.data import DataInfo, Earlier
 from toolkit.loader.order import Cursor, Epochs
 from toolkit.loader.permutation import permute
@@ -73,6 +74,7 @@ class Part(Protocol):
     """One source's training rows."""
 
     longest: int
+    has_sizes: bool
 
     @property
     def seq_len(self) -> int | None: ...
@@ -82,6 +84,8 @@ class Part(Protocol):
     def __getitem__(self, index: int) -> Row: ...
 
     def longest_rows(self) -> list[int]: ...
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray: ...
 
     def summary(self) -> str: ...
 
@@ -101,7 +105,7 @@ class Mixture(DataInfo):
         self.identity = {**identity, "weighted": self.endless}
         self.offsets = np.cumsum([0, *map(len, self.parts)])
         self.longest = max(part.longest for part in self.parts)
-        self.seq_len = self.parts[0].seq_len
+        self.seq_len, self.has_sizes = self.parts[0].seq_len, self.parts[0].has_sizes
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -119,6 +123,13 @@ class Mixture(DataInfo):
         """Each source's, where its rows differ."""
         pairs = zip(self.offsets.tolist(), self.parts, strict=False)
         return [offset + index for offset, part in pairs for index in part.longest_rows()]
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray:
+        wanted, sizes = np.array(indices), np.empty(len(indices), SIZE)
+        sources = np.searchsorted(self.offsets, wanted, side="right") - 1
+        for source in set(sources.tolist()):
+            sizes[sources == source] = self.parts[source].sizes(wanted[sources == source] - self.offsets[source])
+        return sizes
 
     def row_order(self, seed: int, shuffle: bool) -> "Blend | None":
         return Blend(self.offsets, self.weights, seed, shuffle) if self.weights else None

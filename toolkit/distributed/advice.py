@@ -80,8 +80,10 @@ class Advice:
     def while_loading(self) -> AbstractContextManager[None]:
         return self._explaining(f"It happened while loading. {self.for_weights()}")
 
-    def while_training(self, rows: int | None = None, cause: str = "") -> AbstractContextManager[None]:
-        return self._explaining(f"{cause} {self.for_pass('--micro_batch_size', rows, trains=True)}")
+    def while_training(
+        self, rows: int | None = None, cause: str = "", flag: str = "--micro_batch_size"
+    ) -> AbstractContextManager[None]:
+        return self._explaining(f"{cause} {self.for_pass(flag, rows, trains=True)}")
 
     def while_scoring(self, flag: str, rows: int | None = None, cause: str = "") -> AbstractContextManager[None]:
         return self._explaining(f"{cause} {self.for_pass(flag, rows, trains=False)}")

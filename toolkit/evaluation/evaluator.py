@@ -20,6 +20,7 @@ from toolkit.loader.iterables import rewind, snapshot
 from toolkit.loader.loader import Loader, LoaderOptions
 from toolkit.loader.opening import Batching
 from toolkit.loader.plan import Plan
+from toolkit.loader.planner import Budget
 from toolkit.metric_keys import is_test
 from toolkit.metrics import Metric
 from toolkit.metrics.recorder import Recorder, merged
@@ -88,7 +89,7 @@ class Evaluator:
         """`step` is that of the weights."""
         scores, self.listed = {}, {}
         context = StepContext(self.engine, step, self.seed, training=False)
-        flag = "--eval.micro_batch_size (unset, it follows --micro_batch_size)"
+        flag = f"--eval.micro_batch_size (unset, it follows {self._training.budget.flag})"
         self.engine.use_evaluation_weights()
         with evaluating(*self.engine.trained.modules), seeds.seeded(0, self.engine.device):
             for name in names:
@@ -104,13 +105,14 @@ class Evaluator:
         if isinstance(benchmark := self.sets[name], Benchmark):
             return benchmark.score(self.engine, limit)
         size = self.config.micro_batch_size or self._training.micro_batch_size
+        tokens = None if self.config.micro_batch_size else self._training.budget.tokens
         rows = size * self.engine.data_size
         length = indexed_length(self.sets[name])
         if length and limit:
             length = min(length, limit)
         workers = self._training.options.workers if length and length > _STEPS_FOR_WORKERS * rows else 0
         options = LoaderOptions(Plan(rows), self.seed, workers=workers, limit=limit, resumable=False)
-        loader = self.batching.open(self.sets[name], options, size)
+        loader = self.batching.open(self.sets[name], options, Budget(tokens=tokens) if tokens else Budget(size))
         loader.seek(0, {**loader.start, "state": self._starts.get(name)})
 
         recorder = Recorder([metric for metric in self.metrics if not isinstance(metric, SetMetric)])

@@ -15,6 +15,8 @@ _ALTERNATIVES = {
     "epochs": ("max_steps", "max_tokens"),
     "max_steps": ("epochs", "max_tokens"),
     "max_tokens": ("epochs", "max_steps"),
+    "micro_batch_size": ("micro_batch_tokens",),
+    "micro_batch_tokens": ("micro_batch_size",),
     "data.validation": ("data.holdout",),
     "data.holdout": ("data.validation",),
     "schedule.warmup_fraction": ("schedule.warmup_steps",),  # The steps win by themselves.

@@ -1,9 +1,10 @@
 """What a data set tells the loop, beyond its rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from toolkit.errors import UsageError
@@ -54,6 +55,8 @@ class DataInfo:
     """The tokens in each row, where all have as many."""
     longest = 0
     """The tokens in the longest row, where rows differ."""
+    has_sizes = False
+    """Whether it knows its rows' `sizes`."""
     access = Access()
     """Who may read it."""
     origin: DataOrigin | None = None
@@ -66,6 +69,10 @@ class DataInfo:
     def longest_rows(self) -> list[int]:
         """The indices of the rows that need the most memory."""
         return []
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray:
+        """An item of `costs.SIZE` for each of these rows, without reading them."""
+        raise NotImplementedError
 
     def row_order(self, seed: int, shuffle: bool) -> Order | None:
         """An order of its own, in place of every row once per epoch."""

@@ -53,8 +53,7 @@ class IndexedLoader(Loader):
         for number in count(step + 1):
             taken, cursor = self._order.take(cursor, self.plan.batch_size(number), number)
             indices = taken.tolist()
-            own = self.splitter.deal(indices, self.splitter.rank)
-            yield Dealt(number, len(indices), own, indices, cursor)
+            yield Dealt(number, len(indices), dict(enumerate(indices)), indices, cursor)
 
     def _read(self) -> Generator[Share, None, None]:
         while True:

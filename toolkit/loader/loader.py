@@ -10,6 +10,7 @@ from toolkit import liveness
 from toolkit.loader.data import data_info
 from toolkit.loader.order import Cursor
 from toolkit.loader.plan import Plan
+from toolkit.loader.planner import Budget
 from toolkit.loader.rows import Share
 from toolkit.loader.splitter import Splitter
 
@@ -61,9 +62,9 @@ class Loader(ABC):
             self._shares.close()
         self.step, self.cursor, self._shares, self._next = step, cursor, None, None
 
-    def resize(self, micro_batch_size: int) -> None:
+    def resize(self, budget: Budget) -> None:
         """Split steps into micro-batches of another size. Rows already taken from an iterable are kept."""
-        self.splitter.planner = replace(self.splitter.planner, budget=micro_batch_size)
+        self.splitter.planner = replace(self.splitter.planner, budget=budget)
         self.stop_workers()
         if self._next:
             self._next = self.splitter.load_step(self._next.dealt)
@@ -74,8 +75,13 @@ class Loader(ABC):
         return math.ceil(self.plan.full_batch_size / self.splitter.planner.ranks)
 
     @property
+    def budget(self) -> Budget:
+        return self.splitter.planner.budget
+
+    @property
     def micro_batch_size(self) -> int:
-        return self.splitter.planner.budget or self.rows_per_rank
+        """In rows. A budget of tokens may allow fewer."""
+        return self.budget.rows or self.rows_per_rank
 
     def last_step(self) -> int | None:
         """The step that the run will end with, seen from here, if that can be known."""

@@ -7,10 +7,11 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from toolkit.loader.ahead import AheadLoader
+from toolkit.loader.costs import Costing
 from toolkit.loader.data import PackedStream, data_info, indexed_length
 from toolkit.loader.indexed import IndexedLoader
 from toolkit.loader.loader import Loader, LoaderOptions
-from toolkit.loader.planner import MicroBatchPlanner
+from toolkit.loader.planner import Budget, MicroBatchPlanner
 from toolkit.loader.splitter import Collate, Splitter
 from toolkit.loader.streamed import DataRanks, StreamedLoader
 
@@ -23,18 +24,21 @@ class Batching:
     collate: Collate | None
     weigh: Callable[[Any], float]
     collates_ahead: bool
+    costing: Costing = Costing.PADDED
 
-    def open(self, data: Any, options: LoaderOptions, micro_batch_size: int | None) -> Loader:
-        if data_info(data).endless and options.resumable:
+    def open(self, data: Any, options: LoaderOptions, budget: Budget, regroups: bool = False) -> Loader:
+        """With `regroups`, rows whose sizes are known go to ranks and micro-batches by their cost, and not in order."""
+        info, is_indexed = data_info(data), indexed_length(data) is not None
+        if info.endless and options.resumable:
             options.plan.refuse_endless_epochs()
-        is_indexed = indexed_length(data) is not None
+        budget = budget.for_rows_of(info.seq_len)
         splitter = Splitter(
             data if is_indexed else None,
             self.collate or default_collate,
-            MicroBatchPlanner(self.ranks.data_size, micro_batch_size),
+            MicroBatchPlanner(self.ranks.data_size, budget, self.costing, regroups),
             self.ranks.data_rank,
             options.seed,
-            self.collates_ahead,
+            collates=self.collates_ahead and (info.has_sizes or not budget.tokens),
         )
         if is_indexed:
             return IndexedLoader(data, splitter, options)

@@ -42,7 +42,7 @@ class Dealt(NamedTuple):
     size: int
     """The step's rows, over all ranks."""
     items: Mapping[int, Any]
-    """This rank's, by their places."""
+    """By their places. Of an iterable they are this rank's; of indexed data, the whole step's."""
     spares: Sequence[Any]
     """Items of the step from which a filler can be made."""
     cursor: Cursor
@@ -51,7 +51,7 @@ class Dealt(NamedTuple):
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a step, loaded: as `micro_batches`, or as `rows` for a task that prepares its steps."""
+    """One rank's part of a step, loaded: as `micro_batches`, or as `rows` where they are collated later."""
 
     dealt: Dealt
     micro_batches: list[MicroBatch]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import seeds
+from toolkit.loader.costs import sizes_of
+from toolkit.loader.data import data_info
 from toolkit.loader.planner import MicroBatchPlanner
 from toolkit.loader.rows import Dealt, MicroBatch, Row, Share
 
@@ -24,7 +26,7 @@ class Splitter:
     rank: int
     seed: int
     collates: bool = True
-    """False where the task prepares the rows first."""
+    """False where the task prepares the rows first, or has to count their tokens."""
     seeds_generators: bool = True
     """False in a thread, which must leave the global generators to the step that is running."""
 
@@ -33,19 +35,17 @@ class Splitter:
         return self.planner.ranks > 1
 
     def deal(self, items: Sequence[Any], rank: int) -> dict[int, Any]:
-        """A rank's part of a step's items, by their places."""
+        """A rank's part of an iterable's step, by its places."""
         return {place: items[place] for place in self.planner.share(rank, len(items))}
 
-    def _places(self, rank: int, rows: int) -> list[list[int]]:
-        """Of each of a rank's micro-batches, in a step of so many rows."""
-        share = self.planner.share(rank, rows)
-        return [[share[position] for position in cut] for cut in self.planner.cut([1] * len(share))]
-
     def load_step(self, dealt: Dealt) -> Share:
-        items, passes = dealt.items, len(self._places(0, dealt.size))  # No rank has more rows than the first.
+        items, sizes = dealt.items, None
+        if self.collates and self.planner.uses_sizes and (info := data_info(self.data)).has_sizes:
+            sizes = info.sizes(list(items.values()))
+        planned, passes = self.planner.plan(self.rank, dealt.size, sizes)
         micro_batches: list[MicroBatch] = []
         rows: list[Row] = []
-        for places in self._places(self.rank, dealt.size):
+        for places in planned:
             loaded = self.load([items[place] for place in places], dealt.step, places)
             if self.collates:
                 micro_batches.append(MicroBatch(places, loaded))
@@ -54,7 +54,7 @@ class Splitter:
         return Share(dealt, micro_batches, rows, passes, {} if self.data is None else items)
 
     def load(self, items: Sequence[Any], step: int = 0, places: Sequence[int] = ()) -> Any:
-        """The items as a batch, or as a list of rows where the task prepares them."""
+        """The items as a batch, or as a list of rows where they are collated later."""
         places = places or range(len(items))
         seed = seeds.derive(self.seed, "batch", step, places[0])
         with seeds.seeded(seed) if self.seeds_generators else nullcontext():
@@ -73,10 +73,14 @@ class Splitter:
             rows.append(self.data[index])
         return rows
 
-    def collate_groups(self, step: int, groups: Sequence[Sequence[Row]]) -> list[MicroBatch]:
-        """This rank's micro-batches, from the rows that its task has prepared."""
-        micro_batches, begun = [], Counter[int]()
-        for numbers in self.planner.cut([len(group) for group in groups]):
+    def collate_groups(
+        self, step: int, groups: Sequence[Sequence[Row]], count_tokens: Callable[[Any], int]
+    ) -> list[MicroBatch]:
+        """This rank's micro-batches, from rows that were not collated ahead. `count_tokens` takes a batch."""
+        micro_batches, begun, sizes = [], Counter[int](), None
+        if self.planner.budget.tokens:
+            sizes = sizes_of([count_tokens(self.collate_rows(step, group).batch) for group in groups])
+        for numbers in self.planner.cut([len(group) for group in groups], sizes):
             rows = [row for number in numbers for row in groups[number]]
             micro_batches.append(self.collate_rows(step, rows, repeat=begun[rows[0].place]))
             begun[rows[0].place] += 1

@@ -30,6 +30,16 @@ class Shift(NamedTuple):
     """(positions, classes)"""
 
 
+class Repeats(NamedTuple):
+    """Positions that have the same logits and the same target, and so the same loss."""
+
+    firsts: Tensor
+    """The first position of each distinct kind."""
+    kinds: Tensor
+    """For each position, the number of its kind."""
+    counts: Tensor
+
+
 @dataclass
 class Logits:
     """Logits yet to be computed: `cap * tanh(scale * (states @ weight.T + bias) / cap)`.
@@ -61,6 +71,10 @@ class Logits:
         weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
         shift = Shift(self.shift.classes, self.shift.values.detach().to(dtype)) if self.shift else None
         return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap, shift)
+
+    def at(self, positions: Tensor) -> "Logits":
+        shift = Shift(self.shift.classes, self.shift.values[positions]) if self.shift else None
+        return replace(self, states=self.states.index_select(0, positions), shift=shift)
 
     def at_temperature(self, temperature: float) -> "Logits":
         return replace(self, scale=self.scale / temperature, cap=self.cap / temperature if self.cap else None)
@@ -109,6 +123,8 @@ class CrossEntropy(Objective):
         self.predictions = torch.empty_like(targets)
         self.counted: Tensor | None = None
         """Where it is set, the positions that are false in it have no loss."""
+        self.counts: Tensor | None = None
+        """Where it is set, how many times each position is in the sum."""
 
     def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         targets, top = self.targets[rows, None], top_class(logits)[:, None]
@@ -123,13 +139,17 @@ class CrossEntropy(Objective):
             loss = loss + self.z_loss * partition.square()
         if self.counted is not None:
             loss, self.losses[rows] = loss.where(self.counted[rows, None], 0), self.losses[rows] * self.counted[rows]
+        total = loss.sum() if self.counts is None else (loss * self.counts[rows, None]).sum()
         if not differentiate:
-            return loss.sum(), None
+            return total, None
         gradient = probabilities.mul_(1 + 2 * self.z_loss * partition) if self.z_loss else probabilities
         if self.smoothing:
             gradient.sub_(self.smoothing / logits.shape[1])
         gradient.scatter_add_(1, targets, torch.full_like(loss, self.smoothing - 1))
-        return loss.sum(), gradient if self.counted is None else gradient.mul_(self.counted[rows, None])
+        for factors in (self.counted, self.counts):
+            if factors is not None:
+                gradient.mul_(factors[rows, None])
+        return total, gradient
 
 
 def top_class(logits: Tensor) -> Tensor:
@@ -165,8 +185,22 @@ def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) ->
     return _Precomputed.apply(total, gradients, *inputs)
 
 
-def target_log_probs(logits: Logits, targets: Tensor) -> Tensor:
+def summed_entropy(logits: Logits, entropy: CrossEntropy, repeats: Repeats | None, compiled: bool = False) -> Tensor:
+    """`summed_loss`, for which the head runs once for positions that repeat each other."""
+    if repeats is None or entropy.counted is not None or type(entropy) is not CrossEntropy:
+        return summed_loss(logits, entropy, compiled)
+    distinct = CrossEntropy(entropy.targets[repeats.firsts], entropy.smoothing, entropy.z_loss)
+    distinct.counts = repeats.counts
+    total = summed_loss(logits.at(repeats.firsts), distinct, compiled)
+    entropy.losses, entropy.partitions = distinct.losses[repeats.kinds], distinct.partitions[repeats.kinds]
+    entropy.predictions = distinct.predictions[repeats.kinds]
+    return total
+
+
+def target_log_probs(logits: Logits, targets: Tensor, repeats: Repeats | None = None) -> Tensor:
     """The log-probability of each position's target. For a head that is trained, backward computes the chunks again."""
+    if repeats is not None:
+        return target_log_probs(logits.at(repeats.firsts), targets[repeats.firsts]).index_select(0, repeats.kinds)
     inputs, wanted = _inputs(logits)
     entropy = CrossEntropy(targets)
     sweep = partial(_sweep, logits.cast(), entropy, False)

@@ -31,6 +31,7 @@ class RowsWithAnswers(DataInfo):
         self._info = info = data_info(data)
         self.identity, self.origin, self.access = info.identity, info.origin, info.access
         self.endless, self.seq_len, self.longest = info.endless, info.seq_len, info.longest
+        self.has_sizes = info.has_sizes
 
     def __len__(self) -> int:
         return len(self.data)
@@ -54,6 +55,9 @@ class RowsWithAnswers(DataInfo):
 
     def longest_rows(self) -> list[int]:
         return self._info.longest_rows()
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray:
+        return self._info.sizes(indices)
 
     def row_order(self, seed: int, shuffle: bool) -> Order | None:
         return self._info.row_order(seed, shuffle)

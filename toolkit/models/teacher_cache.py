@@ -230,7 +230,7 @@ class TeacherCache:
         for rows, store, _ in sets:
             if parts := self._lacking[store.folder]:
                 self.world.on_main(partial(_free_names, store, parts))
-                with self._load().advice.while_scoring("--micro_batch_size", self.run.rows_per_pass):
+                with self._load().advice.while_scoring(self.run.budget.flag, self.run.budget.rows):
                     self._fill(rows, store, parts)
                 self._lacking[store.folder] = []
 
@@ -351,7 +351,8 @@ class TeacherCache:
     def _fill(self, rows: Rows, store: AnswerStore, parts: list[int]) -> None:
         """In rounds, where each rank answers one part."""
         teacher, world = self._load(), self.world
-        size = self.run.rows_per_pass or math.ceil(self.run.batch_size / teacher.data_size)
+        budget = self.run.budget.for_rows_of(_longest(rows)) if self.run.budget.tokens else self.run.budget
+        size = budget.rows or math.ceil(self.run.batch_size / teacher.data_size)
         with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
             for first in range(0, len(parts), world.size):
                 of_round = parts[first : first + world.size]
@@ -381,6 +382,11 @@ class TeacherCache:
         if not np.isfinite(answers["log_probs"]).all():
             raise UsageError("The teacher's outputs are not finite. Try --precision bf16 or fp32.")
         return answers
+
+
+def _longest(rows: Rows) -> int:
+    info = data_info(rows)
+    return info.seq_len or info.longest or max(len(rows[index]["input_ids"]) for index in range(len(rows)))
 
 
 def _counted(rows: Rows, digest: str) -> RowIndex:

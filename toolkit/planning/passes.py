@@ -193,8 +193,7 @@ def _take_shortcuts(task: Task, model: Any, subject: Subject) -> None:
     if scoring.config.packed and _attends_by_document(model):
         model.set_attn_implementation(attention.NAME)
         packing = Packing.FLAT
-    shares_prompts = scoring.shares_prompts and packing is Packing.FLAT
-    scoring.decoders[model] = Decoder(packing, head, one_call=True, shares_prompts=shares_prompts)
+    scoring.decoders[model] = Decoder(packing, head, one_call=True)
 
 
 def _attends_by_document(model: Any) -> bool:

@@ -152,7 +152,7 @@ class Plan:
         if rows is None and self.config.micro_batch_size == "auto":
             return self.with_most_rows(devices, sizes, recompute)
         share = self.rows_per_rank(sizes)
-        rows = min(share, rows or self.config.rows_per_pass or share)
+        rows = min(share, rows or self.config.budget.for_rows_of(self.job.task.tokens(self.batch(1))).rows or share)
         batch = Batch(rows, rows < share, recompute)
         return Outcome(sizes, batch, self._peak(sizes, batch), self._room(devices, sizes))
 

@@ -175,7 +175,7 @@ class Resume:
     def _say_changes(self, saved: Saved) -> None:
         now = {name: value for name, value in flat(self.state.settings).items() if name not in _UNREMARKABLE}
         if now["micro_batch_size"] == "auto":
-            del now["micro_batch_size"]
+            del now["micro_batch_size"], now["micro_batch_tokens"]
         changes = differences(as_stored(saved.state["settings"]), as_stored(now))
         if self.state.engine.optimizer_was_passed:  # Or the settings have told of it.
             changes += self.state.changed_groups(saved)

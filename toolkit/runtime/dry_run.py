@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,8 +21,10 @@ from toolkit.core.runner import evaluating
 from toolkit.devices import synchronize
 from toolkit.distributed.device import failing_allocations, forget_peak, memory_limit, peak_memory
 from toolkit.errors import UsageError
+from toolkit.loader.costs import Costs, sizes_of
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
+from toolkit.loader.planner import Budget
 from toolkit.loader.rows import MicroBatch, Row
 from toolkit.metrics.recorder import Recorder
 
@@ -47,6 +49,7 @@ class DryRun:
         self.executor, self.world = replace(executor, clock=Clock(self.engine.device)), self.engine.world
         self.context = StepContext(self.engine, loader.step + 1, loader.options.seed, training=True, trial=True)
         self._has_state = any(self.engine.optimizer.state.values())
+        self.budget, self._info = loader.budget, loader.info
         self.micro_batch_size = 0  # Not known until the task has prepared some rows.
 
         for size in (PREPARED_SAMPLE, sample) if self.task.prepares_steps else (sample,):
@@ -57,7 +60,9 @@ class DryRun:
         growth = sum(map(len, self.groups)) / len(rows)
         self.rows_per_rank = max(1, math.ceil(growth * loader.rows_per_rank))
         """The rows that a rank has in a step."""
-        self.micro_batch_size = min(self.splitter.planner.budget or self.rows_per_rank, self.rows_per_rank)
+        self._most_rows = self.micro_batch_size = min(self.budget.rows or self.rows_per_rank, self.rows_per_rank)
+        if self.budget.tokens and self.groups:
+            self.micro_batch_size = sum(map(len, self.worst()))
 
     def _read(self, items: list[Any]) -> list[Row]:
         places = range(len(items))
@@ -76,32 +81,47 @@ class DryRun:
     def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
         return self.splitter.collate_rows(step, [row for group in groups for row in group])
 
+    @cached_property
     def sizes(self) -> list[tuple[int, float]]:
         """The tokens and the weight of each group."""
         batches = (self.collate([group]).batch for group in self.groups)
         return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
 
     @cached_property
-    def _longest(self) -> tuple[Group, Group]:
-        """By input and by target. A batch is padded to both, which may be in different rows."""
+    def _longest(self) -> tuple[int, int]:
+        """The groups that are, by input and by target. A batch is padded to both, which may be in different rows."""
         if not self.groups:
             raise UsageError("prepare_step kept none of the rows that a dry run gave it. Set --micro_batch_size.")
-        sizes = self.sizes()
+        sizes = self.sizes
         usable = [number for number, (_, weight) in enumerate(sizes) if weight] or [0]
         by_input = max(usable, key=lambda number: sizes[number])
         by_target = max(usable, key=lambda number: (sizes[number][1], sizes[number][0]))
-        return self.groups[by_input], self.groups[by_target]
+        return by_input, by_target
 
     def _groups_in(self, rows: int) -> int:
-        return max(1, rows // len(self._longest[0]))
+        return max(1, rows // len(self.groups[self._longest[0]]))
 
-    def worst(self, rows: int) -> list[Group]:
-        by_input, by_target = self._longest
-        return [by_target if number == 1 else by_input for number in range(self._groups_in(rows))]
+    def worst(self, rows: int | None = None) -> list[Group]:
+        """The fullest micro-batch, or one of so many rows."""
+        (by_input, by_target), count = self._longest, self._groups_in(rows or self._most_rows)
+        longest = [by_target if number == 1 else by_input for number in range(count)]
+        shorter = sorted(range(len(self.groups)), key=self.sizes.__getitem__, reverse=True)
+        return self._within_budget(longest + shorter, count)
 
-    def usual(self, rows: int) -> list[Group]:
-        count = self._groups_in(rows)
-        return [self.groups[-1 - number * len(self.groups) // count] for number in range(count)]
+    def usual(self, with_longest: bool = False) -> list[Group]:
+        count = self._groups_in(self._most_rows)
+        spread = [len(self.groups) - 1 - number * len(self.groups) // count for number in range(count)]
+        return self._within_budget([self._longest[0], *spread] if with_longest else spread, count)
+
+    def _within_budget(self, numbers: list[int], count: int) -> list[Group]:
+        """The first `count` of these groups that fit into one micro-batch."""
+        taken = numbers[:count]
+        if self.budget.tokens:
+            costs, taken = Costs(sizes_of([tokens for tokens, _ in self.sizes]), self.task.costing), numbers[:1]
+            for number in numbers[1:]:
+                if len(taken) < count and costs.memory([*taken, number]) <= self.budget.tokens:
+                    taken.append(number)
+        return [self.groups[number] for number in taken]
 
     def passes(self, groups: Sequence[Group], count: int = 1) -> float:
         """Forward and backward, leaving gradients of 0. Returns the seconds that it took."""
@@ -134,7 +154,7 @@ class DryRun:
             if not module.training:
                 module.train()
         try:
-            with seeds.seeded(0, engine.device), engine.advice.while_training(self.micro_batch_size):
+            with seeds.seeded(0, engine.device), self._advising():
                 yield
         finally:
             engine.discard()
@@ -146,15 +166,17 @@ class DryRun:
                 optimizer.state.clear()
             forget_peak(engine.device)
 
+    def _advising(self, cause: str = "") -> AbstractContextManager[None]:
+        return self.engine.advice.while_training(self.micro_batch_size, cause, self.budget.flag)
+
     def try_longest_rows(self, sets: Mapping[str, Any]) -> None:
         """Run out of memory now, if a long row would make the run do so hours from now."""
         if not self.groups:
             return
-        longest = self._longest[0]
-        cause = _LONGEST.format("training", self.task.tokens(self.collate([longest]).batch))
+        tokens, _ = self.sizes[self._longest[0]]
         with self.undone(), failing_allocations(self.engine.device):
-            with self.engine.advice.while_training(self.micro_batch_size, cause):
-                self.passes([longest, *self.usual(self.micro_batch_size)[:-1]])
+            with self._advising(_LONGEST.format("training", tokens)):
+                self.passes(self.usual(with_longest=True))
                 self.update()
             for name, data in sets.items():
                 for index in data_info(data).longest_rows():
@@ -163,14 +185,23 @@ class DryRun:
     def _try_evaluation(self, name: str, row: Row) -> None:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False, trial=True)
         with evaluating(*self.engine.trained.modules), torch.compiler.set_stance("force_eager"):
-            groups = self.executor.prepare(context, [row], Recorder()) if self.task.prepares_steps else [[row]]
-            if groups:
+            if groups := self.executor.prepare(context, [row], Recorder()):
                 micro_batch = self.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
                 with self.engine.advice.while_scoring("--eval.micro_batch_size", 1, cause):
                     self.executor.forward(context, micro_batch, Recorder(), seed=0)
 
-    def largest_micro_batch(self) -> int:
+    def largest_budget(self) -> Budget:
+        """In tokens where rows differ in length, so that one long row does not make every micro-batch small."""
+        rows = self._most_longest_rows()
+        if rows < self.rows_per_rank and self._info.has_sizes and not self.task.prepares_steps:
+            sides = self._info.sizes(self._info.longest_rows())["sides"]
+            if not sides[:, 1].any():  # A token of a second side takes other memory than one of the first.
+                return Budget(tokens=self.task.tokens(self.collate(self.worst(rows)).batch))
+        passes = math.ceil(self.rows_per_rank / rows)
+        return Budget(math.ceil(self.rows_per_rank / passes))  # The same number of passes, evenly filled.
+
+    def _most_longest_rows(self) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.
 
         Trying until memory runs out would not do: a rank that fails inside a collective leaves the others waiting.
@@ -196,8 +227,7 @@ class DryRun:
                 if wanted <= size:
                     break
                 size, size_before, peak_before = wanted, size, peak
-        passes = math.ceil(self.rows_per_rank / max(1, wanted))
-        return math.ceil(self.rows_per_rank / passes)  # The same number of passes, evenly filled.
+        return max(1, wanted)
 
     def report(self, last_step: int | None) -> dict[str, float]:
         """For --dry_run."""
@@ -205,14 +235,15 @@ class DryRun:
         with self.undone():
             forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
-                self.passes(self.worst(size), count=2 if self.rows_per_rank > size else 1)
+                self.passes(self.worst(), count=2 if self.rows_per_rank > size else 1)
                 update_seconds = self.update()
-            pass_seconds = min(self.passes(self.usual(size)) for _ in range(2))
-            own_seconds = pass_seconds * self.rows_per_rank / size + update_seconds
+            usual = self.usual()
+            pass_seconds = min(self.passes(usual) for _ in range(2))
+            own_seconds = pass_seconds * self.rows_per_rank / sum(map(len, usual)) + update_seconds
             ranks = self.world.gather(_Figures(peak_memory(device), memory_limit(device), own_seconds))
         fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
         seconds = max(rank.step_seconds for rank in ranks)
-        rows = plural(size, "longest row")
+        rows = f"up to {plural(self.budget.tokens, 'token')}" if self.budget.tokens else plural(size, "longest row")
         log.info("Peak memory: %.2f GB of %.1f GB, with %s in a pass.", fullest.peak / 1e9, fullest.limit / 1e9, rows)
         total = f", so {tqdm.format_interval(seconds * last_step)} for {plural(last_step, 'step')}" if last_step else ""
         left_out = "prepare_step, evaluation and saving" if self.task.prepares_steps else "evaluation and saving"

@@ -96,7 +96,7 @@ class LossProbe(ExitStack):
 
     def groups_by_length(self) -> list[Group]:
         """Those of the dry run that have weight."""
-        own = agreed(self.world, self.dry_run.sizes)
+        own = agreed(self.world, lambda: self.dry_run.sizes)
         found = self.world.on_main(lambda: own)
         order = sorted(range(len(found)), key=found.__getitem__)
         return [self.dry_run.groups[number] for number in order if found[number][1]]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit.console import log
+from toolkit.console import log, plural
 from toolkit.core.executor import Executor
 from toolkit.distributed.agreement import refuse_disagreement
 from toolkit.errors import UsageError
@@ -11,6 +11,7 @@ from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
+from toolkit.loader.planner import Budget
 from toolkit.recovery.identity import Identity
 from toolkit.runtime.dry_run import DryRun
 
@@ -39,19 +40,24 @@ class Preflight:
         facts |= {f"the model's {name}": value for name, value in self.identity.of_model().items()}
         refuse_disagreement(layout.world, facts, "Give every node the same files, and seed whatever makes the rows.")
 
-    def choose_micro_batch_size(self, folder: RunFolder | None) -> int:
+    def choose_budget(self, folder: RunFolder | None) -> Budget:
         """For `--micro_batch_size auto`. The choice is kept in `folder`, since another would change the rounding."""
         engine, layout = self.executor.engine, self.executor.engine.layout
         shape = self.loader.plan.full_batch_size, self.loader.info.seq_len, engine.recomputes, engine.compiled
-        key = f"{layout.describe()}; {layout.precision}; {shape}"
+        in_rows = f"{layout.describe()}; {layout.precision}; {shape}"
+        in_tokens = f"{in_rows}; tokens"
         known: dict[str, int] = layout.world.on_main(lambda: folder.read("micro", {}) if folder else {})
-        if key not in known:
-            known[key] = self.dry_run().largest_micro_batch()
+        budget = Budget(known.get(in_rows), known.get(in_tokens))
+        if budget == Budget():
+            budget = self.dry_run().largest_budget()
             if folder:
-                layout.world.on_main(lambda: folder.write("micro", known))
-        log.info("--micro_batch_size auto is %d here.", known[key])
-        self.loader.resize(known[key])
-        return known[key]
+                chosen = {in_tokens: budget.tokens} if budget.tokens else {in_rows: budget.rows}
+                layout.world.on_main(lambda: folder.write("micro", known | chosen))
+        log.info(
+            "--micro_batch_size auto is %s here.", plural(budget.tokens, "token") if budget.tokens else budget.rows
+        )
+        self.loader.resize(budget)
+        return budget
 
     def try_longest_rows(self) -> None:
         sets = self.evaluator.sets

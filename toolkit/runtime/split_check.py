@@ -44,9 +44,10 @@ class SplitCheck:
         if self._is_done or self._calls not in _TRIES:
             return
         splitter = self.loader.splitter
-        budget, rows = splitter.planner.budget, self.loader.rows_per_rank
-        may_accumulate = budget is not None and (budget < rows or self.task.prepares_steps)
-        split = fingerprint(budget, rows, splitter.planner.ranks, type(self.task).__name__, self._code)
+        budget, rows = self.loader.budget, self.loader.rows_per_rank
+        may_accumulate = budget.tokens or (budget.rows and (budget.rows < rows or self.task.prepares_steps))
+        size = f"{budget.tokens} tokens" if budget.tokens else budget.rows
+        split = fingerprint(size, rows, splitter.planner.ranks, type(self.task).__name__, self._code)
         if (splitter.has_peers or may_accumulate) and split not in self._passed:
             try:
                 if not self._check():
@@ -76,7 +77,7 @@ class SplitCheck:
 
     def _message(self, rows: int, found: _Comparison, accumulates: bool) -> str:
         task = "a Task in place of the function" if isinstance(self.task, FunctionTask) else type(self.task).__name__
-        ways = ["drop --micro_batch_size"] if accumulates else []
+        ways = [f"drop {self.loader.budget.flag}"] if accumulates else []
         if self.loader.splitter.has_peers:
             ways.append("gather the other ranks' rows in the loss")
         return (

@@ -24,14 +24,15 @@ def say_summary(
     position: RunPosition,
     sets: Mapping[str, Any],
     of_task: Mapping[str, str],
+    prepared: bool,
 ) -> None:
-    """It reads the whole config, since describing that is its job."""
+    """It reads the whole config, since describing that is its job. `prepared` tells whether the task prepares steps."""
     lines = {"model": _model(engine.model)}
     for name, module in engine.trained.extra.items():
         lines["model"] += f"\nwith {name}: {_model(module)}, not exported"
     if not config.eval.only:
         lines["data"] = _data(loader, position.last_step)
-        lines["steps"] = _steps(loader, position.last_step, config.max_tokens)
+        lines["steps"] = _steps(loader, position.last_step, config.max_tokens, prepared)
         lines["optimizer"] = _optimizer(engine.scheduler)
         if config.beta2.c:
             lines["beta2"] = engine.scheduler.describe_beta2()
@@ -75,7 +76,7 @@ def _data(loader: Loader, last_step: int | None) -> str:
     return own or (plural(loader.length, "row") if loader.length else "an iterable")
 
 
-def _steps(loader: Loader, last_step: int | None, max_tokens: int | None) -> str:
+def _steps(loader: Loader, last_step: int | None, max_tokens: int | None, prepared: bool) -> str:
     plan = loader.plan
     text = f"{last_step:,}" if last_step else "until the data ends,"
     if max_tokens:
@@ -84,9 +85,11 @@ def _steps(loader: Loader, last_step: int | None, max_tokens: int | None) -> str
     if seq_len := loader.info.seq_len:
         text += f" x {seq_len} = {count(plan.full_batch_size * seq_len)} tokens"
     passes = math.ceil(loader.rows_per_rank / loader.micro_batch_size)
-    if not loader.splitter.collates:
+    if prepared:
         text += ", which the task prepares"
-    elif passes > 1:
+    if tokens := loader.budget.tokens:
+        text += f", in passes of up to {plural(tokens, 'token')}"
+    elif passes > 1 and not prepared:
         text += f", in {passes} passes"
     if plan.ramp.start:
         text += f", ramping up from {plan.ramp.start}"

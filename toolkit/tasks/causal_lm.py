@@ -16,7 +16,7 @@ from toolkit.models.generation import describe_generation
 from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import choose_decoder, unchecked_decoder
-from toolkit.models.lm.decoder import Decoder
+from toolkit.models.lm.decoder import Decoded, Decoder
 from toolkit.models.lm.experts import choose_experts
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
@@ -34,8 +34,8 @@ class CausalLM(ScoringTask):
     Metrics also receive each target's row, as `rows`.
     """
 
-    shares_prompts = False
-    """Whether the tokens with which neighbouring rows begin alike run only once. They then share their dropout too."""
+    uses_training_mode = True
+    """False for a loss that turns the model's dropout and its router's loss off."""
 
     def __init__(self, config: LossConfig | None = None) -> None:
         super().__init__(config)
@@ -50,8 +50,12 @@ class CausalLM(ScoringTask):
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
         experts = choose_experts(runner)
-        decoder, about = choose_decoder(runner, self.config.chunked, self.config.packed, self.shares_prompts)
+        is_trained = isinstance(runner, Engine)
+        training = is_trained and self.uses_training_mode
+        decoder, about = choose_decoder(runner, self.config.chunked, self.config.packed, training)
         self.decoders[runner.model] = decoder
+        if is_trained and isinstance(decoder, Decoder):
+            self.costing = decoder.costing(training)
         return {"fast path": about, **experts, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:
@@ -72,13 +76,15 @@ class CausalLM(ScoringTask):
             self.decoders[model] = unchecked_decoder(model)
         wanted = batch["targets"] != IGNORE
         _check_targets(batch["input_ids"][wanted], batch["targets"][wanted])
-        decoder, hidden = self.decoders[model], None
-        if self.hidden_layers and isinstance(decoder, Decoder):
-            logits, auxiliary, hidden = decoder.with_states(model, batch, wanted, self.hidden_layers)
+        decoder = self.decoders[model]
+        if isinstance(decoder, Decoder):
+            logits, auxiliary, hidden, repeats = decoder.decode(model, batch, wanted, self.hidden_layers)
         else:
-            logits, auxiliary = decoder(model, batch, wanted)
+            logits, auxiliary, hidden, repeats = Decoded(*decoder(model, batch, wanted))
+        if type(self).scores is not CausalLM.scores:  # It may change some positions' logits or targets.
+            repeats = None
         targets = send(batch["targets"][wanted], logits.states.device)
-        return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary, hidden)
+        return Scores(logits, targets, {"rows": wanted.nonzero()[:, 0]}, auxiliary, hidden, repeats)
 
     def log_probs(self, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability, in the shape of `batch["targets"]` and 0 where that is ignored.
@@ -88,7 +94,7 @@ class CausalLM(ScoringTask):
         if not temperature > 0:
             raise UsageError(f"log_probs needs a temperature above 0, not {temperature!r}.")
         scores, targets = self.scores(model, batch), batch["targets"]
-        values = target_log_probs(scores.logits.at_temperature(temperature), scores.targets)
+        values = target_log_probs(scores.logits.at_temperature(temperature), scores.targets, scores.repeats)
         places = send((targets.flatten() != IGNORE).nonzero()[:, 0], values.device)
         return values.new_zeros(targets.numel()).index_copy(0, places, values).view(targets.shape)
 

@@ -43,7 +43,7 @@ class DPO(CausalLM):
     It logs each side's reward and log-probability, their margin, and the accuracy: the share of margins above 0.
     """
 
-    shares_prompts = True
+    uses_training_mode = False
     reads_first_weights = True
 
     def __init__(self, config: DPOConfig, reference: ReferenceCache, loss: LossConfig | None = None) -> None:

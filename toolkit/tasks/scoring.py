@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from toolkit.core.engine import Engine
 from toolkit.core.runner import Runner
 from toolkit.core.task import Loss, Task
-from toolkit.losses.head import CrossEntropy, Logits, Objective, summed_loss
+from toolkit.losses.head import CrossEntropy, Logits, Objective, Repeats, summed_entropy, summed_loss
 from toolkit.metrics.recorder import record
 from toolkit.models.lm.hidden import Hidden, Layers
 from toolkit.models.tensor_parallel import split_model
@@ -40,6 +40,7 @@ class Scores(NamedTuple):
     auxiliary: Tensor | None = None
     hidden: Hidden | None = None
     """The states after the task's `hidden_layers`."""
+    repeats: Repeats | None = None
 
 
 class ScoringTask(Task):
@@ -95,7 +96,11 @@ class ScoringTask(Task):
 
     def reduce(self, scores: Scores, entropy: CrossEntropy, objective: Objective) -> tuple[Tensor, dict[str, Any]]:
         """The mean of an objective, which fills `entropy` on its way."""
-        total = summed_loss(scores.logits, objective, self.compiled and torch.is_grad_enabled())
+        compiled = self.compiled and torch.is_grad_enabled()
+        if objective is entropy:
+            total = summed_entropy(scores.logits, entropy, scores.repeats, compiled)
+        else:
+            total = summed_loss(scores.logits, objective, compiled)
         loss = total / max(1, len(scores.targets))
         if entropy.z_loss:
             record("z_loss", entropy.z_loss * entropy.partitions.square().mean())

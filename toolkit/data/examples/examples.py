@@ -147,7 +147,7 @@ def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     notices: Counter[str] = Counter()
     setup, harmless = None, set[str]()
     with ExitStack() as stack:
-        writer = Writer(draft, stack)
+        writer = Writer(draft, stack, form.size)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
         for values, where in source.records(form.schema(source.config), omitted):
             bar.update()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples.store import Example, Stored
+from toolkit.data.examples.store import Example, Stored, plain_size
 from toolkit.data.readers.json_values import parse_json
 from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, is_unicode
 from toolkit.data.readers.sources import Source
@@ -129,6 +129,10 @@ class Form(ABC):
     @abstractmethod
     def show(self, row: Row) -> tuple[str, str]:
         """A heading and a text, for a preview."""
+
+    def size(self, example: Example) -> bytes:
+        """That of its row, for the planner."""
+        return plain_size(example)
 
     def unlabelled(self, stored: Stored) -> np.ndarray:
         """For each example, whether it has no label or answer."""

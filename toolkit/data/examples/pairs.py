@@ -34,6 +34,7 @@ from toolkit.data.rows import IGNORE, SAMPLED, Row, is_prompt_alone
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import tokenizer_info
+from toolkit.loader.costs import size_of
 from toolkit.migration.examples import Trait
 from toolkit.settings import asked, derive, setting
 
@@ -205,6 +206,10 @@ class Pairs(Form):
         is_whole = (labels != IGNORE).all()
         reference = self._written.reference(example.note, decoded.tolist()) if is_whole else example.note
         return {"input_ids": ids[marks == _INPUT], "labels": labels, "decoded": decoded, "reference": reference}
+
+    def size(self, example: Example) -> bytes:
+        inputs = int((example.marks == _INPUT).sum())
+        return size_of(inputs, len(example.ids) - inputs)
 
     def blank_row(self) -> Row:
         ids = np.array([self._end])

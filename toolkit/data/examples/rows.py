@@ -1,7 +1,7 @@
 """The rows of a set of examples, and their padding into batches."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from toolkit.loader.data import DataInfo
 
 class ExampleRows(DataInfo):
     """All of a source's examples but those `held` out; or with `only_held`, just those."""
+
+    has_sizes = True
 
     def __init__(
         self, stored: Stored, form: Form, access: Access, held: np.ndarray, only_held: bool = False, note: str = ""
@@ -53,10 +55,15 @@ class ExampleRows(DataInfo):
         return len(self.held) if self.only_held else len(self.stored) - len(self.held)
 
     def __getitem__(self, index: int) -> Row:
-        index = range(len(self))[index]
-        place = self.held[index] if self.only_held else index + np.searchsorted(self._kept_before, index, side="right")
-        example = self.stored[int(place)]
+        example = self.stored[int(self._places(range(len(self))[index]))]
         return self.form.row(example) if len(example.ids) else self.form.blank_row()
+
+    def _places(self, indices: Any) -> Any:
+        """Among the source's examples, of one row or an array of them."""
+        return self.held[indices] if self.only_held else indices + self._kept_before.searchsorted(indices, side="right")
+
+    def sizes(self, indices: Sequence[int]) -> np.ndarray:
+        return self.stored.sizes(self._places(np.array(indices)))
 
     def longest_rows(self) -> list[int]:
         return [int(self.own(self.stored.lengths()).argmax())]

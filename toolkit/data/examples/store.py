@@ -1,7 +1,7 @@
 """A source's examples in the cache."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +10,11 @@ import numpy as np
 
 from toolkit.data.entry import Entry
 from toolkit.files import fingerprint
+from toolkit.loader.costs import SIZE, size_of, sizes_of
 from toolkit.migration.examples import Trait
 
 _FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "ends": "<i8", "traits": "<u4", "records": "<i8"}
-_FILES |= {"keys": "<u8", "prompt_keys": "<u8"}
+_FILES |= {"keys": "<u8", "prompt_keys": "<u8", "sizes": str(SIZE)}
 LAYOUT = [_FILES, list(Trait.__members__), "setup"]
 """Part of the cache's key, so that examples are prepared again when it changes."""
 _BLOCK = 2**22
@@ -26,10 +27,15 @@ class Example(NamedTuple):
     note: str = ""
 
 
+def plain_size(example: Example) -> bytes:
+    return size_of(len(example.ids))
+
+
 class Writer:
     """Fills a folder record by record, for `Stored` to read."""
 
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, stack: ExitStack, measure: Callable[[Example], bytes] = plain_size) -> None:
+        self._measure = measure
         self._files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
         self._digest = hashlib.sha256()
         self._ends = np.zeros(2, "<i8")  # Of the ids and of the notes.
@@ -47,6 +53,7 @@ class Writer:
                 data = np.asarray(values, _FILES[name]).tobytes()
                 self._files[name].write(data)
                 self._digest.update(data)
+            self._files["sizes"].write(self._measure(Example(ids, marks, note)))
             self._files["keys"].write(key.to_bytes(8, "little"))
             self._files["prompt_keys"].write((prompt_key or key).to_bytes(8, "little"))
             self._files["records"].write(self._read.to_bytes(8, "little"))
@@ -85,6 +92,10 @@ class Stored:
 
     def lengths(self) -> np.ndarray:
         return np.diff(self._ends[:][:, 0])
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        sizes = self.entry.array("sizes", SIZE)
+        return np.frombuffer(b"".join(sizes[index : index + 1].tobytes() for index in indices.tolist()), SIZE)
 
     def marked(self) -> np.ndarray:
         """How many of each example's tokens have a mark."""
@@ -134,6 +145,11 @@ class Reordered(Stored):
 
     def lengths(self) -> np.ndarray:
         return np.append(self.stored.lengths(), 0)[self.order]
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        sizes, places = sizes_of([1] * len(indices)), self.order[indices]
+        sizes[places >= 0] = self.stored.sizes(places[places >= 0])
+        return sizes
 
     def marked(self) -> np.ndarray:
         return np.append(self.stored.marked(), 0)[self.order]

@@ -43,15 +43,26 @@ class Options(NamedTuple):
     window: int | None = None
 
 
+class _Borders(NamedTuple):
+    """Of texts that lie end to end, as the flash kernel takes them."""
+
+    places: Tensor
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "_Borders":
+        places = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+        torch._dynamo.maybe_mark_dynamic(places, 0)  # Or the second batch would compile again.
+        # A bound that seldom changes, for compiled blocks. At 1, the kernel would take a path meant for decoding.
+        return cls(places, max(128, 1 << (max(lengths) - 1).bit_length()))
+
+
 class Documents:
     """The lengths of the documents that lie end to end in a batch of one row."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        # A bound that seldom changes, for compiled blocks. At 1, the kernel would take a path meant for decoding.
-        self.longest = max(128, 1 << (max(lengths) - 1).bit_length())
-        self.borders = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
-        torch._dynamo.maybe_mark_dynamic(self.borders, 0)  # Or the second batch would compile again.
+        self.lengths = self.query_lengths = lengths
+        self.borders = self.query_borders = _Borders.of(lengths, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
@@ -65,12 +76,12 @@ class Documents:
         tensors = (_widened(each[0].transpose(0, 1), size).contiguous() for each in (query, key, value))
         output = torch.ops.aten._flash_attention_forward(
             *tensors,
-            self.borders,
-            self.borders,
-            self.longest,
-            self.longest,
+            self.query_borders.places,
+            self.borders.places,
+            self.query_borders.longest,
+            self.borders.longest,
             options.dropout,
-            True,  # Causal.
+            True,  # Causal. Where a document has fewer queries than keys, they are those of its last tokens.
             False,  # No debug mask.
             scale=options.scale,
             window_size_left=-1 if options.window is None else options.window - 1,
@@ -80,35 +91,32 @@ class Documents:
 
     @torch.compiler.disable  # The lengths differ in every batch.
     def one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        documents = zip(*(each.split(self.lengths, dim=2) for each in (query, key, value)), strict=True)
+        keys, values = (each.split(self.lengths, dim=2) for each in (key, value))
+        documents = zip(query.split(self.query_lengths, dim=2), keys, values, strict=True)
         return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents], dim=1)
 
 
 class SharingDocuments(Documents):
-    """Documents that begin alike, of which the row holds each shared token once. Only attention sees them whole."""
+    """Documents that begin alike, of which the row holds each shared token once. Their keys and values are copied."""
 
-    def __init__(self, lengths: list[int], slots: Tensor, held: Tensor, device: torch.device) -> None:
-        """`slots` has the place in the row of each token of the whole documents. `held` lists those that it holds."""
-        super().__init__(lengths, device)
-        self.held_lengths = torch.searchsorted(held, torch.tensor([0, *accumulate(lengths)])).diff().tolist()
-        """Of each document, the row holds the last so many tokens."""
-        self.slots, self.held = send(slots, device), send(held, device)
+    def __init__(self, slots: list[Tensor], held: list[int], device: torch.device) -> None:
+        """`slots` has the places in the row of each document's tokens. The last `held` of them are its own."""
+        super().__init__(list(map(len, slots)), device)
+        self.query_lengths, self.query_borders = held, _Borders.of(held, device)
+        self.slots = send(torch.cat(slots), device)
         torch._dynamo.maybe_mark_dynamic(self.slots, 0)
-        torch._dynamo.maybe_mark_dynamic(self.held, 0)
 
     def all_at_once(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        query, key, value = (self._whole(each) for each in (query, key, value))
-        return super().all_at_once(query, key, value, options).index_select(1, self.held)
+        return super().all_at_once(query, self._whole(key), self._whole(value), options)
 
     @torch.compiler.disable
     def one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        keys, values = (self._whole(each).split(self.lengths, dim=2) for each in (key, value))
-        documents = zip(query.split(self.held_lengths, dim=2), keys, values, strict=True)
-        return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents if q.numel()], dim=1)
+        return super().one_by_one(query, self._whole(key), self._whole(value), options)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        """With its tokens outermost in memory, as the kernels take them."""
-        return tensor[0].transpose(0, 1).index_select(0, self.slots).transpose(0, 1)[None]
+        """With its tokens outermost in memory, as the kernels take them. The copies' gradients add up in fp32."""
+        exact = tensor[0].transpose(0, 1).to(torch.promote_types(tensor.dtype, torch.float32))
+        return exact.index_select(0, self.slots).to(tensor.dtype).transpose(0, 1)[None]
 
 
 def _widened(tensor: Tensor, size: int) -> Tensor:

@@ -13,26 +13,28 @@ from toolkit.errors import UsageError
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.packing import Packing
-from toolkit.models.lm.packing_checks import choose_packing, choose_sharing
+from toolkit.models.lm.packing_checks import choose_packing
 from toolkit.models.lm.plain import PlainDecoder, is_plain, plain_decoder
 from toolkit.models.lm.plain_checks import checked_plain_decoder
+from toolkit.models.lm.prefix_checks import choose_sharing
 from toolkit.models.lm.probes import Fails, attempt, probe_ids, relative_error, tolerance_for
 from toolkit.models.trained_rows import is_plain_head
 
 
 def choose_decoder(
-    runner: Runner, chunked: bool = True, packed: bool = True, shares_prompts: bool = False
+    runner: Runner, chunked: bool = True, packed: bool = True, training: bool = False
 ) -> tuple[Decoder | PlainDecoder, str]:
-    """The fastest decoder that is exact for a causal model, and lines that say which."""
+    """The fastest decoder that is exact for a causal model, and lines that say which.
+
+    `training` tells whether the model will also run in training mode.
+    """
     if is_plain(runner.model):
         return checked_plain_decoder(runner), f"none for a plain module: full logits, and {Packing.APART.value}"
     head, about_head = choose_head(runner, chunked)
     with evaluating(runner.model):
         runner.run(partial(_refuse_lookahead, tolerance=tolerance_for(runner.dtype)))
     decoder, about_packing = choose_packing(runner, Decoder(head=head, one_call=runner.sharded), packed)
-    if not shares_prompts:
-        return decoder, f"{about_head}\n{about_packing}"
-    decoder, about_sharing = choose_sharing(runner, decoder)
+    decoder, about_sharing = choose_sharing(runner, decoder, training)
     return decoder, f"{about_head}\n{about_packing}\n{about_sharing}"
 
 

@@ -3,16 +3,26 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from toolkit.losses.head import Logits
+from toolkit.core.context import in_trial
+from toolkit.loader.costs import Costing
+from toolkit.losses.head import Logits, Repeats
 from toolkit.models.lm.attention import without_mask
 from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.hidden import Hidden, Layers, asking_for, states_after
-from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, lay_out_sharing, select
+from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, select
+from toolkit.models.lm.prefixes import lay_out_sharing, repeated_targets
 from toolkit.models.lm.rotary import own_frequencies, switching_length
+
+
+class Decoded(NamedTuple):
+    logits: Logits
+    auxiliary: Tensor | None
+    hidden: Hidden | None = None
+    repeats: Repeats | None = None
 
 
 @dataclass(frozen=True)
@@ -23,16 +33,24 @@ class Decoder:
     head: Head | None = None
     one_call: bool = False
     """FSDP2 needs every rank to run the model's blocks equally often."""
-    shares_prompts: bool = False
+    shares_prefixes: bool = False
     """Only with `Packing.FLAT`."""
+    shares_in_training: bool = False
+    """False where rows would then share their dropout, or a router would count fewer tokens."""
+
+    def shares(self, training: bool) -> bool:
+        return self.shares_prefixes and (self.shares_in_training or not training)
+
+    def costing(self, training: bool) -> Costing:
+        if self.packing not in (Packing.FLAT, Packing.JOINED):
+            return Costing.PADDED
+        return Costing.SHARED if self.shares(training) else Costing.PACKED
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor) -> tuple[Logits, Tensor | None]:
         """The logits at the `wanted` positions, in order, and a mixture of experts' weighted auxiliary loss."""
-        return self.with_states(model, batch, wanted, ())[:2]
+        return self.decode(model, batch, wanted, ())[:2]
 
-    def with_states(
-        self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor, layers: Layers
-    ) -> tuple[Logits, Tensor | None, Hidden | None]:
+    def decode(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor, layers: Layers) -> Decoded:
         """And at those positions the states after `layers`, if there are any."""
         device = model.get_input_embeddings().weight.device
         routes = model.training and hasattr(model.config.get_text_config(), "output_router_logits")
@@ -41,10 +59,9 @@ class Decoder:
             options["output_router_logits"] = True
         switch = switching_length(model)
         parts, hidden_parts, router_losses = [], [], []
-        if self.shares_prompts:
-            calls = lay_out_sharing(batch, device)
-        else:
-            calls = lay_out(batch, self.packing, device, self.one_call)
+        # A trial repeats the longest row, to stand for as many different ones.
+        shared = lay_out_sharing(batch, device, copies_share=not in_trial()) if self.shares(model.training) else None
+        calls = [shared] if shared else lay_out(batch, self.packing, device, self.one_call)
         for call in calls:
             with (
                 without_mask() if "documents" in call.inputs else nullcontext(),
@@ -56,13 +73,14 @@ class Decoder:
                 hidden_parts.append(select(call, states_after(output, layers), wanted))
             if routes and isinstance(loss := getattr(output, "aux_loss", None), Tensor):
                 share = len(call.tokens) / int(batch["length"].sum())
-                router_losses.append(_router_weight(model) * share * loss)
+                router_losses.append(router_weight(model) * share * loss)
         auxiliary = sum(router_losses[1:], router_losses[0]) if router_losses else None
         hidden = Hidden(in_batch_order(hidden_parts)) if layers else None
-        return head_logits(model, self.head, in_batch_order(parts)), auxiliary, hidden
+        logits = head_logits(model, self.head, in_batch_order(parts))
+        return Decoded(logits, auxiliary, hidden, repeated_targets(shared, batch, wanted, device) if shared else None)
 
 
-def _router_weight(model: Any) -> float:
+def router_weight(model: Any) -> float:
     for owner in (model, model.config.get_text_config()):
         for name in ("router_aux_loss_coef", "aux_loss_coef"):
             if hasattr(owner, name):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.models.lm.attention import Documents, SharingDocuments, takes_flash
+from toolkit.models.lm.attention import Documents, takes_flash
 
 
 class Packing(Enum):
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     """Where each of those lies in the flattened output."""
 
 
-def _documents(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+def documents_of(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The tokens that are no padding, as indices into the flattened batch, and the lengths of their documents."""
     width = batch["input_ids"].shape[1]
     real = (torch.arange(width) < batch["length"][:, None]).flatten().nonzero()[:, 0]
@@ -38,7 +38,7 @@ def _documents(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 def document_lengths(batch: Mapping[str, Tensor], call: Call) -> Tensor:
     """For each (row, position) of a forward pass, the length of its document; 0 for padding."""
-    real, lengths = _documents(batch)
+    real, lengths = documents_of(batch)
     of_tokens = torch.zeros(batch["input_ids"].numel(), dtype=torch.long)
     of_tokens[real] = lengths.repeat_interleave(lengths)
     of_slots = torch.zeros(call.inputs["input_ids"].shape, dtype=torch.long)
@@ -49,7 +49,7 @@ def document_lengths(batch: Mapping[str, Tensor], call: Call) -> Tensor:
 def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device, one_call: bool) -> list[Call]:
     """The forward passes for a batch that is on the CPU, so that nothing here waits for the device."""
     ids, positions = batch["input_ids"], batch["position_ids"]
-    real, lengths = _documents(batch)
+    real, lengths = documents_of(batch)
 
     def call(tokens: Tensor, slots: Tensor, **inputs: Tensor) -> Call:
         return Call({name: send(tensor, device) for name, tensor in inputs.items()}, tokens, slots)
@@ -59,7 +59,7 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     if (lengths == lengths[0]).all() and not (packing is Packing.FLAT and takes_flash(device)):
         return [call(real, everything, input_ids=flat.view(len(lengths), -1))]
     if packing is Packing.FLAT:
-        row = _flat_row(flat, positions.flatten()[real], device)
+        row = flat_row(flat, positions.flatten()[real], device)
         return [Call(row | {"documents": Documents(lengths.tolist(), device)}, real, everything)]
     if packing is Packing.JOINED:  # Flash attention looks for borders only in a batch of one row.
         return [call(real, everything, input_ids=flat[None], position_ids=positions.flatten()[real][None])]
@@ -78,24 +78,7 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     return calls
 
 
-def lay_out_sharing(batch: Mapping[str, Tensor], device: torch.device) -> list[Call]:
-    """As `Packing.FLAT`, and the tokens with which a row begins like the row before it run only once."""
-    ids, positions = batch["input_ids"], batch["position_ids"]
-    real, lengths = _documents(batch)
-    is_same = (ids[1:] == ids[:-1]) & (positions[1:] == positions[:-1])
-    shared = is_same.cumprod(dim=1).sum(dim=1).minimum(batch["length"][:-1])
-    originals = torch.arange(ids.numel()).view(ids.shape)
-    for row, count in enumerate(shared.tolist(), 1):
-        originals[row, :count] = originals[row - 1, :count]
-    originals = originals.flatten()[real]
-    held = (originals == real).nonzero()[:, 0]
-    tokens = real[held]
-    slots = torch.searchsorted(tokens, originals)
-    inputs = _flat_row(ids.flatten()[tokens], positions.flatten()[tokens], device)
-    return [Call(inputs | {"documents": SharingDocuments(lengths.tolist(), slots, held, device)}, real, slots)]
-
-
-def _flat_row(ids: Tensor, positions: Tensor, device: torch.device) -> dict[str, Any]:
+def flat_row(ids: Tensor, positions: Tensor, device: torch.device) -> dict[str, Any]:
     """The mask of ones only spares transformers its search for borders."""
     row = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
     return {name: send(tensor[None], device) for name, tensor in row.items()}
@@ -110,7 +93,7 @@ class Selected(NamedTuple):
 def select(call: Call, output: Tensor, wanted: Tensor) -> Selected:
     """The part of a call's output, (rows, positions, size), that is for the batch's `wanted` positions."""
     keep, states = wanted.flatten()[call.tokens], output.flatten(0, 1)
-    if len(keep) != len(states) or not keep.all():
+    if not torch.equal(call.slots[keep], torch.arange(len(states))):
         states = states.index_select(0, send(call.slots[keep], states.device))
     return Selected(states, call.tokens[keep])
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.core.runner import Runner
-from toolkit.data.rows import IGNORE, answer_row, collate_rows, make_row
+from toolkit.data.rows import collate_rows, make_row
 from toolkit.loaded_info import loaded_info
 from toolkit.models.inputs import own_input_names
 from toolkit.models.lm import attention
@@ -17,7 +17,6 @@ from toolkit.models.lm.attention import Documents, Options, Unserved
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.probes import Fails, attempt, probe_ids, relative_error
-from toolkit.models.lm.rotary import switching_length
 
 _LENGTHS = (5, 3, 6)
 
@@ -43,29 +42,6 @@ def choose_packing(runner: Runner, decoder: Decoder, wanted: bool) -> tuple[Deco
     return (decoder, f"{decoder.packing.value}, not packed: {reason}") if reason else (trial, about)
 
 
-def choose_sharing(runner: Runner, decoder: Decoder) -> tuple[Decoder, str]:
-    """The decoder that runs a prompt once for neighbouring rows if that is exact, and a line that says so."""
-    trial = replace(decoder, shares_prompts=True)
-    if decoder.packing is not Packing.FLAT:
-        reason = "sharing it needs variable-length attention"
-    elif switching_length(runner.model):
-        reason = "its rotary frequencies depend on the answer's length"
-    else:
-        _, reason = attempt(runner, partial(_check_sharing, decoder=trial))
-    if reason:
-        return decoder, f"a prompt runs again for each answer: {reason}"
-    return trial, "a prompt runs once for its answers"
-
-
-def _check_sharing(model: Any, decoder: Decoder, tolerance: float) -> None:
-    prompt = probe_ids(model, _LENGTHS[0], 0)[0].tolist()
-    batch = collate_rows([answer_row(prompt, probe_ids(model, size, size)[0].tolist()) for size in _LENGTHS])
-    wanted = batch["targets"] != IGNORE
-    shared, apart = (each(model, batch, wanted)[0].states for each in (decoder, replace(decoder, shares_prompts=False)))
-    if relative_error(shared, apart) > tolerance:
-        raise Fails("sharing it gives other outputs")
-
-
 def _why_not_flat(runner: Runner) -> str | None:
     """What is known without trying."""
     model = runner.model
@@ -85,7 +61,7 @@ def _try(runner: Runner, decoder: Decoder, packing: Packing) -> tuple[Decoder, s
     trial = replace(decoder, packing=packing)
     _, reason = attempt(runner, partial(_check_packing, decoder=trial))
     if packing is Packing.FLAT and attention.takes_flash(runner.device) and not reason:
-        _, reason = attempt(runner, partial(_check_kernel, dtype=runner.dtype))
+        _, reason = attempt(runner, partial(check_kernel, documents=Documents(list(_LENGTHS), runner.device)))
     return trial, reason
 
 
@@ -117,37 +93,38 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
 class _Layer(NamedTuple):
     shapes: tuple[torch.Size, ...]
     """Of the query, the key and the value."""
+    dtype: torch.dtype
     has_window: bool
 
 
 class _Survey(Documents):
     """Notes each kind of layer that attends."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(list(_LENGTHS), device)
+    def __init__(self, length: int, device: torch.device) -> None:
+        super().__init__([length], device)
         self.layers: set[_Layer] = set()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        self.layers.add(_Layer((query.shape, key.shape, value.shape), options.window is not None))
+        self.layers.add(_Layer((query.shape, key.shape, value.shape), query.dtype, options.window is not None))
         return super().attend(query, key, value, options)
 
 
-def _check_kernel(model: Any, dtype: torch.dtype, tolerance: float) -> None:
+def check_kernel(model: Any, documents: Documents, tolerance: float) -> None:
     """What a short forward pass cannot show: gradients, a window's edge, and whether this GPU takes dropout."""
-    ids, config = probe_ids(model, sum(_LENGTHS), 0), model.config.get_text_config()
-    survey, generator = _Survey(ids.device), torch.Generator().manual_seed(0)
+    ids, config = probe_ids(model, sum(documents.query_lengths), 0), model.config.get_text_config()
+    survey, generator = _Survey(ids.shape[1], ids.device), torch.Generator().manual_seed(0)
     with attention.without_mask():
         model(input_ids=ids, attention_mask=torch.ones_like(ids), documents=survey, use_cache=False)
     dropout = getattr(config, "attention_dropout", None) or getattr(config, "attn_pdrop", None)
 
     for layer in survey.layers:
-        inputs = [torch.randn(shape, generator=generator).to(ids.device, dtype) for shape in layer.shapes]
+        inputs = [torch.randn(shape, generator=generator).to(ids.device, layer.dtype) for shape in layer.shapes]
         options = Options(scale=layer.shapes[0][3] ** -0.5, window=3 if layer.has_window else None)
-        found = _with_gradients(survey.all_at_once, inputs, options)
-        if max(map(relative_error, found, _with_gradients(survey.one_by_one, inputs, options))) > tolerance:
+        found = _with_gradients(documents.all_at_once, inputs, options)
+        if max(map(relative_error, found, _with_gradients(documents.one_by_one, inputs, options))) > tolerance:
             raise Fails("the kernel gives other values or gradients than plain attention")
         if dropout:
-            _with_gradients(survey.all_at_once, inputs, options._replace(dropout=dropout))
+            _with_gradients(documents.all_at_once, inputs, options._replace(dropout=dropout))
 
 
 @torch.enable_grad()

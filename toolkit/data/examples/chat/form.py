@@ -43,6 +43,7 @@ from toolkit.data.rows import IGNORE, Row, answer_row, collate_rows, is_prompt_a
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
+from toolkit.loader.costs import size_of
 from toolkit.migration.examples import Trait
 from toolkit.settings import SettingError, asked, derive, setting
 
@@ -267,6 +268,10 @@ class Chat(Form):
             return {"prompt": example.ids}
         targets = targets_of(example)
         return {"input_ids": example.ids[:-1], "targets": targets, "position_ids": np.arange(len(targets))}
+
+    def size(self, example: Example) -> bytes:
+        inputs = example.ids[:-1]
+        return size_of(len(inputs), ids=inputs)
 
     def blank_row(self) -> Row:
         return answer_row([self.tokenizer.eos_token_id], [])

@@ -19,6 +19,7 @@ from toolkit.data.readers.records import Schema, Values
 from toolkit.data.rows import Row
 from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
+from toolkit.loader.costs import size_of
 from toolkit.settings import SettingError, asked, derive, setting
 
 
@@ -87,6 +88,12 @@ class Preferences(Chat):
     def row(self, example: Example) -> Row:
         chosen, rejected = map(super().row, _sides(example))
         return {**chosen, "rejected": rejected}
+
+    def size(self, example: Example) -> bytes:
+        chosen, rejected = (side.ids[:-1] for side in _sides(example))
+        shortest = min(len(chosen), len(rejected))
+        repeated = int((chosen[:shortest] == rejected[:shortest]).cumprod().sum())
+        return size_of(len(chosen), len(rejected), repeated, ids=chosen[:repeated])
 
     def blank_row(self) -> Row:
         blank = Example(np.full(2, self.tokenizer.eos_token_id), np.zeros(2, np.uint8))
