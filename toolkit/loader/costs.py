@@ -1,12 +1,13 @@
 """What a row tells the planner of itself, and what rows cost together."""
 
+import struct
 import zlib
 from collections.abc import Sequence
 from enum import Enum, auto
 
 import numpy as np
 
-_LEVELS = np.round(32 * 2 ** (np.arange(16) / 2)).astype(np.int64)
+_LEVELS = [round(32 * 2 ** (level / 2)) for level in range(16)]
 
 SIZE = np.dtype([("sides", "<u4", 2), ("repeated", "<u4"), ("openings", "<u2", len(_LEVELS))])
 """Of one row. `sides` has its tokens; the second is for a target or a rejected answer, which is padded by itself.
@@ -27,15 +28,13 @@ class Costing(Enum):
 
 def size_of(first: int, second: int = 0, repeated: int = 0, ids: np.ndarray | None = None) -> bytes:
     """An item of `SIZE`. Give the `ids` of a row that may share a prefix."""
-    numbers, openings = [first, second, repeated], [0] * len(_LEVELS)
-    if ids is not None:
-        content, digest, done = ids.astype("<u4").tobytes(), 0, 0
-        for level, tokens in enumerate(_LEVELS.tolist()):
-            if tokens > len(ids):
-                break
-            digest, done = zlib.crc32(content[done : 4 * tokens], digest), 4 * tokens
-            openings[level] = digest % 0xFFFF + 1  # 0 stands for a row that is shorter.
-    return np.array(numbers, "<u4").tobytes() + np.array(openings, "<u2").tobytes()
+    openings, content, digest, done = [0] * len(_LEVELS), b"" if ids is None else ids.astype("<u4").tobytes(), 0, 0
+    for level, tokens in enumerate(_LEVELS):
+        if 4 * tokens > len(content):
+            break
+        digest, done = zlib.crc32(content[done : 4 * tokens], digest), 4 * tokens
+        openings[level] = digest % 0xFFFF + 1  # 0 stands for a row that is shorter.
+    return struct.pack(f"<3I{len(_LEVELS)}H", first, second, repeated, *openings)
 
 
 def sizes_of(tokens: Sequence[int]) -> np.ndarray:

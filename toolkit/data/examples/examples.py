@@ -1,34 +1,28 @@
 """Examples to fine-tune on: each record becomes one row, which is never split."""
 
-from collections import Counter
-from contextlib import ExitStack
-from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from toolkit import liveness
-from toolkit.console import log, plural, progress_bar
+from toolkit.console import log, plural
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
-from toolkit.data.examples.chat.setup import in_common
-from toolkit.data.examples.forms import Broken, Dropped, Form, Notes
+from toolkit.data.examples.encoder import encode_all
+from toolkit.data.examples.forms import Form
 from toolkit.data.examples.held_out import NO_ROWS, as_the_run_has_it, held_examples
 from toolkit.data.examples.questions import Questions
 from toolkit.data.examples.rows import ExampleRows
-from toolkit.data.examples.store import LAYOUT, Stored, Writer
-from toolkit.data.holdout import NO_KEYS, Holdouts, key_of
+from toolkit.data.examples.store import LAYOUT, Stored
+from toolkit.data.holdout import NO_KEYS, Holdouts
 from toolkit.data.mixture import Mixture
 from toolkit.data.origin import Origin
 from toolkit.data.prepared import Prepared, find_sources, held_name, overlap_note, say_only_held_is_scored, set_name
-from toolkit.data.readers.records import Omissions, fold
+from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError, some
 from toolkit.experiment.stored import decision
 from toolkit.files import Access, fingerprint
-from toolkit.migration.examples import Trait
 from toolkit.settings import copied
 
 
@@ -126,7 +120,7 @@ class Examples:
     def _stored(self, source: Source, form: Form) -> Stored:
         cache = self.config.cache
         key = fingerprint(content_key(source, cache), LAYOUT, form.key, source.role == "train", form.keeps_unlabelled)
-        entry = cached(cache / "examples" / key, partial(_encode_all, source, form), [source], cache)
+        entry = cached(cache / "examples" / key, partial(encode_all, source, form), [source], cache)
         stored = Stored(entry)
         Omissions.from_dict(entry.meta).report(source.label)
         for notice, number in stored.notices.items():
@@ -140,51 +134,3 @@ def _held_note(source: Source, held: np.ndarray, trained: np.ndarray) -> str:
     examples = plural(shared, "example")
     log.warning("%s: %s held out by this run are trained on too, which flatters its scores.", source.label, examples)
     return f"held out, with {shared:,} trained on"
-
-
-def _encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
-    omitted = Omissions(source.config.skip_broken)
-    notices: Counter[str] = Counter()
-    setup, harmless = None, set[str]()
-    with ExitStack() as stack:
-        writer = Writer(draft, stack, form.size)
-        bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
-        for values, where in source.records(form.schema(source.config), omitted):
-            bar.update()
-            liveness.progress()
-            notes = Notes()
-            try:
-                examples, content, prompt = form.encode(values, source.config, notes, scored=source.role != "train")
-            except Broken as problem:
-                omitted.broken(where, str(problem))
-                writer.add([], 0, Trait.BROKEN)
-            except Dropped as reason:
-                omitted.counts[str(reason)] += 1
-                writer.add([], 0, reason.trait)
-            else:
-                omitted.leave_unread(notes.unread)
-                if notes.lacks_column and omitted.unread != harmless:
-                    _refuse_unread_labels(omitted.unread, source, form, where)
-                    harmless = set(omitted.unread)
-                setup = in_common(setup, notes.setup)
-                notices.update(dict.fromkeys(notes.notices, 1))
-                writer.add(examples, _key(content), notes.traits, _key(prompt) if prompt else None)
-    if not writer.rows:
-        raise UsageError(f"{source.flag}: {source.label} has no usable example{omitted.only()}.")
-    return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices), "setup": setup}
-
-
-def _refuse_unread_labels(unread: set[str], source: Source, form: Form, where: str) -> None:
-    """A record that may go without a label must not lose one that stands under another name."""
-    usual = [*form.label_names, *filter(None, [getattr(source.config, form.label_setting)])]
-    for name in sorted(unread):
-        if get_close_matches(fold(name), map(fold, usual), cutoff=0.8):
-            raise UsageError(
-                f'{where}: "{name}" would go unread, and the row would learn from the teacher alone. Name it with '
-                f"--data.{form.label_setting} {name}, or remove that column."
-            )
-
-
-def _key(texts: list[str]) -> int:
-    """Letter case and spacing do not tell copies apart, and nor does what follows a text's first million characters."""
-    return key_of("\n".join(" ".join(text[: 2**20].casefold().split()) for text in texts))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.data.config import DataConfig, SourceConfig
-from toolkit.data.examples.store import Example, Stored, plain_size
+from toolkit.data.examples.store import Example, Stored
 from toolkit.data.readers.json_values import parse_json
 from toolkit.data.readers.records import NOT_UNICODE, Schema, Values, as_text, is_unicode
 from toolkit.data.readers.sources import Source
@@ -18,6 +18,7 @@ from toolkit.data.vocabulary import Tokenizer
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.loaded_info import tokenizer_info
+from toolkit.loader.costs import size_of
 from toolkit.migration.examples import Trait
 from toolkit.settings import asked
 
@@ -132,7 +133,7 @@ class Form(ABC):
 
     def size(self, example: Example) -> bytes:
         """That of its row, for the planner."""
-        return plain_size(example)
+        return size_of(len(example.ids))
 
     def unlabelled(self, stored: Stored) -> np.ndarray:
         """For each example, whether it has no label or answer."""
@@ -203,7 +204,6 @@ def lacks_answer(values: Values, config: SourceConfig, schema: Schema) -> bool:
 
 def with_empty_answer(values: Values, config: SourceConfig, notes: Notes) -> Values:
     """A record that is a prompt alone, as a pair."""
-    refuse_whole_file(values)
     notes.lacks_column = True
     prompt, *others = values.items()
     return dict([prompt, (config.completion_column or "completion", ""), *others])

@@ -21,7 +21,6 @@ from toolkit.data.examples.forms import (
     Form,
     Notes,
     Sets,
-    refuse_whole_file,
     text_of,
 )
 from toolkit.data.examples.rows import encoder_inputs, padded
@@ -122,7 +121,6 @@ class Labelled(Form):
         return Schema(choices, flags, _optional(config), shown=(*inputs, labels[0]))
 
     def encode(self, values: Values, config: SourceConfig, notes: Notes, scored: bool) -> Encoded:
-        refuse_whole_file(values)
         optional, labels = _optional(config), _label_columns(config)
         columns = [name for name in values if name not in (*optional, *labels)]
         label_column = next((name for name in labels if name in values), None)

@@ -16,12 +16,12 @@ from toolkit import liveness
 from toolkit.data.cache import cached, content_key
 from toolkit.data.examples.decoding import decoded
 from toolkit.data.examples.forms import Broken, Dropped, Form, Question
-from toolkit.data.examples.store import LAYOUT, Example, Stored, Writer
+from toolkit.data.examples.store import LAYOUT, Example, Stored, Writer, packed
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.data.vocabulary import special_ids
 from toolkit.files import fingerprint
-from toolkit.migration.examples import Trait
+from toolkit.loader.costs import size_of
 
 
 class Questions:
@@ -70,7 +70,8 @@ def _encode(source: Source, form: Form, wanted: set[int], draft: Path) -> dict[s
             if number in wanted:
                 with suppress(Broken, Dropped):  # For what lies beyond the row's end.
                     question = form.question(values, source.config)
-            writer.add([_as_example(question)] if question else [], 0, Trait.NONE)
+            examples = [_as_example(question)] if question else []
+            writer.add([packed(example, size_of(len(example.ids))) for example in examples], 0)
     return {**writer.meta(), "notices": {}, "unread": [], "setup": None}
 
 

@@ -1,7 +1,8 @@
 """A source's examples in the cache."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from toolkit.data.entry import Entry
 from toolkit.files import fingerprint
-from toolkit.loader.costs import SIZE, size_of, sizes_of
+from toolkit.loader.costs import SIZE, sizes_of
 from toolkit.migration.examples import Trait
 
 _FILES = {"ids": "<u4", "marks": "u1", "notes": "u1", "ends": "<i8", "traits": "<u4", "records": "<i8"}
@@ -27,36 +28,39 @@ class Example(NamedTuple):
     note: str = ""
 
 
-def plain_size(example: Example) -> bytes:
-    return size_of(len(example.ids))
+Packed = tuple[bytes, bytes, bytes, bytes]
+"""An example's ids, marks, note and size, as the files have them."""
+
+
+def packed(example: Example, size: bytes) -> Packed:
+    ids, marks = (np.asarray(getattr(example, name), _FILES[name]).tobytes() for name in ("ids", "marks"))
+    return ids, marks, example.note.encode(), size
 
 
 class Writer:
     """Fills a folder record by record, for `Stored` to read."""
 
-    def __init__(self, folder: Path, stack: ExitStack, measure: Callable[[Example], bytes] = plain_size) -> None:
-        self._measure = measure
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
         self._digest = hashlib.sha256()
-        self._ends = np.zeros(2, "<i8")  # Of the ids and of the notes.
-        self._files["ends"].write(self._ends.data)
-        self.rows = self.records = self._read = 0
+        self.rows = self.records = self._read = self._tokens = self._note_bytes = 0
+        self._files["ends"].write(struct.pack("<qq", 0, 0))
 
-    def add(self, examples: Sequence[Example], key: int, traits: Trait, prompt_key: int | None = None) -> None:
-        """A record's rows. One that is left out has none."""
+    def add(self, examples: Sequence[Packed], key: int, traits: int = 0, prompt_key: int | None = None) -> None:
+        """A record's rows. One that is left out has none. `traits` is the value of its `Trait`."""
+        files = self._files
         if traits:
-            self._files["traits"].write(np.array([self.rows, traits.value], "<u4").data)
-        for ids, marks, note in examples:
-            note_bytes = np.frombuffer(note.encode(), "u1")
-            self._ends += (len(ids), len(note_bytes))
-            for name, values in (("ids", ids), ("marks", marks), ("notes", note_bytes), ("ends", self._ends)):
-                data = np.asarray(values, _FILES[name]).tobytes()
-                self._files[name].write(data)
+            files["traits"].write(struct.pack("<II", self.rows, traits))
+        for ids, marks, note, size in examples:
+            self._tokens, self._note_bytes = self._tokens + len(marks), self._note_bytes + len(note)
+            ends = struct.pack("<qq", self._tokens, self._note_bytes)
+            for name, data in (("ids", ids), ("marks", marks), ("notes", note), ("ends", ends)):
+                files[name].write(data)
                 self._digest.update(data)
-            self._files["sizes"].write(self._measure(Example(ids, marks, note)))
-            self._files["keys"].write(key.to_bytes(8, "little"))
-            self._files["prompt_keys"].write((prompt_key or key).to_bytes(8, "little"))
-            self._files["records"].write(self._read.to_bytes(8, "little"))
+            files["sizes"].write(size)
+            files["keys"].write(key.to_bytes(8, "little"))
+            files["prompt_keys"].write((prompt_key or key).to_bytes(8, "little"))
+            files["records"].write(self._read.to_bytes(8, "little"))
         self._read += 1
         self.rows += len(examples)
         self.records += bool(examples)

@@ -1,10 +1,10 @@
 """From a rendered conversation to tokens, in flat memory and no further than is needed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -19,6 +19,12 @@ PART = 2**15  # Characters that are tokenized at once.
 _MARGIN = 2**10  # How far a cut in the text may change tokens.
 _LONGEST_PART = 2**22
 _REASONING_TAGS = ("<think>", "</think>")
+
+
+class Block(NamedTuple):
+    ids: list[int]
+    offsets: Sequence[Sequence[int]]
+    """Each token's start and end in the text."""
 
 
 class SpecialTokens:
@@ -56,19 +62,21 @@ class SpecialTokens:
         crossed = re.sub(r"\w", "x", spelling[0])
         return "x" * len(crossed) if self._pattern.search(crossed) else crossed
 
-    def tokens(self, text: str, blank: str) -> Iterator[np.ndarray]:
-        """Blocks of rows of id, start and end. Only the special tokens that `blank` has too are tokens."""
+    def ids(self, text: str, blank: str) -> list[int]:
+        return [token for block in self.tokens(text, blank) for token in block.ids]
+
+    def tokens(self, text: str, blank: str) -> Iterator[Block]:
+        """In blocks, for a long text. Only the special tokens that `blank` has too are tokens."""
         if blank == text:
-            yield from _in_parts(self._backend, text)
+            yield from _blocks(self._backend, text)
             return
         backend, stand_ins, real_ids = self._literal
         pieces, done = [], 0
         for match in self._pattern.finditer(blank):
             pieces += [text[done : match.start()], stand_ins[match[0]]]
             done = match.end()
-        for block in _in_parts(backend, "".join([*pieces, text[done:]])):
-            block[:, 0] = [real_ids.get(index, index) for index in block[:, 0].tolist()]
-            yield block
+        for block in _blocks(backend, "".join([*pieces, text[done:]])):
+            yield block._replace(ids=[real_ids.get(index, index) for index in block.ids])
 
     @cached_property
     def _backend(self) -> tokenizers.Tokenizer:
@@ -92,8 +100,17 @@ class SpecialTokens:
         return {name: value for name, value in vars(self).items() if name not in ("_backend", "_literal")}
 
 
+def _blocks(backend: tokenizers.Tokenizer, text: str) -> Iterator[Block]:
+    if len(text) <= PART:
+        encoding = backend.encode(text, add_special_tokens=False)
+        yield Block(encoding.ids, encoding.offsets)
+        return
+    for part in _in_parts(backend, text):
+        yield Block(part[:, 0].tolist(), part[:, 1:].tolist())
+
+
 def _in_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[np.ndarray]:
-    """Parts overlap, and one takes over from the other only where both have the same tokens."""
+    """Rows of id, start and end. Parts overlap, and one takes over only where both have the same tokens."""
 
     def encoded(begin: int, end: int) -> np.ndarray:
         encoding = backend.encode(text[begin:end], add_special_tokens=False)

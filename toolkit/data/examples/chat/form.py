@@ -17,12 +17,13 @@ from toolkit.data.config import DataConfig, SourceConfig
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.messages import Conversation, Message
 from toolkit.data.examples.chat.records import as_pair_if_prompt, chat_schema, is_pair, is_tokenized, read_conversation
+from toolkit.data.examples.chat.rendering import Rendering
 from toolkit.data.examples.chat.setup import note_setup, setup_of
 from toolkit.data.examples.chat.stops import Stops
 from toolkit.data.examples.chat.targets import fitted, last_answer, marked_tokens, targets_of
 from toolkit.data.examples.chat.template import Template, reserved_arguments
 from toolkit.data.examples.chat.tools_as_text import uses_tools, with_tools
-from toolkit.data.examples.chat.turns import Rendering, Turns
+from toolkit.data.examples.chat.turns import Turns
 from toolkit.data.examples.forms import (
     Broken,
     Dropped,
@@ -194,12 +195,10 @@ class Chat(Form):
             return None
         start, end, _ = found.targets[-1]
 
-        def ids(part: slice) -> list[int]:
-            blocks = self._special.tokens(found.text[part], found.blank[part])
-            return [token for block in blocks for token in block[:, 0].tolist()]
-
-        prompt = ids(slice(start))
-        return Question(prompt, ids(slice(start, end))) if prompt else None
+        prompt, answer = (
+            self._special.ids(found.text[part], found.blank[part]) for part in (slice(start), slice(start, end))
+        )
+        return Question(prompt, answer) if prompt else None
 
     def _rendering(self, conversation: Conversation, config: SourceConfig, notes: Notes) -> Rendering:
         has_own = "tool_use" in self._sources

@@ -10,9 +10,10 @@ import numpy as np
 from toolkit.data.config import SourceConfig
 from toolkit.data.examples.chat.form import NO_TEMPLATE, Chat, ChatConfig
 from toolkit.data.examples.chat.preference_records import EQUAL, Pair, preference_schema, read_pair
+from toolkit.data.examples.chat.rendering import Rendering
 from toolkit.data.examples.chat.targets import marked_tokens
 from toolkit.data.examples.chat.template import Template
-from toolkit.data.examples.chat.turns import Rendering, Turns
+from toolkit.data.examples.chat.turns import Turns
 from toolkit.data.examples.forms import Dropped, Encoded, Notes, Question, Sets
 from toolkit.data.examples.store import Example
 from toolkit.data.readers.records import Schema, Values

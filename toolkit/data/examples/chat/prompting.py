@@ -107,7 +107,7 @@ class Prompter:
         blank = template.render(defused, prompt=True)
         if len(blank) != len(text) or not self.tokenizer.is_fast:
             raise Broken("it spells a special token, which cannot be kept as text here. Add --data.special_tokens.")
-        return [token for block in self._special.tokens(text, blank) for token in block[:, 0].tolist()]
+        return self._special.ids(text, blank)
 
     def answer(self, text: str, arguments: Mapping[str, Any]) -> Message:
         """What the model wrote, without what the template itself puts around its reasoning and its words."""

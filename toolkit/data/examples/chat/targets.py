@@ -1,9 +1,13 @@
 """Mark a conversation's targets among its tokens, and fit them into rows."""
 
+from array import array
+from bisect import bisect_left, bisect_right
+from operator import itemgetter
+
 import numpy as np
 
 from toolkit.data.examples.chat.encoding import SpecialTokens
-from toolkit.data.examples.chat.turns import Rendering
+from toolkit.data.examples.chat.rendering import Rendering
 from toolkit.data.examples.forms import Dropped, Limit, Notes, Question
 from toolkit.data.examples.store import Example
 from toolkit.data.rows import IGNORE
@@ -11,28 +15,29 @@ from toolkit.data.rows import IGNORE
 # A mark is 0 for context and 1 for a target. A higher one stands where an earlier turn ends without its stop token. The
 # target there is that token, whose id the example's note has.
 _FIRST_STOP = 2
+_START, _END = itemgetter(0), itemgetter(1)
 
 
 def marked_tokens(special: SpecialTokens, found: Rendering, all_count: bool, enough: int | None) -> Example:
     """Past `enough` tokens, there is only a last mark that tells whether targets follow."""
     stops = list(dict.fromkeys(span.stop for span in found.targets if span.stop))
-    ids, marks, size = [], [], 0
+    spans = [*((span, 1) for span in found.targets), *((span, 0) for span in found.excluded)]
+    ids, marks = array("I"), bytearray()
     for block in special.tokens(found.text, found.blank):
-        starts, ends = block[:, 1], block[:, 2]
-        own = np.full(len(block), all_count, np.uint8)
-        for span, mark in [*((span, 1) for span in found.targets), *((span, 0) for span in found.excluded)]:
-            last = np.searchsorted(starts, span.end)
-            own[np.searchsorted(ends, span.start, "right") : last] = mark
-            if mark and span.stop and last < len(block) and (last or starts[0] == span.end):
+        offsets, own = block.offsets, bytearray([all_count]) * len(block.ids)
+        for span, mark in spans:
+            first, last = bisect_right(offsets, span.start, key=_END), bisect_left(offsets, span.end, key=_START)
+            own[first:last] = bytes([mark]) * (last - first)
+            if mark and span.stop and last < len(own) and (last or _START(offsets[0]) == span.end):
                 own[last] = _FIRST_STOP + stops.index(span.stop)
-        ids.append(block[:, 0].astype(np.uint32))
-        marks.append(own)
-        if enough and (size := size + len(block)) > enough:
-            own[-1] = own[-1] or all_count or any(span.end > ends[-1] for span in found.targets)
+        ids.extend(block.ids)
+        marks += own
+        if enough and len(ids) > enough:
+            marks[-1] = marks[-1] or all_count or any(span.end > _END(offsets[-1]) for span in found.targets)
             break
-    marks[0][:1] = 0
-    note = " ".join(map(str, special.tokenizer.convert_tokens_to_ids(stops)))
-    return Example(np.concatenate(ids), np.concatenate(marks), note)
+    marks[:1] = bytes(len(marks[:1]))
+    note = " ".join(map(str, special.tokenizer.convert_tokens_to_ids(stops))) if stops else ""
+    return Example(np.frombuffer(ids, np.uint32), np.frombuffer(marks, np.uint8), note)
 
 
 def targets_of(example: Example) -> np.ndarray:
@@ -54,7 +59,7 @@ def fitted(example: Example, limit: Limit, notes: Notes, scored: bool) -> list[E
     (ids, marks, note), size = example, limit.tokens + 1
     if not marks[: None if scored else size].any():
         raise Dropped(f"example| with no target within {limit.cause}")
-    if not marks[size:].any():
+    if len(marks) <= size or not marks[size:].any():
         return [Example(ids[:size], marks[:size], note)]
     if not scored:
         notes.notices.append(f"are cut at {limit.cause}")

@@ -7,13 +7,14 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from difflib import SequenceMatcher
-from typing import NamedTuple
 
 from toolkit.data.examples.chat.encoding import SpecialTokens
 from toolkit.data.examples.chat.marks import Places, cautious_places, marked
 from toolkit.data.examples.chat.messages import Conversation, Message, reasoning_apart
+from toolkit.data.examples.chat.outlines import Outlines
+from toolkit.data.examples.chat.rendering import Rendering, Span
 from toolkit.data.examples.chat.repairs import UNPROMPTED, alternatives
 from toolkit.data.examples.chat.stops import Stops
 from toolkit.data.examples.chat.template import Template
@@ -25,38 +26,17 @@ _OTHER = "Give a template that can say it with --data.chat_template, such as pla
 _SAID_ELSEWHERE = ("function_calls", "functions", "tools", "tool_plan", "reasoning_details")
 
 
-class Span(NamedTuple):
-    start: int
-    end: int
-    stop: str = ""
-    """If the text lacks the token that ends the turn: that token, which is the target at `end`."""
-
-
-@dataclass
-class Rendering:
-    text: str
-    blank: str
-    """The text with the special tokens that the record spells overwritten."""
-    targets: list[Span] = field(default_factory=list)
-    excluded: list[Span] = field(default_factory=list)
-    """Messages that are no targets even where all else is."""
-    notices: set[str] = field(default_factory=set)
-    is_plain: bool = True
-    """Whether each turn simply follows its prompt, and ends with the next token."""
-
-    def replace(self, start: int, end: int, text: str, blank: str) -> None:
-        self.text = self.text[:start] + text + self.text[end:]
-        self.blank = self.blank[:start] + blank + self.blank[end:]
-        self.is_plain = False
-
-
 class Turns:
     """Works from renderings alone, so a template needs no generation tags."""
 
     def __init__(self, template: Template, special: SpecialTokens, train_on: str) -> None:
         self.template, self.stops, self.special, self.train_on = template, Stops(template), special, train_on
+        self._outlines = Outlines(template, self.stops.tokens, self._search)
 
     def find(self, conversation: Conversation) -> Rendering:
+        return self._outlines.find(conversation) or self._search(conversation)
+
+    def _search(self, conversation: Conversation) -> Rendering:
         messages = list(map(self.template.adapted, conversation.messages))
         try:
             return _Search(self, replace(conversation, messages=messages)).result()
@@ -64,7 +44,7 @@ class Turns:
             for repaired, notices in alternatives(messages):
                 with suppress(Broken):
                     found = _Search(self, replace(conversation, messages=repaired)).result()
-                    return replace(found, notices=found.notices | notices, is_plain=False)
+                    return replace(found, notices=found.notices | notices, is_plain=False, follows_words=True)
             raise
 
 
@@ -184,7 +164,7 @@ class _Search:
         for at, tail in map(self._anchored, self.template.prompts(history)):
             if self.text.startswith(tail, at):
                 return at + len(tail)
-            self.found.is_plain = False
+            self.found.is_plain, self.found.follows_words = False, True
             tails.append((at, tail))
         # The prompt has a part that this turn lacks, such as an opened <think>. The turn begins after what they share.
         at, tail = tails[0]
@@ -212,6 +192,7 @@ class _Search:
             unwanted, added = ending.open_end
             self.found.replace(len(self.text) - len(unwanted), len(self.text), added, added)
             return Span(start, len(self.found.text))
+        self.found.follows_words = True
         said = max([start, *self.places.own(index)])
         if ending.in_history and (end := self.text.rfind(ending.in_history, said, limit)) >= 0:
             is_token = ending.in_history in self.template.tokens
