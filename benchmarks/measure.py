@@ -1,13 +1,16 @@
-"""Run a script in a process of its own, and time the lines in which it reports its steps."""
+"""Run scripts in processes of their own, and time the lines in which they report their steps."""
 
 import os
 import re
 import runpy
+import signal
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +26,7 @@ class Failed(SystemExit):
 class Finished(NamedTuple):
     output: str
     times: dict[int, float]
+    """At each reported step, the seconds for which the script had been let run."""
     losses: dict[int, float]
     peak_gb: float
 
@@ -31,19 +35,67 @@ class Finished(NamedTuple):
         return [(self.times[b] - self.times[a]) / (b - a) for a, b in pairwise(self.times)]
 
 
-def run(arguments: Sequence[object], **environment: str) -> Finished:
+class Script:
     """With the machine's default threads. The peak is the process's resident memory, or what it reserved on a GPU."""
-    variables = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1", **environment}
-    command = [sys.executable, __file__, *map(str, arguments)]
-    lines, times, losses = [], {}, {}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables) as job:
+
+    def __init__(self, arguments: Sequence[object], **environment: str) -> None:
+        variables = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1", **environment}
+        self._start = partial(
+            subprocess.Popen,
+            [sys.executable, __file__, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=variables,
+        )
+        self._job: subprocess.Popen[str] | None = None
+        self._lines: list[str] = []
+        self._times: dict[int, float] = {}
+        self._losses: dict[int, float] = {}
+        self._seconds = 0.0
+
+    def advance(self, pauses: bool) -> bool:
+        """Let it run until it reports a step. False once it has ended."""
+        began = time.perf_counter()
+        self._job = job = self._job or self._start(start_new_session=pauses)  # Its workers are paused with it.
+        if pauses:
+            self.signal(signal.SIGCONT)
         for line in job.stdout or ():
-            lines.append(line)
+            self._lines.append(line)
             if step := _STEP.match(line):
-                times[int(step[1])], losses[int(step[1])] = time.perf_counter(), float(step[2])
-    if job.returncode:
-        raise Failed("".join(lines))
-    return Finished("".join(lines), times, losses, figure("".join(lines), "peak bytes") / 1e9)
+                if pauses:
+                    self.signal(signal.SIGSTOP)
+                self._seconds += time.perf_counter() - began
+                self._times[int(step[1])], self._losses[int(step[1])] = self._seconds, float(step[2])
+                return True
+        if job.wait():
+            raise Failed("".join(self._lines))
+        return False
+
+    def signal(self, number: int) -> None:
+        if self._job and self._job.returncode is None:
+            with suppress(ProcessLookupError):  # One that runs alone has no group of its own, and ends with ours.
+                os.killpg(self._job.pid, number)
+
+    def finished(self) -> Finished:
+        output = "".join(self._lines)
+        return Finished(output, self._times, self._losses, figure(output, "peak bytes") / 1e9)
+
+
+def alternate(scripts: Sequence[Script]) -> list[Finished]:
+    """All stay alive and take one step in turn, so that a machine whose speed drifts is the same for each."""
+    running = list(scripts)
+    try:
+        while running:
+            running = [script for script in running if script.advance(pauses=len(scripts) > 1)]
+    finally:
+        for script in running:
+            script.signal(signal.SIGKILL)
+    return [script.finished() for script in scripts]
+
+
+def run(arguments: Sequence[object], **environment: str) -> Finished:
+    return alternate([Script(arguments, **environment)])[0]
 
 
 def figure(output: str, label: str) -> float:

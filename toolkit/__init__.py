@@ -1,7 +1,10 @@
 """A thin training loop on Hugging Face Accelerate."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from toolkit.collector import not_collecting
 
 if TYPE_CHECKING:
     from toolkit.checkpoint.config import CheckpointConfig
@@ -86,4 +89,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
-    return getattr(import_module(f"toolkit.{_HOMES[name]}"), name)
+    home = f"toolkit.{_HOMES[name]}"
+    if home not in sys.modules:
+        with not_collecting():
+            import_module(home)
+    return getattr(import_module(home), name)

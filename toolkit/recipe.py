@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from toolkit import seeds
+from toolkit.collector import keeping_what_exists
 from toolkit.console import is_main, printable
 from toolkit.core.config import EvalConfig, TrainConfig
 from toolkit.core.hook import Hook
@@ -77,7 +78,7 @@ C = TypeVar("C", bound=RecipeConfig)
 
 def launch(main: Callable[[C], object], config_class: type[C], defaults: Mapping[str, Any] | None = None) -> None:
     """Call `main` with the command line's config, filled from the stored run. A mistake ends it with status 2."""
-    with reporting(), time_counts_from_here():
+    with reporting(), time_counts_from_here(), keeping_what_exists():
         line = CommandLine(config_class, sys.argv[1:], defaults or {}, main.__globals__.get("__doc__") or "")
         given = line.given()
         if not given.keys() & {"output_dir", "checkpoint.resume"}:

@@ -60,7 +60,10 @@ class Saver:
             self._warming = self._thread.submit(self._staging.warm, Snapshot(self.trained, {}, self._writer).tensors)
 
     def start(self, manifest: Manifest, state: dict[str, Any], retain: Retain, background: bool) -> None:
-        """Copy the state and have it written in the `background`; or else write it now, from where it is."""
+        """Copy the state and have it written in the `background`; or else write it now, from where it is.
+
+        Either way, the state may change once this returns. `finish_save` waits until it is safe on the disk.
+        """
         if self._warming:
             self._warming.result()
         snapshot = Snapshot(self.trained, state, self._writer)
@@ -77,8 +80,9 @@ class Saver:
                 raise
             taken = fault
         self._writing = self._thread.submit(self._write, manifest, taken, retain)
+        self._writing.add_done_callback(lambda writing: snapshot.is_read.set())
         if not background:
-            self.wait()
+            snapshot.is_read.wait()
 
     def wait(self) -> None:
         """Let a write end. It needs no other rank, so it serves one that leaves the loop alone."""

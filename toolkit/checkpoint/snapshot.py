@@ -1,6 +1,7 @@
 """Take a checkpoint's contents at once, and write them later."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ class Snapshot:
             "optimizer": values.encode(by_name, moments, "optimizer"),
         }
         self._replica = writer.replica
+        self.is_read = threading.Event()
+        """Set once `write` needs the tensors no more. The files are then still to be hashed and flushed."""
         self._parts: dict[str, dict[str, Part]] = {}
         self._shared: dict[str, dict[str, int]] = {}
         # A forward pass may change buffers and frozen weights, on each replica in its own way.
@@ -73,13 +76,14 @@ class Snapshot:
                 liveness.progress()
 
     def write(self, folder: Path, rank: int) -> Written:
-        files, contents = {}, {}
+        paths, contents = [], {}
         for kind, parts in self._parts.items():
             if parts:
-                path = folder / file_name(kind, rank)
-                tensor_file.save_file({name: part.values for name, part in parts.items()}, path)
-                files[path.name] = describe_file(path)
+                paths.append(folder / file_name(kind, rank))
+                tensor_file.save_file({name: part.values for name, part in parts.items()}, paths[-1])
                 contents[kind] = Contents.of({name: _held(part) for name, part in parts.items()})
+        self.is_read.set()
+        files = {path.name: describe_file(path) for path in paths}
         shared = fingerprint([list(sizes.items()) for sizes in self._shared.values()])
         return Written(files, contents, packed(self._by_name), self._run if rank == 0 else None, self._replica, shared)
 

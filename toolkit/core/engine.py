@@ -25,6 +25,7 @@ from toolkit.distributed.stages import Root, Split, Stages
 from toolkit.errors import UsageError
 from toolkit.optim import modes
 from toolkit.optim.adopting import follow_parameters, refuse_left_out
+from toolkit.optim.muon import Muon
 from toolkit.settings import SettingError, convert
 
 T = TypeVar("T")
@@ -111,6 +112,8 @@ class Engine(Runner):
             self.optimizer = optimizer(model)
         refuse_left_out(self.optimizer, extra)
         self.advice.optimizer = type(self.optimizer).__name__
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.team = layout.mesh.neighbours
         if self.layout.splits_layers:  # Split and whole parameters cannot share one kernel launch.
             for group in self.optimizer.param_groups:
                 group.update(dict.fromkeys(group.keys() & {"fused", "foreach"}, False))

@@ -137,7 +137,7 @@ class Trainer:
         self._resume.preloaded = preloaded
         self._logs = Logs(config.log, config, self.folder, engine.accelerator, self._history.tracking)
         self._launch = Launch(self.folder, position, engine, loader, self._logs, self._checkpointer)
-        self._preflight = Preflight(executor, loader, evaluator, identity)
+        self._preflight = Preflight(executor, loader, evaluator, identity, stored.code_digest)
         self._baseline = Baseline(self.folder, evaluator, self._meter, self._logs, self._checkpointer)
         self._final_scores = FinalScores(self.folder, position, self._best, evaluator, self._weights, self._logs)
 
@@ -198,7 +198,7 @@ class Trainer:
             launch.open_for_training()
         else:
             self._choose_micro_batch_size(remember_in=self.folder)
-            self._preflight.try_longest_rows()
+            self._preflight.try_longest_rows(self._task_summary)
             launch.open_log_file()
             self._say_summary()
             launch.open_for_training()

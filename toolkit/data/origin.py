@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from toolkit.console import log
@@ -17,6 +18,7 @@ from toolkit.loader.order import Cursor
 class Origin:
     holdouts: Holdouts
     access: Access
+    cache: Path
     tokenizer: dict[str, Any] | None = None
     """The one that was learnt from it."""
     again: Callable[..., Any] | None = None

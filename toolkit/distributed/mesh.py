@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from toolkit.distributed import launcher
 from toolkit.distributed.world import PATIENT, World, before_training
 
 T = TypeVar("T")
@@ -29,6 +30,19 @@ _DEVICE_DIMENSIONS = {
     "dp_shard_cp": ("shard", "context"),
     "tp": ("tensor",),
 }
+
+
+class Team(NamedTuple):
+    """Processes that divide some work between them. By default, this one alone."""
+
+    size: int = 1
+    index: int = 0
+    group: dist.ProcessGroup | None = None
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """In place, from the member of that index."""
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.group, group_src=source)
 
 
 class Mesh:
@@ -66,6 +80,16 @@ class Mesh:
         self._groups += devices.get_all_groups()
         self._set_timeout(self._timeout)
         return devices
+
+    @cached_property
+    def neighbours(self) -> Team:
+        """Those of this node, whose links are fast. Every process must ask together the first time."""
+        size = math.gcd(self.world.size, *self.world.gather(launcher.neighbours()))  # Nodes may differ in size.
+        if size in (1, self.world.size):
+            return Team(size, self.world.rank % size)
+        group, _ = dist.new_subgroups(size, timeout=self._timeout)
+        self._groups.append(group)
+        return Team(size, self.world.rank % size, group)
 
     @contextmanager
     def without_timeouts(self) -> Iterator[None]:

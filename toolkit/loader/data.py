@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -30,6 +31,8 @@ class DataOrigin(Protocol):
     """Where the recipes' training data came from."""
 
     access: Access
+    cache: Path
+    """The token cache's folder."""
 
     def changes(self, decisions: dict[str, Any]) -> list[str]:
         """What differs from a stored run's data, beyond what the data's identity shows."""

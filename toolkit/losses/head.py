@@ -14,7 +14,6 @@ CHUNK = {"cpu": 2**25, "other": 2**27}
 BLOCK = {"cpu": 2**19, "other": 2**27}
 # Each chunk adds a whole product to the weight's gradient. On a GPU, that costs as much as multiplying 500 positions.
 _FEWEST_ROWS = {"cpu": 1, "other": 4096}
-_ALIGNMENT = {"cpu": 1, "other": 8}  # Of a chunk's rows. Tensor cores are several times slower on GPT-2's 50,257.
 _TILE = 2048  # Rows of the weight's gradient that a CPU adds at a time, for the same reason.
 
 
@@ -81,8 +80,11 @@ class Logits:
 
     def new_chunk(self, rows: int) -> Tensor:
         """Room for `project` to write to."""
-        step = _ALIGNMENT[_kind(self.states.device)]
-        return self.states.new_empty(rows, step * math.ceil(self.width / step))[:, : self.width]
+        if _kind(self.states.device) == "cpu":  # Rows that lie a multiple of 4 KB apart would evict each other.
+            stride = 32 * math.ceil(self.width / 32) + 16
+        else:  # Tensor cores are several times slower on GPT-2's 50,257.
+            stride = 8 * math.ceil(self.width / 8)
+        return self.states.new_empty(rows, stride)[:, : self.width]
 
     def project(self, rows: slice, out: Tensor) -> Tensor:
         states = self.states[rows]

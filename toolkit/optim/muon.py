@@ -1,7 +1,8 @@
 """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from toolkit.devices import has_bf16
+from toolkit.distributed.mesh import Team
 
 BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalised together, up to this many values at a time.
 
@@ -19,6 +21,9 @@ class Muon(torch.optim.AdamW):
     Muon's step is scaled to the size of AdamW's (0.2 * sqrt(the larger side)), so one learning rate serves both.
     `adamw_lr` gives the other groups their own.
     """
+
+    team = Team()
+    """Processes that have the same gradients. An Engine sets it."""
 
     def __init__(
         self,
@@ -56,24 +61,44 @@ class Muon(torch.optim.AdamW):
             self.param_groups = groups
         for group in groups:
             if group["muon"]:
-                for batch in _by_shape(p for p in group["params"] if p.grad is not None):
-                    self._step_matrices(batch, group)
+                self._step_matrices([p for p in group["params"] if p.grad is not None], group)
 
-    def _step_matrices(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        directions = []
-        for parameter in parameters:
-            state = self.state[parameter]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-            average = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
-            direction = (parameter.grad.lerp(average, group["momentum"]) if group["nesterov"] else average).bfloat16()
-            directions.append(direction.full_tensor() if isinstance(direction, DTensor) else direction)
-        updates = _orthogonalise(torch.stack(directions), group["ns_steps"])
-        rate = group["lr"] * 0.2 * max(updates.shape[-2:]) ** 0.5
-        for parameter, update in zip(parameters, updates, strict=True):
-            if isinstance(parameter, DTensor):
-                update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
-            parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+    def _step_matrices(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Every member of the team keeps all the momentum. Each orthogonalises a part, and sends it to the others."""
+        team = self.team
+        for batches in _rounds(parameters, team.size):
+            own = None
+            for member, batch in batches.items():
+                directions = [self._direction(each, group, is_wanted=member == team.index) for each in batch]
+                if member == team.index:
+                    own = torch.stack(directions)
+            if own is not None:
+                own = _orthogonalise(own, group["ns_steps"]).contiguous()
+            for member, batch in batches.items():
+                shape, device = (len(batch), *batch[0].shape), batch[0].device
+                updates = own if member == team.index else torch.empty(shape, dtype=torch.bfloat16, device=device)
+                team.broadcast(updates, member)
+                _apply(batch, updates, group)
+
+    def _direction(self, parameter: Any, group: dict[str, Any], is_wanted: bool) -> Any:
+        """Advance the momentum. Returns the whole direction in bf16, or None if it is not wanted here."""
+        state, is_split = self.state[parameter], isinstance(parameter, DTensor)
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        average = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
+        if not (is_wanted or is_split):
+            return None
+        direction = (parameter.grad.lerp(average, group["momentum"]) if group["nesterov"] else average).bfloat16()
+        whole = direction.full_tensor() if is_split else direction  # The member that wants it needs this piece.
+        return whole if is_wanted else None
+
+
+def _apply(parameters: list[Tensor], updates: Any, group: dict[str, Any]) -> None:
+    rate = group["lr"] * 0.2 * max(updates.shape[-2:]) ** 0.5
+    for parameter, update in zip(parameters, updates, strict=True):
+        if isinstance(parameter, DTensor):
+            update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:
@@ -86,13 +111,31 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
     return set(matrices - excluded)
 
 
-def _by_shape(parameters: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+def _rounds(parameters: list[Tensor], members: int) -> Iterator[dict[int, list[Tensor]]]:
+    """In each, a member has at most one batch. Batches of like work share a round, so that none waits long."""
+    batches = sorted(_by_shape(parameters, members), key=_work, reverse=True)
+    done = [0] * members
+    for first in range(0, len(batches), members):
+        of_round = dict(zip(sorted(range(members), key=done.__getitem__), batches[first:], strict=False))
+        for member, batch in of_round.items():
+            done[member] += _work(batch)
+        yield of_round
+
+
+def _by_shape(parameters: list[Tensor], members: int) -> Iterator[list[Tensor]]:
     shapes = defaultdict(list)
     for parameter in parameters:
         shapes[parameter.shape].append(parameter)
     for shape, alike in shapes.items():
-        size = max(1, BATCH_ELEMENTS // shape.numel())
+        size = max(1, min(BATCH_ELEMENTS // shape.numel(), len(alike) // members))
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
+def _work(batch: list[Tensor]) -> int:
+    """In proportion to the products of an iteration."""
+    *stacked, rows, columns = batch[0].shape
+    short, long = sorted((rows, columns))
+    return len(batch) * math.prod(stacked) * short**2 * (2 * long + short)
 
 
 def _orthogonalise(matrices: Tensor, steps: int) -> Tensor:

@@ -78,7 +78,7 @@ def trace_optimizer(
     temporary = _peak(tracer.allocations[began:])
     if at_once:
         return OptimizerNeeds(kind.__name__, state, per_value=temporary / sum(each.numel() for each in trained))
-    if issubclass(kind, Muon):  # Every rank orthogonalises whole matrices.
+    if issubclass(kind, Muon):  # A rank orthogonalises whole matrices.
         return OptimizerNeeds(kind.__name__, state, unsharded=temporary * _muon_growth(skeletons))
     return OptimizerNeeds(kind.__name__, state, largest=temporary)
 

@@ -169,10 +169,10 @@ class DryRun:
     def _advising(self, cause: str = "") -> AbstractContextManager[None]:
         return self.engine.advice.while_training(self.micro_batch_size, cause, self.budget.flag)
 
-    def try_longest_rows(self, sets: Mapping[str, Any]) -> None:
-        """Run out of memory now, if a long row would make the run do so hours from now."""
+    def try_longest_rows(self, sets: Mapping[str, Any]) -> int:
+        """Run out of memory now, if a long row would make the run do so hours from now. Returns the peak."""
         if not self.groups:
-            return
+            return 0
         tokens, _ = self.sizes[self._longest[0]]
         with self.undone(), failing_allocations(self.engine.device):
             with self._advising(_LONGEST.format("training", tokens)):
@@ -181,6 +181,7 @@ class DryRun:
             for name, data in sets.items():
                 for index in data_info(data).longest_rows():
                     self._try_evaluation(name, Row(0, data[index]))
+            return peak_memory(self.engine.device)
 
     def _try_evaluation(self, name: str, row: Row) -> None:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False, trial=True)

@@ -1,19 +1,28 @@
 """What a launch tries before its first step, so that it fails now and not hours from now."""
 
+import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from toolkit.checksums import checked_fields, with_checksum
 from toolkit.console import log, plural
 from toolkit.core.executor import Executor
 from toolkit.distributed.agreement import refuse_disagreement
+from toolkit.distributed.device import memory_limit
 from toolkit.errors import UsageError
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
+from toolkit.files import fingerprint, write_atomically
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
 from toolkit.loader.planner import Budget
 from toolkit.recovery.identity import Identity
-from toolkit.runtime.dry_run import DryRun
+from toolkit.runtime.dry_run import HEADROOM, DryRun
 
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it.
 
@@ -26,6 +35,8 @@ class Preflight:
     loader: Loader
     evaluator: Evaluator
     identity: Identity
+    code: str
+    """A digest of the recipe's."""
 
     def dry_run(self) -> DryRun:
         return DryRun(self.executor, self.loader)
@@ -59,10 +70,31 @@ class Preflight:
         self.loader.resize(budget)
         return budget
 
-    def try_longest_rows(self) -> None:
-        sets = self.evaluator.sets
-        if any(data_info(data).longest > _LONG_ROW for data in (self.loader.data, *sets.values())):
+    def try_longest_rows(self, shortcuts: Mapping[str, str]) -> None:
+        """It takes as long as a step. So it is left out where the same trial has fitted, with room to spare."""
+        engine, sets = self.executor.engine, self.evaluator.sets
+        if not any(data_info(data).longest > _LONG_ROW for data in (self.loader.data, *sets.values())):
+            return
+        origin = self.loader.info.origin
+        if origin is None or engine.compiled:  # The trial decides which graphs there are, and so the rounding.
             self.dry_run().try_longest_rows(sets)
+            return
+        note = origin.cache / "trials" / self._trial(shortcuts)
+        peak = engine.world.on_main(lambda: _noted_peak(note))
+        if engine.world.any([peak > HEADROOM * memory_limit(engine.device)])[0]:
+            peak = engine.world.combine(self.dry_run().try_longest_rows(sets), max)
+            engine.world.on_main(lambda: _note_peak(note, peak))
+
+    def _trial(self, shortcuts: Mapping[str, str]) -> str:
+        """A digest of all that decides its memory."""
+        engine, task, loader = self.executor.engine, self.executor.task, self.loader
+        modules = [*engine.trained.modules, *engine.frozen.values()]
+        weights = [(each.shape, each.dtype, each.requires_grad) for module in modules for each in module.parameters()]
+        model = [(module, getattr(module, "config", None)) for module in modules], weights, self.identity.of_model()
+        work = type(task), task.scoring, getattr(task, "config", None), shortcuts.get("fast path"), self.code
+        rows = loader.info.identity, loader.budget, loader.rows_per_rank, self.evaluator.samples()
+        layout = engine.layout.describe(), engine.layout.precision, engine.recomputes, type(engine.optimizer)
+        return fingerprint(repr((model, work, rows, layout, torch.__version__)))
 
     def refuse_copies_of_the_model(self) -> None:
         """Before other weights are loaded into it. A task that has an identity knows what its frozen modules are."""
@@ -75,3 +107,16 @@ class Preflight:
                     f"The frozen module {name!r} is a copy of the model, and --checkpoint.weights_only would replace "
                     "only the model's weights. Run `toolkit export` on the checkpoint, and build both from that."
                 )
+
+
+def _noted_peak(note: Path) -> float:
+    with suppress(OSError):
+        if fields := checked_fields(note.read_bytes()):
+            return fields["peak"]
+    return math.inf
+
+
+def _note_peak(note: Path, peak: int) -> None:
+    with suppress(OSError):  # The next launch then makes the trial again.
+        note.parent.mkdir(exist_ok=True)
+        write_atomically(note, with_checksum({"peak": peak}))

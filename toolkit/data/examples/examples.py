@@ -112,7 +112,8 @@ class Examples:
     def _mixture(self, parts: dict[Source, ExampleRows], form: Form, holdouts: Holdouts) -> Mixture:
         sources = [{"size": len(rows), "digest": holdouts.known_as(rows.stored.digest)} for rows in parts.values()]
         access = Access.to_all(source.access for source in self.train)
-        return Mixture(parts, {"sources": sources}, Origin(holdouts, access, again=partial(self._again, form)))
+        origin = Origin(holdouts, access, self.config.cache, again=partial(self._again, form))
+        return Mixture(parts, {"sources": sources}, origin)
 
     def _again(self, form: Form, holdouts: dict[str, Any], **reading: object) -> Prepared:
         return Examples(copied(self.config, reading), eval_only=self._eval_only)._prepare(form, holdouts)

@@ -1,6 +1,6 @@
 """How a record becomes an example."""
 
-import json
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,10 +98,9 @@ class Form(ABC):
         """`settings` has whatever else decides the tokens. With the tokenizer, it makes the cache's `key`."""
         self.tokenizer = tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)  # Only fast tokenizers have one.
-        rules = json.loads(backend.to_str()) if backend else dict(tokenizer.get_vocab())
-        rules |= {"truncation": tokenizer.truncation_side, "padding": None}
+        rules = _digest_of(backend.to_str()) if backend else dict(tokenizer.get_vocab())
         specials = repr(tokenizer.special_tokens_map), tokenizer.model_input_names
-        self.key = fingerprint(type(self).__name__, rules, specials, settings)
+        self.key = fingerprint(type(self).__name__, rules, tokenizer.truncation_side, specials, settings)
 
     def begin(self, sources: Sequence[Source]) -> None:  # noqa: B027
         """Called before any record is encoded. It may change `key`."""
@@ -146,6 +145,11 @@ class Form(ABC):
     def turn_ends(self) -> list[int]:
         """The tokens that end an answer."""
         return []
+
+
+def _digest_of(backend: str) -> str:
+    """Its JSON begins with how it was last asked to cut and pad, which is left out."""
+    return hashlib.sha256(backend[backend.index('"added_tokens":') :].encode()).hexdigest()
 
 
 def refuse_whole_file(values: Values) -> None:

@@ -132,7 +132,7 @@ class Corpus:
         kinds = {source.config.special_tokens for source in (*training, *self.evals)}
         by_kind = {special_tokens: Encoder(tokenizer, special_tokens) for special_tokens in kinds}
         encoders = {source: by_kind[source.config.special_tokens] for source in (*training, *self.evals)}
-        origin = Origin(self.holdouts, self.access, self.tokenizer, partial(self._again, tokenizer))
+        origin = Origin(self.holdouts, self.access, self.config.cache, self.tokenizer, partial(self._again, tokenizer))
 
         train: Stream | Mixture | None = None
         evals: dict[str, WindowRows] = {}
