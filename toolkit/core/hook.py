@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -114,6 +115,11 @@ class HookEvents:
 
     def end_batch(self, batch: Any, loss: Tensor) -> None:
         self.call("on_batch_end", batch, loss)
+
+    @property
+    def between_passes(self) -> list[Hook]:
+        """Those that act after each micro-batch."""
+        return [hook for hook in self._trainer.hooks if hook.on_batch_end != MethodType(Hook.on_batch_end, hook)]
 
     @property
     def evaluate(self) -> bool:

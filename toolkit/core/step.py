@@ -10,6 +10,7 @@ from torch import Tensor
 
 from toolkit import seeds
 from toolkit.core import nonfinite
+from toolkit.core.casts import keeping_casts
 from toolkit.core.context import StepContext
 from toolkit.core.executor import Executor
 from toolkit.core.guard import Guard
@@ -44,6 +45,9 @@ class Measured(NamedTuple):
 
 
 class BatchHooks(Protocol):
+    @property
+    def between_passes(self) -> Sequence[object]: ...
+
     def start_batch(self, micro_batch: MicroBatch) -> Any: ...
 
     def end_batch(self, batch: Any, loss: Tensor) -> None: ...
@@ -86,10 +90,11 @@ class TrainStep:
             total_weight = engine.sum(engine.tensor(weight)).clamp(min=1e-30)
 
         losses = []
-        for micro_batch, loss in self.executor.forward_backward(context, micro_batches, total_weight, recorder):
-            if micro_batch.weight:
-                losses.append((micro_batch, loss))
-                self.hooks.end_batch(micro_batch.batch, loss)
+        with keeping_casts(engine, self.task, self.hooks.between_passes):
+            for micro_batch, loss in self.executor.forward_backward(context, micro_batches, total_weight, recorder):
+                if micro_batch.weight:
+                    losses.append((micro_batch, loss))
+                    self.hooks.end_batch(micro_batch.batch, loss)
 
         seeds.reseed(seeds.derive(self.seed, share.step, "update"), engine.device)  # For hooks and optimizers.
         with self.clock("optimizer"):

@@ -25,6 +25,7 @@ _ATTENTION = {
     "aten::_scaled_dot_product_efficient_attention",
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_flash_attention_for_cpu",
+    "toolkit::cpu_attention",
 }
 _FEATURES: dict[str, Callable[[Sequence[Any]], tuple[int, int]]] = {  # A linear layer's inputs and outputs.
     "aten::mm": lambda args: args[1].shape,

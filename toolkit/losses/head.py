@@ -253,11 +253,13 @@ def _sweep(
     most_rows = max(CHUNK[kind] / width, _FEWEST_ROWS[kind] if wanted.weight else 1)
     chunks = max(1, math.ceil(len(states) / most_rows))
     size = max(1, math.ceil(len(states) / chunks))
-    score = _compiled_score() if compiled else _score
-    block = size if compiled and kind == "cpu" else max(1, BLOCK[kind] // width)
+    # On a CPU, blocks that stay in the cache are faster than a compiled chunk, and need no second one.
+    score = _compiled_score() if compiled and kind != "cpu" else _score
+    block = max(1, BLOCK[kind] // width)
     buffer, sums = logits.new_chunk(size), [states.new_zeros((), dtype=exact)]
     d_states = torch.empty_like(states, dtype=exact) if wanted.states else None
-    d_weight = torch.zeros_like(weight, dtype=exact) if wanted.weight and weight is not None else None
+    new_total = torch.empty_like if len(states) else torch.zeros_like  # The first chunk writes all of it.
+    d_weight = new_total(weight, dtype=exact) if wanted.weight and weight is not None else None
     d_bias = states.new_zeros(width, dtype=exact) if wanted.bias else None
     d_shift = torch.empty_like(logits.shift.values, dtype=exact) if wanted.shift and logits.shift else None
 
@@ -272,7 +274,7 @@ def _sweep(
             if d_states is not None:
                 d_states[rows] = chunk if weight is None else chunk @ weight
             if d_weight is not None:
-                _accumulate(d_weight, chunk, states[rows])
+                _accumulate(d_weight, chunk, states[rows], is_first=start == 0)
             if d_bias is not None:
                 d_bias += chunk.sum(dim=0, dtype=exact)
             if d_shift is not None and logits.shift:
@@ -302,11 +304,14 @@ def _compiled_score() -> Callable[..., Tensor]:
     return torch.compile(_score, dynamic=True)  # The number of targets differs in every batch.
 
 
-def _accumulate(total: Tensor, chunk: Tensor, states: Tensor) -> None:
-    """total += chunk.T @ states, where `total` may be more precise than the product."""
+def _accumulate(total: Tensor, chunk: Tensor, states: Tensor, is_first: bool) -> None:
+    """total += chunk.T @ states, or the first time =, where `total` may be more precise than the product."""
     if total.dtype == chunk.dtype:
-        total.addmm_(chunk.T, states)
+        total.addmm_(chunk.T, states, beta=0 if is_first else 1)
         return
     tile = _TILE if total.device.type == "cpu" else len(total)
     for rows, columns in zip(total.split(tile), chunk.split(tile, dim=1), strict=True):
-        rows.add_(columns.T @ states)
+        if is_first:
+            rows.copy_(columns.T @ states)
+        else:
+            rows.add_(columns.T @ states)

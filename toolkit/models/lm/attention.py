@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from toolkit.devices import send
+from toolkit.models.lm import cpu_attention
 
 NAME = "by_document"
 
@@ -96,6 +97,13 @@ class Documents:
         return torch.cat([_attend_alone(q, k, v, options).transpose(1, 2) for q, k, v in documents], dim=1)
 
 
+class Rows:
+    """Documents of one length on a CPU, each in a row of its own. Blocks are then compiled whole."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        return _attend_alone(query, key, value, options).transpose(1, 2).contiguous()
+
+
 class SharingDocuments(Documents):
     """Documents that begin alike, of which the row holds each shared token once. Their keys and values are copied."""
 
@@ -129,6 +137,8 @@ def _attend_alone(query: Tensor, key: Tensor, value: Tensor, options: Options) -
     skipped, window = length - query.shape[2], options.window or length
     if skipped or length > window:
         band = query.new_ones(query.shape[2], length, dtype=torch.bool).tril_(skipped).triu_(skipped + 1 - window)
+    elif not options.dropout and cpu_attention.serves(query, value):
+        return cpu_attention.attend(query, key, value, options.scale)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, band, options.dropout, is_causal=band is None, scale=options.scale, enable_gqa=grouped
@@ -174,7 +184,7 @@ def _attend(
     attention_mask: Tensor | Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    documents: Documents | None = None,
+    documents: Documents | Rows | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if documents is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.devices import send
-from toolkit.models.lm.attention import Documents, takes_flash
+from toolkit.models.lm.attention import Documents, Rows, takes_flash
 
 
 class Packing(Enum):
@@ -57,7 +57,8 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
     flat, everything = ids.flatten()[real], torch.arange(len(real))
     # Equal lengths need no padding and no mask. But transformers then waits for the device, to search for borders.
     if (lengths == lengths[0]).all() and not (packing is Packing.FLAT and takes_flash(device)):
-        return [call(real, everything, input_ids=flat.view(len(lengths), -1))]
+        rows = call(real, everything, input_ids=flat.view(len(lengths), -1))
+        return [rows._replace(inputs=rows.inputs | {"documents": Rows()}) if packing is Packing.FLAT else rows]
     if packing is Packing.FLAT:
         row = flat_row(flat, positions.flatten()[real], device)
         return [Call(row | {"documents": Documents(lengths.tolist(), device)}, real, everything)]
