@@ -41,8 +41,10 @@ class Job:
         return partial(Script, [HERE / "peers" / f"{script}.py", *flags, *extra], **environment)
 
     def recipe(self, name: str, *extra: object) -> Callable[[], Script]:
+        """It stops before the export, since no peer writes one."""
         flags = (
-            f"--data.holdout 0 --data.seq_len {self.length} --batch_size {self.rows} --max_steps {self.steps} "
+            f"--data.holdout 0 --data.seq_len {self.length} --batch_size {self.rows} "
+            f"--max_steps {self.steps + 1} --stop_after {self.steps} "
             f"--shuffle false --log.every 1 --optim.lr {self.lr} --optim.weight_decay 0.01 --schedule.name constant "
             f"--schedule.warmup_steps 0 --precision {self.precision} --sample.tokens 0"
         )
@@ -80,9 +82,7 @@ class Bench:
         first, *others = (name for name in sides if self.on_cpu or "untuned" not in name)
         others = [name for name in others if re.search(self.args.sides, name)]
         size = at_once - 1 if self.on_cpu else 1
-        print(
-            f"| Side | {unit} per second | Lead | Peak GB | First side's share | Loss at step {job.steps} | Of peak |"
-        )
+        print(f"| Side | {unit} per second | Lead | Peak GB | First's share | Loss at step {job.steps} | Of peak |")
         for start in range(0, len(others), size):
             names = [first, *others[start : start + size]]
             done = dict(zip(names, alternate([sides[name]() for name in names]), strict=True))
@@ -152,8 +152,7 @@ class Bench:
         job = self.job(folder, self.args.instruct, folder / "pairs.jsonl", 4, 1024, 4, 1e-6)
         write_pairs(self.args.data / f"{source}.jsonl", job.data, job.rows * job.steps)
         theirs = partial(job.peer, "dpo", "--lora_rank", rank, "--precompute")
-        before_the_export = ("--max_steps", job.steps + 1, "--stop_after", job.steps)  # The peer writes none.
-        ours = partial(job.recipe, "dpo", "--lora.rank", rank, *before_the_export)
+        ours = partial(job.recipe, "dpo", "--lora.rank", rank)
         sides = {
             "toolkit": ours("--tune_allocator"),
             "DPOTrainer, a pair a pass": theirs("--micro_rows", 1, **TUNED),
@@ -180,7 +179,7 @@ class Bench:
         self.compare(job, sides, "Tokens", job.rows * job.length)
 
     def shakespeare(self, folder: Path) -> None:
-        """The two sides train different models. Evaluation follows the last step, so time is scaled up from the steps before."""
+        """The sides train different models. Evaluation follows the last step, so time is scaled up from the others."""
         text, preset = self.args.data / "shakespeare.txt", ROOT / "recipes/configs/shakespeare.yaml"
         shares, rows = [], yaml.safe_load(preset.read_bytes())["batch_size"]
         print("| Seed | Side | Seconds | Tokens | Validation loss |")

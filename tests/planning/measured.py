@@ -42,7 +42,7 @@ def write_rows(folder, tokens, targets=0):
     records = {
         "pretrain": [{"input_ids": ids(rng.randint(tokens // 2, 2 * tokens))} for _ in range(16)],
         "finetune": [dict.fromkeys(("input_ids", "labels"), ids(tokens + 1)) for _ in range(16)],
-        "dpo": [{"prompt": "a", "chosen": "b" * tokens, "rejected": "c" * tokens} for _ in range(16)],
+        "dpo": [{"prompt": own, "chosen": "b" * tokens, "rejected": "c" * tokens} for own in "defghijklmnopqrs"],
         "classify": [{"input_ids": ids(tokens), "label": number % 2} for number in range(16)],
         "seq2seq": [{"input_ids": ids(tokens), "labels": ids(targets or tokens)} for _ in range(16)],
     }

@@ -80,9 +80,10 @@ class Saver:
                 raise
             taken = fault
         self._writing = self._thread.submit(self._write, manifest, taken, retain)
-        self._writing.add_done_callback(lambda writing: snapshot.is_read.set())
         if not background:
-            snapshot.is_read.wait()
+            is_read = snapshot.is_read
+            self._writing.add_done_callback(lambda writing: is_read.set())  # It may fail before it has read all.
+            is_read.wait()
 
     def wait(self) -> None:
         """Let a write end. It needs no other rank, so it serves one that leaves the loop alone."""

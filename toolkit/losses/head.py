@@ -80,8 +80,8 @@ class Logits:
 
     def new_chunk(self, rows: int) -> Tensor:
         """Room for `project` to write to."""
-        if _kind(self.states.device) == "cpu":  # Rows that lie a multiple of 4 KB apart would evict each other.
-            stride = 32 * math.ceil(self.width / 32) + 16
+        if _kind(self.states.device) == "cpu":  # Rows a round number of bytes apart would evict each other.
+            stride = self.width if self.width % 128 else self.width + 16
         else:  # Tensor cores are several times slower on GPT-2's 50,257.
             stride = 8 * math.ceil(self.width / 8)
         return self.states.new_empty(rows, stride)[:, : self.width]

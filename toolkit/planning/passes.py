@@ -245,4 +245,4 @@ def _moments(subject: Subject, timeline: _Timeline, end_of_forward: int) -> Iter
 def _vocabularies(model: nn.Module) -> set[int]:
     """The width of the logits, also as the chunked head pads it."""
     head = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
-    return set() if head is None else set(range(head.out_features, head.out_features + 48))
+    return set() if head is None else {(size := head.out_features), size + 16, 8 * math.ceil(size / 8)}
