@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.data.real_templates import OWN, Reader, real
 from tests.recipes.support import CHATML, tokenizer
+from tests.support import finish, start
 from toolkit import UsageError
 from toolkit.data import Chat, ChatConfig, Examples, processes
 from toolkit.data.examples.chat import outlines, turns
@@ -122,6 +124,19 @@ class TestInProcesses:
         with pytest.raises(UsageError, match=r"chats.jsonl, line 34: a message has the role 'robot'"):
             prepare(tmp_path / "several", lines)
 
+    @pytest.mark.parametrize("skips", [False, True])
+    @pytest.mark.parametrize("first", [0, 1])
+    def test_the_first_broken_record_is_named_although_reading_runs_ahead(self, tmp_path, forked, skips, first):
+        lines = [json.dumps({"prompt": "a", "completion": str(number)}) for number in range(50)]
+        kinds = [json.dumps({"messages": [{"role": "robot", "content": "beep"}]}), "{"]
+        lines[20], lines[23], lines[24] = kinds[first], kinds[1 - first], kinds[0]
+        forked()
+        try:
+            message = prepare(tmp_path / "several", lines, skip_broken=skips).meta["first_broken"]
+        except UsageError as error:
+            message = str(error)
+        assert "chats.jsonl, line 21: " in message
+
     def test_results_keep_their_order_and_an_error_comes_in_its_turn(self, forked):
         def work(number):
             if number == 60:
@@ -133,3 +148,21 @@ class TestInProcesses:
         with pytest.raises(UsageError, match=r"^sixty$"):
             results.extend(processes.map_in_processes(work, range(100)))
         assert [number for number, _ in results] == list(range(60)) and len({pid for _, pid in results}) == 4
+
+
+KILLED = """
+import itertools, os, signal, time
+from toolkit.data import processes
+processes.ALONE, processes._processes = 0, lambda: 2
+for result in processes.map_in_processes(lambda number: os.urandom(10_000), itertools.count()):
+    time.sleep(0.5)  # The workers are then stuck on a full pipe.
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks workers.")
+def test_no_worker_outlives_a_killed_process(tmp_path):
+    (script := tmp_path / "killed.py").write_text(KILLED)
+    job = start(sys.executable, script, fresh=True)
+    finish(job, succeeds=False, timeout=60)  # It reads the output until every process has closed it.
+    assert job.returncode == -9

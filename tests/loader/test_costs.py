@@ -15,6 +15,10 @@ def sizes_from(rows):
     return np.frombuffer(b"".join(size_of(len(row), ids=np.array(row)) for row in rows), SIZE)
 
 
+def of_lengths(lengths):
+    return sizes_of([(length, 0) for length in lengths])
+
+
 def planned(planner, sizes):
     plans = [planner.plan(rank, len(sizes), sizes) for rank in range(planner.ranks)]
     assert {passes for _, passes in plans} == {max(len(own) for own, _ in plans)}
@@ -55,7 +59,7 @@ def test_the_fullest_rank_has_little_more_than_the_mean(ranks, bound, budget):
     for _ in range(10):
         lengths = rng.lognormal(5.15, 0.35, 4 * ranks).astype(int)
         before.append(lengths.reshape(ranks, 4).sum(axis=1).max() * ranks / lengths.sum())
-        shares = planned(MicroBatchPlanner(ranks, budget, Costing.PACKED, True), sizes_of(lengths))
+        shares = planned(MicroBatchPlanner(ranks, budget, Costing.PACKED, True), of_lengths(lengths))
         after.append(max(lengths[list(itertools.chain(*own))].sum() for own in shares) * ranks / lengths.sum())
     assert np.mean(after) < bound and np.mean(before) > 1.2
 
@@ -96,7 +100,7 @@ def test_the_work_of_a_shared_prefix_is_known_to_within_a_third():
 
 def test_padded_rows_of_like_length_go_together():
     lengths = np.array([10, 500, 12, 480, 11, 490, 13, 470])
-    shares = planned(MicroBatchPlanner(1, Budget(rows=4), Costing.PADDED, True), sizes_of(lengths))
+    shares = planned(MicroBatchPlanner(1, Budget(rows=4), Costing.PADDED, True), of_lengths(lengths))
     assert shares == [[[0, 2, 4, 6], [1, 3, 5, 7]]]
 
 

@@ -12,7 +12,7 @@ from tests.support import ROOT, TINY, final_weights, finish, flat, records, rows
 from tests.tasks.test_causal_lm import build
 from toolkit import Hook, Row, TrainConfig, UsageError
 from toolkit.data import answer_row, collate_rows
-from toolkit.runtime import dry_run
+from toolkit.runtime import dry_run, preflight
 from toolkit.tasks import CausalLM, Classification, Seq2Seq
 
 SGD = "--optim.name sgd --optim.lr 0.1 --batch_size 7 --max_steps 4 --log.every 1 --data.holdout 0"
@@ -160,3 +160,56 @@ def test_auto_finds_the_tokens_that_fit_and_keeps_its_choice(recipe, monkeypatch
     assert max(map(sum, seen)) == fitting * longest and max(map(len, seen)) > fitting
     assert recipe(f"{FLAGS} --output_dir plain", "finetune") == 0
     assert_same_run("plain", "auto")
+
+
+def test_auto_and_a_dry_run_allow_for_short_rows_that_are_all_targets(recipe, monkeypatch, said):
+    made = [{"prompt": "?" * 500, "completion": "a"}, *({"prompt": "?", "completion": f"{n:060}"} for n in range(31))]
+    write_lines("rows.jsonl", made), save_model("base")
+    seen = watch(monkeypatch, CausalLM, lambda batch: int(batch["length"].sum() + 10 * (batch["targets"] >= 0).sum()))
+    monkeypatch.setattr(dry_run, "peak_memory", lambda device: max(seen))
+    monkeypatch.setattr(dry_run, "memory_limit", lambda device: 16_000)
+    flags = f"{FLAGS} --batch_size 32 --max_steps 1"
+    for most in (16_000, 0.85 * 16_000):  # The second launch makes no search.
+        seen.clear()
+        assert recipe(f"{flags} --max_steps 2 --stop_after 1 --micro_batch_size auto", "finetune") == 0
+        assert 6000 < max(seen) <= most and "tokens here" in said()
+    seen.clear()
+    assert recipe(f"{flags} --micro_batch_tokens 1100 --dry_run", "finetune") == 0
+    foretold = max(seen)
+    seen.clear()
+    assert recipe(f"{flags} --micro_batch_tokens 1100 --output_dir run", "finetune") == 0
+    assert 0.8 * foretold < max(seen) <= foretold
+
+
+def test_measured_rows_count_their_padding_and_their_targets(recipe, monkeypatch):
+    model = save_model("base", "t5", "Seq2SeqLM")
+    ids, mask = torch.ones(20, dtype=torch.long), (torch.arange(20) < 2).long()
+    data = [{"input_ids": ids, "attention_mask": mask, "labels": torch.ones(30, dtype=torch.long)}] * 8
+    seen = watch(monkeypatch, Seq2Seq, lambda batch: len(batch["labels"]))
+    task = Seq2Seq(transformers.AutoTokenizer.from_pretrained("base"), 30)
+    run = trainer({"batch_size": 8, "micro_batch_tokens": 160, "max_tokens": 48}, model, task, data)
+    assert run.last_step == 3
+    run.fit()
+    assert seen == [3, 3, 2] * 3
+
+
+def test_a_trial_that_has_fitted_is_not_made_again(recipe, monkeypatch):
+    write_lines("rows.jsonl", [{"prompt": "?" * (300 + number), "completion": "a"} for number in range(8)])
+    save_model("base")
+    trials, trial = [], dry_run.DryRun.try_longest_rows
+    monkeypatch.setattr(dry_run.DryRun, "try_longest_rows", lambda *given: trials.append(1) or trial(*given))
+
+    def is_tried(name, more=""):
+        trials.clear()
+        assert recipe(f"{FLAGS} --data.cache_dir cache --max_steps 1 --output_dir {name} {more}", "finetune") == 0
+        return bool(trials)
+
+    assert is_tried("first") and not is_tried("second") and not is_tried("rate", "--optim.lr 0.2")
+    assert torch.equal(final_weights("first"), final_weights("second"))
+    others = ["--micro_batch_size 2", "--model.attention eager", "--loss.chunked false", "--optim.args.momentum 0.9"]
+    assert all(is_tried(f"other-{number}", more) for number, more in enumerate(others))
+    for note in Path("cache/trials").iterdir():
+        note.write_text("{")
+    assert is_tried("damaged")
+    monkeypatch.setattr(preflight, "memory_limit", lambda device: 1000)
+    assert is_tried("less-memory")

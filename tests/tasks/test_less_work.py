@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import flat, trainer
@@ -89,14 +90,38 @@ class Looking(Hook):
         """It might change a weight."""
 
 
+def looking_at_a_layer(model):
+    model.model.norm.register_forward_pre_hook(lambda module, inputs: None)
+    return model
+
+
 def test_weights_are_cast_once_a_step_unless_a_users_code_runs_between_passes():
     data = [answer_row([1, 2], [3 + number] * 3) for number in range(8)]
     settings = {"precision": "bf16", "micro_batch_size": 1, "max_steps": 2, "optim": {"name": "sgd", "lr": 0.5}}
     casts, weights = [], []
-    for hooks in ([], [Looking()]):
-        run = trainer(settings, build("llama"), CausalLM(), data, collate=collate_rows, hooks=hooks)
+    for model, hooks in ((build("llama"), []), (build("llama"), [Looking()]), (looking_at_a_layer(build("llama")), [])):
+        run = trainer(settings, model, CausalLM(), data, collate=collate_rows, hooks=hooks)
         with Calls() as seen:
             run.fit()
-        casts.append(seen.counts["aten::_to_copy", run.model.model.layers[0].mlp.down_proj.weight.shape, torch.float32])
-        weights.append(flat(run.model))
-    assert casts == [2 * 2, 2 * 2 * 4] and torch.equal(*weights)
+        casts.append(seen.counts["aten::_to_copy", model.model.layers[0].mlp.down_proj.weight.shape, torch.float32])
+        weights.append(flat(model))
+    assert casts == [2 * 2, 2 * 2 * 4, 2 * 2 * 4] and torch.equal(*weights[:2])
+
+
+def test_a_step_of_one_pass_frees_its_casts_during_backward():
+    casts, alive = [], []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            output = operator(*arguments, **(options or {}))
+            if operator.name() == "aten::_to_copy" and isinstance(arguments[0], torch.nn.Parameter):
+                casts.append(StorageWeakRef(output.untyped_storage()))
+            if operator.name() == "aten::embedding_dense_backward":
+                alive.append(sum(not each.expired() for each in casts))
+            return output
+
+    data = [answer_row([1, 2], [3, 4])] * 4
+    run = trainer({"precision": "bf16"}, build("llama"), CausalLM(), data, collate=collate_rows)
+    with Casts():
+        run.fit()
+    assert len(casts) >= 14 and alive == [0]

@@ -40,7 +40,7 @@ class Executor:
         """Those that have weight, and fillers of weight zero where other ranks would wait for a pass."""
         if not splitter.collates:
             groups = self.prepare(context, share.rows, recorder)
-            weighed = self._weigh(splitter.collate_groups(share.step, groups, self.task.tokens), alter)
+            weighed = self._weigh(splitter.collate_groups(share.step, groups, self.task.padded_tokens), alter)
             return weighed + self._agreed_fillers(weighed)
         weighed = self._weigh(share.micro_batches, alter)
         if not splitter.has_peers or len(weighed) == share.passes:

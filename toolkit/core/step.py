@@ -90,7 +90,7 @@ class TrainStep:
             total_weight = engine.sum(engine.tensor(weight)).clamp(min=1e-30)
 
         losses = []
-        with keeping_casts(engine, self.task, self.hooks.between_passes):
+        with keeping_casts(engine, self.task, self.hooks.between_passes, len(micro_batches)):
             for micro_batch, loss in self.executor.forward_backward(context, micro_batches, total_weight, recorder):
                 if micro_batch.weight:
                     losses.append((micro_batch, loss))

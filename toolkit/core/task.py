@@ -11,7 +11,7 @@ from toolkit.core.context import StepContext
 from toolkit.core.engine import Engine, ExtraModule
 from toolkit.devices import send
 from toolkit.errors import UsageError
-from toolkit.loader.costs import Costing
+from toolkit.loader.costs import Costing, Sides
 from toolkit.loader.rows import Row
 from toolkit.metrics import Metric
 
@@ -44,6 +44,11 @@ class Task:
         if not (isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor)):
             return count_rows(batch)
         return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+
+    def padded_tokens(self, batch: Any) -> Sides:
+        """What `--micro_batch_tokens` counts: the inputs with their padding, and the tokens of a decoder."""
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        return ids.numel() if isinstance(ids, Tensor) else self.tokens(batch), 0
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         """The batch as `loss` receives it."""

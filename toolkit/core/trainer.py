@@ -124,7 +124,8 @@ class Trainer:
         self._evaluator, self._best = evaluator, Best(config.checkpoint, evaluator)
 
         # Checkpoints, and the rest of the run's folder.
-        position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best, task.tokens)
+        count_tokens = None if task.prepares_steps else task.tokens
+        position = RunPosition(loader, engine.scheduler, self._best, config.checkpoint.ends_with_best, count_tokens)
         self._position = position
         self._access = access_to([data, *evaluator.sets.values()])
         self._history = History(stored)

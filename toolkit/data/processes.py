@@ -1,9 +1,11 @@
 """Spread Python work on many small items over the cores, in forked processes."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ Result = TypeVar("Result")
 ALONE = 2048  # Items that are worked on here first. So small data starts no process, and caches are warm in all.
 _MOST_PROCESSES = 8  # More would wait for the one that reads.
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 2**20
+_ON_THE_PARENTS_END = 1  # PR_SET_PDEATHSIG, from Linux's prctl.h.
 
 
 def map_in_processes(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -33,13 +36,13 @@ def map_in_processes(function: Callable[[Item], Result], items: Iterable[Item]) 
     chunks = _chunks(items)
     if (first := next(chunks, None)) is None:
         return
-    workers: Any = DataLoader(  # It keeps the order and a bounded queue, and its workers end with this process.
+    workers: Any = DataLoader(  # It keeps the order, and a bounded queue.
         _Work(function),  # type: ignore[arg-type]
         batch_size=None,
         sampler=chain([first], chunks),
         num_workers=processes,
         collate_fn=lambda results: results,
-        worker_init_fn=lambda worker: gc.freeze(),  # A collection would copy every page that the fork shares.
+        worker_init_fn=_start_worker,
         multiprocessing_context="fork",
         generator=torch.Generator(),  # Or starting it would draw from the global one.
     )
@@ -56,14 +59,24 @@ def _processes() -> int:
     return min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
 
 
-def _chunks(items: Iterator[Any]) -> Iterator[list[bytes]]:
-    chunk, size = [], 0
-    for item in map(pickle.dumps, items):
-        chunk.append(item)
-        size += len(item)
-        if len(chunk) == _CHUNK_ITEMS or size > _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
+def _start_worker(number: int) -> None:
+    gc.freeze()  # A collection would copy every page that the fork shares.
+    ctypes.CDLL(None).prctl(_ON_THE_PARENTS_END, signal.SIGKILL)  # Or it would wait for ever to hand over its results.
+
+
+def _chunks(items: Iterator[Any]) -> Iterator[list[bytes | UsageError]]:
+    """An error in reading takes its turn too, after the items that came before it."""
+    chunk: list[bytes | UsageError] = []
+    size = 0
+    try:
+        for item in map(pickle.dumps, items):
+            chunk.append(item)
+            size += len(item)
+            if len(chunk) == _CHUNK_ITEMS or size > _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+    except UsageError as error:
+        chunk.append(UsageError(str(error)))
     if chunk:
         yield chunk
 
@@ -72,11 +85,11 @@ def _chunks(items: Iterator[Any]) -> Iterator[list[bytes]]:
 class _Work:
     function: Callable[[Any], Any]
 
-    def __getitem__(self, chunk: list[bytes]) -> list[Any]:
+    def __getitem__(self, chunk: list[bytes | UsageError]) -> list[Any]:
         results = []
         try:
             for item in chunk:
-                results.append(self.function(pickle.loads(item)))
+                results.append(item if isinstance(item, UsageError) else self.function(pickle.loads(item)))
         except UsageError as error:  # torch would put a traceback into the message.
             results.append(UsageError(str(error)))
         return results

@@ -36,11 +36,12 @@ class Team(NamedTuple):
     """Processes that divide some work between them. By default, this one alone."""
 
     size: int = 1
-    index: int = 0
+    member: int = 0
+    """This one's number among them."""
     group: dist.ProcessGroup | None = None
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        """In place, from the member of that index."""
+        """In place, from the member of that number."""
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
 

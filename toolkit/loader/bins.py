@@ -100,7 +100,7 @@ class _Swaps:
 def first_fit(loads: np.ndarray, families: np.ndarray, capacity: int) -> Bins:
     """Few bins within `capacity`; a larger item goes alone. A family takes bins that follow each other."""
     bins: Bins = []
-    room, first, family = np.full(len(loads), capacity), 0, None
+    room, first, family = np.full(len(loads), min(capacity, int(loads.sum()))), 0, None
     for item in _by_family(loads, families).tolist():
         if families[item] != family:
             family = families[item]

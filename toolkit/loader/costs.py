@@ -15,6 +15,9 @@ SIZE = np.dtype([("sides", "<u4", 2), ("repeated", "<u4"), ("openings", "<u2", l
 shared prefix is known without reading any row."""
 
 
+Sides = tuple[int, int]
+
+
 class Costing(Enum):
     """What a task pays for in a micro-batch."""
 
@@ -37,10 +40,10 @@ def size_of(first: int, second: int = 0, repeated: int = 0, ids: np.ndarray | No
     return struct.pack(f"<3I{len(_LEVELS)}H", first, second, repeated, *openings)
 
 
-def sizes_of(tokens: Sequence[int]) -> np.ndarray:
+def sizes_of(sides: Sequence[Sides]) -> np.ndarray:
     """Of rows of which only the tokens are known."""
-    sizes = np.zeros(len(tokens), SIZE)
-    sizes["sides"][:, 0] = tokens
+    sizes = np.zeros(len(sides), SIZE)
+    sizes["sides"] = np.reshape(sides, (-1, 2))
     return sizes
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import seeds
-from toolkit.loader.costs import sizes_of
+from toolkit.loader.costs import Sides, sizes_of
 from toolkit.loader.data import data_info
 from toolkit.loader.planner import MicroBatchPlanner
 from toolkit.loader.rows import Dealt, MicroBatch, Row, Share
@@ -74,12 +74,12 @@ class Splitter:
         return rows
 
     def collate_groups(
-        self, step: int, groups: Sequence[Sequence[Row]], count_tokens: Callable[[Any], int]
+        self, step: int, groups: Sequence[Sequence[Row]], measure: Callable[[Any], Sides]
     ) -> list[MicroBatch]:
-        """This rank's micro-batches, from rows that were not collated ahead. `count_tokens` takes a batch."""
+        """This rank's micro-batches, from rows that were not collated ahead. `measure` takes a batch."""
         micro_batches, begun, sizes = [], Counter[int](), None
         if self.planner.budget.tokens:
-            sizes = sizes_of([count_tokens(self.collate_rows(step, group).batch) for group in groups])
+            sizes = sizes_of([measure(self.collate_rows(step, group).batch) for group in groups])
         for numbers in self.planner.cut([len(group) for group in groups], sizes):
             rows = [row for number in numbers for row in groups[number]]
             micro_batches.append(self.collate_rows(step, rows, repeat=begun[rows[0].place]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from toolkit.errors import UsageError
@@ -11,16 +12,20 @@ from toolkit.loader.order import Epochs
 _SAMPLE = 256  # Rows.
 
 
-def tokens_per_row(loader: Loader, count: Callable[[Any], int]) -> float | None:
-    """None where only training will tell. `count` gives a batch's tokens, and is refused if it counts padding."""
-    if not (loader.length and loader.splitter.collates):
+def tokens_per_row(loader: Loader, count: Callable[[Any], int] | None) -> float | None:
+    """None where only training will tell. `count` gives a batch's tokens, and is refused if it counts padding.
+
+    There is no `count` for a task that prepares its steps.
+    """
+    if not (loader.length and count):
         return loader.info.seq_len
+    splitter = replace(loader.splitter, collates=True)
     order = loader.info.row_order(0, shuffle=True) or Epochs(loader.length, 0, shuffle=True)
     indices = order.take(loader.start, 2 if loader.info.seq_len else _SAMPLE, loader.step + 1)[0].tolist()
 
     def tokens(*places: int) -> int:
         """A row that is drawn at random, such as a crop, is the same wherever it has the same place."""
-        return count(loader.splitter.load([indices[place] for place in places], places=places))
+        return count(splitter.load([indices[place] for place in places], places=places))
 
     try:
         sizes = sorted((tokens(place), place) for place in range(len(indices)))

@@ -67,16 +67,16 @@ class Muon(torch.optim.AdamW):
         """Every member of the team keeps all the momentum. Each orthogonalises a part, and sends it to the others."""
         team = self.team
         for batches in _rounds(parameters, team.size):
-            own = None
+            own: Any = None
             for member, batch in batches.items():
-                directions = [self._direction(each, group, is_wanted=member == team.index) for each in batch]
-                if member == team.index:
+                directions = [self._direction(each, group, is_wanted=member == team.member) for each in batch]
+                if member == team.member:
                     own = torch.stack(directions)
             if own is not None:
                 own = _orthogonalise(own, group["ns_steps"]).contiguous()
             for member, batch in batches.items():
                 shape, device = (len(batch), *batch[0].shape), batch[0].device
-                updates = own if member == team.index else torch.empty(shape, dtype=torch.bfloat16, device=device)
+                updates = own if member == team.member else torch.empty(shape, dtype=torch.bfloat16, device=device)
                 team.broadcast(updates, member)
                 _apply(batch, updates, group)
 

@@ -187,7 +187,7 @@ def _smaller_passes(plan: Plan, devices: Devices, flags: list[str]) -> str | Non
             outcome, needed = plan.outcome(devices, sizes, recompute=recompute), list(flags)
             if outcome.verdict != "fits":
                 outcome = plan.with_most_rows(devices, sizes, recompute)
-                needed += ["--micro_batch_size", str(outcome.batch.rows)]
+                needed += plan.flags_for(outcome.batch.rows)
             if recompute != own:
                 needed += ["--activation_checkpointing", str(recompute).lower()]
             if outcome.verdict == "fits":

@@ -14,7 +14,12 @@ class RunPosition:
     """The step, the epoch and whether the run has finished. It is read off the parts that move."""
 
     def __init__(
-        self, loader: Loader, schedules: Schedules, best: Best, ends_with_best: bool, count_tokens: Callable[[Any], int]
+        self,
+        loader: Loader,
+        schedules: Schedules,
+        best: Best,
+        ends_with_best: bool,
+        count_tokens: Callable[[Any], int] | None,
     ) -> None:
         self._plan, self._loader, self._schedules, self._best = loader.plan, loader, schedules, best
         self._ends_with_best, self._count_tokens = ends_with_best, count_tokens

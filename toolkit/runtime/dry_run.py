@@ -88,6 +88,14 @@ class DryRun:
         return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
 
     @cached_property
+    def _costs(self) -> Costs:
+        sides = [self.task.padded_tokens(self.collate([group]).batch) for group in self.groups]
+        return Costs(sizes_of(sides), self.task.costing)
+
+    def _tokens_in(self, groups: Sequence[Group]) -> int:
+        return sum(self.task.padded_tokens(self.collate(groups).batch))
+
+    @cached_property
     def _longest(self) -> tuple[int, int]:
         """The groups that are, by input and by target. A batch is padded to both, which may be in different rows."""
         if not self.groups:
@@ -108,6 +116,13 @@ class DryRun:
         shorter = sorted(range(len(self.groups)), key=self.sizes.__getitem__, reverse=True)
         return self._within_budget(longest + shorter, count)
 
+    def _densest(self, tokens: int) -> list[Group]:
+        """The micro-batch of so many tokens that has the most targets. The longest rows may be nearly all prompt."""
+        most = self._groups_in(self.rows_per_rank * self.engine.data_size)
+        counts = [max(1, min(most, tokens // max(1, own))) for own in self._costs.tokens.tolist()]
+        best = max(range(len(counts)), key=lambda number: counts[number] * self.sizes[number][1])
+        return [self.groups[best]] * counts[best]
+
     def usual(self, with_longest: bool = False) -> list[Group]:
         count = self._groups_in(self._most_rows)
         spread = [len(self.groups) - 1 - number * len(self.groups) // count for number in range(count)]
@@ -117,7 +132,7 @@ class DryRun:
         """The first `count` of these groups that fit into one micro-batch."""
         taken = numbers[:count]
         if self.budget.tokens:
-            costs, taken = Costs(sizes_of([tokens for tokens, _ in self.sizes]), self.task.costing), numbers[:1]
+            costs, taken = self._costs, numbers[:1]
             for number in numbers[1:]:
                 if len(taken) < count and costs.memory([*taken, number]) <= self.budget.tokens:
                     taken.append(number)
@@ -194,15 +209,16 @@ class DryRun:
 
     def largest_budget(self) -> Budget:
         """In tokens where rows differ in length, so that one long row does not make every micro-batch small."""
-        rows = self._most_longest_rows()
-        if rows < self.rows_per_rank and self._info.has_sizes and not self.task.prepares_steps:
-            sides = self._info.sizes(self._info.longest_rows())["sides"]
-            if not sides[:, 1].any():  # A token of a second side takes other memory than one of the first.
-                return Budget(tokens=self.task.tokens(self.collate(self.worst(rows)).batch))
+        info, in_tokens = self._info, False
+        if info.has_sizes and not self.task.prepares_steps:
+            in_tokens = not info.sizes(info.longest_rows())["sides"][:, 1].any()  # A second side's cost differs.
+        rows = self._most_longest_rows(in_tokens)
+        if in_tokens and rows < self.rows_per_rank:
+            return Budget(tokens=self._tokens_in(self.worst(rows)))
         passes = math.ceil(self.rows_per_rank / rows)
         return Budget(math.ceil(self.rows_per_rank / passes))  # The same number of passes, evenly filled.
 
-    def _most_longest_rows(self) -> int:
+    def _most_longest_rows(self, in_tokens: bool) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.
 
         Trying until memory runs out would not do: a rank that fails inside a collective leaves the others waiting.
@@ -216,6 +232,8 @@ class DryRun:
             while True:
                 forget_peak(device)
                 self.passes(self.worst(size), count=2)  # The second runs beside the first one's gradients.
+                if in_tokens:
+                    self.passes(self._densest(self._tokens_in(self.worst(size))))
                 peak = peak_memory(device)
                 self.engine.discard()
                 room = HEADROOM * memory_limit(device) - peak
@@ -237,6 +255,8 @@ class DryRun:
             forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
                 self.passes(self.worst(), count=2 if self.rows_per_rank > size else 1)
+                if self.budget.tokens:
+                    self.passes(self._densest(self.budget.tokens))
                 update_seconds = self.update()
             usual = self.usual()
             pass_seconds = min(self.passes(usual) for _ in range(2))
@@ -244,7 +264,9 @@ class DryRun:
             ranks = self.world.gather(_Figures(peak_memory(device), memory_limit(device), own_seconds))
         fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
         seconds = max(rank.step_seconds for rank in ranks)
-        rows = f"up to {plural(self.budget.tokens, 'token')}" if self.budget.tokens else plural(size, "longest row")
+        rows = plural(size, "longest row")
+        if self.budget.tokens:
+            rows = plural(max(map(self._tokens_in, (self.worst(), self._densest(self.budget.tokens)))), "token")
         log.info("Peak memory: %.2f GB of %.1f GB, with %s in a pass.", fullest.peak / 1e9, fullest.limit / 1e9, rows)
         total = f", so {tqdm.format_interval(seconds * last_step)} for {plural(last_step, 'step')}" if last_step else ""
         left_out = "prepare_step, evaluation and saving" if self.task.prepares_steps else "evaluation and saving"

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from toolkit.checksums import checked_fields, with_checksum
 from toolkit.console import log, plural
 from toolkit.core.executor import Executor
@@ -17,6 +15,7 @@ from toolkit.distributed.device import memory_limit
 from toolkit.errors import UsageError
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.record import library_versions
 from toolkit.files import fingerprint, write_atomically
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
@@ -64,9 +63,8 @@ class Preflight:
             if folder:
                 chosen = {in_tokens: budget.tokens} if budget.tokens else {in_rows: budget.rows}
                 layout.world.on_main(lambda: folder.write("micro", known | chosen))
-        log.info(
-            "--micro_batch_size auto is %s here.", plural(budget.tokens, "token") if budget.tokens else budget.rows
-        )
+        size = plural(budget.tokens, "token") if budget.tokens else plural(budget.rows or 1, "row")
+        log.info("--micro_batch_size auto is %s here.", size)
         self.loader.resize(budget)
         return budget
 
@@ -90,11 +88,17 @@ class Preflight:
         engine, task, loader = self.executor.engine, self.executor.task, self.loader
         modules = [*engine.trained.modules, *engine.frozen.values()]
         weights = [(each.shape, each.dtype, each.requires_grad) for module in modules for each in module.parameters()]
-        model = [(module, getattr(module, "config", None)) for module in modules], weights, self.identity.of_model()
+        configs = [getattr(module, "config", None) for module in modules]
+        attention = [getattr(config, "_attn_implementation", None) for config in configs]
+        model = modules, configs, attention, weights, self.identity.of_model()
+        optimizer = (
+            type(engine.optimizer),
+            {name: own for name, own in engine.optimizer.defaults.items() if name != "lr"},
+        )
         work = type(task), task.scoring, getattr(task, "config", None), shortcuts.get("fast path"), self.code
         rows = loader.info.identity, loader.budget, loader.rows_per_rank, self.evaluator.samples()
-        layout = engine.layout.describe(), engine.layout.precision, engine.recomputes, type(engine.optimizer)
-        return fingerprint(repr((model, work, rows, layout, torch.__version__)))
+        layout = engine.layout.describe(), engine.layout.precision, engine.recomputes
+        return fingerprint(repr((model, work, rows, layout, optimizer, library_versions())))
 
     def refuse_copies_of_the_model(self) -> None:
         """Before other weights are loaded into it. A task that has an identity knows what its frozen modules are."""

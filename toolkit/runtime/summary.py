@@ -89,6 +89,8 @@ def _steps(loader: Loader, last_step: int | None, max_tokens: int | None, prepar
         text += ", which the task prepares"
     if tokens := loader.budget.tokens:
         text += f", in passes of up to {plural(tokens, 'token')}"
+        if loader.info.longest > tokens + 1:
+            text += ", or of one longer row"
     elif passes > 1 and not prepared:
         text += f", in {passes} passes"
     if plan.ramp.start:

@@ -11,6 +11,7 @@ from toolkit.core.runner import Runner
 from toolkit.data.rows import IGNORE, TEACHER_FIELDS, TOKEN_FIELDS
 from toolkit.devices import send
 from toolkit.errors import UsageError
+from toolkit.loader.costs import Costing, Sides
 from toolkit.losses.head import target_log_probs
 from toolkit.models.generation import describe_generation
 from toolkit.models.inputs import input_names, other_fields, refuse_unused
@@ -65,6 +66,9 @@ class CausalLM(ScoringTask):
     def tokens(self, batch: Batch) -> int:
         _require_rows(batch)
         return int(batch["length"].sum())
+
+    def padded_tokens(self, batch: Batch) -> Sides:
+        return super().padded_tokens(batch) if self.costing is Costing.PADDED else (self.tokens(batch), 0)
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
         _require_rows(batch)

@@ -15,6 +15,7 @@ from toolkit.data.examples.decoding import decoded
 from toolkit.data.examples.generation import most_new_tokens
 from toolkit.data.rows import IGNORE
 from toolkit.errors import UsageError
+from toolkit.loader.costs import Sides
 from toolkit.models.generation import describe_generation, set_beams
 from toolkit.models.generator import generate_ids
 from toolkit.models.inputs import input_names, other_fields, refuse_unused
@@ -83,6 +84,9 @@ class Seq2Seq(ScoringTask):
 
     def weight(self, batch: Mapping[str, Any]) -> float:
         return int((batch["labels"] != IGNORE).sum())
+
+    def padded_tokens(self, batch: Mapping[str, Any]) -> Sides:
+        return super().padded_tokens(batch)[0], batch["labels"].numel()
 
     def to_device(self, batch: Mapping[str, Any], device: torch.device) -> Mapping[str, Any]:
         # Found here, since on the device it would make the host wait.

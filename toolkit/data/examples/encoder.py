@@ -52,12 +52,12 @@ def encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     with ExitStack() as stack:
         writer = Writer(draft, stack)
         bar = stack.enter_context(progress_bar(desc=f"tokenizing {source.name}", unit=" rows", leave=False, delay=0.5))
-        records = _records(source, form, omitted)
-        for record in map_in_processes(encode, records) if is_ours else map(encode, records):
+        records = _Records(source, form, omitted)
+        for number, record in enumerate((map_in_processes if is_ours else map)(encode, records)):
             bar.update()
             liveness.progress()
             if isinstance(record, _LeftOut):
-                _count(record, omitted)
+                records.count(number, record)
                 writer.add([], 0, record.trait.value)
                 continue
             omitted.leave_unread(record.unread)
@@ -73,10 +73,28 @@ def encode_all(source: Source, form: Form, draft: Path) -> dict[str, object]:
     return {**writer.meta(), **omitted.to_dict(), "notices": dict(notices), "setup": setup}
 
 
-def _records(source: Source, form: Form, omitted: Omissions) -> Iterator[tuple[Values, str]]:
-    for values, where in source.records(form.schema(source.config), omitted):
-        refuse_whole_file(values)
-        yield values, where
+class _Records:
+    """A source's records, which may be read well before they are encoded."""
+
+    def __init__(self, source: Source, form: Form, omitted: Omissions) -> None:
+        self._read, self._omitted = source.records(form.schema(source.config), omitted), omitted
+        self._before_any_broken = 0
+        """How many were read before the one that `omitted` names as the first broken one."""
+
+    def __iter__(self) -> Iterator[tuple[Values, str]]:
+        for values, where in self._read:
+            refuse_whole_file(values)
+            if not self._omitted.first_broken:
+                self._before_any_broken += 1
+            yield values, where
+
+    def count(self, number: int, record: _LeftOut) -> None:
+        if record.trait is not Trait.BROKEN:
+            self._omitted.counts[record.reason] += 1
+            return
+        if number < self._before_any_broken:
+            self._omitted.first_broken, self._before_any_broken = "", number
+        self._omitted.broken(record.where, record.reason)
 
 
 def _encode(form: Form, config: SourceConfig, scored: bool, record: tuple[Values, str]) -> _Kept | _LeftOut:
@@ -90,13 +108,6 @@ def _encode(form: Form, config: SourceConfig, scored: bool, record: tuple[Values
     rows = [packed(example, form.size(example)) for example in examples]
     keys = _key(content), _key(prompt) if prompt else None
     return _Kept(where, rows, *keys, notes.traits.value, notes.notices, notes.unread, notes.lacks_column, notes.setup)
-
-
-def _count(record: _LeftOut, omitted: Omissions) -> None:
-    if record.trait is Trait.BROKEN:
-        omitted.broken(record.where, record.reason)
-    else:
-        omitted.counts[record.reason] += 1
 
 
 def _refuse_unread_labels(unread: set[str], source: Source, form: Form, where: str) -> None:

@@ -151,7 +151,7 @@ class Reordered(Stored):
         return np.append(self.stored.lengths(), 0)[self.order]
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
-        sizes, places = sizes_of([1] * len(indices)), self.order[indices]
+        sizes, places = sizes_of([(1, 0)] * len(indices)), self.order[indices]
         sizes[places >= 0] = self.stored.sizes(places[places >= 0])
         return sizes
 

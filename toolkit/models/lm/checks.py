@@ -34,6 +34,8 @@ def choose_decoder(
     with evaluating(runner.model):
         runner.run(partial(_refuse_lookahead, tolerance=tolerance_for(runner.dtype)))
     decoder, about_packing = choose_packing(runner, Decoder(head=head, one_call=runner.sharded), packed)
+    if not packed:
+        return decoder, f"{about_head}\n{about_packing}"
     decoder, about_sharing = choose_sharing(runner, decoder, training)
     return decoder, f"{about_head}\n{about_packing}\n{about_sharing}"
 
