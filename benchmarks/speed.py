@@ -145,7 +145,9 @@ class Bench:
             "Trainer, padded": theirs("padded"),
             "SFTTrainer, padded": theirs("trl"),
         }
-        self.compare(job, sides, "Examples", job.rows, at_once=2 if prefix else 3)
+        if prefix:  # Its dense mask would be of all the step's tokens.
+            del sides["Trainer, flattened"]
+        self.compare(job, sides, "Examples", job.rows, at_once=2)
 
     def dpo(self, folder: Path, source: str, rank: int = 0) -> None:
         """Every pair is trained on once, so each step bears its share of the reference pass."""

@@ -158,11 +158,21 @@ for result in processes.map_in_processes(lambda number: os.urandom(10_000), iter
     time.sleep(0.5)  # The workers are then stuck on a full pipe.
     os.kill(os.getpid(), signal.SIGKILL)
 """
+KILLED_IN_TRAINING = """
+import os, signal, time
+from tests.support import trainer
+rows = [os.urandom(60_000)] * 99
+run = trainer({"workers": 1, "batch_size": 1}, task=lambda model, batch: model[0].weight.sum(), data=rows, collate=list)
+for step in run.steps():
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks workers.")
-def test_no_worker_outlives_a_killed_process(tmp_path):
-    (script := tmp_path / "killed.py").write_text(KILLED)
+@pytest.mark.parametrize("code", [KILLED, KILLED_IN_TRAINING], ids=["preparing", "training"])
+def test_no_worker_outlives_a_killed_process(tmp_path, code):
+    (script := tmp_path / "killed.py").write_text(code)
     job = start(sys.executable, script, fresh=True)
     finish(job, succeeds=False, timeout=60)  # It reads the output until every process has closed it.
     assert job.returncode == -9

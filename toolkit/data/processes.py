@@ -1,11 +1,9 @@
 """Spread Python work on many small items over the cores, in forked processes."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from toolkit.distributed.process import end_with_parent
 from toolkit.errors import UsageError
 
 Item = TypeVar("Item")
@@ -23,7 +22,6 @@ Result = TypeVar("Result")
 ALONE = 2048  # Items that are worked on here first. So small data starts no process, and caches are warm in all.
 _MOST_PROCESSES = 8  # More would wait for the one that reads.
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 2**20
-_ON_THE_PARENTS_END = 1  # PR_SET_PDEATHSIG, from Linux's prctl.h.
 
 
 def map_in_processes(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -61,7 +59,7 @@ def _processes() -> int:
 
 def _start_worker(number: int) -> None:
     gc.freeze()  # A collection would copy every page that the fork shares.
-    ctypes.CDLL(None).prctl(_ON_THE_PARENTS_END, signal.SIGKILL)  # Or it would wait for ever to hand over its results.
+    end_with_parent()
 
 
 def _chunks(items: Iterator[Any]) -> Iterator[list[bytes | UsageError]]:

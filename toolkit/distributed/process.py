@@ -7,6 +7,8 @@ import platform
 import resource
 import socket
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -61,6 +63,18 @@ def lack_of_open_files(ranks: int, backend: str, launcher_has_store: bool = True
         f"Have its hard limit (ulimit -Hn) raised to {OPEN_FILES}: that is `nofile` in /etc/security/limits.conf, "
         "LimitNOFILE in slurmd's service, or --ulimit nofile for a container."
     )
+
+
+def end_with_parent() -> None:
+    """In a worker. With its parent killed, it would wait for ever to hand over what it has made."""
+    parent_id = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent_id:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
 def keep_freed_memory() -> None:

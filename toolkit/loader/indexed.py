@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from toolkit import liveness
 from toolkit.checksums import DamagedCache
+from toolkit.distributed.process import end_with_parent
 from toolkit.errors import TrainingError, UsageError
 from toolkit.loader import handover
 from toolkit.loader.digests import ends_digest, sample_digest
@@ -139,6 +140,7 @@ def _unchanged(share: Any) -> Any:
 
 def _start_worker(worker: int) -> None:
     gc.enable()  # The trainer may have turned it off for itself before the fork.
+    end_with_parent()
     # A launcher signals the whole process tree, and a dead worker would crash the trainer before it has saved.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
