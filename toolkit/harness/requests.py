@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from toolkit.devices import send
+from toolkit.loader.bins import padded_batches
 
 T = TypeVar("T")
 
@@ -88,9 +89,5 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _batches(items: list[T], length: Callable[[T], int], rows: int | None) -> list[list[T]]:
     """The longest come first, so that memory runs out at once if it does."""
-    items, batches, first = sorted(items, key=length, reverse=True), [], 0
-    while first < len(items):
-        size = rows or max(1, BATCH_TOKENS // length(items[first]))
-        batches.append(items[first : first + size])
-        first += size
-    return batches
+    items = sorted(items, key=length, reverse=True)
+    return padded_batches(items, lambda item: 1, rows) if rows else padded_batches(items, length, BATCH_TOKENS)

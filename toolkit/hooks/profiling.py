@@ -80,7 +80,7 @@ class Memory(Hook):
             return
         dry_run, model = trainer.dry_run(), trainer.model
         with dry_run.undone(), self._watching(model), torch.compiler.set_stance("force_eager"):
-            dry_run.passes(dry_run.worst())
+            dry_run.passes(dry_run.rows.worst())
             self.sizes = {
                 "parameters": _bytes(model.parameters()),
                 "gradients": _bytes(parameter.grad for parameter in model.parameters()),

@@ -1,11 +1,13 @@
 """Put items into bins of about equal load. The result depends on whole numbers alone, so every rank finds the same."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 Bins = list[list[int]]
 
 _EVEN_ENOUGH = 1.005  # The fullest bin over the mean.
@@ -129,3 +131,9 @@ def next_fit(order: Sequence[int], sides: np.ndarray, capacity: int, padded: boo
             total, widest_first, widest_second = first + second, first, second
         bins[-1].append(item)
     return bins
+
+
+def padded_batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> list[list[T]]:
+    """Runs of `items` that have at most so many tokens with their padding. A longer item goes alone."""
+    sides = np.array([(length(item), 0) for item in items]).reshape(-1, 2)
+    return [[items[number] for number in run] for run in next_fit(range(len(items)), sides, tokens, padded=True)]

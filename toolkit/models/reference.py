@@ -29,6 +29,7 @@ from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, make_folder, write_atomically
 from toolkit.loaded_info import loaded_info
+from toolkit.loader.bins import padded_batches
 from toolkit.loader.data import data_info
 from toolkit.model_info import model_info
 from toolkit.side_channels import SideChannel
@@ -159,12 +160,7 @@ def _read(path: Path, probe: list[float]) -> Scores | None:
 
 def _batches(pairs: Iterable[Row]) -> list[list[Row]]:
     """Pairs of like length go together."""
-    batches: list[list[Row]] = []
-    for pair in sorted(pairs, key=_width):
-        if not batches or 2 * (len(batches[-1]) + 1) * _width(pair) > BATCH_TOKENS:
-            batches.append([])
-        batches[-1].append(pair)
-    return batches
+    return padded_batches(sorted(pairs, key=_width), _width, BATCH_TOKENS // 2)
 
 
 def _width(pair: Row) -> int:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -20,19 +19,16 @@ from toolkit.core.executor import Executor
 from toolkit.core.runner import evaluating
 from toolkit.devices import synchronize
 from toolkit.distributed.device import failing_allocations, forget_peak, memory_limit, peak_memory
-from toolkit.errors import UsageError
-from toolkit.loader.costs import Costs, sizes_of
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
 from toolkit.loader.planner import Budget
-from toolkit.loader.rows import MicroBatch, Row
+from toolkit.loader.rows import Row
 from toolkit.metrics.recorder import Recorder
+from toolkit.runtime.trial_rows import Group, TrialRows
 
 SAMPLE, PREPARED_SAMPLE = 256, 8  # Rows to judge by; fewer at first where the task prepares them.
 HEADROOM = 0.85  # Of the device's memory. The rest is for fragmentation, evaluation and a checkpoint's buffers.
 _LONGEST = "The longest {} row, of {:,} tokens, does not fit. --data.seq_len would cut it."
-
-Group = list[Row]
 
 
 class _Figures(NamedTuple):
@@ -54,15 +50,12 @@ class DryRun:
 
         for size in (PREPARED_SAMPLE, sample) if self.task.prepares_steps else (sample,):
             rows = self._read(loader.sample(size))
-            self.groups = self._prepared(rows)
-            if len(self.groups) > 1:
+            groups = self._prepared(rows)
+            if len(groups) > 1:
                 break
-        growth = sum(map(len, self.groups)) / len(rows)
-        self.rows_per_rank = max(1, math.ceil(growth * loader.rows_per_rank))
-        """The rows that a rank has in a step."""
-        self._most_rows = self.micro_batch_size = min(self.budget.rows or self.rows_per_rank, self.rows_per_rank)
-        if self.budget.tokens and self.groups:
-            self.micro_batch_size = sum(map(len, self.worst()))
+        growth = sum(map(len, groups)) / len(rows)
+        self.rows = TrialRows(self.task, self.splitter, groups, max(1, math.ceil(growth * loader.rows_per_rank)))
+        self.micro_batch_size = self.rows.per_pass
 
     def _read(self, items: list[Any]) -> list[Row]:
         places = range(len(items))
@@ -78,69 +71,9 @@ class DryRun:
             return self.world.on_main(lambda: groups)  # The task has made something else of them on each rank.
         return groups
 
-    def collate(self, groups: Sequence[Group], step: int = 0) -> MicroBatch:
-        return self.splitter.collate_rows(step, [row for group in groups for row in group])
-
-    @cached_property
-    def sizes(self) -> list[tuple[int, float]]:
-        """The tokens and the weight of each group."""
-        batches = (self.collate([group]).batch for group in self.groups)
-        return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
-
-    @cached_property
-    def _costs(self) -> Costs:
-        sides = [self.task.padded_tokens(self.collate([group]).batch) for group in self.groups]
-        return Costs(sizes_of(sides), self.task.costing)
-
-    def _tokens_in(self, groups: Sequence[Group]) -> int:
-        return sum(self.task.padded_tokens(self.collate(groups).batch))
-
-    @cached_property
-    def _longest(self) -> tuple[int, int]:
-        """The groups that are, by input and by target. A batch is padded to both, which may be in different rows."""
-        if not self.groups:
-            raise UsageError("prepare_step kept none of the rows that a dry run gave it. Set --micro_batch_size.")
-        sizes = self.sizes
-        usable = [number for number, (_, weight) in enumerate(sizes) if weight] or [0]
-        by_input = max(usable, key=lambda number: sizes[number])
-        by_target = max(usable, key=lambda number: (sizes[number][1], sizes[number][0]))
-        return by_input, by_target
-
-    def _groups_in(self, rows: int) -> int:
-        return max(1, rows // len(self.groups[self._longest[0]]))
-
-    def worst(self, rows: int | None = None) -> list[Group]:
-        """The fullest micro-batch, or one of so many rows."""
-        (by_input, by_target), count = self._longest, self._groups_in(rows or self._most_rows)
-        longest = [by_target if number == 1 else by_input for number in range(count)]
-        shorter = sorted(range(len(self.groups)), key=self.sizes.__getitem__, reverse=True)
-        return self._within_budget(longest + shorter, count)
-
-    def _densest(self, tokens: int) -> list[Group]:
-        """The micro-batch of so many tokens that has the most targets. The longest rows may be nearly all prompt."""
-        most = self._groups_in(self.rows_per_rank * self.engine.data_size)
-        counts = [max(1, min(most, tokens // max(1, own))) for own in self._costs.tokens.tolist()]
-        best = max(range(len(counts)), key=lambda number: counts[number] * self.sizes[number][1])
-        return [self.groups[best]] * counts[best]
-
-    def usual(self, with_longest: bool = False) -> list[Group]:
-        count = self._groups_in(self._most_rows)
-        spread = [len(self.groups) - 1 - number * len(self.groups) // count for number in range(count)]
-        return self._within_budget([self._longest[0], *spread] if with_longest else spread, count)
-
-    def _within_budget(self, numbers: list[int], count: int) -> list[Group]:
-        """The first `count` of these groups that fit into one micro-batch."""
-        taken = numbers[:count]
-        if self.budget.tokens:
-            costs, taken = self._costs, numbers[:1]
-            for number in numbers[1:]:
-                if len(taken) < count and costs.memory([*taken, number]) <= self.budget.tokens:
-                    taken.append(number)
-        return [self.groups[number] for number in taken]
-
     def passes(self, groups: Sequence[Group], count: int = 1) -> float:
         """Forward and backward, leaving gradients of 0. Returns the seconds that it took."""
-        micro_batches, began = [self.collate(groups)] * count, time.perf_counter()
+        micro_batches, began = [self.rows.collate(groups)] * count, time.perf_counter()
         for _ in self.executor.forward_backward(self.context, micro_batches, self.engine.tensor(1.0), Recorder()):
             pass
         synchronize(self.engine.device)
@@ -186,12 +119,12 @@ class DryRun:
 
     def try_longest_rows(self, sets: Mapping[str, Any]) -> int:
         """Run out of memory now, if a long row would make the run do so hours from now. Returns the peak."""
-        if not self.groups:
+        if not self.rows.groups:
             return 0
-        tokens, _ = self.sizes[self._longest[0]]
+        tokens = self.rows.longest_tokens
         with self.undone(), failing_allocations(self.engine.device):
             with self._advising(_LONGEST.format("training", tokens)):
-                self.passes(self.usual(with_longest=True))
+                self.passes(self.rows.usual(with_longest=True))
                 self.update()
             for name, data in sets.items():
                 for index in data_info(data).longest_rows():
@@ -202,7 +135,7 @@ class DryRun:
         context = StepContext(self.engine, self.context.step, self.context.seed, training=False, trial=True)
         with evaluating(*self.engine.trained.modules), torch.compiler.set_stance("force_eager"):
             if groups := self.executor.prepare(context, [row], Recorder()):
-                micro_batch = self.collate(groups[:1])
+                micro_batch = self.rows.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
                 with self.engine.advice.while_scoring("--eval.micro_batch_size", 1, cause):
                     self.executor.forward(context, micro_batch, Recorder(), seed=0)
@@ -213,10 +146,10 @@ class DryRun:
         if info.has_sizes and not self.task.prepares_steps:
             in_tokens = not info.sizes(info.longest_rows())["sides"][:, 1].any()  # A second side's cost differs.
         rows = self._most_longest_rows(in_tokens)
-        if in_tokens and rows < self.rows_per_rank:
-            return Budget(tokens=self._tokens_in(self.worst(rows)))
-        passes = math.ceil(self.rows_per_rank / rows)
-        return Budget(math.ceil(self.rows_per_rank / passes))  # The same number of passes, evenly filled.
+        if in_tokens and rows < self.rows.per_rank:
+            return Budget(tokens=self.rows.tokens_in(self.rows.worst(rows)))
+        passes = math.ceil(self.rows.per_rank / rows)
+        return Budget(math.ceil(self.rows.per_rank / passes))  # The same number of passes, evenly filled.
 
     def _most_longest_rows(self, in_tokens: bool) -> int:
         """Grows the micro-batch while the memory that it took so far predicts a fit.
@@ -227,13 +160,13 @@ class DryRun:
         size, size_before, peak_before = 1, 0, 0
         # Uncompiled, which takes more memory if anything: each size would spend a graph, and make the last one dynamic.
         with self.undone(), torch.compiler.set_stance("force_eager"):
-            self.passes(self.worst(1))
+            self.passes(self.rows.worst(1))
             self.update()
             while True:
                 forget_peak(device)
-                self.passes(self.worst(size), count=2)  # The second runs beside the first one's gradients.
+                self.passes(worst := self.rows.worst(size), count=2)  # The second runs beside the first's gradients.
                 if in_tokens:
-                    self.passes(self._densest(self._tokens_in(self.worst(size))))
+                    self.passes(self.rows.densest(self.rows.tokens_in(worst)))
                 peak = peak_memory(device)
                 self.engine.discard()
                 room = HEADROOM * memory_limit(device) - peak
@@ -242,7 +175,7 @@ class DryRun:
                     fits = size + math.floor(room / bytes_per_row)
                 else:
                     fits = 2 if room > 0 else 1
-                wanted = min(self.world.gather(min(2 * size, self.rows_per_rank, fits)))
+                wanted = min(self.world.gather(min(2 * size, self.rows.per_rank, fits)))
                 if wanted <= size:
                     break
                 size, size_before, peak_before = wanted, size, peak
@@ -250,23 +183,21 @@ class DryRun:
 
     def report(self, last_step: int | None) -> dict[str, float]:
         """For --dry_run."""
-        device, size = self.engine.device, self.micro_batch_size
+        device, size, tokens = self.engine.device, self.micro_batch_size, self.budget.tokens
+        fullest_passes = [self.rows.worst(), *([self.rows.densest(tokens)] if tokens else [])]
         with self.undone():
             forget_peak(device)
             for _ in range(2):  # The second has the optimizer's state beside it.
-                self.passes(self.worst(), count=2 if self.rows_per_rank > size else 1)
-                if self.budget.tokens:
-                    self.passes(self._densest(self.budget.tokens))
+                for groups in fullest_passes:
+                    self.passes(groups, count=2 if self.rows.per_rank > size else 1)
                 update_seconds = self.update()
-            usual = self.usual()
+            usual = self.rows.usual()
             pass_seconds = min(self.passes(usual) for _ in range(2))
-            own_seconds = pass_seconds * self.rows_per_rank / sum(map(len, usual)) + update_seconds
+            own_seconds = pass_seconds * self.rows.per_rank / sum(map(len, usual)) + update_seconds
             ranks = self.world.gather(_Figures(peak_memory(device), memory_limit(device), own_seconds))
         fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
         seconds = max(rank.step_seconds for rank in ranks)
-        rows = plural(size, "longest row")
-        if self.budget.tokens:
-            rows = plural(max(map(self._tokens_in, (self.worst(), self._densest(self.budget.tokens)))), "token")
+        rows = plural(max(map(self.rows.tokens_in, fullest_passes)), "token") if tokens else plural(size, "longest row")
         log.info("Peak memory: %.2f GB of %.1f GB, with %s in a pass.", fullest.peak / 1e9, fullest.limit / 1e9, rows)
         total = f", so {tqdm.format_interval(seconds * last_step)} for {plural(last_step, 'step')}" if last_step else ""
         left_out = "prepare_step, evaluation and saving" if self.task.prepares_steps else "evaluation and saving"

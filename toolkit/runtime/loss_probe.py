@@ -17,7 +17,8 @@ from toolkit.distributed.pieces import local
 from toolkit.distributed.world import World
 from toolkit.metrics.recorder import Recorder
 from toolkit.model_info import reloaded_weights
-from toolkit.runtime.dry_run import DryRun, Group
+from toolkit.runtime.dry_run import DryRun
+from toolkit.runtime.trial_rows import Group
 
 T = TypeVar("T")
 
@@ -96,10 +97,10 @@ class LossProbe(ExitStack):
 
     def groups_by_length(self) -> list[Group]:
         """Those of the dry run that have weight."""
-        own = agreed(self.world, lambda: self.dry_run.sizes)
+        own = agreed(self.world, lambda: self.dry_run.rows.sizes)
         found = self.world.on_main(lambda: own)
         order = sorted(range(len(found)), key=found.__getitem__)
-        return [self.dry_run.groups[number] for number in order if found[number][1]]
+        return [self.dry_run.rows.groups[number] for number in order if found[number][1]]
 
     def loss(self, groups: Sequence[Group], draw: int) -> Weighed:
         """Without what the task records as `aux_loss`: a router's loss is that of each micro-batch by design."""
@@ -113,7 +114,7 @@ class LossProbe(ExitStack):
 
     def _loss(self, groups: Sequence[Group], draw: int, way: _Way) -> Weighed:
         self.task.load_state_dict(copy.deepcopy(self._task_state))
-        micro_batch, recorder = self.dry_run.collate(groups, step=draw), Recorder()
+        micro_batch, recorder = self.dry_run.rows.collate(groups, step=draw), Recorder()
         weight = float(self.task.weight(micro_batch.batch))
         tried = _Tried(self.task, way, self._watch, self.engine.device)
         executor = replace(self.dry_run.executor, task=tried)

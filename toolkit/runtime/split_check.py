@@ -63,7 +63,7 @@ class SplitCheck:
         if self.loader.length is None:
             self.loader.peek()  # An error in reading an iterable is the run's own, and must not be passed over.
         dry_run = agreed(engine.world, lambda: DryRun(self.executor, self.loader, sample=2 * ROWS))
-        accumulates = dry_run.rows_per_rank > dry_run.micro_batch_size
+        accumulates = dry_run.rows.per_rank > dry_run.micro_batch_size
         if not accumulates and engine.data_size == 1:
             return True
         with LossProbe(dry_run) as probe:

@@ -20,6 +20,7 @@ from toolkit.data.prepared import Prepared
 from toolkit.data.rows import IGNORE, TOKEN_FIELDS, Row, collate_rows, is_prompt_alone, make_row
 from toolkit.devices import send
 from toolkit.errors import UsageError
+from toolkit.loader.bins import padded_batches
 from toolkit.loader.data import data_info, indexed_length
 from toolkit.loader.iterables import rewind, snapshot
 from toolkit.loader.order import Epochs
@@ -133,10 +134,8 @@ def _by_length(rows: list[Row]) -> Iterator[list[Row]]:
     alike = defaultdict(list)
     for row in rows:
         alike[len(row["input_ids"])].append(row)
-    for length, group in sorted(alike.items()):
-        size = max(1, _BATCH_TOKENS // length)
-        for start in range(0, len(group), size):
-            yield group[start : start + size]
+    for _, group in sorted(alike.items()):
+        yield from padded_batches(group, lambda row: len(row["input_ids"]), _BATCH_TOKENS)
 
 
 def run_batches(runner: Runner, batches: list[Batch], function: Callable[..., T], bar: tqdm) -> Iterator[T]:
