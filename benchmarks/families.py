@@ -101,6 +101,8 @@ def path_of(family: str) -> tuple[str, ...]:
         for own, right in zip(loss_and_gradients(model, loss), expected, strict=True)
     ]
     decoder = task.decoders[model]
+    if not torch.equal(each_alone(model)[1], each_alone(model)[1]):
+        return ("Its training is random, so there is nothing to compare with",)
     if not max(errors) < TOLERANCE:
         return ("WRONG",) if ignores_what_follows(model) else ("Its own logits change with a row's length",)
     prefix = "Once" if decoder.shares(True) else "Once in evaluation" if decoder.shares(False) else "For each row"
