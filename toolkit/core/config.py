@@ -142,8 +142,8 @@ class TrainConfig(Settings):
             raise SettingError("micro_batch_tokens", "takes the place of --micro_batch_size. Drop one of them.")
 
     @property
-    def budget(self) -> Budget:
-        """Of a micro-batch. Until `auto` has been resolved, the one size that is sure to fit."""
+    def micro_batch_budget(self) -> Budget:
+        """Until `auto` has been resolved, the one size that is sure to fit."""
         return Budget(1 if self.micro_batch_size == "auto" else self.micro_batch_size, self.micro_batch_tokens)
 
     def plan(self, length: int | None = None) -> Plan:

@@ -107,7 +107,7 @@ class Trainer:
         executor = Executor(engine, task, self.clock)
         batching = Batching(mesh, collate, task.weight, not task.prepares_steps, task.costing)
         options = LoaderOptions(plan, config.seed, config.shuffle, config.workers)
-        self._loader = loader = batching.open(data, options, config.budget, regroups=task.couples_rows is False)
+        self._loader = loader = batching.open(data, options, config.micro_batch_budget, task.couples_rows is False)
         engine.scheduler = Schedules(
             engine.optimizer, loader.last_step(), config.schedule, config.beta2, scheduler, max_tokens=config.max_tokens
         )
@@ -230,7 +230,7 @@ class Trainer:
             self._events.call("on_epoch_start")
         self._events.call("on_step_start")
         self._split_check.run()  # An iterable is first read here, once the hooks have set its epoch up.
-        with self.engine.advice.while_training(self._loader.micro_batch_size, flag=self.config.budget.flag):
+        with self.engine.advice.while_training(self._loader.micro_batch_size, flag=self.config.micro_batch_budget.flag):
             step, measured = self._train_step.take()
         self._meter.add(step, measured)
         self._launch.count_step()

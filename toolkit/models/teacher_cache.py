@@ -230,7 +230,8 @@ class TeacherCache:
         for rows, store, _ in sets:
             if parts := self._lacking[store.folder]:
                 self.world.on_main(partial(_free_names, store, parts))
-                with self._load().advice.while_scoring(self.run.budget.flag, self.run.budget.rows):
+                budget = self.run.micro_batch_budget
+                with self._load().advice.while_scoring(budget.flag, budget.rows):
                     self._fill(rows, store, parts)
                 self._lacking[store.folder] = []
 
@@ -351,7 +352,9 @@ class TeacherCache:
     def _fill(self, rows: Rows, store: AnswerStore, parts: list[int]) -> None:
         """In rounds, where each rank answers one part."""
         teacher, world = self._load(), self.world
-        budget = self.run.budget.for_rows_of(_longest(rows)) if self.run.budget.tokens else self.run.budget
+        budget = self.run.micro_batch_budget
+        if budget.tokens:
+            budget = budget.for_rows_of(_longest(rows))
         size = budget.rows or math.ceil(self.run.batch_size / teacher.data_size)
         with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
             for first in range(0, len(parts), world.size):

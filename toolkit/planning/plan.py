@@ -96,7 +96,7 @@ class Plan:
 
     def flags_for(self, rows: int) -> list[str]:
         """Those that give passes of so many rows, in the unit that the job has."""
-        budget = self.config.budget
+        budget = self.config.micro_batch_budget
         return [budget.flag, str(rows * self.row_tokens if budget.tokens else rows)]
 
     @cached_property
@@ -161,7 +161,7 @@ class Plan:
         if rows is None and self.config.micro_batch_size == "auto":
             return self.with_most_rows(devices, sizes, recompute)
         share = self.rows_per_rank(sizes)
-        rows = min(share, rows or self.config.budget.for_rows_of(self.row_tokens).rows or share)
+        rows = min(share, rows or self.config.micro_batch_budget.for_rows_of(self.row_tokens).rows or share)
         batch = Batch(rows, rows < share, recompute)
         return Outcome(sizes, batch, self._peak(sizes, batch), self._room(devices, sizes))
 
