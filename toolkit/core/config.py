@@ -113,7 +113,7 @@ class TrainConfig(Settings):
     """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it, a CPU too. Unset:
     Accelerate's bf16 or fp16 if it was given one, or else bf16 on a CUDA GPU that has it, or else fp32."""
     compile: bool = setting(False, per_launch=True)
-    """Compile the model's blocks and a language model's loss with torch.compile, which slows the first steps."""
+    """Compile the model's blocks, and on a GPU a language model's loss, which slows the first steps."""
     activation_checkpointing: Recompute = setting(False, per_launch=True)
     """Recompute each block's activations in the backward pass, to save memory: false, true or selective. selective
     keeps the outputs of attention and of the narrow layers, which takes more memory than true and less time."""
