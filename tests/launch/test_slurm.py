@@ -110,15 +110,16 @@ def test_a_cancelled_job_lets_the_run_save_and_stays_cancelled(signals, tmp_path
 
 @pytest.fixture
 def run_until(tmp_path, monkeypatch):
-    """Trains with an upload, and gives `toolkit stop` each list of flags after step 2."""
+    """Trains with an upload, and gives `toolkit stop` each list of flags after step 2, when `once` has returned."""
     monkeypatch.setattr(control, "_POLL", 0)
 
-    def run(*stops, **settings):
+    def run(*stops, once=lambda: True, **settings):
         ours = trainer(
             {"max_steps": 6, "output_dir": tmp_path / "run", "checkpoint.upload": str(tmp_path / "up"), **settings}
         )
         for step in ours.steps():
             for flags in stops if step.number == 2 else ():
+                assert once()
                 toolkit(["stop", str(tmp_path / "run"), *flags])
         return ours.step
 
@@ -130,9 +131,14 @@ def uploaded(folder):
 
 
 def test_a_requeue_leaves_uploads_to_the_next_launch_and_keeps_a_planned_stop(run_until, tmp_path, monkeypatch):
-    upload, store_answers = Remote.upload, threading.Event()
-    monkeypatch.setattr(Remote, "upload", lambda *arguments: store_answers.wait(60) and None)
-    assert run_until(["--at", "5"], ["--requeue"]) == 3
+    upload, is_sending, store_answers = Remote.upload, threading.Event(), threading.Event()
+
+    def stalled_upload(*arguments):
+        is_sending.set()
+        store_answers.wait(60)
+
+    monkeypatch.setattr(Remote, "upload", stalled_upload)
+    assert run_until(["--at", "5"], ["--requeue"], once=lambda: is_sending.wait(60)) == 3
     assert saved_steps(tmp_path / "run")[-1] == 3 and not uploaded(tmp_path)
     assert any(thread.name == "upload" for thread in threading.enumerate())
     store_answers.set()
