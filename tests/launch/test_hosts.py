@@ -167,7 +167,7 @@ def test_a_run_is_steered_from_another_host_that_cannot_see_its_lock(hosts, tmp_
         trainer({"output_dir": run}).fit()
 
     toolkit(["save", str(run)])
-    wait_for(lambda: saved_steps(run)[-1] > 0, nodes[0])
+    wait_for(lambda: max(saved_steps(run), default=0) > 0, nodes[0])
     toolkit(["stop", str(run)])
     assert "by `toolkit stop`" in "".join(map(finish, nodes))
     assert Run(run).state == "stopped" and saved_steps(run)[-1] == records(run)[-1]["step"]

@@ -202,7 +202,7 @@ def test_commands_steer_a_live_run_and_a_second_run_is_kept_out(tmp_path, monkey
         with pytest.raises(UsageError, match=f"process {job.pid}"):
             trainer({"output_dir": tmp_path}).fit()
         toolkit(["save", str(tmp_path)])
-        wait_for(lambda: saved_steps(tmp_path)[-1] > 0, job)
+        wait_for(lambda: max(saved_steps(tmp_path), default=0) > 0, job)
         last = logged_steps(tmp_path) + 60
         toolkit(["stop", str(tmp_path), "--at", str(last)])
         assert "by `toolkit stop`" in finish(job) and saved_steps(tmp_path)[-1] == last

@@ -14,7 +14,6 @@ from tests.support import records
 from tests.tasks.flash import flash_on_the_cpu
 from toolkit.distributed import launcher, precision
 from toolkit.distributed.world import join
-from toolkit.losses import head
 
 RUN = (
     "--model.tokenizer bytes --model.overrides.hidden_size 32 --model.overrides.num_hidden_layers 2 "
@@ -97,7 +96,6 @@ def graphs(monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch.nn.Module, "compile", lambda self: compile_module(self, backend=backend))
-    monkeypatch.setattr(head, "_compiled_score", lambda: head._score)
     yield made
     torch.compiler.reset()
 

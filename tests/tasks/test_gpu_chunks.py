@@ -1,5 +1,7 @@
 """The head's chunks as a GPU cuts and aligns them, on the CPU."""
 
+from functools import cache, partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,3 +37,31 @@ def test_distilling_equals_its_formula(monkeypatch, dtype, teacher_has_head):
     ours, plain = ([each, *torch.autograd.grad(each, leaves)] for each in (loss, expected))
     for found, wanted in zip(ours, plain, strict=True):
         assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.slow
+def test_the_compiled_loss_equals_its_formula_in_one_graph_for_any_number_of_targets(monkeypatch):
+    monkeypatch.setattr(head, "_kind", lambda device: "other")
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    monkeypatch.setattr(head, "_compiled_score", cache(head._compiled_score.__wrapped__))
+    torch.manual_seed(0)
+    for count in (50, 23):
+        states, weight = (torch.randn(shape).requires_grad_() for shape in ((count, 8), (WIDTH, 8)))
+        targets = torch.randint(WIDTH, (count,))
+        entropy = CrossEntropy(targets, smoothing=0.1, z_loss=0.01)
+        loss = summed_loss(Logits(states, weight, cap=5.0), entropy, compiled=True)
+        logits = 5 * torch.tanh(states @ weight.T / 5)
+        expected = F.cross_entropy(logits, targets, label_smoothing=0.1, reduction="sum")
+        expected = expected + 0.01 * logits.logsumexp(1).square().sum()
+        ours, plain = ([each, *torch.autograd.grad(each, (states, weight))] for each in (loss, expected))
+        torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+        assert torch.equal(entropy.predictions, logits.argmax(1))
+    assert graphs

@@ -21,6 +21,13 @@ def _kind(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "other"
 
 
+def padded_width(width: int, on_cpu: bool) -> int:
+    """How far apart a chunk's rows of logits lie."""
+    if on_cpu:  # Rows a round number of bytes apart would evict each other.
+        return width if width % 128 else width + 16
+    return 8 * math.ceil(width / 8)  # Tensor cores are several times slower on GPT-2's 50,257.
+
+
 class Shift(NamedTuple):
     """What is added to some classes along with the bias."""
 
@@ -80,10 +87,7 @@ class Logits:
 
     def new_chunk(self, rows: int) -> Tensor:
         """Room for `project` to write to."""
-        if _kind(self.states.device) == "cpu":  # Rows a round number of bytes apart would evict each other.
-            stride = self.width if self.width % 128 else self.width + 16
-        else:  # Tensor cores are several times slower on GPT-2's 50,257.
-            stride = 8 * math.ceil(self.width / 8)
+        stride = padded_width(self.width, on_cpu=_kind(self.states.device) == "cpu")
         return self.states.new_empty(rows, stride)[:, : self.width]
 
     def project(self, rows: slice, out: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from toolkit.data.rows import IGNORE, TEACHER_FIELDS
 from toolkit.distributed.blocks import Recompute, checkpoint_activations
 from toolkit.distributed.precision import DTYPES
 from toolkit.loaded_info import loaded_info
+from toolkit.losses.head import padded_width
 from toolkit.metrics.recorder import Recorder
 from toolkit.models.lm import attention, experts
 from toolkit.models.lm.decoder import Decoder
@@ -215,7 +216,7 @@ def _moments(subject: Subject, timeline: _Timeline, end_of_forward: int) -> Iter
     tracer = timeline.tracer
     counts = {block: count for skeleton in subject.skeletons for block, count in skeleton.counts.items()}
     made = {each.made: each for each in tracer.allocations}
-    vocabularies = _vocabularies(subject.skeleton.model)
+    vocabularies = _vocabularies(subject.skeleton.model, subject.on_cpu)
     freed: dict[int | None, tuple[str, int]] = {}
     live: Counter[str] = Counter()
     block, is_teaching, finished = None, False, 0
@@ -242,7 +243,7 @@ def _moments(subject: Subject, timeline: _Timeline, end_of_forward: int) -> Iter
                 yield Moment(live.copy(), block, is_backward, finished)
 
 
-def _vocabularies(model: nn.Module) -> set[int]:
+def _vocabularies(model: nn.Module, on_cpu: bool) -> set[int]:
     """The width of the logits, also as the chunked head pads it."""
     head = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
-    return set() if head is None else {(size := head.out_features), size + 16, 8 * math.ceil(size / 8)}
+    return set() if head is None else {head.out_features, padded_width(head.out_features, on_cpu)}

@@ -1,13 +1,9 @@
 """What a launch tries before its first step, so that it fails now and not hours from now."""
 
-import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from toolkit.checksums import checked_fields, with_checksum
 from toolkit.console import log, plural
 from toolkit.core.executor import Executor
 from toolkit.distributed.agreement import refuse_disagreement
@@ -15,13 +11,12 @@ from toolkit.distributed.device import memory_limit
 from toolkit.errors import UsageError
 from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
-from toolkit.experiment.record import library_versions
-from toolkit.files import fingerprint, write_atomically
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
 from toolkit.loader.planner import Budget
 from toolkit.recovery.identity import Identity
 from toolkit.runtime.dry_run import HEADROOM, DryRun
+from toolkit.runtime.trial_notes import note_peak, noted_peak, trial_digest
 
 _LONG_ROW = 256  # Tokens. Data with a longer example is tried on it.
 
@@ -77,28 +72,12 @@ class Preflight:
         if origin is None or engine.compiled:  # The trial decides which graphs there are, and so the rounding.
             self.dry_run().try_longest_rows(sets)
             return
-        note = origin.cache / "trials" / self._trial(shortcuts)
-        peak = engine.world.on_main(lambda: _noted_peak(note))
+        known = self.identity.of_model(), shortcuts.get("fast path"), self.code, self.evaluator.samples()
+        note = origin.cache / "trials" / trial_digest(self.executor, self.loader, *known)
+        peak = engine.world.on_main(lambda: noted_peak(note))
         if engine.world.any([peak > HEADROOM * memory_limit(engine.device)])[0]:
             peak = engine.world.combine(self.dry_run().try_longest_rows(sets), max)
-            engine.world.on_main(lambda: _note_peak(note, peak))
-
-    def _trial(self, shortcuts: Mapping[str, str]) -> str:
-        """A digest of all that decides its memory."""
-        engine, task, loader = self.executor.engine, self.executor.task, self.loader
-        modules = [*engine.trained.modules, *engine.frozen.values()]
-        weights = [(each.shape, each.dtype, each.requires_grad) for module in modules for each in module.parameters()]
-        configs = [getattr(module, "config", None) for module in modules]
-        attention = [getattr(config, "_attn_implementation", None) for config in configs]
-        model = modules, configs, attention, weights, self.identity.of_model()
-        optimizer = (
-            type(engine.optimizer),
-            {name: own for name, own in engine.optimizer.defaults.items() if name != "lr"},
-        )
-        work = type(task), task.scoring, getattr(task, "config", None), shortcuts.get("fast path"), self.code
-        rows = loader.info.identity, loader.budget, loader.rows_per_rank, self.evaluator.samples()
-        layout = engine.layout.describe(), engine.layout.precision, engine.recomputes
-        return fingerprint(repr((model, work, rows, layout, optimizer, library_versions())))
+            engine.world.on_main(lambda: note_peak(note, peak))
 
     def refuse_copies_of_the_model(self) -> None:
         """Before other weights are loaded into it. A task that has an identity knows what its frozen modules are."""
@@ -111,16 +90,3 @@ class Preflight:
                     f"The frozen module {name!r} is a copy of the model, and --checkpoint.weights_only would replace "
                     "only the model's weights. Run `toolkit export` on the checkpoint, and build both from that."
                 )
-
-
-def _noted_peak(note: Path) -> float:
-    with suppress(OSError):
-        if fields := checked_fields(note.read_bytes()):
-            return fields["peak"]
-    return math.inf
-
-
-def _note_peak(note: Path, peak: int) -> None:
-    with suppress(OSError):  # The next launch then makes the trial again.
-        note.parent.mkdir(exist_ok=True)
-        write_atomically(note, with_checksum({"peak": peak}))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from toolkit.core.task import Task
 from toolkit.errors import UsageError
-from toolkit.loader.costs import Costs, sizes_of
+from toolkit.loader.costs import Costs, Sides, sizes_of
 from toolkit.loader.rows import MicroBatch, Row
 from toolkit.loader.splitter import Splitter
 
@@ -26,15 +26,18 @@ class TrialRows:
         return self.splitter.collate_rows(step, [row for group in groups for row in group])
 
     @cached_property
+    def _measured(self) -> list[tuple[int, float, Sides]]:
+        task, batches = self.task, (self.collate([group]).batch for group in self.groups)
+        return [(task.tokens(batch), float(task.weight(batch)), task.padded_tokens(batch)) for batch in batches]
+
+    @cached_property
     def sizes(self) -> list[tuple[int, float]]:
         """The tokens and the weight of each group."""
-        batches = (self.collate([group]).batch for group in self.groups)
-        return [(self.task.tokens(batch), float(self.task.weight(batch))) for batch in batches]
+        return [(tokens, weight) for tokens, weight, _ in self._measured]
 
     @cached_property
     def _costs(self) -> Costs:
-        sides = [self.task.padded_tokens(self.collate([group]).batch) for group in self.groups]
-        return Costs(sizes_of(sides), self.task.costing)
+        return Costs(sizes_of([sides for _, _, sides in self._measured]), self.task.costing)
 
     def tokens_in(self, groups: Sequence[Group]) -> int:
         return sum(self.task.padded_tokens(self.collate(groups).batch))

@@ -80,8 +80,10 @@ def _fit_head(model: Any, tolerance: float) -> Head:
         inputs["decoder_input_ids"] = ids
     magnitudes = torch.tensor([1e-3, 1e6, *np.geomspace(0.1, 300, layer.out_features - 2)], dtype=torch.float32)
     known = torch.stack([magnitudes, -magnitudes]).to(ids.device)
+    own_outputs = []
 
     def substitute(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        own_outputs.append(output)
         torch.set_grad_enabled(True)  # From here on, any parameter that touches the logits shows in their graph.
         return known[None].clone()
 
@@ -97,6 +99,6 @@ def _fit_head(model: Any, tolerance: float) -> Head:
     if not torch.allclose(chunked.finish(known.clone()), logits.float(), rtol=1e-4, atol=0):
         raise Fails("more than a scale or a cap follows its head")
     projected = chunked.project(slice(None), chunked.states.new_empty(known.shape))
-    if relative_error(chunked.finish(projected), model(**inputs).logits[0]) > tolerance / 4:
+    if relative_error(projected, own_outputs[-1][0]) > tolerance / 4:
         raise Fails("its head does not give the model's own logits")
     return head

@@ -86,7 +86,7 @@ def _check_packing(model: Any, decoder: Decoder, tolerance: float) -> None:
     # The rows swap their first documents. Every product keeps its shape, an expert's too, and so its rounding.
     if relative_error(outputs(decoder, (1, 0))[:, _LENGTHS[0] :], packed[:, _LENGTHS[0] :]) > 1e-4:
         raise Fails("one document would leak into the next")
-    if relative_error(packed, outputs(replace(decoder, packing=Packing.APART), (0, 1))) > tolerance:
+    if relative_error(packed, outputs(replace(decoder, packing=Packing.APART, one_call=True), (0, 1))) > tolerance:
         raise Fails("packed documents give other outputs than separate ones")
 
 
