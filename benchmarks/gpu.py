@@ -16,8 +16,8 @@ from measure import ROOT, Failed, Finished, run
 from ruamel.yaml import YAML
 
 from toolkit.distributed.device import peak_speed
-from toolkit.hooks.speed import flops_per_token
 from toolkit.models import ModelConfig, load_model, load_tokenizer
+from toolkit.models.flops import flops_per_token
 
 HERE = Path(__file__).parent
 SIDES = ("trainer", "toolkit", "trainer-compiled", "toolkit-compiled")

@@ -8,8 +8,8 @@ import transformers
 
 from toolkit.distributed.device import matrix_speed
 from toolkit.distributed.layout import Layout
-from toolkit.hooks.speed import flops_per_token
 from toolkit.models import ModelConfig, load_model, load_tokenizer
+from toolkit.models.flops import flops_per_token
 
 
 def llama(hidden: int, layers: int, vocabulary: int, length: int) -> ModelConfig:

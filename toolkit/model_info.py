@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_ATTRIBUTE = "_toolkit_info"
+_ATTRIBUTE, _WHOLE = "_toolkit_info", "_toolkit_whole"
 
 
 @dataclass
@@ -47,9 +47,18 @@ def weight_shapes(module: nn.Module) -> dict[nn.Parameter, torch.Size]:
     return {each: packed.get(name, each.shape) for name, each in module.named_parameters(recurse=False)}
 
 
+def note_whole(part: nn.Module, whole: nn.Module) -> None:
+    vars(part)[_WHOLE] = whole
+
+
+def whole_model(model: nn.Module) -> Any:
+    """For its names and shapes: the model, or where a pipeline has left a part of it, a whole copy on `meta`."""
+    return vars(model).get(_WHOLE, model)
+
+
 def parameter_count(model: nn.Module) -> int:
     """However they are stored. A tied weight counts once."""
-    shapes = {each: shape for module in model.modules() for each, shape in weight_shapes(module).items()}
+    shapes = {each: shape for module in whole_model(model).modules() for each, shape in weight_shapes(module).items()}
     return sum(shape.numel() for shape in shapes.values())
 
 

@@ -27,7 +27,7 @@ from tests.support import (
 from tests.tasks.test_causal_lm import build
 from toolkit import Hook
 from toolkit.hooks import MonitorConfig, monitors
-from toolkit.hooks.speed import flops_per_token
+from toolkit.models.flops import flops_per_token
 from toolkit.runtime import dry_run
 
 EVERYTHING = (

@@ -91,6 +91,11 @@ def test_an_override_wins_over_what_else_the_file_says(recipe):
     assert loaded({"num_labels": 5}, kind="SequenceClassification").classifier.out_features == 5
 
 
+def test_a_whole_number_serves_for_a_fraction(recipe):
+    save_model("base", "mixtral", **SMALL, num_key_value_heads=1)
+    assert loaded({"router_aux_loss_coef": 0}).config.router_aux_loss_coef == 0
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -14,9 +14,9 @@ from tests.exports.support import FAMILIES, prepare
 from tests.recipes.support import save_model
 from toolkit import Engine, TrainConfig
 from toolkit.errors import UsageError
-from toolkit.hooks.speed import flops_per_token
 from toolkit.model_info import model_info, parameter_count
 from toolkit.models import LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer, quantization, quantized_format
+from toolkit.models.flops import flops_per_token
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 IDS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -166,7 +166,7 @@ def test_shared_weights_and_those_kept_in_fp32_stay_unquantised():
 
 def test_what_cannot_work_is_refused(monkeypatch):
     prepare()
-    with pytest.raises(UsageError, match="--model.quantize does not work with tensor parallel"):
+    with pytest.raises(UsageError, match="--parallel.tensor does not work with a quantised model"):
         loaded(settings={"parallel.tensor": 2})
     with pytest.raises(UsageError, match="q_proj, which is quantised. Name the layer itself"):
         adapted(loaded(), "q_proj.weight")

@@ -17,7 +17,7 @@ from toolkit.checkpoint.store import read_manifest
 from toolkit.checkpoint.tensors import Reader, read_index
 from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError
-from toolkit.model_info import model_info
+from toolkit.model_info import model_info, whole_model
 from toolkit.optim.adamw8bit import AdamW8Bit, is_own_state
 
 
@@ -49,7 +49,7 @@ class Saved:
 
     def mismatch(self, model: nn.Module) -> str | None:
         """The first difference between the saved weights and the model's, in names or shapes."""
-        return _mismatch(self.weights, model, may_lack=self.lacking(model))
+        return _mismatch(self.weights, whole_model(model), may_lack=self.lacking(model))
 
     def extra_mismatch(self, trained: Trained) -> str | None:
         return _mismatch(self._extra, trained.extra_module, may_lack=set())
@@ -65,7 +65,7 @@ class Saved:
 
     def load_weights(self, model: nn.Module) -> None:
         self._fill(model, self.weights, self._document["model"])
-        for name in self.lacking(model):
+        for name in self.lacking(model) & all_weights(model).keys():
             if model_info(model).optional_weights[name]:
                 local(model.get_parameter(name)).zero_()
 

@@ -21,7 +21,7 @@ from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.deferred import sampled_digest
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.pieces import local
-from toolkit.distributed.stages import Root, Split, Stages
+from toolkit.distributed.stages import Cut, Root, Split, Stages
 from toolkit.errors import UsageError
 from toolkit.optim import modes
 from toolkit.optim.adopting import follow_parameters, refuse_left_out
@@ -85,6 +85,7 @@ class Engine(Runner):
         split: Split | None = None,
         accelerator: Accelerator | None = None,
         extra_modules: Mapping[str, ExtraModule] | None = None,
+        _cut: Cut | None = None,
     ) -> None:
         self.max_grad_norm, self.handlers = max_grad_norm, list(handlers)
         self.recomputes: Recompute = _checked(activation_checkpointing) or launcher.asks_to_recompute()
@@ -99,7 +100,7 @@ class Engine(Runner):
         """Where there are frozen modules, a digest of each by its name, and of the model under an empty one."""
         root = Root(model, extra, layout.accelerator)
         names = {parameter: name for name, parameter in root.named_parameters()}  # Placing makes new parameters.
-        self._place(root, layout, Stages(trained=True, split=split, recompute=self.recomputes, compile=self.compiled))
+        self._place(root, layout, Stages(True, _cut, split, recompute=self.recomputes, compile=self.compiled))
         self._runners: dict[nn.Module, Runner] = {}
         for name, module in self.frozen.items():
             self.add_frozen(module, extra_modules[name].shard)
@@ -193,8 +194,15 @@ class Engine(Runner):
     def backward(self, tensor: Tensor, gradient: Tensor | None = None) -> None:
         """Add to the gradients, which are averaged over data ranks. Nothing is rescaled for accumulation."""
         launcher.refuse_accumulation(self.accelerator.gradient_accumulation_steps)  # A later Accelerator may set it.
-        self._losses.append(tensor.detach().sum(dtype=self._widest))
+        self.count_loss(tensor)
         self.accelerator.backward(tensor, gradient=gradient)
+
+    def count_loss(self, loss: Tensor) -> None:
+        self._losses.append(loss.detach().sum(dtype=self._widest))
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        # For whatever calls backward by itself. It must `count_loss` too, on every process that shares the rows.
+        return self.accelerator.scaler.scale(loss) if self.accelerator.scaler else loss
 
     def finalize_gradients(self, weight: float = 0.0, tokens: float = 0.0) -> StepStats:
         """Unscale them and run the handlers. Then read the loss and the norm, and add up the ranks' counts."""

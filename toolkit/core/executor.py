@@ -6,7 +6,7 @@ Training, evaluation and dry runs all go through this.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from toolkit.metrics.recorder import Recorder
 
 Alter = Callable[[MicroBatch], Any]
 """Gives the batch to use in place of a micro-batch's own."""
+Around = Callable[[Callable[[], Tensor]], Tensor]
+"""Calls what computes the loss. It may end that early, and give something else."""
 
 
 @dataclass
@@ -33,6 +35,11 @@ class Executor:
     engine: Engine
     task: Task
     clock: Clock
+
+    @property
+    def least_passes(self) -> int:
+        """How many micro-batches keep a data rank's processes busy."""
+        return 1
 
     def micro_batches(
         self, context: StepContext, share: Share, splitter: Splitter, recorder: Recorder, alter: Alter | None = None
@@ -85,16 +92,12 @@ class Executor:
                 weighed.append(replace(micro_batch, batch=batch, weight=weight))
         return weighed
 
-    def forward(self, context: StepContext, micro_batch: MicroBatch, recorder: Recorder, seed: int) -> Tensor:
-        """One micro-batch's mean loss. What the task records and the metrics measure goes to `recorder`."""
-        seeds.reseed(seeds.derive(seed, *micro_batch.key), self.engine.device)
-        outputs: dict[str, Any] = {"weight": micro_batch.weight}
-        with recorder.listening(micro_batch.weight), computing_loss(context):
-            batch = self.task.to_device(micro_batch.batch, self.engine.device)
-            loss = self.engine.run(lambda model: self._loss(model, batch, outputs))
-        if micro_batch.weight:
-            recorder.measure(outputs, micro_batch.places[0])
-        return loss
+    def forward_each(
+        self, context: StepContext, micro_batches: Sequence[MicroBatch], recorder: Recorder, seed: int
+    ) -> Iterator[tuple[MicroBatch, Tensor]]:
+        """Yields each with its mean loss. What the task records and the metrics measure goes to `recorder`."""
+        for micro_batch in micro_batches:
+            yield micro_batch, self._forward(context, micro_batch, recorder, seed)
 
     def forward_backward(
         self, context: StepContext, micro_batches: Sequence[MicroBatch], total_weight: Tensor, recorder: Recorder
@@ -104,11 +107,26 @@ class Executor:
         for number, micro_batch in enumerate(micro_batches, 1):
             with nullcontext() if number == len(micro_batches) else self.engine.accumulating():
                 with self.clock("forward"):
-                    loss = self.forward(context, micro_batch, recorder, seed)
-                with self.clock("backward"):  # Gradients are averaged over data ranks, so multiply back to get the sum.
-                    fraction = micro_batch.weight * self.engine.data_size / total_weight
-                    self.engine.backward(loss * fraction.to(loss.dtype))
+                    loss = self._forward(context, micro_batch, recorder, seed)
+                with self.clock("backward"):
+                    self.engine.backward(self._weighted(loss, micro_batch, total_weight))
             yield micro_batch, loss.detach()
+
+    def _weighted(self, loss: Tensor, micro_batch: MicroBatch, total_weight: Tensor) -> Tensor:
+        """Gradients are averaged over data ranks, so multiply back to get the sum."""
+        return loss * (micro_batch.weight * self.engine.data_size / total_weight).to(loss.dtype)
+
+    def _forward(
+        self, context: StepContext, micro_batch: MicroBatch, recorder: Recorder, seed: int, around: Around = call
+    ) -> Tensor:
+        seeds.reseed(seeds.derive(seed, *micro_batch.key), self.engine.device)
+        outputs: dict[str, Any] = {"weight": micro_batch.weight}
+        with recorder.listening(micro_batch.weight), computing_loss(context):
+            batch = self.task.to_device(micro_batch.batch, self.engine.device)
+            result = self.engine.run(lambda model: around(lambda: self._loss(model, batch, outputs)))
+        if micro_batch.weight and "loss" in outputs:
+            recorder.measure(outputs, micro_batch.places[0])
+        return result
 
     def _loss(self, model: nn.Module, batch: Any, outputs: dict[str, Any]) -> Tensor:
         """The task's other outputs go into `outputs`, past the wrappers that would copy or trace them."""

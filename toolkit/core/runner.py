@@ -12,6 +12,8 @@ from toolkit.distributed.advice import Advice
 from toolkit.distributed.layout import Layout, ParallelConfig
 from toolkit.distributed.precision import precision_in_use
 from toolkit.distributed.stages import Root, Stages, place
+from toolkit.distributed.weightless import with_made_up_weights
+from toolkit.model_info import whole_model
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -41,8 +43,7 @@ class Runner:
         root = Root(model.eval().requires_grad_(False), {}, layout.accelerator)
         self._place(root, layout, Stages(trained=False, shard=shard))
 
-    def _place(self, root: Root, layout: Layout, stages: Stages) -> None:
-        """Put the model on its devices. An Engine calls this in place of the constructor, which would freeze it."""
+    def _adopt(self, root: Root, layout: Layout, stages: Stages) -> None:
         self.model: Any = root.model
         self.layout, self.accelerator, self.world = layout, layout.accelerator, layout.world
         self.device, self.dtype, self.splits_weights = layout.device, layout.dtype, layout.splits_weights
@@ -50,6 +51,12 @@ class Runner:
         self.counts_rows = layout.mesh.counts_rows
         self.sharded = layout.fsdp and stages.shard
         """Whether every rank must run the model's blocks equally often."""
+        self.context = layout.mesh.context
+        """The processes that divide each row's tokens."""
+
+    def _place(self, root: Root, layout: Layout, stages: Stages) -> None:
+        """Put the model on its devices. An Engine calls this in place of the constructor, which would freeze it."""
+        self._adopt(root, layout, stages)
         self.advice = Advice(layout.sizes, layout.device.type == "cpu", layout.precision, recompute=stages.recompute)
         self.advice.consider(root.model, stages.trained, stages.shard)
         with self.advice.while_loading():
@@ -76,6 +83,15 @@ class Runner:
     def combine(self, value: T, merge: Callable[[list[T]], Result]) -> Result:
         """`merge(gather(value))`, worked out by the main process alone. Every rank must call it."""
         return self.layout.mesh.combine_data_ranks(value, merge)
+
+
+class StandIn(Runner):
+    """For checks, where no process holds the model: runs a copy with made-up weights as `runner` would."""
+
+    def __init__(self, runner: Runner) -> None:
+        model = with_made_up_weights(whole_model(runner.model), runner.device)
+        self._root = self._wrapped = Root(model, {}, runner.accelerator)
+        self._adopt(self._root, runner.layout, Stages(trained=False, shard=False))
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from toolkit.core.context import StepContext
 from toolkit.core.engine import Engine, ExtraModule
 from toolkit.devices import send
+from toolkit.distributed.cuts import Cuts
+from toolkit.distributed.features import Feature
 from toolkit.errors import UsageError
 from toolkit.loader.costs import Costing, Sides
 from toolkit.loader.rows import Row
@@ -76,6 +78,12 @@ class Task:
             f"--parallel.tensor needs a task that can split its model, and {type(self).__name__} cannot. "
             "Use FSDP2 (accelerate_configs/fsdp.yaml), or override Task.split."
         )
+
+    def layout_needs(self, model: Any) -> Sequence[Feature]:
+        return [Feature.OTHER_TASK]
+
+    def choose_cuts(self, whole: Any, count: int, device: torch.device) -> Cuts:
+        raise NotImplementedError  # Only for a task whose `layout_needs` allow it.
 
     def setup(self, engine: Engine) -> Mapping[str, str]:
         """Called once on every rank, with the model on its device. Returns lines for the start-up summary."""

@@ -16,7 +16,6 @@ from toolkit.console import log
 from toolkit.core.clock import Clock
 from toolkit.core.config import TrainConfig, is_multiple
 from toolkit.core.engine import Engine, trained_modules
-from toolkit.core.executor import Executor
 from toolkit.core.guard import Guard
 from toolkit.core.hook import Hook, HookEvents, as_hooks
 from toolkit.core.step import Step, TrainStep
@@ -44,8 +43,10 @@ from toolkit.recovery.trainer_state import TrainerState
 from toolkit.runtime.baseline import Baseline
 from toolkit.runtime.capacity import refuse_what_cannot_fit
 from toolkit.runtime.dry_run import DryRun
+from toolkit.runtime.executors import choose_executor
 from toolkit.runtime.final_scores import FinalScores
 from toolkit.runtime.launch import Launch
+from toolkit.runtime.layout_check import refuse_unsupported
 from toolkit.runtime.logs import Logs, say_scores
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.preflight import Preflight
@@ -82,6 +83,7 @@ class Trainer:
         plan, extra_modules = config.plan(indexed_length(data)), task.extra_modules()
 
         # The model, on its devices. The optimizer is built once it is there, and its schedules below.
+        refuse_unsupported(model, task, config, optimizer, evals, metrics)
         refuse_what_cannot_fit(model, extra_modules, config, optimizer, accelerator)
         preloaded = None if task.reads_first_weights else preload(model, config, self.folder)
         self.engine = engine = Engine(
@@ -96,6 +98,7 @@ class Trainer:
             split=task.split,
             accelerator=accelerator,
             extra_modules=extra_modules,
+            _cut=task.choose_cuts,
         )
         self.accelerator, self.optimizer, self.world = engine.accelerator, engine.optimizer, engine.world
         config.precision = engine.layout.precision  # So that the run's records have what it really was.
@@ -104,8 +107,8 @@ class Trainer:
 
         # The step.
         self.clock, mesh = Clock(engine.device), engine.layout.mesh
-        executor = Executor(engine, task, self.clock)
-        batching = Batching(mesh, collate, task.weight, not task.prepares_steps, task.costing)
+        executor = choose_executor(engine, task, self.clock)
+        batching = Batching(mesh, collate, task.weight, not task.prepares_steps, task.costing, executor.least_passes)
         options = LoaderOptions(plan, config.seed, config.shuffle, config.workers)
         self._loader = loader = batching.open(data, options, config.micro_batch_budget, task.couples_rows is False)
         engine.scheduler = Schedules(

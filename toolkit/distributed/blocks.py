@@ -27,6 +27,20 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for group in found for block in group if next(block.parameters(), None) is not None]
 
 
+class LeftOut(nn.Module):
+    """Stands in for a block that is like `alike`, with a `forward` of its own."""
+
+    def __init__(self, alike: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self).update(alike=alike, forward=forward)
+
+    def __getattr__(self, name: str) -> Any:
+        """A model may ask a block what kind of attention it has."""
+        if name.startswith("_") or "checkpointing" in name:
+            raise AttributeError(name)
+        return getattr(vars(self)["alike"], name)
+
+
 def checkpoint_activations(model: Any, how: Recompute = True) -> None:
     options: dict[str, Any] = {"use_reentrant": False}
     if how == "selective":

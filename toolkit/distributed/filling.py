@@ -35,26 +35,33 @@ class TakenWeights:
 
     def tie(self) -> None:
         """Make the names that shared a parameter share one again."""
+        held = dict(self.module.named_parameters(remove_duplicate=False))
         for alias, name in self._aliases.items():
-            if self.module.get_parameter(alias) is not self.module.get_parameter(name):
+            if alias in held and self.module.get_parameter(alias) is not self.module.get_parameter(name):
                 assign(self.module, alias, self.module.get_parameter(name))
 
     @torch.no_grad()
     def fill(self) -> None:
-        """One tensor at a time."""
+        """One tensor at a time. A pipeline's stage has dropped some, and passes over those."""
         self.module.to_empty(device=self.world.device)
         self.tie()
-        for name, parameter in self.module.named_parameters():
+        held = dict(self.module.named_parameters())
+        for name in dict.fromkeys(self._aliases.values()):
             liveness.progress()
-            whole = self._whole.pop(name)
+            whole, parameter = self._whole.pop(name), held.get(name)
             if name not in self._sources:
-                fill_from_whole(parameter, self.world.broadcast(whole, self._dtypes[name]))
-            elif local(parameter).numel():
+                whole = self.world.broadcast(whole, self._dtypes[name])
+                if parameter is not None:
+                    fill_from_whole(parameter, whole)
+            elif parameter is not None and local(parameter).numel():
                 local(parameter).copy_(self._sources[name](piece_of(parameter)))
+        held_buffers = dict(self.module.named_buffers(remove_duplicate=False))
         for name, buffer in self._buffers.items():
             if name in self._sources:
                 buffer = self._sources[name](piece_of(buffer)).to(buffer.dtype, copy=True)
-            assign(self.module, name, self.world.broadcast(buffer, self._dtypes[name]))
+            buffer = self.world.broadcast(buffer, self._dtypes[name])
+            if name in held_buffers:
+                assign(self.module, name, buffer)
 
 
 @torch.no_grad()

@@ -44,11 +44,11 @@ def requested_size(name: str) -> int:
     return int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}_SIZE", "1"))
 
 
-def requested_replicas() -> int:
-    """Of a sharded model. `auto` is one for each node."""
+def requested_replicas(nodes_each: int = 1) -> int:
+    """Of a sharded model. `auto` is one for each node, or for so many nodes."""
     asked = os.environ.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", "1")
     if asked == "auto":
-        return nodes()
+        return max(1, nodes() // nodes_each)
     if not (asked.isdecimal() and int(asked)):
         raise UsageError(f"parallelism_config_dp_replicate_size is {asked}. Give a number of replicas, or auto.")
     return int(asked)
@@ -75,14 +75,13 @@ def refuse_unsupported() -> None:
     if is_set("ACCELERATE_USE_DEEPSPEED"):
         raise UsageError(f"DeepSpeed is not supported. {FSDP2} It shards as ZeRO stage 3 does.")
     if is_set("ACCELERATE_USE_MEGATRON_LM"):
-        raise UsageError(f"Megatron-LM is not supported. {FSDP2} --parallel.tensor adds tensor parallel to it.")
+        raise UsageError(f"Megatron-LM is not supported. {FSDP2} --parallel.tensor and .pipeline add to it.")
     if is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
         raise UsageError(f"FSDP1 is not supported. Set fsdp_version: 2 in the Accelerate config. {FSDP2}")
     if is_set("ACCELERATE_USE_FSDP") and is_set("FSDP_OFFLOAD_PARAMS"):
         raise UsageError("fsdp_offload_params is not supported. Turn it off, and try --activation_checkpointing.")
-    for name, kind in (("cp", "Context"), ("sp", "Sequence"), ("pp", "Pipeline")):
-        if requested_size(name) > 1:
-            raise UsageError(f"{kind} parallel is not supported. {FSDP2} --parallel.tensor can be added to it.")
+    if requested_size("sp") > 1:
+        raise UsageError("DeepSpeed's sequence parallel is not supported. Use --parallel.context, which does the same.")
 
     parent = launcher()
     asked = parent.option("gradient_accumulation_steps") if parent else None

@@ -1,9 +1,10 @@
 """How a launch spreads its work: DDP, FSDP2, tensor parallel or a combination, and in which precision."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,27 +17,27 @@ from torch.nn.parallel import DistributedDataParallel
 from toolkit.console import plural
 from toolkit.distributed import launcher
 from toolkit.distributed.agreement import refuse_disagreement
-from toolkit.distributed.mesh import Mesh
+from toolkit.distributed.mesh import DIMENSIONS, Mesh
+from toolkit.distributed.pipeline import STAGES_PER_RANK, Pipeline, Schedule
 from toolkit.distributed.precision import DTYPES, adopt_accelerator, make_accelerator, resolve_precision
 from toolkit.distributed.replicas import Replicas
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
-from toolkit.settings import SettingError, Settings, setting
+from toolkit.settings import Settings, setting
 
 
 @dataclass
 class ParallelConfig(Settings):
     tensor: int = setting(1, minimum=1)
     """Processes that split each layer between them, by the model's own plan. The rest are data parallel."""
+    context: int = setting(1, minimum=1)
+    """Processes that divide each row's tokens between them, for rows that are too long for one."""
     pipeline: int = setting(1, minimum=1)
-    """Pipeline stages. Only 1 is supported."""
+    """Processes that each hold a run of the model's blocks, for slow links between them."""
+    schedule: Schedule = "1f1b"
+    """The pipeline's. interleaved gives each process two runs of blocks: it idles half as long, and sends more."""
     timeout: float = setting(30.0, minimum=0.01)
     """Minutes that a rank or a loader may show no progress, once training has begun, before the job ends."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.pipeline > 1:
-            raise SettingError("pipeline", f"is not supported. {launcher.FSDP2} --parallel.tensor can be added to it.")
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,36 @@ class Sizes:
     tensor: int = 1
     fsdp: bool = False
     nodes: int = 1
+    context: int = 1
+    pipeline: int = 1
+    schedule: Schedule = "1f1b"
 
     @property
     def processes(self) -> int:
-        return self.replicate * self.shard * self.tensor
+        return self.replicate * self.shard * self.tensor * self.context * self.pipeline
+
+    @property
+    def shards(self) -> int:
+        """FSDP2's of each weight. It shards over the context too."""
+        return self.shard * self.context if self.fsdp else 1
+
+    @property
+    def copies(self) -> int:
+        """Of each piece of a weight."""
+        return self.replicate * self.shard * self.context // self.shards
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * STAGES_PER_RANK[self.schedule] if self.pipeline > 1 else 1
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.fsdp or self.tensor > 1 or self.pipeline > 1
 
     @property
     def is_ddp(self) -> bool:
         """Whether torch's DDP wraps the model."""
-        return self.replicate > 1 and not self.fsdp and self.tensor == 1
+        return self.copies > 1 and not self.splits_weights
 
     def describe(self) -> str:
         """Nothing for one plain process."""
@@ -64,9 +86,13 @@ class Sizes:
         if self.replicate > 1:
             used.append(f"{'replicated' if self.fsdp else 'DDP'} x {self.replicate}")
         if self.fsdp:
-            used.append(f"FSDP2 x {self.shard}")
+            used.append(f"FSDP2 x {self.shards}")
         if self.tensor > 1:
             used.append(f"tensor parallel x {self.tensor}")
+        if self.context > 1:
+            used.append(f"context parallel x {self.context}")
+        if self.pipeline > 1:
+            used.append(f"{'interleaved ' if self.schedule == 'interleaved' else ''}pipeline x {self.pipeline}")
         return ", ".join(used)
 
 
@@ -86,11 +112,11 @@ class Layout:
 
         self.sizes = sizes = requested_sizes(config, self.world.size)
         self.fsdp, self.timeout_minutes = sizes.fsdp, config.timeout
-        dimensions = {"replicate": sizes.replicate, "shard": sizes.shard, "tensor": sizes.tensor}
-        self.mesh = Mesh(self.world, dimensions, config.timeout)
-        self.splits_layers = self.mesh.sizes["tensor"] > 1
-        self.splits_weights = self.fsdp or self.splits_layers
-        self.replicas = Replicas(self.mesh) if self.splits_weights and self.mesh.sizes["replicate"] > 1 else None
+        self.mesh = Mesh(self.world, {name: getattr(sizes, name) for name in DIMENSIONS}, config.timeout, sizes.fsdp)
+        self.splits_layers, self.splits_weights = sizes.tensor > 1, sizes.splits_weights
+        self.replicas = Replicas(self.mesh) if self.splits_weights and sizes.copies > 1 else None
+        self.pipeline: Pipeline | None = None
+        """Once the trained model is cut into stages."""
 
     def describe(self) -> str:
         if self.device.type == "cpu":
@@ -130,28 +156,44 @@ class Layout:
 
 def splits_weights(config: ParallelConfig) -> bool:
     """Whether this launch will shard the model, so that only the main process needs to load it."""
-    return "LOCAL_RANK" in os.environ and (launcher.is_set("ACCELERATE_USE_FSDP") or tensor_size(config) > 1)
+    is_split = launcher.is_set("ACCELERATE_USE_FSDP") or bool(asked_ways(config) & {"tensor", "pipeline"})
+    return "LOCAL_RANK" in os.environ and is_split
 
 
-def tensor_size(config: ParallelConfig) -> int:
-    return max(config.tensor, launcher.requested_size("tp"))
+def asked_sizes(config: ParallelConfig) -> dict[str, int]:
+    """Of the dimensions within a data rank, by the flags or by the Accelerate config."""
+    return {
+        "tensor": config.tensor if config.tensor > 1 else launcher.requested_size("tp"),
+        "context": config.context if config.context > 1 else launcher.requested_size("cp"),
+        "pipeline": config.pipeline,
+    }
+
+
+def asked_ways(config: ParallelConfig) -> set[str]:
+    return {name for name, size in asked_sizes(config).items() if size > 1}
+
+
+def data_size(config: ParallelConfig, processes: int) -> int:
+    asked = asked_sizes(config)
+    if processes % (within := math.prod(asked.values())):
+        flags = " times ".join(f"--parallel.{name} {size}" for name, size in asked.items() if size > 1)
+        raise UsageError(
+            f"{flags} does not divide the number of processes, {processes}. "
+            f"Launch a multiple of {within}, with --config_file and --num_processes."
+        )
+    return processes // within
 
 
 def requested_sizes(config: ParallelConfig, processes: int) -> Sizes:
     """What this launch's Accelerate config and flags ask for."""
-    tensor = tensor_size(config)
-    if processes % tensor:
-        raise UsageError(
-            f"--parallel.tensor {tensor} does not divide the number of processes, {processes}. "
-            f"Launch a multiple of {tensor}, with --config_file and --num_processes."
-        )
-    data = processes // tensor
+    data, asked = data_size(config, processes), asked_sizes(config)
+    sizes = Sizes(data, 1, asked["tensor"], False, launcher.nodes(), asked["context"], config.pipeline, config.schedule)
     if not (launcher.is_set("ACCELERATE_USE_FSDP") and dist.is_initialized()):
-        return Sizes(replicate=data, tensor=tensor, nodes=launcher.nodes())
-    replicate = launcher.requested_replicas()
+        return sizes
+    replicate = launcher.requested_replicas(nodes_each=config.pipeline)
     if data % replicate or launcher.requested_size("dp_shard") not in (1, data // replicate):
         raise UsageError(
             f"The sizes in the Accelerate config's parallelism_config do not multiply to {processes} processes. "
             "Set parallelism_config_dp_replicate_size to auto, for one replica a node, and leave dp_shard_size out."
         )
-    return Sizes(replicate, data // replicate, tensor, fsdp=True, nodes=launcher.nodes())
+    return replace(sizes, replicate=replicate, shard=data // replicate, fsdp=True)

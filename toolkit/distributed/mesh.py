@@ -1,19 +1,21 @@
 """Where each process stands among the others. All arithmetic on ranks is here."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from toolkit.distributed import launcher
-from toolkit.distributed.world import PATIENT, World, before_training
+from toolkit.distributed.team import Team
+from toolkit.distributed.world import PATIENT, World, before_training, cpu_groups
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -30,26 +32,14 @@ _DEVICE_DIMENSIONS = {
     "dp_shard_cp": ("shard", "context"),
     "tp": ("tensor",),
 }
-
-
-class Team(NamedTuple):
-    """Processes that divide some work between them. By default, this one alone."""
-
-    size: int = 1
-    member: int = 0
-    """This one's number among them."""
-    group: dist.ProcessGroup | None = None
-
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        """In place, from the member of that number."""
-        if self.size > 1:
-            dist.broadcast(tensor, group=self.group, group_src=source)
+_WITHOUT_SHARDS = _DEVICE_DIMENSIONS | {"dp_replicate": ("replicate", "shard", "context"), "dp_shard_cp": ()}
 
 
 class Mesh:
     """A data rank is a set of processes that work on the same rows."""
 
-    def __init__(self, world: World, sizes: Mapping[str, int], timeout_minutes: float = 30) -> None:
+    def __init__(self, world: World, sizes: Mapping[str, int], timeout_minutes: float = 30, fsdp: bool = True) -> None:
+        self._device_dimensions = _DEVICE_DIMENSIONS if fsdp else _WITHOUT_SHARDS
         self.world, self._timeout = world, before_training(timeout_minutes)
         self._groups: list[dist.ProcessGroup] = []
         self.is_main = world.is_main
@@ -58,8 +48,11 @@ class Mesh:
         self.data_size = math.prod(self.sizes[name] for name in _WITH_OWN_ROWS)
         self._data_ranks = [self._data_rank_of(rank) for rank in range(world.size)]
         self.data_rank = self._data_ranks[world.rank]
-        self.counts_rows = self._data_ranks.index(self.data_rank) == world.rank
+        counting = {"pipeline": self.sizes["pipeline"] - 1, "context": 0, "tensor": 0}  # The last stage has the head.
+        self.counts_rows = counting.items() <= self.place.items()
         """Whether this is the one process of its data rank that counts the rows in a sum over all processes."""
+        self.copies: list[Tensor] = []
+        """This stage's weights that an earlier one holds too."""
 
     def _place_of(self, rank: int) -> dict[str, int]:
         place = {}
@@ -76,7 +69,7 @@ class Mesh:
     @cached_property
     def devices(self) -> DeviceMesh:
         """For sharding tensors. Every process must ask together the first time."""
-        shape = tuple(math.prod(self.sizes[name] for name in names) for names in _DEVICE_DIMENSIONS.values())
+        shape = tuple(math.prod(self.sizes[name] for name in names) for names in self._device_dimensions.values())
         devices = init_device_mesh(self.world.device.type, shape, mesh_dim_names=tuple(_DEVICE_DIMENSIONS))
         self._groups += devices.get_all_groups()
         self._set_timeout(self._timeout)
@@ -84,13 +77,41 @@ class Mesh:
 
     @cached_property
     def neighbours(self) -> Team:
-        """Those of this node, whose links are fast. Every process must ask together the first time."""
-        size = math.gcd(self.world.size, *self.world.gather(launcher.neighbours()))  # Nodes may differ in size.
+        """Those of this node and stage, whose links are fast. Every process must ask together the first time."""
+        in_stage = self.world.size // self.sizes["pipeline"]
+        size = math.gcd(in_stage, *self.world.gather(launcher.neighbours()))  # Nodes may differ in size.
         if size in (1, self.world.size):
             return Team(size, self.world.rank % size)
-        group, _ = dist.new_subgroups(size, timeout=self._timeout)
+        return self._own_team([range(first, first + size) for first in range(0, self.world.size, size)])
+
+    @cached_property
+    def context(self) -> Team:
+        """Those that divide this one's tokens. Every process must ask together the first time."""
+        return self.team("context") if self.sizes["context"] > 1 else Team()
+
+    @cached_property
+    def peers(self) -> Team:
+        """Those of this data rank, for tensors on the CPU. Every process must ask together the first time."""
+        return Team.of(*cpu_groups(self.world, self._lines({*DIMENSIONS} - {*_WITH_OWN_ROWS})))
+
+    def team(self, dimension: str, only: Sequence[int] | None = None) -> Team:
+        """A new group of those that differ only in a dimension, or of `only` some of its places. For every process."""
+        lines = self._lines({dimension})
+        return self._own_team(lines if only is None else [[line[place] for place in only] for line in lines])
+
+    def _lines(self, dimensions: Collection[str]) -> list[list[int]]:
+        lines: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(self.world.size):
+            others = tuple(index for name, index in self._place_of(rank).items() if name not in dimensions)
+            lines.setdefault(others, []).append(rank)
+        return list(lines.values())
+
+    def _own_team(self, teams: Sequence[Sequence[int]]) -> Team:
+        group, _ = dist.new_subgroups_by_enumeration(list(map(list, teams)), timeout=self._timeout)
+        if group is None:
+            return Team()
         self._groups.append(group)
-        return Team(size, self.world.rank % size, group)
+        return Team.of(group)
 
     @contextmanager
     def without_timeouts(self) -> Iterator[None]:
@@ -110,7 +131,7 @@ class Mesh:
 
     def along(self, dimension: str) -> DeviceMesh:
         """The processes that differ from this one only in a dimension."""
-        return self.devices[next(own for own, names in _DEVICE_DIMENSIONS.items() if dimension in names)]
+        return self.devices[next(own for own, names in self._device_dimensions.items() if dimension in names)]
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether this process is the first of those that hold its piece of `tensor`, and so counts or saves it."""
@@ -121,10 +142,12 @@ class Mesh:
         return self._is_first_holder(tensor, {*_WITH_OWN_LAYERS, "replicate"})
 
     def _is_first_holder(self, tensor: Tensor, divided: set[str]) -> bool:
+        if any(tensor is copy or tensor is copy.grad for copy in self.copies):
+            return False
         if isinstance(tensor, DTensor):
             for name, placement in zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True):
                 if not placement.is_replicate():
-                    divided.update(_DEVICE_DIMENSIONS[name])
+                    divided.update(self._device_dimensions[name])
         return all(index == 0 for name, index in self.place.items() if name not in divided)
 
     def sum(self, values: Tensor) -> Tensor:
@@ -132,6 +155,14 @@ class Mesh:
         if self.world.size > 1:
             dist.all_reduce(values)
         return values
+
+    def any_replica(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether a replica of this process has it set. Stages may have different numbers of flags."""
+        if self.sizes["pipeline"] == 1:
+            return self.world.any(flags)  # It does not wait for the device.
+        counts = torch.tensor(flags, dtype=torch.int32, device=self.world.device)
+        sum_over(self.along("replicate"), counts)
+        return [count > 0 for count in counts.tolist()]
 
     def gather_data_ranks(self, value: T) -> list[T]:
         """One value for each data rank, on every process."""

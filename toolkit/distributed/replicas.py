@@ -17,8 +17,8 @@ from toolkit.distributed.pieces import local
 
 class Replicas:
     def __init__(self, mesh: Mesh) -> None:
-        self.world, self.count = mesh.world, mesh.sizes["replicate"]
-        self.group = mesh.along("replicate").get_group()
+        self.mesh, self.group = mesh, mesh.along("replicate").get_group()
+        self.count = self.group.size()
         self._is_accumulating = False
         self._averaged: set[Tensor] = set()
 
@@ -47,7 +47,7 @@ class Replicas:
         """Average those that backward has not."""
         left = [parameter for parameter in parameters if parameter not in self._averaged]
         self._averaged.clear()
-        used = self.world.any([parameter.grad is not None for parameter in left]) if left else []
+        used = self.mesh.any_replica([parameter.grad is not None for parameter in left]) if left else []
         pending = [
             dist.all_reduce(self._share(parameter), group=self.group, async_op=True)
             for parameter, is_used in zip(left, used, strict=True)

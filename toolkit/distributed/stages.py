@@ -1,6 +1,7 @@
 """The stages that put a model on its devices, in their one order.
 
 build, adapt    `load_model` and `add_lora`, or the user's own code
+cut             into a pipeline's stages, of which a process keeps its own
 split           each layer over the tensor dimension
 recompute       activation checkpointing
 compile
@@ -25,18 +26,24 @@ from torch.distributed.tensor import DTensor
 
 from toolkit import liveness
 from toolkit.console import log
-from toolkit.distributed import internals
+from toolkit.distributed import internals, weightless
 from toolkit.distributed.blocks import Recompute, blocks, checkpoint_activations, compile_model
 from toolkit.distributed.buckets import wrap_with_one_copy
 from toolkit.distributed.cpu_gather import gather_in_place
+from toolkit.distributed.cuts import Cuts, keep_stages
 from toolkit.distributed.deferred import fill_whole
+from toolkit.distributed.features import Feature, require
 from toolkit.distributed.filling import TakenWeights, copy_from_main
 from toolkit.distributed.layout import Layout
+from toolkit.distributed.pipeline import Pipeline
 from toolkit.distributed.process import return_freed_memory
 from toolkit.distributed.tables import hidden, whole_tables
 from toolkit.errors import UsageError
+from toolkit.model_info import note_whole
 
 Split = Callable[[Any, DeviceMesh], None]
+Cut = Callable[[Any, int, torch.device], Cuts]
+"""Of a copy of the model without weights, the number of a pipeline's stages, and a device to try them on."""
 
 
 class Root(nn.Module):
@@ -68,6 +75,7 @@ class Stages:
     """Which stages a model goes through."""
 
     trained: bool
+    cut: Cut | None = None
     split: Split | None = None
     recompute: Recompute = False
     compile: bool = False
@@ -78,13 +86,16 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     """Works in place, and returns the module to call. Weights that are not deferred are the main process's."""
     if stages.trained:
         train_in_fp32(root)
-    weights = None
+    weights = pipeline = None
     if layout.splits_weights:
         if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
             raise UsageError("This model is already sharded by an earlier Trainer. Build it anew for each Trainer.")
         if layout.device.type == "cpu":
             return_freed_memory()
+        whole = weightless.on_meta(root.model) if stages.trained and layout.sizes.pipeline > 1 else None
         weights = TakenWeights(root, layout.world)
+        if whole is not None:
+            pipeline = _cut(root.model, whole, layout, stages.cut)
         if stages.split and layout.splits_layers:
             stages.split(root.model, layout.mesh.along("tensor"))
             weights.tie()
@@ -99,9 +110,24 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
         weights.fill()
     elif not stages.trained and layout.world.size > 1:
         copy_from_main(root, layout.world)
+    if pipeline:
+        layout.pipeline = pipeline()
     if stages.trained and layout.fsdp and layout.replicas:
         layout.replicas.overlap_with_backward(root.parameters())
     return wrapped
+
+
+def _cut(model: Any, whole: Any, layout: Layout, cut: Cut | None) -> Callable[[], Pipeline]:
+    """Keep this process's stages. Returns what connects them to the others, once their weights are there."""
+    require(["pipeline"], [] if cut else [Feature.OWN_LOOP])
+    assert cut
+    cuts, mesh = layout.world.on_main(lambda: cut(whole, layout.sizes.stages, layout.device)), layout.mesh
+    gathered = torch.bfloat16 if layout.fsdp and layout.dtype == torch.bfloat16 else None
+    dtype = gathered or model.get_input_embeddings().weight.dtype
+    own = cuts.stages_of(mesh.place["pipeline"], mesh.sizes["pipeline"])
+    keep_stages(model, whole, cuts, own, layout.device, gathered)
+    note_whole(model, whole)
+    return partial(Pipeline, mesh, model, cuts, dtype)
 
 
 def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:

@@ -211,11 +211,15 @@ def join(timeout_minutes: float = 30) -> World:
 
 
 def _new_groups(world: World) -> list[Any]:
-    """Every rank takes part in making each group, and keeps those that it is in."""
     firsts = range(0, world.size, BLOCK)
     members = [range(first, min(first + BLOCK, world.size)) for first in firsts]
     if len(firsts) > 1:
         members.append(firsts)
+    return cpu_groups(world, members)
+
+
+def cpu_groups(world: World, members: Sequence[Sequence[int]]) -> list[Any]:
+    """Every rank takes part in making each group, and keeps those that it is in."""
     # Where a program has bound its NCCL group to a device, the ranks outside a new group would split that one, and
     # wait for those inside, which do not.
     default: Any = dist.group.WORLD

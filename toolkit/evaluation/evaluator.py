@@ -106,7 +106,7 @@ class Evaluator:
             return benchmark.score(self.engine, limit)
         size = self.config.micro_batch_size or self._training.micro_batch_size
         tokens = None if self.config.micro_batch_size else self._training.budget.tokens
-        rows = size * self.engine.data_size
+        rows = size * self.engine.data_size * self.executor.least_passes
         length = indexed_length(self.sets[name])
         if length and limit:
             length = min(length, limit)
@@ -143,8 +143,9 @@ class Evaluator:
     def _score_next(self, loader: Loader, context: StepContext, recorder: Recorder) -> int:
         """Returns the number of rows, over all ranks."""
         share = loader.peek().after(loader.cursor["offset"])
-        for micro_batch in self.executor.micro_batches(context, share, loader.splitter, recorder):
-            loss = self.executor.forward(context, micro_batch, recorder, seeds.derive(self.seed, "eval"))
+        micro_batches = self.executor.micro_batches(context, share, loader.splitter, recorder)
+        seed = seeds.derive(self.seed, "eval")
+        for micro_batch, loss in self.executor.forward_each(context, micro_batches, recorder, seed):
             recorder.average("loss", loss, micro_batch.weight)
         loader.advance()
         return share.dealt.size

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
+from toolkit.distributed.features import Feature, require
+from toolkit.distributed.layout import asked_ways
 from toolkit.distributed.pieces import local
 from toolkit.errors import UsageError, suggest
 from toolkit.files import whole_file
@@ -34,6 +36,7 @@ class Dumps(Hook):
     def on_run_start(self, trainer: Trainer) -> None:
         if self.patterns and trainer.engine.compiled:
             raise UsageError("--monitor.dump_activations would change what --compile builds. Drop one of them.")
+        require(asked_ways(trainer.config.parallel), [Feature.ACTIVATION_DUMPS] if self.patterns else [])
         if trainer.folder is None:
             raise UsageError("Dumps have nowhere to go. Give the run an output_dir.")
         modules = dict(trainer.model.named_modules())

@@ -9,16 +9,18 @@ from torch import Tensor
 from toolkit.core.hook import Hook
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.blocks import blocks
+from toolkit.model_info import whole_model
 
 
 class Health(Hook):
     """Logs under `health/`. The figures stay on the device, and are taken only at steps that the interval logs."""
 
     def on_run_start(self, trainer: Trainer) -> None:
-        found = set(blocks(trainer.model))
-        prefixes = [f"{name}." for name, module in trainer.model.named_modules() if module in found]
+        model = whole_model(trainer.model)
+        found = set(blocks(model))
+        prefixes = [f"{name}." for name, module in model.named_modules() if module in found]
         self._layers: dict[str, list[str]] = defaultdict(list)
-        for name, _ in trainer.model.named_parameters():
+        for name, _ in model.named_parameters():
             block = next((prefix[:-1] for prefix in prefixes if name.startswith(prefix)), None)
             self._layers[block or name.rpartition(".")[0] or name].append(name)
         self._taken: tuple[int, Tensor, dict[str, float]] | None = None
@@ -27,7 +29,7 @@ class Health(Hook):
         step, every, engine = trainer.step + 1, trainer.config.log.every, trainer.engine
         if step == trainer.last_step or (every and step % every == 0):
             gradients = {name: parameter.grad for name, parameter in trainer.model.named_parameters()}
-            layers = ([g for name in names if (g := gradients[name]) is not None] for names in self._layers.values())
+            layers = ([g for n in names if (g := gradients.get(n)) is not None] for names in self._layers.values())
             squares = torch.stack([engine.squares(layer) for layer in layers])
             groups = enumerate(trainer.optimizer.param_groups)
             used = {f"health/lr/{group.get('name', index)}": float(group["lr"]) for index, group in groups}

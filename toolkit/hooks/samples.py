@@ -17,6 +17,7 @@ from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.examples.chat import Chat
+from toolkit.model_info import whole_model
 from toolkit.models.generator import generate_text
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.plain import is_plain
@@ -67,6 +68,9 @@ class Samples(Hook):
         return self.config.each_eval
 
     def on_run_start(self, trainer: Trainer) -> None:
+        if self.prompts and whole_model(trainer.model) is not trainer.model:
+            log.info("No samples are generated under --parallel.pipeline. `toolkit generate` takes the exported model.")
+            self.prompts = []
         self._is_plain = is_plain(trainer.model)
         self._task = trainer.task if isinstance(trainer.task, _SamplingTask) and self.config.tokens else None
         if self._is_plain and self.prompts:  # A module that is no language model is refused now, and not at the end.

@@ -17,26 +17,12 @@ from toolkit.core.step import Step
 from toolkit.core.task import count_rows
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
-from toolkit.model_info import weight_shapes
+from toolkit.model_info import whole_model
+from toolkit.models.flops import flops_per_token
 
 SLOWER, PERSISTENT = 1.5, 3  # A rank is named once it has taken this much longer than the others, for this many logs.
 _OF_A_STEP = ("data", "forward", "backward", "optimizer")
 _PHASES = (*_OF_A_STEP, "evaluation", "saving")
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
-
-
-def flops_per_token(model: Any, seq_len: float) -> float:
-    """6 * (matrix parameters that a token passes through, head included) + 12 * layers * hidden * seq_len."""
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    experts = next((getattr(config, name) for name in _EXPERTS if getattr(config, name, None)), 1)
-    active = getattr(config, "num_experts_per_tok", experts) / experts
-    matrices = 0.0
-    for path, module in model.named_modules():
-        if not isinstance(module, nn.Embedding):
-            size = sum(shape.numel() for shape in weight_shapes(module).values() if len(shape) > 1)
-            matrices += size * active if "experts" in path.split(".") else size
-    attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
-    return 6 * matrices + 12 * attention * seq_len
 
 
 class _Figures(NamedTuple):
@@ -73,7 +59,7 @@ class Speed(Hook):
     def _over_all_ranks(self, model: nn.Module, tokens_per_second: float, ranks: list[_Figures]) -> dict[str, float]:
         """On the main process."""
         row_length = sum(rank.tokens for rank in ranks) / max(1, sum(rank.rows for rank in ranks))
-        flops = flops_per_token(model, row_length) * tokens_per_second / len(ranks)
+        flops = flops_per_token(whole_model(model), row_length) * tokens_per_second / len(ranks)
         metrics = {"speed/tflops": flops / 1e12, "speed/mfu": flops / self.peak}
         for phase in _PHASES:
             metrics[f"speed/{phase}_seconds"] = statistics.fmean(rank.seconds[phase] for rank in ranks)
@@ -85,9 +71,9 @@ class Speed(Hook):
     def _figures(self, trainer: Trainer) -> _Figures:
         engine, before, self._seconds = trainer.engine, self._seconds, dict(trainer.clock.seconds)
         seconds = {phase: self._seconds.get(phase, 0.0) - before.get(phase, 0.0) for phase in _PHASES}
-        # A backward pass waits for the other ranks, so it says nothing of this one. Where weights are split, the
+        # A backward pass waits for the other ranks, so it says nothing of this one. Where the work is split, the
         # forward pass waits too, and a matrix product stands in for it.
-        if engine.splits_weights:
+        if engine.splits_weights or engine.context.size > 1:
             alone, product = seconds["data"], 1 / matrix_speed(engine.device, engine.dtype, repeats=1)
         else:
             alone, product = seconds["data"] + seconds["forward"], 0.0

@@ -25,6 +25,8 @@ class Batching:
     weigh: Callable[[Any], float]
     collates_ahead: bool
     costing: Costing = Costing.PADDED
+    least_passes: int = 1
+    """A step is cut into so many, where no budget is given."""
 
     def open(self, data: Any, options: LoaderOptions, budget: Budget, regroups: bool = False) -> Loader:
         """With `regroups`, rows whose sizes are known go to ranks and micro-batches by their cost, and not in order."""
@@ -32,6 +34,8 @@ class Batching:
         if info.endless and options.resumable:
             options.plan.refuse_endless_epochs()
         budget = budget.for_rows_of(info.seq_len)
+        if budget == Budget() and self.least_passes > 1:
+            budget = Budget(max(1, options.plan.full_batch_size // (self.ranks.data_size * self.least_passes)))
         splitter = Splitter(
             data if is_indexed else None,
             self.collate or default_collate,

@@ -132,6 +132,11 @@ class Distilling(Objective):
         self.teacher_choices = teacher.ids[:, 0] if isinstance(teacher, TopK) else torch.empty_like(entropy.targets)
         self._buffer: Tensor | None = None
 
+    def kept(self) -> list[Tensor]:
+        scores_teacher = isinstance(self.teacher, Logits) and not self.training
+        of_teacher = [self.teacher_losses, self.teacher_choices] if scores_teacher else []
+        return [*self.entropy.kept(), self.divergences, *of_teacher]
+
     def begin(self, rows: slice) -> None:
         if isinstance(self.teacher, Logits):
             if self._buffer is None or len(self._buffer) < rows.stop - rows.start:

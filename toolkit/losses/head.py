@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.distributed.team import Team
+
 # Logits per matrix product, and per pass of elementwise work. On a CPU the latter should stay in the cache.
 CHUNK = {"cpu": 2**25, "other": 2**27}
 BLOCK = {"cpu": 2**19, "other": 2**27}
@@ -59,6 +61,8 @@ class Logits:
     scale: float = 1.0
     cap: float | None = None
     shift: Shift | None = None
+    team: Team = Team()
+    """Processes that have these same logits, and divide the positions. Their gradients are right on average."""
 
     @property
     def width(self) -> int:
@@ -76,7 +80,7 @@ class Logits:
         dtype = self.dtype
         weight, bias = (None if tensor is None else tensor.detach().to(dtype) for tensor in (self.weight, self.bias))
         shift = Shift(self.shift.classes, self.shift.values.detach().to(dtype)) if self.shift else None
-        return Logits(self.states.detach().to(dtype), weight, bias, self.scale, self.cap, shift)
+        return replace(self, states=self.states.detach().to(dtype), weight=weight, bias=bias, shift=shift)
 
     def at(self, positions: Tensor) -> "Logits":
         shift = Shift(self.shift.classes, self.shift.values[positions]) if self.shift else None
@@ -112,6 +116,10 @@ class Logits:
 class Objective:
     """A loss for each position, which also gives its own gradient."""
 
+    def kept(self) -> list[Tensor]:
+        """What it fills in for each position."""
+        raise NotImplementedError
+
     def begin(self, rows: slice) -> None:
         """Called before the blocks of each chunk."""
 
@@ -131,6 +139,9 @@ class CrossEntropy(Objective):
         """Where it is set, the positions that are false in it have no loss."""
         self.counts: Tensor | None = None
         """Where it is set, how many times each position is in the sum."""
+
+    def kept(self) -> list[Tensor]:
+        return [self.losses, self.partitions, self.predictions]
 
     def __call__(self, logits: Tensor, rows: slice, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         targets, top = self.targets[rows, None], top_class(logits)[:, None]
@@ -255,21 +266,23 @@ def _sweep(
     kind = _kind(states.device)
     exact = torch.promote_types(states.dtype, torch.float32)
     most_rows = max(CHUNK[kind] / width, _FEWEST_ROWS[kind] if wanted.weight else 1)
-    chunks = max(1, math.ceil(len(states) / most_rows))
-    size = max(1, math.ceil(len(states) / chunks))
+    own = logits.team.share(len(states))
+    chunks = max(1, math.ceil(len(own) / most_rows))
+    size = max(1, math.ceil(len(own) / chunks))
     # On a CPU, blocks that stay in the cache are faster than a compiled chunk, and need no second one.
     score = _compiled_score() if compiled and kind != "cpu" else _score
     block = max(1, BLOCK[kind] // width)
     buffer, sums = logits.new_chunk(size), [states.new_zeros((), dtype=exact)]
-    d_states = torch.empty_like(states, dtype=exact) if wanted.states else None
-    new_total = torch.empty_like if len(states) else torch.zeros_like  # The first chunk writes all of it.
+    new_rows = torch.empty_like if len(own) == len(states) else torch.zeros_like
+    d_states = new_rows(states, dtype=exact) if wanted.states else None
+    new_total = torch.empty_like if own else torch.zeros_like  # The first chunk writes all of it.
     d_weight = new_total(weight, dtype=exact) if wanted.weight and weight is not None else None
     d_bias = states.new_zeros(width, dtype=exact) if wanted.bias else None
-    d_shift = torch.empty_like(logits.shift.values, dtype=exact) if wanted.shift and logits.shift else None
+    d_shift = new_rows(logits.shift.values, dtype=exact) if wanted.shift and logits.shift else None
 
     with torch.autocast(states.device.type, enabled=False):
-        for start in range(0, len(states), size):
-            rows = slice(start, min(start + size, len(states)))
+        for start in range(own.start, own.stop, size):
+            rows = slice(start, min(start + size, own.stop))
             chunk = logits.project(rows, buffer)
             objective.begin(rows)
             for offset in range(0, len(chunk), block):
@@ -278,12 +291,23 @@ def _sweep(
             if d_states is not None:
                 d_states[rows] = chunk if weight is None else chunk @ weight
             if d_weight is not None:
-                _accumulate(d_weight, chunk, states[rows], is_first=start == 0)
+                _accumulate(d_weight, chunk, states[rows], is_first=start == own.start)
             if d_bias is not None:
                 d_bias += chunk.sum(dim=0, dtype=exact)
             if d_shift is not None and logits.shift:
                 d_shift[rows] = chunk[:, logits.shift.classes]
-    return torch.stack(sums).sum(), [d_states, d_weight, d_bias, d_shift]
+    total, gradients = torch.stack(sums).sum(), [d_states, d_weight, d_bias, d_shift]
+    return (total, gradients) if logits.team.size == 1 else _joined(logits.team, own, objective, total, gradients)
+
+
+def _joined(
+    team: Team, own: range, objective: Objective, total: Tensor, gradients: list[Tensor | None]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Give each member the whole loss, and what the objective has kept of the others' positions."""
+    for values in objective.kept():
+        values[: own.start], values[own.stop :] = 0, 0
+        values.copy_(team.sum(values))
+    return team.sum(total), [None if each is None else each.mul_(team.size) for each in gradients]
 
 
 def _score(

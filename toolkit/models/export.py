@@ -32,7 +32,7 @@ from toolkit.errors import TrainingError, UsageError, some
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info, tokenizer_info
-from toolkit.model_info import model_info
+from toolkit.model_info import model_info, whole_model
 from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
 from toolkit.models.model_files import holds_adapter, loading
@@ -75,6 +75,7 @@ class Export(Hook):
         if not (trainer.finished and (folder := trainer.folder)):
             return
         is_whole = not any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
+        is_whole &= whole_model(trainer.model) is trainer.model
         live = Live(trainer.model, trainer.engine.dtype) if is_whole else None
         has_info = isinstance(self.tokenizer, transformers.PreTrainedTokenizerBase)
         chat_setup = tokenizer_info(self.tokenizer).chat_setup if has_info else {}
@@ -88,7 +89,7 @@ class Export(Hook):
         if holds_adapter(folder):
             wanted, stored = _adapter_weights(model, folder)
         elif own_code.model_class(model):
-            exported = _open_stock(model, folder)
+            exported = _open_stock(whole_model(model), folder)
             wanted, stored = _plain_weights(model), exported.state_dict(keep_vars=True)
             sources = deferred.sources(exported)
         else:
@@ -181,7 +182,7 @@ def _export_run(
     has_same_weights = before["step"] == step and before.get("weights", note["weights"]) == note["weights"]
     has_same_form = _form(before) == _form(note) and before.get("dtype", "fp32") == note["dtype"]
     is_current = folder.model.exists() and has_same_weights and has_same_form
-    if is_current and _form(note) == "merged" and adapters.adapts_tied_layer(trainer.model):
+    if is_current and _form(note) == "merged" and adapters.adapts_tied_layer(whole_model(trainer.model)):
         # An export that still ties them has the adapter of one layer merged into both.
         exported = Repository(str(folder.model), trusted=own_code.has_model_code(files))
         is_current = not exported.config().tie_word_embeddings

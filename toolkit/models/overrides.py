@@ -78,6 +78,8 @@ def _changed(known: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any]
             value = _changed(before, fields.get(own) or before.to_dict(), _nested(value), f"{path}{name}.")
         elif isinstance(before, Mapping) and isinstance(value, Mapping) and name not in _WHOLE_MAPS:
             value = merge(before, value)
+        elif isinstance(before, float) and type(value) is int:  # A config may refuse 0 for 0.0.
+            value = float(value)
         for alias in [alias for alias, target in known.attribute_map.items() if target == own]:
             fields.pop(alias, None)  # The file's other spelling would win.
         if name == "num_labels" and value != known.num_labels:

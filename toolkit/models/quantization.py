@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from toolkit.console import count
 from toolkit.distributed import deferred
-from toolkit.distributed.layout import ParallelConfig, tensor_size
+from toolkit.distributed.features import Feature, require
+from toolkit.distributed.layout import ParallelConfig, asked_ways
 from toolkit.distributed.pieces import Piece
 from toolkit.distributed.world import joined
 from toolkit.errors import UsageError, some
@@ -43,8 +44,7 @@ def refuse_unfit(flag: str, architecture: Any, frozen: bool, parallel: ParallelC
     """Before any weight is read. `flag` is the one that asks to quantise."""
     if not frozen:
         raise not_frozen(flag)
-    if tensor_size(parallel) > 1:
-        raise UsageError(f"{flag} does not work with tensor parallel. Use FSDP2, with accelerate_configs/fsdp.yaml.")
+    require(asked_ways(parallel) & {"tensor"}, [Feature.QUANTIZED])  # A pipeline does not cut a teacher.
     if has_quantized_files(architecture):
         raise UsageError(
             f"{architecture.name_or_path} is quantised already: its config has a quantization_config. {flag} needs "

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from toolkit.distributed.features import Feature, require
 from toolkit.distributed.mesh import sum_over
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
+from toolkit.model_info import whole_model
 from toolkit.models.lm.plain import is_plain
 from toolkit.models.versions import require_transformers
 
@@ -20,10 +22,10 @@ _INSTEAD = "Use FSDP2 alone, with accelerate_configs/fsdp.yaml."
 def checked_plan(model: Any, size: int) -> dict[str, str]:
     """How each layer is split over `size` processes, by patterns of their names."""
     if is_plain(model):
-        raise UsageError(f"--parallel.tensor has no plan for a plain module. {_INSTEAD} Or override Task.split.")
+        require(["tensor"], [Feature.PLAIN_MODULE])
     name, config = type(model).__name__, model.config.get_text_config()
     if loaded_info(model).lora:
-        raise UsageError(f"--parallel.tensor does not work with LoRA. {_INSTEAD}")
+        require(["tensor"], [Feature.LORA])
     if not getattr(model.base_model, "tp_plan", None):
         raise UsageError(f"--parallel.tensor: transformers has no tensor-parallel plan for {name}. {_INSTEAD}")
     require_transformers("5.27", "--parallel.tensor", _INSTEAD)
@@ -41,10 +43,13 @@ def checked_plan(model: Any, size: int) -> dict[str, str]:
 
 
 def split_model(model: Any, mesh: DeviceMesh) -> None:
-    plan = checked_plan(model, mesh.size())
+    plan = checked_plan(whole_model(model), mesh.size())
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
     names = {module: key for key, module in model.named_modules()}
+    held = {key for module, key in names.items() if next(module.parameters(), None) is not None}
+    held |= {key for key, _ in model.named_parameters(remove_duplicate=False)}
+    plan = {key: style for key, style in plan.items() if key in held}  # A pipeline's stage has only some layers.
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not None and head.weight is embedding.weight:
         head.weight = nn.Parameter(torch.empty_like(head.weight))  # The plan wants two; the layout ties them again.

@@ -18,13 +18,17 @@ def follow_parameters(
         raise UsageError("An optimizer that already has state cannot follow sharded weights. Use --optim.name.")
     if any(isinstance(each, Tensor) and each.is_meta for state in optimizer.state.values() for each in state.values()):
         raise UsageError("The optimizer made its state from deferred weights. Use --optim.name, or drop deferred=True.")
+    held = dict(module.named_parameters())  # A pipeline's stage has only some.
     for group in optimizer.param_groups:
         if any(parameter not in names for parameter in group["params"]):
             raise UsageError(
                 "The optimizer has parameters that the model lacks. Make them part of the model, or of a trained "
                 "module in the task's extra_modules."
             )
-        group["params"] = [module.get_parameter(names[parameter]) for parameter in group["params"]]
+        kept = [number for number, parameter in enumerate(group["params"]) if names[parameter] in held]
+        group["params"] = [held[names[group["params"][number]]] for number in kept]
+        if "param_names" in group:
+            group["param_names"] = [group["param_names"][number] for number in kept]
     if optimizer.state:
         groups = optimizer.param_groups
         optimizer.load_state_dict(optimizer.state_dict())  # Moves the state to the parameters' device.

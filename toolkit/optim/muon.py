@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from toolkit.devices import has_bf16
-from toolkit.distributed.mesh import Team
+from toolkit.distributed.team import Team
 
 BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalised together, up to this many values at a time.
 

@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from toolkit.console import log
+from toolkit.distributed.features import Feature, require
 from toolkit.errors import UsageError
+from toolkit.model_info import whole_model
 from toolkit.optim import lookup
 from toolkit.optim.adamw8bit import AdamW8Bit, require_torchao
 from toolkit.optim.muon import Muon, hidden_matrices
@@ -77,19 +79,33 @@ def refuse_closure(cls: type[Optimizer]) -> None:
 
 def _refuse_sharded_adafactor(cls: type[Optimizer], model: nn.Module) -> None:
     is_known = cls is torch.optim.Adafactor or f"{cls.__module__}.{cls.__name__}" == _TRANSFORMERS_ADAFACTOR
-    if is_known and any(isinstance(p, DTensor) and p.ndim > 1 and p.requires_grad for p in model.parameters()):
-        raise UsageError(
-            "Adafactor cannot update weights that FSDP2 or tensor parallel has split. "
-            "Launch with accelerate_configs/ddp.yaml, or choose another --optim.name, such as adamw."
-        )
+    for parameter in model.parameters() if is_known else ():
+        if isinstance(parameter, DTensor) and parameter.ndim > 1 and parameter.requires_grad:
+            require(["tensor" if "tp" in (parameter.device_mesh.mesh_dim_names or ()) else "fsdp"], [Feature.ADAFACTOR])
 
 
 def build_optimizer(model: nn.Module, config: OptimConfig, extra: Iterable[nn.Module] = ()) -> Optimizer:
     """The configured optimizer over the trainable parameters of the model and `extra`, fused where torch can."""
     factory, arguments = resolve_optimizer(config)
-    modules = nn.ModuleList([model, *extra])
-    _refuse_sharded_adafactor(factory, modules)
-    matrices = hidden_matrices(model) if issubclass(factory, Muon) else set()
+    extra = list(extra)
+    _refuse_sharded_adafactor(factory, nn.ModuleList([model, *extra]))
+    groups = _groups(model, extra, issubclass(factory, Muon))
+    # A pipeline's stage keeps the whole model's groups, so that a checkpoint has the same on every layout.
+    wanted = groups if whole_model(model) is model else _groups(whole_model(model), extra, issubclass(factory, Muon))
+    filled = [{**group, "name": name} for name, group in groups.items() if wanted[name]["params"]]
+    if not filled:
+        raise UsageError("The model has no trainable parameters. Set requires_grad on those that should learn.")
+
+    if issubclass(factory, Muon) and not wanted["muon"]["params"]:
+        log.warning("The model has no trainable hidden matrix, so muon is plain AdamW here.")
+    fusable = all(p.is_floating_point() for group in filled for p in group["params"])
+    if factory in (torch.optim.AdamW, torch.optim.Adam, Muon) and fusable and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+    return lookup.construct("optim", factory, filled, arguments)
+
+
+def _groups(model: nn.Module, extra: list[nn.Module], for_muon: bool) -> dict[str, dict[str, Any]]:
+    modules, matrices = nn.ModuleList([model, *extra]), hidden_matrices(model) if for_muon else set()
     in_norms = {p for module in modules.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
     groups: dict[str, dict[str, Any]] = {
         "muon": {"params": [], "muon": True},
@@ -100,13 +116,4 @@ def build_optimizer(model: nn.Module, config: OptimConfig, extra: Iterable[nn.Mo
         if parameter.requires_grad:
             exempt = parameter.ndim < 2 or parameter in in_norms or name.endswith("bias")
             groups["no_decay" if exempt else "muon" if parameter in matrices else "decay"]["params"].append(parameter)
-    filled = [{**group, "name": name} for name, group in groups.items() if group["params"]]
-    if not filled:
-        raise UsageError("The model has no trainable parameters. Set requires_grad on those that should learn.")
-
-    if issubclass(factory, Muon) and not groups["muon"]["params"]:
-        log.warning("The model has no trainable hidden matrix, so muon is plain AdamW here.")
-    fusable = all(p.is_floating_point() for group in filled for p in group["params"])
-    if factory in (torch.optim.AdamW, torch.optim.Adam, Muon) and fusable and "foreach" not in arguments:
-        arguments.setdefault("fused", True)
-    return lookup.construct("optim", factory, filled, arguments)
+    return groups

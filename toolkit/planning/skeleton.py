@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.distributed.blocks import blocks
+from toolkit.distributed.blocks import LeftOut, blocks
 from toolkit.model_info import infos_within
 
 
@@ -16,22 +16,9 @@ class Relay:
 
     output: Any = None
 
-
-class LeftOut(nn.Module):
-    """Hands on the output of the block before it, whatever form that has."""
-
-    def __init__(self, relay: Relay, alike: nn.Module) -> None:
-        super().__init__()
-        vars(self).update(relay=relay, alike=alike)
-
-    def __getattr__(self, name: str) -> Any:
-        """A model may ask a block what kind of attention it has."""
-        if name.startswith("_") or "checkpointing" in name:
-            raise AttributeError(name)
-        return getattr(vars(self)["alike"], name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.relay.output
+    def hand_on(self, *args: Any, **kwargs: Any) -> Any:
+        """For a block that is left out, whatever form that output has."""
+        return self.output
 
 
 @dataclass
@@ -60,7 +47,7 @@ def shorten(model: nn.Module) -> Skeleton:
         for alike in places.values():
             for place in alike[2:-1]:
                 counts[stack[alike[1]]] += counts.pop(stack[place])
-                stack[place] = LeftOut(relay, stack[alike[1]])
+                stack[place] = LeftOut(stack[alike[1]], relay.hand_on)
     return Skeleton(model, counts, relay)
 
 

@@ -93,8 +93,11 @@ class TrainerState:
     def groups_in(self, saved: Saved) -> list[int]:
         """The places of the optimizer's groups, but for one that holds only weights gained since the checkpoint."""
         model, groups = self.engine.model, self.engine.optimizer.param_groups
-        gained = {model.get_parameter(name) for name in saved.lacking(model)}
-        return [index for index, group in enumerate(groups) if not (gained and gained.issuperset(group["params"]))]
+        if not (lacking := saved.lacking(model)):
+            return list(range(len(groups)))
+        gained = {parameter for name, parameter in model.named_parameters() if name in lacking}
+        has_others = self.engine.world.any([not gained.issuperset(group["params"]) for group in groups])
+        return [index for index, is_old in enumerate(has_others) if is_old]
 
     def changed_groups(self, saved: Saved) -> list[str]:
         """How the optimizer was made otherwise than the checkpoint's."""

@@ -101,11 +101,11 @@ def _need(
     on_cpu: bool,
 ) -> Need:
     """With every weight evenly split. Those that tensor parallel leaves whole only add to it."""
-    pieces, values = sizes.shard * sizes.tensor, sum(each.numel() for each in trained)
+    pieces, values = sizes.shards * sizes.tensor * sizes.pipeline, sum(each.numel() for each in trained)
     counted, teachers = set(modules.parameters()), 0.0
     for each in extra.values():
         own = set(each.module.parameters()) - counted
-        teachers += _bytes(own, on_cpu, frozen=True) / (sizes.shard if each.shard else 1)
+        teachers += _bytes(own, on_cpu, frozen=True) / (sizes.shards if each.shard else 1)
         counted |= own
     return Need(_bytes(modules.parameters(), on_cpu) / pieces, 4 * values / pieces, state * values / pieces, teachers)
 

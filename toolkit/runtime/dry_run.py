@@ -72,12 +72,14 @@ class DryRun:
         return groups
 
     def passes(self, groups: Sequence[Group], count: int = 1) -> float:
-        """Forward and backward, leaving gradients of 0. Returns the seconds that it took."""
+        """Forward and backward, leaving gradients of 0. Returns the seconds that each pass took."""
+        if self.executor.least_passes > 1:  # Passes that overlap take the memory of a whole step's.
+            count = math.ceil(self.rows.per_rank / sum(map(len, groups)))
         micro_batches, began = [self.rows.collate(groups)] * count, time.perf_counter()
         for _ in self.executor.forward_backward(self.context, micro_batches, self.engine.tensor(1.0), Recorder()):
             pass
         synchronize(self.engine.device)
-        return time.perf_counter() - began
+        return (time.perf_counter() - began) / count
 
     def update(self) -> float:
         """A step of the optimizer at rate 0 on gradients of 0, which allocates its state and moves no weight."""
@@ -138,7 +140,7 @@ class DryRun:
                 micro_batch = self.rows.collate(groups[:1])
                 cause = _LONGEST.format(name, self.task.tokens(micro_batch.batch))
                 with self.engine.advice.while_scoring("--eval.micro_batch_size", 1, cause):
-                    self.executor.forward(context, micro_batch, Recorder(), seed=0)
+                    list(self.executor.forward_each(context, [micro_batch], Recorder(), seed=0))
 
     def largest_budget(self) -> Budget:
         """In tokens where rows differ in length, so that one long row does not make every micro-batch small."""
@@ -156,7 +158,7 @@ class DryRun:
 
         Trying until memory runs out would not do: a rank that fails inside a collective leaves the others waiting.
         """
-        device = self.engine.device
+        device, most = self.engine.device, max(1, self.rows.per_rank // self.executor.least_passes)
         size, size_before, peak_before = 1, 0, 0
         # Uncompiled, which takes more memory if anything: each size would spend a graph, and make the last one dynamic.
         with self.undone(), torch.compiler.set_stance("force_eager"):
@@ -175,7 +177,7 @@ class DryRun:
                     fits = size + math.floor(room / bytes_per_row)
                 else:
                     fits = 2 if room > 0 else 1
-                wanted = min(self.world.gather(min(2 * size, self.rows.per_rank, fits)))
+                wanted = min(self.world.gather(min(2 * size, most, fits)))
                 if wanted <= size:
                     break
                 size, size_before, peak_before = wanted, size, peak

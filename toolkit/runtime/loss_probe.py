@@ -118,7 +118,7 @@ class LossProbe(ExitStack):
         weight = float(self.task.weight(micro_batch.batch))
         tried = _Tried(self.task, way, self._watch, self.engine.device)
         executor = replace(self.dry_run.executor, task=tried)
-        loss = executor.forward(self.dry_run.context, replace(micro_batch, weight=1.0), recorder, seed=draw)
+        ((_, loss),) = executor.forward_each(self.dry_run.context, [replace(micro_batch, weight=1.0)], recorder, draw)
         if tried.error:
             raise tried.error
         return Weighed(loss.item() - recorder.compute(recorder.on_host()).get("aux_loss", 0.0), weight)

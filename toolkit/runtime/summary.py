@@ -12,7 +12,7 @@ from toolkit.core.config import TrainConfig
 from toolkit.core.engine import Engine
 from toolkit.loader.data import data_info
 from toolkit.loader.loader import Loader
-from toolkit.model_info import model_info, parameter_count
+from toolkit.model_info import model_info, parameter_count, whole_model
 from toolkit.optim import Schedules
 from toolkit.recovery.position import RunPosition
 
@@ -39,6 +39,8 @@ def say_summary(
     for name, data in sets.items():
         lines[f"{name} set" if name in lines else name] = _evaluation_set(data, config.eval.max_rows)
     lines["device"] = engine.layout.describe()
+    if engine.layout.pipeline:
+        lines["device"] += f"\n{engine.layout.pipeline.cuts.describe()}"
     lines["precision"] = engine.layout.precision
     if engine.compiled:
         lines["precision"] += ", compiled"
@@ -56,7 +58,7 @@ def say_summary(
 
 
 def parameter_counts(model: nn.Module) -> dict[str, int]:
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    trained = sum(parameter.numel() for parameter in whole_model(model).parameters() if parameter.requires_grad)
     return {"all": parameter_count(model), "trained": trained}
 
 

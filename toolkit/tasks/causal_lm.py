@@ -1,6 +1,6 @@
 """Next-token prediction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,21 @@ from toolkit.core.engine import Engine
 from toolkit.core.runner import Runner
 from toolkit.data.rows import IGNORE, TEACHER_FIELDS, TOKEN_FIELDS
 from toolkit.devices import send
+from toolkit.distributed.cuts import Cuts
+from toolkit.distributed.features import Feature
 from toolkit.errors import UsageError
+from toolkit.loaded_info import loaded_info
 from toolkit.loader.costs import Costing, Sides
 from toolkit.losses.head import target_log_probs
 from toolkit.models.generation import describe_generation
 from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
-from toolkit.models.lm.checks import choose_decoder, unchecked_decoder
-from toolkit.models.lm.decoder import Decoded, Decoder
-from toolkit.models.lm.experts import choose_experts
+from toolkit.models.lm.checks import unchecked_decoder
+from toolkit.models.lm.decoder import Decoded, Decoder, has_router, router_weight
+from toolkit.models.lm.layouts import choose_for_layout
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
+from toolkit.models.lm.rotary import depends_on_length
+from toolkit.models.lm.staging import choose_cuts
 from toolkit.tasks.scoring import LossConfig, Scores, ScoringTask
 
 Batch = Mapping[str, Any]
@@ -49,15 +54,28 @@ class CausalLM(ScoringTask):
                 self.choose_shortcuts(engine.runner(extra.module))
         return lines
 
+    def layout_needs(self, model: Any) -> Sequence[Feature]:
+        if is_plain(model):
+            return [Feature.PLAIN_MODULE]
+        needs = {
+            Feature.OWN_STEP: self.has_own_loss or type(self).scores is not CausalLM.scores,
+            Feature.QUANTIZED: loaded_info(model).quantization,
+            Feature.ROUTER_LOSS: has_router(model) and router_weight(model),
+            Feature.LENGTH_DEPENDENT_ROPE: depends_on_length(model),
+        }
+        return [feature for feature, is_needed in needs.items() if is_needed]
+
+    def choose_cuts(self, whole: Any, count: int, device: torch.device) -> Cuts:
+        return choose_cuts(whole, count, device)
+
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
-        experts = choose_experts(runner)
         is_trained = isinstance(runner, Engine)
         training = is_trained and self.uses_training_mode
-        decoder, about = choose_decoder(runner, self.config.chunked, self.config.packed, training)
+        decoder, lines = choose_for_layout(runner, self.config.chunked, self.config.packed, training, is_trained)
         self.decoders[runner.model] = decoder
         if is_trained and isinstance(decoder, Decoder):
             self.costing = decoder.costing(training)
-        return {"fast path": about, **experts, **describe_limits(runner.model), **describe_generation(runner.model)}
+        return {**lines, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:
         _require_rows(batch)

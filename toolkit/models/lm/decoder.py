@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from toolkit.core.context import in_trial
@@ -13,7 +14,7 @@ from toolkit.losses.head import Logits, Repeats
 from toolkit.models.lm.attention import without_mask
 from toolkit.models.lm.head import Head, head_logits, run_to_head
 from toolkit.models.lm.hidden import Hidden, Layers, asking_for, states_after
-from toolkit.models.lm.packing import Packing, document_lengths, in_batch_order, lay_out, select
+from toolkit.models.lm.packing import Call, Packing, Selected, document_lengths, in_batch_order, lay_out, select
 from toolkit.models.lm.prefixes import lay_out_sharing, repeated_targets
 from toolkit.models.lm.rotary import own_frequencies, switching_length
 
@@ -37,6 +38,8 @@ class Decoder:
     """Only with `Packing.FLAT`."""
     shares_in_training: bool = False
     """False where rows would then share their dropout, or a router would count fewer tokens."""
+    routes: bool = True
+    """Whether a mixture of experts is asked for its router's loss."""
 
     def shares(self, training: bool) -> bool:
         return self.shares_prefixes and (self.shares_in_training or not training)
@@ -53,31 +56,47 @@ class Decoder:
     def decode(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor, layers: Layers) -> Decoded:
         """And at those positions the states after `layers`, if there are any."""
         device = model.get_input_embeddings().weight.device
-        routes = model.training and hasattr(model.config.get_text_config(), "output_router_logits")
+        routes = self.routes and model.training and has_router(model)
         options = {"use_cache": False, **asking_for(layers)}
         if routes:
             options["output_router_logits"] = True
-        switch = switching_length(model)
         parts, hidden_parts, router_losses = [], [], []
         # A trial repeats the longest row, to stand for as many different ones.
         shared = lay_out_sharing(batch, device, copies_share=not in_trial()) if self.shares(model.training) else None
-        calls = [shared] if shared else lay_out(batch, self.packing, device, self.one_call)
+        calls = [shared] if shared else self._lay_out(batch, device)
         for call in calls:
-            with (
-                without_mask() if "documents" in call.inputs else nullcontext(),
-                own_frequencies(model, document_lengths(batch, call), switch) if switch else nullcontext(),
-            ):
-                states, output = run_to_head(model, self.head, call.inputs | options)
-            parts.append(select(call, states, wanted))
+            states, output = self._run(model, batch, call, options)
+            parts.append(self._select(call, states, wanted))
             if layers:
-                hidden_parts.append(select(call, states_after(output, layers), wanted))
+                hidden_parts.append(self._select(call, states_after(output, layers), wanted))
             if routes and isinstance(loss := getattr(output, "aux_loss", None), Tensor):
                 share = len(call.tokens) / int(batch["length"].sum())
                 router_losses.append(router_weight(model) * share * loss)
         auxiliary = sum(router_losses[1:], router_losses[0]) if router_losses else None
         hidden = Hidden(in_batch_order(hidden_parts)) if layers else None
-        logits = head_logits(model, self.head, in_batch_order(parts))
+        logits = self._logits(model, in_batch_order(parts))
         return Decoded(logits, auxiliary, hidden, repeated_targets(shared, batch, wanted, device) if shared else None)
+
+    def _lay_out(self, batch: Mapping[str, Tensor], device: torch.device) -> list[Call]:
+        return lay_out(batch, self.packing, device, self.one_call)
+
+    def _run(self, model: Any, batch: Mapping[str, Tensor], call: Call, options: dict[str, Any]) -> tuple[Tensor, Any]:
+        switch = switching_length(model)
+        with (
+            without_mask() if "documents" in call.inputs else nullcontext(),
+            own_frequencies(model, document_lengths(batch, call), switch) if switch else nullcontext(),
+        ):
+            return run_to_head(model, self.head, call.inputs | options)
+
+    def _select(self, call: Call, output: Tensor, wanted: Tensor) -> Selected:
+        return select(call, output, wanted)
+
+    def _logits(self, model: Any, states: Tensor) -> Logits:
+        return head_logits(model, self.head, states)
+
+
+def has_router(model: Any) -> bool:
+    return hasattr(model.config.get_text_config(), "output_router_logits")
 
 
 def router_weight(model: Any) -> float:

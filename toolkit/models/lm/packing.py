@@ -60,8 +60,7 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         rows = call(real, everything, input_ids=flat.view(len(lengths), -1))
         return [rows._replace(inputs=rows.inputs | {"documents": Rows()}) if packing is Packing.FLAT else rows]
     if packing is Packing.FLAT:
-        row = flat_row(flat, positions.flatten()[real], device)
-        return [Call(row | {"documents": Documents(lengths.tolist(), device)}, real, everything)]
+        return [lay_out_flat(batch, device)]
     if packing is Packing.JOINED:  # Flash attention looks for borders only in a batch of one row.
         return [call(real, everything, input_ids=flat[None], position_ids=positions.flatten()[real][None])]
     if packing is Packing.MASKED and len(lengths) > len(ids):  # Rows of one document each are better grouped.
@@ -77,6 +76,12 @@ def lay_out(batch: Mapping[str, Tensor], packing: Packing, device: torch.device,
         padded = torch.zeros_like(mask, dtype=ids.dtype).masked_scatter_(mask, flat[mine])
         calls.append(call(real[mine], mask.flatten().nonzero()[:, 0], input_ids=padded, attention_mask=mask.long()))
     return calls
+
+
+def lay_out_flat(batch: Mapping[str, Tensor], device: torch.device) -> Call:
+    real, lengths = documents_of(batch)
+    row = flat_row(batch["input_ids"].flatten()[real], batch["position_ids"].flatten()[real], device)
+    return Call(row | {"documents": Documents(lengths.tolist(), device)}, real, torch.arange(len(real)))
 
 
 def flat_row(ids: Tensor, positions: Tensor, device: torch.device) -> dict[str, Any]:

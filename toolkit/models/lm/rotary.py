@@ -16,10 +16,18 @@ from toolkit.devices import send
 
 def switching_length(model: Any) -> int | None:
     """The most tokens that count as short. None for a model whose frequencies are fixed."""
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
-    parts = [rope, *rope.values()] if rope else []
-    switching = (part for part in parts if isinstance(part, dict) and part.get("rope_type") == "longrope")
+    switching = (part for part in _ropes(model) if part.get("rope_type") == "longrope")
     return next((part["original_max_position_embeddings"] for part in switching), None)
+
+
+def depends_on_length(model: Any) -> bool:
+    """Whether a position's frequencies depend on the highest position beside it."""
+    return any(part.get("rope_type") in ("longrope", "dynamic") for part in _ropes(model))
+
+
+def _ropes(model: Any) -> list[dict[str, Any]]:
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
+    return [part for part in ([rope, *rope.values()] if rope else []) if isinstance(part, dict)]
 
 
 @contextmanager
