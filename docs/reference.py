@@ -26,7 +26,7 @@ MEMBERS = {
     "Runner": "__call__ run gather",
     "StepContext": "current run gather",
     "CausalLM": "log_probs",
-    "Task": " ".join(name for name, member in vars(Task).items() if inspect.isfunction(member)),
+    "Task": " ".join(name for name, member in vars(Task).items() if inspect.isfunction(member) and member.__doc__),
     "Hook": " ".join(name for name, member in vars(Hook).items() if inspect.isfunction(member)),
     "Settings": "from_dict to_dict",
     "RecipeConfig": "monitors require",

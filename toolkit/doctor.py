@@ -14,7 +14,7 @@ import torch
 from toolkit.console import log, plural
 from toolkit.distributed.device import matrix_speed
 from toolkit.distributed.layout import Layout, ParallelConfig
-from toolkit.distributed.links import link_speeds
+from toolkit.distributed.links import layout_speeds, link_speeds
 from toolkit.errors import TrainingError
 from toolkit.experiment.sharing import cut_off
 from toolkit.flags import CommandLine
@@ -42,6 +42,7 @@ def examine(layout: Layout) -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "matrix": matrix_speed(device, layout.dtype) / 1e9,
         **link_speeds(world),
+        "layout": layout_speeds(layout.mesh),
     }
 
 
@@ -78,6 +79,7 @@ def main() -> None:
             speeds = f"{rank['matrix']:,.0f} GFLOP/s in {layout.precision}"
             if "pair" in rank:
                 speeds += f", all-reduce {rank['all-reduce']:.2f} GB/s ({rank['pair']:.2f} with a neighbour)"
+            speeds += "".join(f", {name} {speed:.2f} GB/s" for name, speed in rank["layout"].items())
             log.info("rank %d  %s  %s  %s", rank["rank"], rank["host"], rank["device"], speeds)
 
         problems, folder = findings(ranks), Path(config.output_dir)

@@ -61,7 +61,7 @@ def test_every_config_parses(path):
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed is not supported. Use FSDP2"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "Megatron-LM is not supported. Use FSDP2"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version: 2"),
-        ({"PARALLELISM_CONFIG_CP_SIZE": "2"}, "Context parallel"),
+        ({"PARALLELISM_CONFIG_SP_SIZE": "2"}, "Use --parallel.context"),
         ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "--micro_batch_size"),
     ],
 )
@@ -266,6 +266,26 @@ def test_the_doctor_reports_every_rank(tmp_path):
     output = finish(start_launcher("cpu_ddp", "-m", "toolkit.doctor", "--output_dir", tmp_path), succeeds=None)
     assert "2 ranks joined" in output and output.count("GFLOP/s") == output.count("all-reduce ") == 2
     assert "All is well" in output or "is slow" in output  # The machine may be busy with another test.
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_the_doctor_measures_what_context_and_pipeline_send(tmp_path):
+    flags = [
+        "-m",
+        "toolkit.doctor",
+        "--parallel.context",
+        "2",
+        "--parallel.pipeline",
+        "2",
+        "--precision",
+        "fp32",
+        "--output_dir",
+    ]
+    job = start_launcher("context_fsdp", "--num_processes", 4, *flags, tmp_path, CUDA_VISIBLE_DEVICES="")
+    output = finish(job, succeeds=None)
+    assert "(FSDP2 x 2, context parallel x 2, pipeline x 2)" in output
+    assert output.count("all-to-all") == output.count("to the next stage") == 4
 
 
 def test_the_doctor_names_slow_ranks_and_other_versions():

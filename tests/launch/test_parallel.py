@@ -1,6 +1,7 @@
 """Context and pipeline parallel follow one process, alone and with every other layout, through real recipes."""
 
 import json
+import re
 from collections import defaultdict
 
 import pytest
@@ -8,14 +9,15 @@ import torch
 import transformers
 
 from tests.scripts import parallel
-from tests.support import final_weights, finish, flat, records, start_launcher, without_speed
+from tests.support import ROOT, final_weights, finish, flat, records, start_launcher, without_speed
 from tests.versions import TENSOR_PARALLEL
 
 pytestmark = pytest.mark.slow
 
 CONTEXT, PIPELINE, TENSOR = (f"--parallel.{name} 2" for name in ("context", "pipeline", "tensor"))
 INTERLEAVED = f"{PIPELINE} --parallel.schedule interleaved"
-ROUGH = {"bf16": 0.05, "muon": 2e-3}  # Both round to bf16.
+# The first two round to bf16. In one process too, two splits of a step move Gemma 4's gradient norm by 4e-5.
+ROUGH = {"bf16": 0.05, "muon": 2e-3, "gemma4": 2e-4}
 MATRIX, SOAK = [pytest.mark.matrix], [pytest.mark.soak]
 LAYOUTS = {  # config, processes, flags, cases, marks
     "context": ("cpu_ddp", 2, CONTEXT, "llama gemma3 odd-heads router live resumed", []),
@@ -109,3 +111,32 @@ def test_a_layout_follows_one_process(name, inputs, tmp_path):
         resume = "--checkpoint.resume", tmp_path / "llama/checkpoints/step-00000002"
         parallel.run("llama", inputs, tmp_path / "back", resume)
         agree(records(tmp_path / "back/llama"), records(expected["llama"])[2:])
+
+
+@pytest.mark.parametrize(
+    ("flags", "processes", "rank"),
+    [
+        pytest.param("--parallel.pipeline 3", 3, 1, marks=MATRIX),
+        *(pytest.param("--parallel.pipeline 3", 3, rank, marks=SOAK) for rank in (0, 2)),
+        *(pytest.param(flags, 2, rank, marks=SOAK) for flags in (CONTEXT, PIPELINE, INTERLEAVED) for rank in (0, 1)),
+        pytest.param(PIPELINE, 4, 1, marks=SOAK),
+    ],
+)
+def test_only_the_silent_rank_is_named(flags, processes, rank, inputs, tmp_path):
+    arguments = parallel.__file__, inputs, tmp_path, "adam", *flags.split(), "--parallel.timeout", 0.1
+    job = start_launcher("cpu_ddp", "--num_processes", processes, *arguments, HANGS=str(rank))
+    (message,) = (line for line in finish(job, succeeds=False).splitlines() if line.startswith("error: "))
+    assert re.findall(r"[Rr]ank (\d)", message) == [str(rank)] and "hang (" in message
+
+
+@pytest.mark.matrix
+def test_what_only_the_ranks_can_find_is_refused(tmp_path):
+    finish(start_launcher("cpu_ddp", ROOT / "tests/scripts/parallel_limits.py", tmp_path))
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert "--parallel.context does not work with Lfm2ForCausalLM" in found["convolution"]
+        assert "would leak into the next" in found["convolution"] and "it needs packed documents" in found["unpacked"]
+        assert "different batches" in found["context's rows"] and "different batches" in found["pipeline's rows"]
+        assert "only a part of the model" in found["a call"] and "without a Trainer" in found["engine"]
+        assert found["a passed optimizer"] == pytest.approx(0, abs=1e-6)
+        assert found["slices' masks are alike"] is False and found["generators are alike"] is True

@@ -22,6 +22,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from toolkit.core.step import TrainStep
 from toolkit.distributed.layout import Sizes
+from toolkit.distributed.world import join
 from toolkit.planning.job import run_to_trainer
 from toolkit.planning.plan import Devices, Plan
 
@@ -114,5 +115,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     recipe, *flags = sys.argv[1:]
     peak, sizes = measure(recipe, flags)
+    peak = join().combine(peak, max) if sizes.pipeline > 1 else peak
     if os.environ.get("RANK", "0") == "0":
         print("measured:", json.dumps({"peak": peak, "sizes": vars(sizes)}), flush=True)

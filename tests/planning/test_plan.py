@@ -92,6 +92,11 @@ def test_the_plan_is_within_15_percent_of_a_real_run(recipe, kind, flags):
         pytest.param("cpu_fsdp", "--precision bf16 --micro_batch_size 1", marks=soak),
         pytest.param("cpu_ddp", "--micro_batch_size 1 --activation_checkpointing", marks=soak),
         pytest.param("cpu_ddp", "--parallel.tensor 2", marks=soak),
+        pytest.param("cpu_ddp", "--parallel.context 2", marks=soak),
+        pytest.param("cpu_fsdp", "--parallel.context 2 --micro_batch_size 2", marks=pytest.mark.matrix),
+        pytest.param("cpu_ddp", "--parallel.pipeline 2", marks=pytest.mark.matrix),
+        pytest.param("cpu_ddp", "--parallel.pipeline 2 --activation_checkpointing", marks=soak),
+        pytest.param("cpu_ddp", "--parallel.pipeline 2 --parallel.schedule interleaved", marks=soak),
     ],
 )
 def test_the_plan_is_within_15_percent_on_two_ranks(config, flags):

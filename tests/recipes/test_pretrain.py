@@ -198,7 +198,7 @@ def test_flags_win_over_the_file_wherever_they_stand(recipe):
         ("--model.overrides.vocab_size 100", "embedding only 100"),
         ("--log.trackers wanbd", "Did you mean wandb?"),
         ("--checkpoint.best acuracy", "Did you mean eval/validation/accuracy?"),
-        ("--parallel.pipeline 2", "FSDP2"),
+        ("--parallel.pipeline 2", "does not divide the number of processes"),
         ("--ramp.every 5", "no effect without --ramp.start"),
         ("--data.train.speed prose.txt", "Rename it"),
         ("--data.validation.test prose.txt", "Rename it"),

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +22,7 @@ SGD = "--optim.name sgd --optim.lr 0.1 --optim.args.momentum 0.5"
 TEXT = "--data.train @text.jsonl --data.seq_len 31 --data.validation @held.jsonl"
 CHATS = "--data.train @chats.jsonl --data.validation @chats.jsonl --eval.max_rows 7"
 MIXED = "--data.train.a @text.jsonl --data.train.b @held.jsonl --data.seq_len 31 --data.holdout 0"
+CACHE = "--teacher.cache %answers --teacher.top_k 8"
 CASES = {
     "llama": f"pretrain --model.name @llama {TEXT} {SGD} --checkpoint.every 2 --monitor.health --sample.tokens 4",
     "gpt2": f"pretrain --model.name @gpt2 {MIXED} {SGD} --micro_batch_size 1 --sample.tokens 0",
@@ -31,7 +34,7 @@ CASES = {
     "router": f"finetune --model.name @mixtral {CHATS} {SGD} --micro_batch_size 1",
     "experts": f"finetune --model.name @mixtral {CHATS} {SGD} --model.overrides.router_aux_loss_coef 0",
     "lora": f"finetune --model.name @llama {CHATS} {SGD} --lora.rank 2 --activation_checkpointing selective",
-    "cached": f"distill --model.name @llama --teacher.name @gemma2 --teacher.cache %answers --teacher.top_k 8 {TEXT} {SGD}",
+    "cached": f"distill --model.name @llama --teacher.name @gemma2 {CACHE} {TEXT} {SGD}",
     "live": f"distill --model.name @llama --teacher.name @qwen3 --kd.hidden_weight 1 {CHATS} {SGD}",
     "unsliced-teacher": f"distill --model.name @llama --teacher.name @gemma2 {TEXT} {SGD}",
     "dpo": f"dpo --model.name @llama --data.train @pairs.jsonl --data.holdout 0 {SGD}",
@@ -71,7 +74,10 @@ def make_inputs(folder):
 
 
 class Observer(Hook):
-    """Notes what hooks see on this rank. In the case `rollback`, the last block gives NaN at steps 3 and 4."""
+    """Notes what hooks see on this rank. In the case `rollback`, the last block gives NaN at steps 3 and 4.
+
+    The rank that $HANGS names stops in step 3.
+    """
 
     def __init__(self, case):
         self.case, self.seen = case, {"losses": [], "gradients": [], "steps": []}
@@ -82,8 +88,15 @@ class Observer(Hook):
         def poison(module, args, output):
             return output * math.nan if module.training and trainer.step in (2, 3) else output
 
+        def hang(module, args):
+            if trainer.step == 2:
+                time.sleep(600)
+
         if self.case == "rollback":
             trainer.model.model.layers[-1].register_forward_hook(poison)
+        if os.environ.get("HANGS") == str(trainer.world.rank):
+            for block in trainer.model.model.layers:
+                block.register_forward_pre_hook(hang)
 
     def on_batch_end(self, trainer, batch, loss):
         self.seen["losses"].append([trainer.step + 1, float(loss), trainer.task.weight(batch)])

@@ -38,8 +38,7 @@ class Executor:
 
     @property
     def least_passes(self) -> int:
-        """How many micro-batches keep a data rank's processes busy."""
-        return 1
+        return self.engine.layout.sizes.least_passes
 
     def micro_batches(
         self, context: StepContext, share: Share, splitter: Splitter, recorder: Recorder, alter: Alter | None = None

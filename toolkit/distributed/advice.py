@@ -29,6 +29,8 @@ class Advice:
     recompute: bool | str = False
     optimizer: str = ""
     """The name of its class."""
+    can_slice: bool = False
+    """Whether context parallel would take this model."""
 
     def consider(self, model: nn.Module, trained: bool, shard: bool = True) -> None:
         if trained:
@@ -57,6 +59,8 @@ class Advice:
             steps.append("set --activation_checkpointing true")
         if self.precision == "fp32":
             steps.append("use --precision bf16")
+        if trains and self.can_slice and not self.on_cpu and self.sizes.replicate * self.sizes.shard > 1:
+            steps.append("raise --parallel.context")
         others = _sentence([*steps, "lower --data.seq_len", *self._more_shards()])
         if rows == 1:
             return f"A pass has only one row, so {flag} cannot help. {others}"

@@ -4,7 +4,7 @@ Other stages' blocks give way to stand-ins, so masks, positions and scales stay 
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -16,13 +16,13 @@ from toolkit.errors import UsageError
 
 @dataclass(frozen=True)
 class Cuts:
-    stack: str
-    """The name of the model's list of blocks."""
     borders: list[int]
     """Stage n has the blocks from borders[n] to borders[n + 1]. The last may have none beside the head."""
-    users: Mapping[str, Collection[int]]
+    stack: str = ""
+    """The name of the model's list of blocks."""
+    users: Mapping[str, Collection[int]] = field(default_factory=dict)
     """The stages that use each parameter outside the blocks, by its first name."""
-    width: int
+    width: int = 0
     """The values that a block hands on for each token."""
     outputs: int | None = None
     """The length of the tuple that a block returns, if it does."""

@@ -31,6 +31,7 @@ from toolkit.distributed.peers import (
     name_ranks,
     waited_for,
 )
+from toolkit.distributed.team import point_to_point
 from toolkit.distributed.watchdog import ADVICE, HOOK_SECONDS, KINDS, Watchdog
 from toolkit.liveness import Kind, Silence, within
 
@@ -138,12 +139,18 @@ class JobWatchdog(Watchdog):
         places = {"loop": vitals.where(self._outside.activity), **self._places()}
         deadline, failure = time.monotonic() + 3 * ANSWER_SECONDS, None
         with suppress(dist.DistError):
-            self.peers.answer(Report(socket.gethostname(), places, internals.collectives_begun()))
+            self.peers.answer(Report(socket.gethostname(), places, self._collectives()))
             while not (failure := self.peers.failure()) and time.monotonic() < deadline:
                 time.sleep(0.1)
         if failure and not failure.is_silence:
             time.sleep(1)  # Its own error, if it meets one, still reaches this rank's log file.
         self._end(failure)
+
+    def _collectives(self) -> dict[str, int]:
+        """Among a pipeline's stages, counts tell nothing. There a rank is ahead if it waits, and otherwise behind."""
+        counts = internals.collectives_begun()
+        waits = vitals.waits_for_a_rank(self._outside.activity)
+        return counts | dict.fromkeys(counts.keys() & point_to_point, int(waits))
 
     def fail(self, message: str, status: int) -> NoReturn:
         """End the job for this rank's error. Only the job's first failure is printed."""

@@ -72,6 +72,11 @@ class Sizes:
         return self.pipeline * STAGES_PER_RANK[self.schedule] if self.pipeline > 1 else 1
 
     @property
+    def least_passes(self) -> int:
+        """How many micro-batches keep a data rank's processes busy."""
+        return 2 * self.pipeline if self.pipeline > 1 else 1
+
+    @property
     def splits_weights(self) -> bool:
         return self.fsdp or self.tensor > 1 or self.pipeline > 1
 

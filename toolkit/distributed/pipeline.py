@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from toolkit.distributed.cuts import Cuts
 from toolkit.distributed.mesh import Mesh
 from toolkit.distributed.pieces import local
+from toolkit.distributed.team import point_to_point
 
 Schedule = Literal["1f1b", "interleaved"]
 Pass = Callable[[int, int, Tensor | None], Tensor]
@@ -66,6 +67,7 @@ class Pipeline:
 
     def __init__(self, mesh: Mesh, model: nn.Module, cuts: Cuts, dtype: torch.dtype) -> None:
         self.cuts, self.team, self._dtype, self._device = cuts, mesh.team("pipeline"), dtype, mesh.world.device
+        point_to_point.add(self.team.name)
         ranks, rank = self.team.size, self.team.member
         self.stages, self._peers = cuts.stages_of(rank, ranks), mesh.peers
         self._work = _Work()
@@ -154,5 +156,5 @@ def _gradient_like(parameter: Any) -> Tensor:
     if parameter.grad is None:
         return torch.zeros_like(parameter)
     if isinstance(parameter, DTensor):
-        return parameter.grad.redistribute(placements=parameter.placements)  # type: ignore[union-attr]
+        return parameter.grad.redistribute(placements=parameter.placements)
     return parameter.grad

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _groups: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
+point_to_point: set[str] = set()
+"""The names of the teams whose members send to each other, and so make different numbers of calls."""
 
 
 class Team(NamedTuple):

@@ -17,6 +17,7 @@ from toolkit.liveness import Activity
 _THREAD_SHARE, _PROCESS_SHARE = 0.01, 0.1
 _LONG_WORK = ("importlib._bootstrap", "torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
+_WAITING = ("torch.distributed.distributed_c10d", "torch.distributed.pipelining.schedules")
 _LIBRARIES = ("<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _TOOLKIT = str(Path(__file__).parent.parent)
 
@@ -60,6 +61,10 @@ def where(activity: Activity) -> str:
     work = activity.work or ("saving a checkpoint" if activity.kind == "save" else None)
     place = f"in {own[0].f_code.co_qualname} ({own[0].f_code.co_filename}, line {own[0].f_lineno})" if own else "ending"
     return f"{work}, {place}" if work else place
+
+
+def waits_for_a_rank(activity: Activity) -> bool:
+    return any(frame.f_globals.get("__name__") in _WAITING for frame in _frames(activity.thread)[:1])
 
 
 def stopped_workers() -> list[int]:

@@ -1,5 +1,6 @@
 """Make the loader that a data set needs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +34,8 @@ class Batching:
         info, is_indexed = data_info(data), indexed_length(data) is not None
         if info.endless and options.resumable:
             options.plan.refuse_endless_epochs()
-        budget = budget.for_rows_of(info.seq_len)
-        if budget == Budget() and self.least_passes > 1:
-            budget = Budget(max(1, options.plan.full_batch_size // (self.ranks.data_size * self.least_passes)))
+        rows_per_rank = math.ceil(options.plan.full_batch_size / self.ranks.data_size)
+        budget = budget.for_rows_of(info.seq_len).for_passes(self.least_passes, rows_per_rank)
         splitter = Splitter(
             data if is_indexed else None,
             self.collate or default_collate,

@@ -25,6 +25,10 @@ class Budget:
         """In rows, where all have that many tokens."""
         return Budget(max(1, self.tokens // seq_len)) if self.tokens and seq_len else self
 
+    def for_passes(self, least: int, rows: int) -> "Budget":
+        """Where there is none: one that makes at least so many passes of a rank's `rows`, if they are enough."""
+        return Budget(max(1, rows // least)) if self == Budget() and least > 1 else self
+
 
 @dataclass(frozen=True)
 class MicroBatchPlanner:

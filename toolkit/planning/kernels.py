@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.distributed.team import Team
 from toolkit.losses import head
 from toolkit.models.lm import attention, packing
 
@@ -18,6 +19,7 @@ _layer_norm, _softmax = F.layer_norm, F.softmax
 @contextmanager
 def kernels(on_cpu: bool) -> Iterator[None]:
     replacements: list[tuple[object, str, object]] = [(head, "top_class", lambda logits: logits.argmax(dim=1))]
+    replacements += [(Team, name, _collective) for name in ("sum", "exchange")]
     if not on_cpu:
         replacements += [
             (head, "_kind", lambda device: "other"),
@@ -32,6 +34,10 @@ def kernels(on_cpu: bool) -> Iterator[None]:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))
         yield
+
+
+def _collective(team: Team, tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _fused_attention(

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from toolkit.distributed.blocks import Recompute
+from toolkit.distributed.cuts import Cuts
 from toolkit.distributed.layout import Sizes
 from toolkit.distributed.precision import DTYPES
 from toolkit.distributed.tables import whole_tables
@@ -20,6 +21,7 @@ from toolkit.models.tensor_parallel import checked_plan
 from toolkit.planning.optimizer import OptimizerNeeds
 from toolkit.planning.passes import Subject, Trace, Way, trace_pass
 from toolkit.planning.skeleton import Skeleton
+from toolkit.planning.stages import Part, parts
 from toolkit.planning.tracer import first_line
 
 Memory = dict[str, float]
@@ -31,14 +33,17 @@ class Batch(NamedTuple):
     """In one pass."""
     accumulates: bool
     recompute: Recompute
+    passes: int = 1
+    tokens: int = 0
+    """In one pass."""
 
 
 class _Weight(NamedTuple):
     """One weight, after tensor parallel and before FSDP2."""
 
     block: nn.Module | None
-    copies: int
-    """How many blocks have it."""
+    copies: float
+    """How many of this process's blocks have it."""
     values: float
     gathered: float
     """Its bytes once FSDP2 has gathered it."""
@@ -50,22 +55,28 @@ class Estimator:
     optimizer: OptimizerNeeds
     whole: list[Skeleton] = field(default_factory=list)
     """The teachers that FSDP2 leaves whole."""
+    cuts: Cuts | None = None
+    """Of the job's pipeline."""
     failure: str = ""
     """Why the pass could not be traced, if so. Its own tensors are then left out."""
     _traces: dict[Way, Trace] = field(default_factory=dict)
 
     def peak(self, sizes: Sizes, batch: Batch | None) -> Memory:
         """Without a `batch`, only what stays between the steps."""
-        placed = _Placed(self, sizes)
-        candidates = [placed.at_the_update()]
-        if batch:
-            way = Way(batch.rows, batch.recompute, placed.gathers_in_bf16, sizes.tensor)
-            candidates += placed.during(self._trace(way, placed), batch.accumulates)
+        candidates, passes = [], batch.passes if batch else 1
+        for part in set(parts(self.cuts, sizes, passes)) if self.cuts and sizes.pipeline > 1 else [Part()]:
+            placed = _Placed(self, sizes, part)
+            candidates.append(placed.at_the_update())
+            if batch:
+                context = sizes.context if self.subject.trains else 1
+                way = Way(batch.rows, batch.recompute, placed.gathers_in_bf16, sizes.tensor, context)
+                during = placed.during(self._trace(way, placed), batch.accumulates)
+                candidates += (memory | placed.buffers(batch.tokens) for memory in during)
         return max(candidates, key=lambda memory: sum(memory.values()))
 
     def state_size(self) -> float:
         """The optimizer's, over all ranks."""
-        return _Placed(self, Sizes()).fixed["optimizer"]
+        return _Placed(self, Sizes(), Part()).fixed["optimizer"]
 
     def _trace(self, way: Way, placed: "_Placed") -> Trace:
         if way not in self._traces and not self.failure:
@@ -77,7 +88,8 @@ class Estimator:
 
 
 class _Placed:
-    def __init__(self, estimator: Estimator, sizes: Sizes) -> None:
+    def __init__(self, estimator: Estimator, sizes: Sizes, part: Part) -> None:
+        self.part = part
         self.sizes, self.subject, self.optimizer = sizes, estimator.subject, estimator.optimizer
         subject = self.subject
         self.gathers_in_bf16 = sizes.fsdp and subject.precision == "bf16"
@@ -94,7 +106,7 @@ class _Placed:
         self.trained = {each: self.weights[each] for each in self.optimizer.state}
         self.values = sum(each.values * each.copies for each in self.trained.values())
         for parameter, weight in self.trained.items():
-            pieces = self._pieces.get(parameter, 1) * sizes.shard
+            pieces = self._pieces.get(parameter, 1) * sizes.shards
             self.fixed["optimizer"] += self.optimizer.state[parameter] * weight.copies / pieces
 
     def _split(self, model: nn.Module) -> None:
@@ -116,12 +128,13 @@ class _Placed:
         tables = {table.weight for table in whole_tables(model, not is_teacher, dtype)}
         for parameter in model.parameters():
             block, values = block_of.get(parameter), parameter.numel() / self._pieces.get(parameter, 1)
-            size, copies = values * parameter.element_size(), skeleton.counts[block] if block else 1
+            size = values * parameter.element_size()
+            copies = skeleton.counts[block] * self.part.blocks if block else float(self._holds(model, parameter))
             gathered = 2 * values if self.gathers_in_bf16 and parameter.is_floating_point() else size
             self.weights[parameter] = _Weight(block, copies, values, gathered)
             if is_sharded and parameter not in tables:
-                self.fixed[kind] += copies * size / self.sizes.shard
-                self.units[block] += gathered
+                self.fixed[kind] += copies * size / self.sizes.shards
+                self.units[block] += gathered if copies else 0
             else:
                 self.fixed[kind] += copies * size
         self.fixed[kind] += sum(each.nbytes for each in model.buffers())
@@ -131,8 +144,32 @@ class _Placed:
         unpacked = max(matrices, default=0) * DTYPES[self.subject.precision].itemsize
         self.fixed["cast weights"] = max(self.fixed["cast weights"], unpacked)
 
+    def _holds(self, model: Any, parameter: nn.Parameter) -> bool:
+        """One that is in no block."""
+        if self.part.is_first and self.part.is_last:
+            return True
+        in_embedding, in_head = (
+            parameter in set(layer.parameters())
+            for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+        )
+        return (in_embedding and self.part.is_first) or (in_head and self.part.is_last) or not (in_embedding or in_head)
+
+    def buffers(self, tokens: int) -> Memory:
+        if not self.part.buffers:
+            return {}
+        embedding = self.subject.skeleton.model.get_input_embeddings().weight  # type: ignore[operator]
+        size = embedding.shape[1] * (2 if self.gathers_in_bf16 else embedding.element_size())
+        return {"between stages": self.part.buffers * size * tokens / self.sizes.context}
+
+    def _live(self, live: Counter[str], kept: Counter[str]) -> Memory:
+        """A stage keeps its share of what a whole pass does, for each pass in flight."""
+        factor, own = self.part.blocks * self.part.in_flight, defaultdict[str, float](float, live)
+        for kind in ("activations", "cast weights"):
+            own[kind] += (factor - 1) * min(live[kind], kept[kind])
+        return own if self.part.is_last else own | {"head": 0}
+
     def at_the_update(self) -> Memory:
-        optimizer, shard = self.optimizer, self.sizes.shard
+        optimizer, shard = self.optimizer, self.sizes.shards
         temporary = optimizer.per_value * self.values / shard + optimizer.largest / shard + optimizer.unsharded
         return {**self.fixed, "gradients": 4 * self.values / shard, "optimizer": self.fixed["optimizer"] + temporary}
 
@@ -143,12 +180,14 @@ class _Placed:
         stored = [0, *accumulate(reduced)]
         trained_in: dict[nn.Module | None, float] = defaultdict(float)
         for weight in self.trained.values():
-            trained_in[weight.block] += weight.values
+            trained_in[weight.block] += weight.values if weight.copies else 0
         reduced_at_once = 4 * max((values for block, values in trained_in.items() if block), default=0)
+        kept = next((each.live for each in reversed(trace.moments) if not each.is_backward), Counter())
         for moment in trace.moments:
-            memory = {kind: self.fixed.get(kind, 0) + moment.live[kind] for kind in (*self.fixed, *moment.live)}
+            live = self._live(moment.live, kept)
+            memory = {kind: self.fixed.get(kind, 0) + live.get(kind, 0) for kind in (*self.fixed, *live)}
             gradients = 4 * self.values if accumulates or sizes.is_ddp else stored[moment.finished]
-            memory["gradients"] = gradients / sizes.shard
+            memory["gradients"] = gradients / sizes.shards
             if sizes.fsdp:
                 memory["gathered"] = self._gathered(moment.block, order[: moment.finished], reduced_at_once)
             yield memory
@@ -158,13 +197,13 @@ class _Placed:
     def _gathered(self, block: nn.Module | None, finished: list[_Weight], reduced_at_once: float) -> float:
         """FSDP2's whole tensors. What is in no block stays gathered, and a block has its neighbour's buffer too."""
         weights = self.units[None] + (2 * self.units[block] if block else 0)
-        unreduced = sum(each.gathered for each in finished if each.block in (None, block))
+        unreduced = sum(each.gathered for each in finished if each.copies and each.block in (None, block))
         is_reducing = any(each.block not in (None, block) for each in finished)
         return weights + unreduced + (reduced_at_once if is_reducing else 0)
 
     def _around_the_root(self, values: float, accumulates: bool) -> Iterator[Memory]:
         """When what is in no block is gathered, and when the gradients of its trained `values` are reduced."""
-        gradients, own_share = 4 * self.values / self.sizes.shard, 4 * values / self.sizes.shard
+        gradients, own_share = 4 * self.values / self.sizes.shards, 4 * values / self.sizes.shards
         yield {**self.fixed, "gradients": gradients if accumulates else 0, "gathered": 2 * self.units[None]}
         unreduced = values * (2 if self.gathers_in_bf16 else 4)
         copies = 2 if self.subject.on_cpu else 1  # Gloo reduces a copy.

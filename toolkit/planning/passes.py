@@ -18,6 +18,7 @@ from toolkit.core.task import Task
 from toolkit.data.rows import IGNORE, TEACHER_FIELDS
 from toolkit.distributed.blocks import Recompute, checkpoint_activations
 from toolkit.distributed.precision import DTYPES
+from toolkit.distributed.team import Team
 from toolkit.loaded_info import loaded_info
 from toolkit.losses.head import padded_width
 from toolkit.metrics.recorder import Recorder
@@ -26,6 +27,7 @@ from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.head import Head
 from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.plain import is_plain
+from toolkit.models.lm.slices import SlicedDecoder
 from toolkit.models.trained_rows import is_plain_head
 from toolkit.planning.kernels import kernels
 from toolkit.planning.skeleton import Skeleton
@@ -40,6 +42,7 @@ class Way(NamedTuple):
     recompute: Recompute
     gathers_in_bf16: bool
     tensor: int
+    context: int
 
 
 class Moment(NamedTuple):
@@ -146,7 +149,7 @@ def trace_pass(subject: Subject, way: Way, shapes: Mapping[nn.Parameter, list[in
         skeleton.model.train(subject.trains and original not in subject.frozen)
         for original_block, block in zip(original.counts, skeleton.counts, strict=True):
             timeline.follow(original_block, block, skeleton)
-        _take_shortcuts(task, skeleton.model, subject)
+        _take_shortcuts(task, skeleton.model, subject, way.context)
     model = skeletons[0].model
     if way.recompute and subject.trains:
         checkpoint_activations(model, way.recompute)
@@ -171,7 +174,7 @@ def _autocast(precision: str) -> Iterator[None]:
         yield
 
 
-def _take_shortcuts(task: Task, model: Any, subject: Subject) -> None:
+def _take_shortcuts(task: Task, model: Any, subject: Subject, context: int) -> None:
     """Those that the checks at start-up choose for most models. The checks themselves need real values."""
     scoring = task.task if isinstance(task, Distillation) else task
     if is_plain(model) or not isinstance(model, transformers.PreTrainedModel):
@@ -194,6 +197,9 @@ def _take_shortcuts(task: Task, model: Any, subject: Subject) -> None:
     if scoring.config.packed and _attends_by_document(model):
         model.set_attn_implementation(attention.NAME)
         packing = Packing.FLAT
+        if context > 1:
+            scoring.decoders[model] = SlicedDecoder(packing, head, team=Team(context))
+            return
     scoring.decoders[model] = Decoder(packing, head, one_call=True)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from toolkit.checkpoint.contents import weights
 from toolkit.distributed.blocks import Recompute
 from toolkit.distributed.device import capacity
-from toolkit.distributed.layout import Sizes
+from toolkit.distributed.layout import Sizes, data_size
 from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.model_info import parameter_count
@@ -21,7 +21,9 @@ from toolkit.planning.memory import Batch, Estimator, Memory
 from toolkit.planning.optimizer import OptimizerNeeds, trace_optimizer
 from toolkit.planning.passes import Subject
 from toolkit.planning.skeleton import shorten
+from toolkit.planning.stages import even_cuts
 from toolkit.runtime.dry_run import HEADROOM
+from toolkit.runtime.layout_check import refuse_unsupported
 from toolkit.tasks import CausalLM
 
 _UNSHARDABLE = "Adafactor"
@@ -66,6 +68,13 @@ class Plan:
 
     def __init__(self, job: Job, on_cpu: bool) -> None:
         self.job, self.config, extra = job, job.config, job.task.extra_modules().values()
+        parallel = self.config.parallel
+        refuse_unsupported(job.model, job.task, self.config, job.optimizer)
+        self.asked = Sizes(
+            tensor=parallel.tensor, context=parallel.context, pipeline=parallel.pipeline, schedule=parallel.schedule
+        )
+        """The job's own flags, for one data rank."""
+        cuts = even_cuts(job.model, self.asked) if parallel.pipeline > 1 else None
         trained = [job.model, *(each.module for each in extra if each.trained)]
         teachers = [each.module for each in extra if not each.trained]
         self.parameters = parameter_count(job.model)
@@ -80,7 +89,7 @@ class Plan:
         )
         self.optimizer = trace_optimizer(skeletons, self.config.optim, job.optimizer, on_cpu)
         whole = [skeleton for skeleton in frozen if any(e.module is skeleton.model and not e.shard for e in extra)]
-        self.training = Estimator(subject, self.optimizer, whole)
+        self.training = Estimator(subject, self.optimizer, whole, cuts)
         self.caching = None
         if job.cached_teacher:
             teacher = shorten(job.cached_teacher)
@@ -115,21 +124,19 @@ class Plan:
 
     def layouts(self, devices: Devices) -> Iterator[Sizes]:
         """From the fastest, as a rule, to the one that needs the least of each device."""
-        count, nodes, asked = devices.count, devices.nodes, self.config.parallel.tensor
-        if asked > 1:
-            if count % asked:
-                raise UsageError(f"--parallel.tensor {asked} does not divide the number of processes, {count}.")
-            checked_plan(self.job.model, asked)
-        elif count > 1:
+        count, nodes, asked = devices.count, devices.nodes, replace(self.asked, nodes=devices.nodes)
+        data, groups = data_size(self.config.parallel, count), max(1, nodes // asked.pipeline)
+        if asked.tensor > 1:
+            checked_plan(self.job.model, asked.tensor)
+        if asked.processes == 1 and count > 1:
             yield Sizes()
-        data = count // asked
-        if asked == 1 or self.can_shard:
-            yield Sizes(replicate=data, tensor=asked, nodes=nodes)
-        if self.can_shard and data > 1:
-            if nodes > 1 and data > nodes and not data % nodes:
-                yield Sizes(nodes, data // nodes, asked, fsdp=True, nodes=nodes)
-            yield Sizes(1, data, asked, fsdp=True, nodes=nodes)
-        if asked == 1 and (tensor := self.widest_tensor(devices)[0]) > 1:
+        if asked.tensor == 1 or self.can_shard:
+            yield replace(asked, replicate=data)
+        if self.can_shard and data * asked.context > 1:
+            if 1 < groups < data and not data % groups:
+                yield replace(asked, replicate=groups, shard=data // groups, fsdp=True)
+            yield replace(asked, shard=data, fsdp=True)
+        if asked.processes == 1 and (tensor := self.widest_tensor(devices)[0]) > 1:
             yield Sizes(1, count // tensor, tensor, fsdp=count > tensor, nodes=nodes)
 
     @property
@@ -161,14 +168,15 @@ class Plan:
         if rows is None and self.config.micro_batch_size == "auto":
             return self.with_most_rows(devices, sizes, recompute)
         share = self.rows_per_rank(sizes)
-        rows = min(share, rows or self.config.micro_batch_budget.for_rows_of(self.row_tokens).rows or share)
-        batch = Batch(rows, rows < share, recompute)
+        budget = self.config.micro_batch_budget.for_rows_of(self.row_tokens).for_passes(sizes.least_passes, share)
+        rows = min(share, rows or budget.rows or share)
+        batch = Batch(rows, rows < share, recompute, math.ceil(share / rows), rows * self.row_tokens)
         return Outcome(sizes, batch, self._peak(sizes, batch), self._room(devices, sizes))
 
     def with_most_rows(self, devices: Devices, sizes: Sizes, recompute: Recompute) -> Outcome:
         """With the largest power of two that fits, or else with one row."""
         best = self.outcome(devices, sizes, 1, recompute)
-        while best.verdict == "fits" and best.batch.accumulates and not self.training.failure:
+        while best.verdict == "fits" and best.batch.passes > sizes.least_passes and not self.training.failure:
             larger = self.outcome(devices, sizes, 2 * best.batch.rows, recompute)
             if larger.verdict != "fits":
                 break

@@ -1,6 +1,7 @@
 """The text of `toolkit plan`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ KINDS = {
     "gathered": "gathered by FSDP2",
     "cast weights": "cast or unpacked weights",
     "activations": "activations",
+    "between stages": "buffers between stages",
     "head": "head and logits",
     "teacher": "teacher",
 }
@@ -120,10 +122,14 @@ def _name(sizes: Sizes, devices: Devices) -> str:
         return "one process" if devices.on_cpu else "one GPU"
     parts = []
     if sizes.fsdp:
-        parts.append(f"HSDP {sizes.replicate} x {sizes.shard}" if sizes.replicate > 1 else f"FSDP2 x {sizes.shard}")
+        parts.append(f"HSDP {sizes.replicate} x {sizes.shards}" if sizes.replicate > 1 else f"FSDP2 x {sizes.shards}")
     elif sizes.replicate > 1:
         parts.append(f"DDP x {sizes.replicate}")
-    return ", ".join([*parts, f"tensor x {sizes.tensor}"] if sizes.tensor > 1 else parts)
+    return ", ".join([*parts, *(f"{name} x {size}" for name, size in _within_a_data_rank(sizes).items())])
+
+
+def _within_a_data_rank(sizes: Sizes) -> dict[str, int]:
+    return {name: size for name in ("tensor", "context", "pipeline") if (size := getattr(sizes, name)) > 1}
 
 
 def _launch(sizes: Sizes, devices: Devices) -> str:
@@ -137,7 +143,8 @@ def _launch(sizes: Sizes, devices: Devices) -> str:
     else:
         name = "multi_node"
     machines = f" --num_machines {sizes.nodes}" if sizes.nodes > 1 else ""
-    flag = f", and the flag --parallel.tensor {sizes.tensor}" if sizes.tensor > 1 else ""
+    flags = " ".join(f"--parallel.{name} {size}" for name, size in _within_a_data_rank(sizes).items())
+    flag = f", and the flag {flags}" if flags else ""
     return f"--config_file accelerate_configs/{name}.yaml{machines} --num_processes {sizes.processes}{flag}"
 
 
@@ -146,6 +153,8 @@ def _remedies(plan: Plan, devices: Devices, replan: Replan) -> Iterator[str]:
     if remedy := _smaller_passes(plan, devices, []):
         yield remedy
         return
+    if remedy := _sliced_rows(plan, devices, replan):
+        yield remedy
     more = devices
     while not devices.on_cpu and plan.can_shard and more.count < _MOST_GPUS:
         more = replace(more, count=2 * more.count)
@@ -161,6 +170,18 @@ def _remedies(plan: Plan, devices: Devices, replan: Replan) -> Iterator[str]:
             if remedy:
                 yield f"Another experiment: {remedy}"
                 break
+
+
+def _sliced_rows(plan: Plan, devices: Devices, replan: Replan) -> str | None:
+    """Where the weights fit, and one row does not."""
+    if plan.asked.processes > 1 or not any(plan.could_fit(devices, each) for each in plan.layouts(devices)):
+        return None
+    sizes = [size for size in (2, 4, 8, 16) if size <= devices.per_node and not devices.count % size]
+    with suppress(UsageError):  # This recipe or this model does not take it.
+        for size in sizes:
+            if remedy := _smaller_passes(replan(["--parallel.context", str(size)]), devices, []):
+                return remedy
+    return None
 
 
 def _other_experiments(plan: Plan) -> list[list[list[str]]]:

@@ -53,10 +53,6 @@ class PipelineExecutor(PeersExecutor):
 
     pipeline: Pipeline
 
-    @property
-    def least_passes(self) -> int:
-        return 2 * self.pipeline.team.size
-
     def forward_each(
         self, context: StepContext, micro_batches: Sequence[MicroBatch], recorder: Recorder, seed: int
     ) -> Iterator[tuple[MicroBatch, Tensor]]:

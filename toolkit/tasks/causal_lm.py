@@ -22,6 +22,7 @@ from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.decoder import Decoded, Decoder, has_router, router_weight
 from toolkit.models.lm.layouts import choose_for_layout
+from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
 from toolkit.models.lm.rotary import depends_on_length
 from toolkit.models.lm.staging import choose_cuts
@@ -75,6 +76,7 @@ class CausalLM(ScoringTask):
         self.decoders[runner.model] = decoder
         if is_trained and isinstance(decoder, Decoder):
             self.costing = decoder.costing(training)
+            runner.advice.can_slice = decoder.packing is Packing.FLAT and not depends_on_length(runner.model)
         return {**lines, **describe_limits(runner.model), **describe_generation(runner.model)}
 
     def weight(self, batch: Batch) -> float:

@@ -69,14 +69,18 @@ def _balanced(model: Any, seen: _Seen, count: int) -> Cuts:
     lists = (name for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and list(each) == ran)
     if not (ran and (stack := next(lists, None))):
         raise _uncuttable(model, "it does not run one list of blocks, each once")
-    if len(ran) < count - 1:
-        raise UsageError(f"{len(ran)} blocks and a head do not make {count} stages. Lower --parallel.pipeline.")
-    costs = [multiplied_weights(each, model) for each in (*ran, model.get_output_embeddings())]
-    borders = [min(border, len(ran)) for border in even_borders(costs, count)]
-    output = seen.block_output
+    cuts, output = replace(cuts_by_cost(model, ran, count), stack=stack), seen.block_output
     if isinstance(output, Tensor):
-        return Cuts(stack, borders, {}, output.numel() // _TOKENS)
-    return Cuts(stack, borders, {}, output[0].numel() // _TOKENS, outputs=len(output))
+        return replace(cuts, width=output.numel() // _TOKENS)
+    return replace(cuts, width=output[0].numel() // _TOKENS, outputs=len(output))
+
+
+def cuts_by_cost(model: Any, own_blocks: Sequence[nn.Module], count: int) -> Cuts:
+    """Only their borders."""
+    if len(own_blocks) < count - 1:
+        raise UsageError(f"{len(own_blocks)} blocks and a head do not make {count} stages. Lower --parallel.pipeline.")
+    costs = [multiplied_weights(each, model) for each in (*own_blocks, model.get_output_embeddings())]
+    return Cuts([min(border, len(own_blocks)) for border in even_borders(costs, count)])
 
 
 def even_borders(costs: Sequence[float], count: int) -> list[int]:

@@ -1,0 +1,77 @@
+"""Context and pipeline parallel from Python, on two ranks: parallel_limits.py OUT"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.scripts.layouts import ragged
+from tests.support import trainer
+from tests.tasks.test_causal_lm import build
+from toolkit import Engine, Hook, ParallelConfig, UsageError
+from toolkit.data import collate_rows
+from toolkit.distributed.world import join
+from toolkit.recipe import reporting
+from toolkit.tasks import CausalLM, LossConfig
+
+
+def make(way, model, loss=None, **options):
+    settings = {"max_steps": 2, **({f"parallel.{way}": 2} if way else {})}
+    return trainer(settings, model, CausalLM(loss), ragged(8, 0), collate=collate_rows, **options)
+
+
+def refusal(action):
+    try:
+        action()
+    except UsageError as error:
+        return str(error)
+
+
+class OwnTokens(Hook):
+    def on_batch_start(self, trainer, batch):
+        return {**batch, "input_ids": batch["input_ids"] + trainer.world.rank}
+
+
+def with_a_passed_optimizer():
+    """The largest difference from DDP in a weight that this stage holds. A group is empty on the first stage."""
+
+    def trained(way):
+        model = build("llama")
+        norm = model.model.norm.weight
+        groups = [{"params": [norm], "lr": 0.5}, {"params": [each for each in model.parameters() if each is not norm]}]
+        make(way, model, optimizer=torch.optim.SGD(groups, lr=0.1)).fit()
+        return dict(model.named_parameters())
+
+    whole = trained(None)
+    return max(float((each - whole[name]).detach().abs().max()) for name, each in trained("pipeline").items())
+
+
+def dropout(world):
+    model, masks, draws = build("gpt2", embd_pdrop=0.5), [], []
+
+    class Draw(Hook):
+        def on_batch_end(self, trainer, batch, loss):
+            draws.append(float(torch.rand(())))
+
+    ours = make("context", model, hooks=[Draw()])
+    model.transformer.drop.register_forward_hook(lambda module, args, output: masks.append((output == 0).tolist()))
+    ours.fit()
+    (masks_0, draws_0), (masks_1, draws_1) = world.gather((masks, draws))
+    return {"slices' masks are alike": masks_0 == masks_1, "generators are alike": draws_0 == draws_1 != []}
+
+
+if __name__ == "__main__":
+    with reporting():
+        world, staged = join(), ParallelConfig(pipeline=2)
+        found = {
+            "convolution": refusal(lambda: make("context", build("lfm2"))),
+            "unpacked": refusal(lambda: make("pipeline", build("llama"), LossConfig(packed=False))),
+            "context's rows": refusal(lambda: make("context", build("llama"), hooks=[OwnTokens()]).fit()),
+            "pipeline's rows": refusal(lambda: make("pipeline", build("llama"), hooks=[OwnTokens()]).fit()),
+            "a call": refusal(lambda: make("pipeline", build("llama")).model(torch.zeros(1, 3, dtype=torch.long))),
+            "engine": refusal(lambda: Engine(build("llama"), lambda model: None, parallel=staged)),
+            "a passed optimizer": with_a_passed_optimizer(),
+            **dropout(world),
+        }
+        Path(sys.argv[1], f"{world.rank}.json").write_text(json.dumps(found))
