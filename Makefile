@@ -53,5 +53,6 @@ bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py $(DATA)
 	$(BIN)/python benchmarks/save_pause.py
+	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/startup.py $(DATA)/gsm8k.jsonl
 	$(BIN)/python benchmarks/conversations.py $(DATA)/gsm8k.jsonl

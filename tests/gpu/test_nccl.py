@@ -1,6 +1,7 @@
 """DDP and FSDP2 with the shipped configs, through the real launcher, against one process in fp32."""
 
 import pytest
+import torch
 
 from tests.gpu.ranks import launch_on_ranks, run_on_ranks, waits_in
 from tests.gpu.recipes import Case
@@ -10,13 +11,16 @@ from tests.gpu.support import (
     FP16,
     NEEDS_BITSANDBYTES,
     NF4,
+    ON_CUDA,
     PRETRAIN,
     VARIABLE_LENGTH,
     assert_same_run,
+    launch,
     overflowed_steps,
     precision_in,
     write_data,
 )
+from tests.support import ROOT
 
 
 def test_a_run_moves_from_ddp_to_fsdp2(recipe):
@@ -49,6 +53,23 @@ def test_fsdp2_with_frozen_weights(recipe, name, flags):
     assert recipe(case.flags("alone", f"{flags} --precision fp32"), case.recipe) == 0
     assert_same_run("ranks", "alone")
     assert VARIABLE_LENGTH in output and not waits_in(output)
+
+
+@pytest.mark.skipif(ON_CUDA and torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize("precision", [BF16, f"--precision {FP16}"])
+def test_a_run_moves_through_context_and_both_pipelines(recipe, precision):
+    write_data()
+    flags = f"{PRETRAIN} --model.overrides.num_hidden_layers 4 --max_steps 9"
+    for layout, parallel in (
+        ("fsdp", "context 2"),
+        ("ddp", "pipeline 2"),
+        ("ddp", "pipeline 2 --parallel.schedule interleaved"),
+    ):
+        words = f"{flags} {precision} --parallel.{parallel} --stop_after 3 --output_dir ranks".split()
+        config = layout if ON_CUDA else f"cpu_{layout}"
+        assert VARIABLE_LENGTH in launch("--num_processes", 2, ROOT / "recipes/pretrain.py", *words, config=config)
+    assert recipe(f"{flags} --precision fp32 {overflowed_steps('ranks')} --output_dir alone") == 0
+    assert_same_run("ranks", "alone")
 
 
 def test_the_doctor_joins_and_measures(tmp_path, monkeypatch):

@@ -87,15 +87,20 @@ def small_disk(path):
 
 
 class Run:
-    """`folder` has the models and the text. All that the run writes goes to `disk`."""
+    """`folder` has the models and the text. All that the run writes goes to `disk`.
+
+    `config` may end in a dimension that its two processes divide, as in cpu_ddp+pipeline.
+    """
 
     def __init__(self, folder, disk, config, steps, store=None, rng=None):
-        self.folder, self.disk, self.config, self.store, self.rng = folder, disk, config, store, rng
+        self.folder, self.disk, self.store, self.rng = folder, disk, store, rng
+        self.config, _, dimension = config.partition("+")
         self.path, self.switches = disk / "run", disk.with_name(f"{disk.name}-switches")
         self.switches.mkdir()
         (self.switches / "steps").touch()
         self.flags = [*FLAGS.split(), "--max_steps", steps, "--output_dir", self.path]
         self.flags += ["--data.cache_dir", disk / "tokens", "--teacher.cache", disk / "answers"]
+        self.flags += [f"--parallel.{dimension}", 2] if dimension else []
         self.variables = {"SWITCHES": str(self.switches), "OMP_NUM_THREADS": "1"}
         if store:
             self.flags += ["--checkpoint.upload", f"s3://{store.bucket}/{disk.name}", "--log.trackers", "comet_ml"]

@@ -13,7 +13,7 @@ from tests.recipes.support import save_model
 from tests.support import final_weights, prose, records, without_speed
 
 STEPS, FAULTS = 200, 10  # Of each run.
-LAYOUTS = ("cpu", "cpu_ddp", "cpu_fsdp")
+LAYOUTS = ("cpu", "cpu_ddp", "cpu_fsdp", "cpu_ddp+pipeline", "cpu_fsdp+context")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def unbroken(folder, config):
 def cases():
     for seed in range(10):
         for config in LAYOUTS:
-            in_ci = seed == 0 and config != "cpu_ddp"
+            in_ci = seed == 0 and config in ("cpu", "cpu_fsdp")
             yield pytest.param(
                 config, seed, marks=[pytest.mark.matrix, pytest.mark.slow] if in_ci else [pytest.mark.soak]
             )

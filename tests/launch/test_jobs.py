@@ -271,18 +271,8 @@ def test_the_doctor_reports_every_rank(tmp_path):
 @pytest.mark.slow
 @pytest.mark.matrix
 def test_the_doctor_measures_what_context_and_pipeline_send(tmp_path):
-    flags = [
-        "-m",
-        "toolkit.doctor",
-        "--parallel.context",
-        "2",
-        "--parallel.pipeline",
-        "2",
-        "--precision",
-        "fp32",
-        "--output_dir",
-    ]
-    job = start_launcher("context_fsdp", "--num_processes", 4, *flags, tmp_path, CUDA_VISIBLE_DEVICES="")
+    flags = "--num_processes 4 --mixed_precision no -m toolkit.doctor --parallel.context 2 --parallel.pipeline 2"
+    job = start_launcher("context_fsdp", *flags.split(), "--output_dir", tmp_path, CUDA_VISIBLE_DEVICES="")
     output = finish(job, succeeds=None)
     assert "(FSDP2 x 2, context parallel x 2, pipeline x 2)" in output
     assert output.count("all-to-all") == output.count("to the next stage") == 4

@@ -35,6 +35,8 @@ LAYOUTS = {  # config, processes, flags, cases, marks
     "pipeline-and-tensor": ("cpu_ddp", 4, f"{PIPELINE} {TENSOR}", "llama qwen3", [*MATRIX, TENSOR_PARALLEL]),
     "pipeline-and-context": ("cpu_ddp", 4, f"{PIPELINE} {CONTEXT}", "llama gemma3", MATRIX),
     "interleaved-and-fsdp": ("cpu_fsdp", 4, INTERLEAVED, "llama gemma3 cached muon", SOAK),
+    "compiled": ("cpu_ddp", 4, f"{PIPELINE} {CONTEXT} --compile", "gemma3", SOAK),
+    "eight-with-replicas": ("cpu_fsdp", 8, PIPELINE, "llama resumed", SOAK),
     "eight": ("cpu_fsdp", 8, f"{PIPELINE} {CONTEXT}", "llama gemma3 lora resumed", SOAK),
     "eight-with-tensor": ("cpu_fsdp", 8, f"{INTERLEAVED} {TENSOR}", "llama qwen3", [*SOAK, TENSOR_PARALLEL]),
 }
@@ -86,7 +88,9 @@ def test_a_layout_follows_one_process(name, inputs, tmp_path):
     cases = cases.split()
     expected = {case: alone("adam" if case == "resumed" else case, inputs) for case in cases}
     arguments = parallel.__file__, inputs, tmp_path, ",".join(cases), *flags.split()
-    output = finish(start_launcher(config, "--num_processes", processes, *arguments), timeout=900)
+    replicas = {"PARALLELISM_CONFIG_DP_REPLICATE_SIZE": "2"} if "replicas" in name else {}
+    output = finish(start_launcher(config, "--num_processes", processes, *arguments, **replicas), timeout=900)
+    assert not replicas or "replicated x 2, FSDP2 x 2, pipeline x 2" in output
     assert "Warning" not in output
 
     for case, reference in expected.items():
@@ -138,5 +142,6 @@ def test_what_only_the_ranks_can_find_is_refused(tmp_path):
         assert "would leak into the next" in found["convolution"] and "it needs packed documents" in found["unpacked"]
         assert "different batches" in found["context's rows"] and "different batches" in found["pipeline's rows"]
         assert "only a part of the model" in found["a call"] and "without a Trainer" in found["engine"]
+        assert found["a save"] == found["a call"] and "Build it anew" in found["a second trainer"]
         assert found["a passed optimizer"] == pytest.approx(0, abs=1e-6)
         assert found["slices' masks are alike"] is False and found["generators are alike"] is True

@@ -70,6 +70,8 @@ if __name__ == "__main__":
             "context's rows": refusal(lambda: make("context", build("llama"), hooks=[OwnTokens()]).fit()),
             "pipeline's rows": refusal(lambda: make("pipeline", build("llama"), hooks=[OwnTokens()]).fit()),
             "a call": refusal(lambda: make("pipeline", build("llama")).model(torch.zeros(1, 3, dtype=torch.long))),
+            "a save": refusal(lambda: make("pipeline", build("llama")).model.save_pretrained(sys.argv[1])),
+            "a second trainer": refusal(lambda: make(None, make("pipeline", build("llama")).model)),
             "engine": refusal(lambda: Engine(build("llama"), lambda model: None, parallel=staged)),
             "a passed optimizer": with_a_passed_optimizer(),
             **dropout(world),

@@ -96,7 +96,7 @@ class TrainConfig(Settings):
     """Rows per step, over all processes."""
     micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, per_launch=True)
     """Rows per forward pass; lower it to save memory, or let auto find the rows or tokens that fit. Unset: the
-    process's whole share of the step."""
+    process's whole share of the step, or in a pipeline enough for two passes for each process."""
     micro_batch_tokens: int | None = setting(None, minimum=1, per_launch=True)
     """Tokens per forward pass, in place of rows. Padding counts, and a longer row goes alone."""
     dry_run: bool = setting(False, per_launch=True)

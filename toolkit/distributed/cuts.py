@@ -56,7 +56,7 @@ def keep_stages(
     unused -= {model.get_parameter(name) for name, users in cuts.users.items() if set(users) & set(stages)}
     stack, whole_stack = _stack(model, cuts), _stack(whole, cuts)
     for number in set(range(len(stack))).difference(*map(cuts.blocks_of, stages)):
-        stack[number] = LeftOut(whole_stack[number], _refuse_call)
+        stack[number] = LeftOut(whole_stack[number], refuse_use)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter in unused:
@@ -112,8 +112,8 @@ def _stack(model: nn.Module, cuts: Cuts) -> Any:
     return model.get_submodule(cuts.stack)
 
 
-def _refuse_call(*args: Any, **kwargs: Any) -> NoReturn:
+def refuse_use(*args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError(
-        "Under --parallel.pipeline a process has only a part of the model, and cannot call it. Call the exported "
-        "model, or use FSDP2, with accelerate_configs/fsdp.yaml."
+        "Under --parallel.pipeline a process has only a part of the model, and cannot call or save it. Use the "
+        "exported model, or FSDP2, with accelerate_configs/fsdp.yaml."
     )

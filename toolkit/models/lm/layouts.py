@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.core.runner import Runner, StandIn
+from toolkit.distributed.cuts import refuse_use
 from toolkit.errors import UsageError
 from toolkit.model_info import whole_model
 from toolkit.models.lm.checks import choose_decoder
@@ -30,6 +31,7 @@ def choose_for_layout(
         if decoder.packing is Packing.APART:
             raise _refusal("pipeline", model, "it needs packed documents", about)
         _adopt_kernels(model, checked.model)
+        vars(model)["save_pretrained"] = refuse_use  # It would write one stage, as if that were the model.
         decoder = replace(decoder, one_call=True, routes=False)
     if runner.context.size > 1:
         reason = "its rotary frequencies depend on the row's length"
@@ -52,6 +54,6 @@ def _adopt_kernels(model: Any, checked: Any) -> None:
 def _refusal(way: str, model: Any, reason: str, about: str) -> UsageError:
     packing = about.splitlines()[1]
     return UsageError(
-        f"--parallel.{way} does not work with {name_of(model)}: {reason}. Here it has {packing}. Change that, or use "
+        f"--parallel.{way} does not work with {name_of(model)}: {reason}. Its fast path here is: {packing}. Use "
         "FSDP2 alone, with accelerate_configs/fsdp.yaml."
     )

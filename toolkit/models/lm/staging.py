@@ -26,7 +26,8 @@ class _Seen(NamedTuple):
 
     order: list[nn.Module]
     """The modules as they were called."""
-    block_output: Any
+    outputs: dict[nn.Module, Any]
+    """Of the blocks."""
     logits: Tensor
 
 
@@ -36,7 +37,10 @@ def choose_cuts(whole: Any, count: int, device: torch.device) -> Cuts:
     model: Any = with_made_up_weights(whole, device)
     if "flash" in model.config._attn_implementation:  # It takes no fp32.
         model.set_attn_implementation("sdpa")
-    seen = _plain_pass(model)
+    try:
+        seen = _plain_pass(model)
+    except MODEL_ERRORS as error:
+        raise _uncuttable(model, f"a copy without its weights raised {type(error).__name__}") from error
     cuts = _balanced(model, seen, count)
     # What runs before the blocks is the first stage's, unless later blocks need it too, as Gemma 4's do.
     for front in ([0], range(count)):
@@ -53,23 +57,29 @@ def _logits(model: Any) -> Tensor:
 
 def _plain_pass(model: Any) -> _Seen:
     order: list[nn.Module] = []
-    outputs: list[Any] = []
+    outputs: dict[nn.Module, Any] = {}
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda module, args: order.append(module)))
         for block in blocks(model):
-            hooks.enter_context(block.register_forward_hook(lambda module, args, output: outputs.append(output)))
+            hooks.enter_context(
+                block.register_forward_hook(lambda module, args, output: outputs.update({module: output}))
+            )
         logits = _logits(model)
-    return _Seen(order, outputs[-1] if outputs else None, logits)
+    return _Seen(order, outputs, logits)
 
 
 def _balanced(model: Any, seen: _Seen, count: int) -> Cuts:
-    known = set(blocks(model))
-    ran = [module for module in seen.order if module in known]
-    lists = (name for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and list(each) == ran)
-    if not (ran and (stack := next(lists, None))):
+    def runs_in_order(stack: nn.ModuleList) -> bool:
+        own = set(stack)
+        return bool(own) and own <= seen.outputs.keys() and [each for each in seen.order if each in own] == list(stack)
+
+    stacks = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    names = [name for name, stack in stacks.items() if runs_in_order(stack)]
+    if len(names) != 1:
         raise _uncuttable(model, "it does not run one list of blocks, each once")
-    cuts, output = replace(cuts_by_cost(model, ran, count), stack=stack), seen.block_output
+    stack = list(stacks[names[0]])
+    cuts, output = replace(cuts_by_cost(model, stack, count), stack=names[0]), seen.outputs[stack[0]]
     if isinstance(output, Tensor):
         return replace(cuts, width=output.numel() // _TOKENS)
     return replace(cuts, width=output[0].numel() // _TOKENS, outputs=len(output))
