@@ -115,7 +115,8 @@ def signature(thing: Any) -> str:
     if not callable(thing) or (isinstance(thing, type) and issubclass(thing, Exception)):
         return ""
     parameters = inspect.signature(thing).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+    shown = [each for each in parameters if each.name != "self" and not each.name.startswith("_")]
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in shown]))
 
 
 def _yaml(value: Any) -> str:

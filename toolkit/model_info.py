@@ -51,8 +51,13 @@ def note_whole(part: nn.Module, whole: nn.Module) -> None:
     vars(part)[_WHOLE] = whole
 
 
+def is_staged(model: nn.Module) -> bool:
+    """Whether a pipeline has left only a part of it in this process."""
+    return _WHOLE in vars(model)
+
+
 def whole_model(model: nn.Module) -> Any:
-    """For its names and shapes: the model, or where a pipeline has left a part of it, a whole copy on `meta`."""
+    """For its names and shapes: the model, or of one that `is_staged` a whole copy on `meta`."""
     return vars(model).get(_WHOLE, model)
 
 

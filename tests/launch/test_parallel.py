@@ -21,17 +21,17 @@ ROUGH = {"bf16": 0.05, "muon": 2e-3, "gemma4": 2e-4}
 MATRIX, SOAK = [pytest.mark.matrix], [pytest.mark.soak]
 LAYOUTS = {  # config, processes, flags, cases, marks
     "context": ("cpu_ddp", 2, CONTEXT, "llama gemma3 odd-heads router live resumed", []),
-    "pipeline": ("cpu_ddp", 2, PIPELINE, "llama gpt2 gemma3 lora rollback resumed", []),
+    "pipeline": ("cpu_ddp", 2, PIPELINE, "llama gpt2 gemma3 lora frozen-head rollback resumed", []),
     "context-more": ("cpu_ddp", 2, CONTEXT, "gpt2 qwen3 lora cached unsliced-teacher dpo auto rollback bf16", MATRIX),
-    "pipeline-more": ("cpu_ddp", 2, PIPELINE, "gemma2 gemma4 qwen3 experts cached one-row auto muon bf16", MATRIX),
-    "interleaved": ("cpu_ddp", 2, INTERLEAVED, "llama gpt2 odd-heads lora one-row resumed", MATRIX),
+    "pipeline-more": ("cpu_ddp", 2, PIPELINE, "gemma2 gemma4 qwen3 experts cached auto muon bf16", MATRIX),
+    "interleaved": ("cpu_ddp", 2, INTERLEAVED, "llama gpt2 odd-heads frozen-head one-row resumed", MATRIX),
     "three-slices": ("cpu_fsdp", 3, "--parallel.context 3", "llama odd-heads", MATRIX),
     "three-stages": ("cpu_ddp", 3, "--parallel.pipeline 3", "llama gemma4 muon", MATRIX),
     "context-and-ddp": ("cpu_ddp", 4, CONTEXT, "llama one-row", MATRIX),
     "context-and-fsdp": ("cpu_fsdp", 4, CONTEXT, "llama live resumed", MATRIX),
     "context-and-tensor": ("cpu_ddp", 4, f"{CONTEXT} {TENSOR}", "llama qwen3", [*MATRIX, TENSOR_PARALLEL]),
     "pipeline-and-ddp": ("cpu_ddp", 4, PIPELINE, "llama one-row resumed", MATRIX),
-    "pipeline-and-fsdp": ("cpu_fsdp", 4, PIPELINE, "llama lora bf16 resumed", MATRIX),
+    "pipeline-and-fsdp": ("cpu_fsdp", 4, PIPELINE, "llama frozen-head bf16 resumed", MATRIX),
     "pipeline-and-tensor": ("cpu_ddp", 4, f"{PIPELINE} {TENSOR}", "llama qwen3", [*MATRIX, TENSOR_PARALLEL]),
     "pipeline-and-context": ("cpu_ddp", 4, f"{PIPELINE} {CONTEXT}", "llama gemma3", MATRIX),
     "interleaved-and-fsdp": ("cpu_fsdp", 4, INTERLEAVED, "llama gemma3 cached muon", SOAK),
@@ -144,4 +144,6 @@ def test_what_only_the_ranks_can_find_is_refused(tmp_path):
         assert "only a part of the model" in found["a call"] and "without a Trainer" in found["engine"]
         assert found["a save"] == found["a call"] and "Build it anew" in found["a second trainer"]
         assert found["a passed optimizer"] == pytest.approx(0, abs=1e-6)
+        assert found["tied copies differ by"] == 0 and found["with a frozen stage"] == pytest.approx(0, abs=1e-6)
+        assert found["recorded"][1] == pytest.approx(found["recorded"][0], rel=1e-5)
         assert found["slices' masks are alike"] is False and found["generators are alike"] is True

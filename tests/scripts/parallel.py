@@ -34,6 +34,7 @@ CASES = {
     "router": f"finetune --model.name @mixtral {CHATS} {SGD} --micro_batch_size 1",
     "experts": f"finetune --model.name @mixtral {CHATS} {SGD} --model.overrides.router_aux_loss_coef 0",
     "lora": f"finetune --model.name @llama {CHATS} {SGD} --lora.rank 2 --activation_checkpointing selective",
+    "frozen-head": f"finetune --model.name @wide {CHATS} {SGD} --lora.rank 2 --checkpoint.best loss --eval.every 2",
     "cached": f"distill --model.name @llama --teacher.name @gemma2 {CACHE} {TEXT} {SGD}",
     "live": f"distill --model.name @llama --teacher.name @qwen3 --kd.hidden_weight 1 {CHATS} {SGD}",
     "unsliced-teacher": f"distill --model.name @llama --teacher.name @gemma2 {TEXT} {SGD}",
@@ -53,6 +54,7 @@ def make_inputs(folder):
     windows = {"head_dim": 8, "sliding_window": 6, "bos_token_id": None}
     kinds = ["sliding_attention", "full_attention"] * 2 + ["full_attention"]
     save_model(folder / "llama", tie_word_embeddings=True, **sizes)
+    save_model(folder / "wide", vocab_size=4096, **sizes)  # Its head is a stage by itself.
     save_model(folder / "odd", **sizes | {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 1})
     save_model(folder / "qwen3", "qwen3", seed=1, head_dim=8, **sizes | {"num_key_value_heads": 4})
     save_model(folder / "gemma2", "gemma2", **sizes, **windows)

@@ -9,7 +9,7 @@ import torch
 from tests.scripts.layouts import ragged
 from tests.support import trainer
 from tests.tasks.test_causal_lm import build
-from toolkit import Engine, Hook, ParallelConfig, UsageError
+from toolkit import Engine, Hook, ParallelConfig, UsageError, record
 from toolkit.data import collate_rows
 from toolkit.distributed.world import join
 from toolkit.recipe import reporting
@@ -17,7 +17,7 @@ from toolkit.tasks import CausalLM, LossConfig
 
 
 def make(way, model, loss=None, **options):
-    settings = {"max_steps": 2, **({f"parallel.{way}": 2} if way else {})}
+    settings = {"max_steps": 2, "micro_batch_size": 1, **({f"parallel.{way}": 2} if way else {})}
     return trainer(settings, model, CausalLM(loss), ragged(8, 0), collate=collate_rows, **options)
 
 
@@ -47,6 +47,53 @@ def with_a_passed_optimizer():
     return max(float((each - whole[name]).detach().abs().max()) for name, each in trained("pipeline").items())
 
 
+def tied_copies(world):
+    """How far they are apart, after a hook that does something else on each stage."""
+
+    class Noise(Hook):
+        def on_gradients(self, trainer):
+            for each in trainer.model.parameters():
+                if each.grad is not None:
+                    each.grad.data.add_(torch.randn_like(each) + world.rank)
+
+    make("pipeline", model := build("llama"), hooks=[Noise()]).fit()
+    first, last = world.gather(model.lm_head.weight.detach())
+    return float((first - last).abs().max())
+
+
+def with_a_frozen_stage(world):
+    """The difference from DDP in the gradient norm, where a hook freezes the first stage and waits for the others."""
+
+    class Freeze(Hook):
+        def on_run_start(self, trainer):
+            for name, each in trainer.model.named_parameters():
+                each.requires_grad_("layers.1" in name)
+
+        def on_gradients(self, trainer):
+            world.barrier()
+
+    def norm(way, frozen_at_once):
+        model = build("qwen3")
+        for name, each in model.named_parameters():
+            each.requires_grad_("layers.1" in name or not frozen_at_once)
+        return make(way, model, hooks=[Freeze()]).fit()["train/grad_norm"]
+
+    expected = norm(None, True)
+    return max(abs(norm("pipeline", at_once) / expected - 1) for at_once in (True, False))
+
+
+def recorded(way):
+    def note(module, args, output):
+        record("largest", output.max(), reduce="max")
+        record("total", output.square().sum(), reduce="sum")
+
+    ours = make(way, model := build("llama"))
+    for block in model.model.layers:
+        block.register_forward_hook(note)
+    metrics = ours.fit()
+    return [metrics["train/largest"], metrics["train/total"]]
+
+
 def dropout(world):
     model, masks, draws = build("gpt2", embd_pdrop=0.5), [], []
 
@@ -74,6 +121,9 @@ if __name__ == "__main__":
             "a second trainer": refusal(lambda: make(None, make("pipeline", build("llama")).model)),
             "engine": refusal(lambda: Engine(build("llama"), lambda model: None, parallel=staged)),
             "a passed optimizer": with_a_passed_optimizer(),
+            "tied copies differ by": tied_copies(world),
+            "with a frozen stage": with_a_frozen_stage(world),
+            "recorded": [recorded(None), recorded("pipeline")],
             **dropout(world),
         }
         Path(sys.argv[1], f"{world.rank}.json").write_text(json.dumps(found))

@@ -23,6 +23,7 @@ from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.slice_checks import choose_slices
 from toolkit.models.lm.staging import choose_cuts, even_borders
 from toolkit.tasks import CausalLM, Distillation
+from toolkit.tasks.wrapper import TaskWrapper
 
 CPU = torch.device("cpu")
 GEMMA4 = {**LLAMA, "head_dim": 8, "vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 16}
@@ -118,12 +119,6 @@ def with_shared_blocks():
     return model
 
 
-def with_a_frozen_half():
-    model = build("qwen3", num_hidden_layers=4).requires_grad_(False)
-    model.model.layers[3].requires_grad_(True)
-    return model
-
-
 def with_shared_keys():
     kinds = ["sliding_attention", "full_attention"] * 2
     return build("gemma4_text", **GEMMA4, num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds)
@@ -135,7 +130,6 @@ def with_shared_keys():
         (with_a_skip_connection, 2, "the stages give other logits"),
         (with_shared_keys, 2, "hand on more than their states"),
         (with_shared_blocks, 2, "its blocks share weights"),
-        (with_a_frozen_half, 2, "Stage 1 of 2 would have nothing to train"),
         (lambda: build("llama"), 4, "2 blocks and a head do not make 4 stages"),
     ],
 )
@@ -186,6 +180,15 @@ def test_a_trainer_refuses_what_the_table_does_and_nothing_else(feature, way):
         trainer({f"parallel.{way}": 2}, **parts)
     expected = f"does not work with {feature.label}" if way in feature.refused_by else "does not divide the number"
     assert expected in str(refusal.value)
+
+
+def test_a_wrapper_that_adds_to_the_loss_is_refused_a_pipeline():
+    class Penalised(TaskWrapper):
+        def loss(self, model, batch):
+            return self.task.loss(model, batch)[0] + sum(each.square().sum() for each in model.parameters())
+
+    with pytest.raises(UsageError, match="a loss or a prepare_step of your own"):
+        trainer({"parallel.pipeline": 2}, build("llama"), Penalised(CausalLM()))
 
 
 def test_the_manual_prints_the_table():

@@ -208,12 +208,13 @@ class Engine(Runner):
         """Unscale them and run the handlers. Then read the loss and the norm, and add up the ranks' counts."""
         self.layout.finish_gradients(self._parameters())
         loss_scale = torch.ones((), device=self.device)
-        if gradients := self._gradients():
+        if self._losses or self._gradients():  # A process whose weights are all frozen keeps in step with the others.
             if self.accelerator.scaler:
                 loss_scale = self.accelerator.scaler.scale(loss_scale)
-                torch._foreach_mul_([local(gradient) for gradient in gradients], loss_scale.reciprocal())
+                self._scale_gradients(loss_scale.reciprocal())
             for handler in self.handlers:
                 handler(self.model)
+            self.layout.copy_shared_gradients()
         # The mean over processes, as for the gradients. Tensor-parallel peers have the same loss.
         own_loss = sum(self._losses, self.tensor(0.0)) / self.world.size
         own = torch.stack([own_loss, self.squares(self._gradients()), *self.tensor([weight, tokens])])
@@ -235,7 +236,7 @@ class Engine(Runner):
         """Clip, take the optimizer's step and advance the schedules."""
         self._update_loss_scale(stats)
         if (factor := self.clipping(stats.grad_norm)) < 1:
-            torch._foreach_mul_([local(gradient) for gradient in self._gradients()], factor)
+            self._scale_gradients(factor)
         self.optimizer.step()
         if self.scheduler:
             self.scheduler.step()
@@ -287,6 +288,10 @@ class Engine(Runner):
     def tensor(self, values: float | Sequence[float]) -> Tensor:
         """Host numbers on the device, without waiting for it."""
         return send(torch.tensor(values, dtype=self._widest), self.device)
+
+    def _scale_gradients(self, factor: Any) -> None:
+        if gradients := self._gradients():
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -50,7 +50,7 @@ def keep_stages(
 ) -> None:
     """Drop the parameters that these stages do not use. `whole` is a copy of the model.
 
-    Outside the blocks, zeros that take no memory stand in for them: in `dtype`, or else in their own type.
+    Outside the blocks, NaNs that take no memory stand in for them: in `dtype`, or else in their own type.
     """
     unused = {each for name, each in model.named_parameters() if name in cuts.users}
     unused -= {model.get_parameter(name) for name, users in cuts.users.items() if set(users) & set(stages)}
@@ -61,8 +61,8 @@ def keep_stages(
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter in unused:
                 delattr(module, name)
-                zero = torch.zeros((), dtype=dtype or parameter.dtype, device=device)
-                vars(module)[name] = zero.expand(parameter.shape)
+                nan = torch.full((), torch.nan, dtype=dtype or parameter.dtype, device=device)
+                vars(module)[name] = nan.expand(parameter.shape)
 
 
 class _Reached(Exception):

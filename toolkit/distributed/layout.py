@@ -151,6 +151,11 @@ class Layout:
         if self.replicas:
             self.replicas.finish(parameters)
 
+    def copy_shared_gradients(self) -> None:
+        """Once nothing but clipping will change them."""
+        if self.pipeline:
+            self.pipeline.copy_shared_gradients()
+
     def reshard(self, root: nn.Module) -> None:
         """After a pass with no backward, FSDP2 would keep the gathered weights."""
         if self.fsdp:
@@ -192,7 +197,8 @@ def data_size(config: ParallelConfig, processes: int) -> int:
 def requested_sizes(config: ParallelConfig, processes: int) -> Sizes:
     """What this launch's Accelerate config and flags ask for."""
     data, asked = data_size(config, processes), asked_sizes(config)
-    sizes = Sizes(data, 1, asked["tensor"], False, launcher.nodes(), asked["context"], config.pipeline, config.schedule)
+    sizes = Sizes(data, tensor=asked["tensor"], context=asked["context"], nodes=launcher.nodes())
+    sizes = replace(sizes, pipeline=config.pipeline, schedule=config.schedule)
     if not (launcher.is_set("ACCELERATE_USE_FSDP") and dist.is_initialized()):
         return sizes
     replicate = launcher.requested_replicas(nodes_each=config.pipeline)

@@ -48,9 +48,13 @@ class Mesh:
         self.data_size = math.prod(self.sizes[name] for name in _WITH_OWN_ROWS)
         self._data_ranks = [self._data_rank_of(rank) for rank in range(world.size)]
         self.data_rank = self._data_ranks[world.rank]
-        counting = {"pipeline": self.sizes["pipeline"] - 1, "context": 0, "tensor": 0}  # The last stage has the head.
-        self.counts_rows = counting.items() <= self.place.items()
-        """Whether this is the one process of its data rank that counts the rows in a sum over all processes."""
+        self.is_first_in_stage = self.place["context"] == self.place["tensor"] == 0
+        """Among the processes of its data rank."""
+        self.counts_rows = self.is_first_in_stage and self.place["pipeline"] == self.sizes["pipeline"] - 1
+        """Whether this is the one process of its data rank that counts the rows in a sum over all processes.
+
+        It is on the last stage, which has the head.
+        """
         self.copies: list[Tensor] = []
         """This stage's weights that an earlier one holds too."""
 

@@ -9,7 +9,7 @@ losses' broadcast, then the sums of shared gradients. Within a stage, peers run 
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from toolkit.distributed.cuts import Cuts
 from toolkit.distributed.mesh import Mesh
 from toolkit.distributed.pieces import local
-from toolkit.distributed.team import point_to_point
+from toolkit.distributed.team import Team, point_to_point
 
 Schedule = Literal["1f1b", "interleaved"]
 Pass = Callable[[int, int, Tensor | None], Tensor]
@@ -140,7 +140,19 @@ class Pipeline:
         return pipelining.ScheduleInterleaved1F1B(list(stages), shape.passes, loss, scale_grads=False)
 
     def _add_shared_gradients(self) -> None:
-        """Of a weight that several stages hold, such as a tied embedding. Their copies then take the same update."""
+        """Of a weight that several stages hold, such as a tied embedding. Only the first keeps the sum, for now."""
+        for parameter, sharers in self._shared_with_gradients():
+            sharers.add_to_first(local(parameter.grad))
+            if sharers.member:
+                parameter.grad = None
+
+    def copy_shared_gradients(self) -> None:
+        """The copies then take the same update, whatever a hook has done to the gradient."""
+        for parameter, sharers in self._shared_with_gradients():
+            sharers.broadcast(local(parameter.grad), 0)
+
+    def _shared_with_gradients(self) -> Iterator[tuple[Any, Team]]:
+        """This stage's shared weights that have a gradient on any stage, and so from now on here too."""
         if not self._shared:
             return
         has_gradient = [each is not None and each.grad is not None for each in self._shared.values()]
@@ -148,7 +160,7 @@ class Pipeline:
         for (name, parameter), count in zip(self._shared.items(), counts.tolist(), strict=True):
             if count and parameter is not None:
                 parameter.grad = _gradient_like(parameter)
-                self._sharers[name].add_up(local(parameter.grad))
+                yield parameter, self._sharers[name]
 
 
 def _gradient_like(parameter: Any) -> Tensor:

@@ -39,7 +39,7 @@ from toolkit.distributed.pipeline import Pipeline
 from toolkit.distributed.process import return_freed_memory
 from toolkit.distributed.tables import hidden, whole_tables
 from toolkit.errors import UsageError
-from toolkit.model_info import note_whole, whole_model
+from toolkit.model_info import is_staged, note_whole
 
 Split = Callable[[Any, DeviceMesh], None]
 Cut = Callable[[Any, int, torch.device], Cuts]
@@ -84,7 +84,7 @@ class Stages:
 
 def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     """Works in place, and returns the module to call. Weights that are not deferred are the main process's."""
-    if whole_model(root.model) is not root.model:
+    if is_staged(root.model):
         raise UsageError("This model is already cut into stages by an earlier Trainer. Build it anew for each Trainer.")
     if stages.trained:
         train_in_fp32(root)

@@ -45,6 +45,15 @@ class Team(NamedTuple):
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def add_to_first(self, tensor: Tensor) -> None:
+        """In place. The other members' values are then of no use."""
+        dist.reduce(tensor, group=self.group, group_dst=0)
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Differentiable: the members' gradients are added up too."""
         return _sum(tensor, self.name) if self.size > 1 else tensor

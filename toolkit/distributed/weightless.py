@@ -1,4 +1,4 @@
-"""Copies of a model that have its whole structure, and take next to no memory."""
+"""Copies of a model with its whole structure. They take next to no memory but for a matrix that is being multiplied."""
 
 import copy
 from collections.abc import Callable, Sequence

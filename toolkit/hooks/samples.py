@@ -17,7 +17,7 @@ from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.data.any_tokenizer import as_transformers
 from toolkit.data.examples.chat import Chat
-from toolkit.model_info import whole_model
+from toolkit.model_info import is_staged
 from toolkit.models.generator import generate_text
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.plain import is_plain
@@ -68,7 +68,7 @@ class Samples(Hook):
         return self.config.each_eval
 
     def on_run_start(self, trainer: Trainer) -> None:
-        if self.prompts and whole_model(trainer.model) is not trainer.model:
+        if self.prompts and is_staged(trainer.model):
             log.info("No samples are generated under --parallel.pipeline. `toolkit generate` takes the exported model.")
             self.prompts = []
         self._is_plain = is_plain(trainer.model)

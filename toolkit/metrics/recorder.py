@@ -75,6 +75,9 @@ class Recorder:
         for key, value in totals.items():
             self._add(key, value)
 
+    def absorb_from_host(self, totals: Mapping[Key, Any]) -> None:
+        self.absorb({key: torch.tensor(own) if isinstance(own, np.ndarray) else own for key, own in totals.items()})
+
     def _add(self, key: Key, value: Any) -> None:
         known = self.totals.get(key)
         if isinstance(known, Tensor) and known.device != value.device:  # Totals from a checkpoint are on the CPU.

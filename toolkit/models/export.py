@@ -32,7 +32,7 @@ from toolkit.errors import TrainingError, UsageError, some
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info, tokenizer_info
-from toolkit.model_info import model_info, whole_model
+from toolkit.model_info import is_staged, model_info, whole_model
 from toolkit.models import adapters, own_code, plain_export, pretrained, ties
 from toolkit.models.export_folder import Live, export_checkpoint
 from toolkit.models.model_files import holds_adapter, loading
@@ -74,9 +74,8 @@ class Export(Hook):
     def on_run_end(self, trainer: Trainer) -> None:
         if not (trainer.finished and (folder := trainer.folder)):
             return
-        is_whole = not any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
-        is_whole &= whole_model(trainer.model) is trainer.model
-        live = Live(trainer.model, trainer.engine.dtype) if is_whole else None
+        is_split = is_staged(trainer.model) or any(isinstance(each, DTensor) for each in trainer.model.parameters())
+        live = None if is_split else Live(trainer.model, trainer.engine.dtype)
         has_info = isinstance(self.tokenizer, transformers.PreTrainedTokenizerBase)
         chat_setup = tokenizer_info(self.tokenizer).chat_setup if has_info else {}
         with explaining_disk(f"The export in {folder.path} could not be completed", folder.path, "Nothing was lost."):

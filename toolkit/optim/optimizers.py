@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from toolkit.console import log
 from toolkit.distributed.features import Feature, require
 from toolkit.errors import UsageError
-from toolkit.model_info import whole_model
+from toolkit.model_info import is_staged, whole_model
 from toolkit.optim import lookup
 from toolkit.optim.adamw8bit import AdamW8Bit, require_torchao
 from toolkit.optim.muon import Muon, hidden_matrices
@@ -91,7 +91,7 @@ def build_optimizer(model: nn.Module, config: OptimConfig, extra: Iterable[nn.Mo
     _refuse_sharded_adafactor(factory, nn.ModuleList([model, *extra]))
     groups = _groups(model, extra, issubclass(factory, Muon))
     # A pipeline's stage keeps the whole model's groups, so that a checkpoint has the same on every layout.
-    wanted = groups if whole_model(model) is model else _groups(whole_model(model), extra, issubclass(factory, Muon))
+    wanted = _groups(whole_model(model), extra, issubclass(factory, Muon)) if is_staged(model) else groups
     filled = [{**group, "name": name} for name, group in groups.items() if wanted[name]["params"]]
     if not filled:
         raise UsageError("The model has no trainable parameters. Set requires_grad on those that should learn.")

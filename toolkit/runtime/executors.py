@@ -82,11 +82,12 @@ class PipelineExecutor(PeersExecutor):
         """Each micro-batch's loss, on every stage. With a `total_weight`, backward too."""
         engine, cuts = self.engine, self.pipeline.cuts
         losses = torch.zeros(len(micro_batches), device=engine.device)
+        own = recorder if self.pipeline.is_last else Recorder()
 
         def run_pass(stage: int, number: int, received: Tensor | None) -> Tensor:
             micro_batch, around = micro_batches[number], partial(run_stage, engine.model, cuts, stage, received)
             with nullcontext() if total_weight is None else self.clock("forward"):
-                output = self._forward(context, micro_batch, recorder, seeds.derive(seed, stage), around)
+                output = self._forward(context, micro_batch, own, seeds.derive(seed, stage), around)
             if stage < cuts.count - 1:
                 return output
             losses[number] = output.detach()
@@ -95,7 +96,16 @@ class PipelineExecutor(PeersExecutor):
         if micro_batches:
             self.pipeline.run(run_pass, len(micro_batches), max(map(self._tokens, micro_batches)))
             self.pipeline.from_last(losses)
+            self._join_records(own, recorder)
         return losses
+
+    def _join_records(self, own: Recorder, recorder: Recorder) -> None:
+        """The last stage takes over what a module or its hook has recorded on an earlier one."""
+        mesh = self.engine.layout.mesh
+        sends = own is not recorder and mesh.is_first_in_stage and bool(own.totals)
+        if mesh.peers.add_up(torch.tensor(int(sends))):
+            for totals in mesh.peers.gather(own.on_host() if sends else {}):
+                recorder.absorb_from_host(totals)
 
     def _tokens(self, micro_batch: MicroBatch) -> int:
         """At most so many go from one stage to the next, on this process."""

@@ -20,7 +20,7 @@ from toolkit.models.generation import describe_generation
 from toolkit.models.inputs import input_names, other_fields, refuse_unused
 from toolkit.models.limits import describe_limits
 from toolkit.models.lm.checks import unchecked_decoder
-from toolkit.models.lm.decoder import Decoded, Decoder, has_router, router_weight
+from toolkit.models.lm.decoder import Decoded, Decoder, has_router_loss
 from toolkit.models.lm.layouts import choose_for_layout
 from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.plain import PlainDecoder, is_plain, name_of
@@ -58,10 +58,12 @@ class CausalLM(ScoringTask):
     def layout_needs(self, model: Any) -> Sequence[Feature]:
         if is_plain(model):
             return [Feature.PLAIN_MODULE]
+        calls_model = ("scores", "evaluation_outputs")
         needs = {
-            Feature.OWN_STEP: self.has_own_loss or type(self).scores is not CausalLM.scores,
+            Feature.OWN_STEP: self.has_own_loss
+            or any(getattr(type(self), n) is not getattr(CausalLM, n) for n in calls_model),
             Feature.QUANTIZED: loaded_info(model).quantization,
-            Feature.ROUTER_LOSS: has_router(model) and router_weight(model),
+            Feature.ROUTER_LOSS: has_router_loss(model),
             Feature.LENGTH_DEPENDENT_ROPE: depends_on_length(model),
         }
         return [feature for feature, is_needed in needs.items() if is_needed]

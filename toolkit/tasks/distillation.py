@@ -16,7 +16,6 @@ from toolkit.core.runner import Runner
 from toolkit.core.task import Loss
 from toolkit.data.rows import IGNORE, SAMPLED, TEACHER_FIELDS, UNLABELLED
 from toolkit.devices import send
-from toolkit.distributed.features import Feature
 from toolkit.errors import UsageError
 from toolkit.loader.rows import Row
 from toolkit.losses.divergences import Distilling, Divergence, KDConfig, TopK
@@ -134,9 +133,6 @@ class Distillation(TaskWrapper):
         if type(self).loss is not Distillation.loss and self.task.couples_rows is False:
             return None  # The task's word is for its own loss, and not for a subclass's.
         return self.task.couples_rows
-
-    def layout_needs(self, model: Any) -> Sequence[Feature]:
-        return [*self.task.layout_needs(model), *([] if type(self).loss is Distillation.loss else [Feature.OWN_STEP])]
 
     def extra_modules(self) -> Mapping[str, ExtraModule]:
         modules = dict(self.task.extra_modules())

@@ -1,8 +1,10 @@
 """A task that adds to another one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from toolkit.core.task import Task
+from toolkit.distributed.features import Feature
 
 
 class _Forwarded:
@@ -28,6 +30,10 @@ class TaskWrapper(Task):
     @property
     def reads_first_weights(self) -> bool:
         return self.task.reads_first_weights or super().reads_first_weights
+
+    def layout_needs(self, model: Any) -> Sequence[Feature]:
+        adds_to_the_loss = not getattr(self.loss, "__module__", "").startswith("toolkit.")
+        return [*self.task.layout_needs(model), *([Feature.OWN_STEP] if adds_to_the_loss else [])]
 
 
 for _name in vars(Task):

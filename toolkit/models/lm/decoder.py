@@ -38,8 +38,6 @@ class Decoder:
     """Only with `Packing.FLAT`."""
     shares_in_training: bool = False
     """False where rows would then share their dropout, or a router would count fewer tokens."""
-    routes: bool = True
-    """Whether a mixture of experts is asked for its router's loss."""
 
     def shares(self, training: bool) -> bool:
         return self.shares_prefixes and (self.shares_in_training or not training)
@@ -56,7 +54,7 @@ class Decoder:
     def decode(self, model: Any, batch: Mapping[str, Tensor], wanted: Tensor, layers: Layers) -> Decoded:
         """And at those positions the states after `layers`, if there are any."""
         device = model.get_input_embeddings().weight.device
-        routes = self.routes and model.training and has_router(model)
+        routes = model.training and has_router_loss(model)
         options = {"use_cache": False, **asking_for(layers)}
         if routes:
             options["output_router_logits"] = True
@@ -95,8 +93,8 @@ class Decoder:
         return head_logits(model, self.head, states)
 
 
-def has_router(model: Any) -> bool:
-    return hasattr(model.config.get_text_config(), "output_router_logits")
+def has_router_loss(model: Any) -> bool:
+    return hasattr(model.config.get_text_config(), "output_router_logits") and bool(router_weight(model))
 
 
 def router_weight(model: Any) -> float:

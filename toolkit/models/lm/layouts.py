@@ -6,7 +6,7 @@ from typing import Any
 from toolkit.core.runner import Runner, StandIn
 from toolkit.distributed.cuts import refuse_use
 from toolkit.errors import UsageError
-from toolkit.model_info import whole_model
+from toolkit.model_info import is_staged
 from toolkit.models.lm.checks import choose_decoder
 from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.experts import choose_experts
@@ -21,18 +21,17 @@ def choose_for_layout(
 ) -> tuple[Decoder | PlainDecoder, dict[str, str]]:
     """And lines for the summary. A frozen model whose rows cannot be sliced runs them whole."""
     model = runner.model
-    is_staged = whole_model(model) is not model
-    checked = StandIn(runner) if is_staged else runner
+    checked = StandIn(runner) if is_staged(model) else runner
     experts = choose_experts(checked)
     decoder, about = choose_decoder(checked, chunked, packed, training)
     if not isinstance(decoder, Decoder):
         return decoder, {"fast path": about}
-    if is_staged:
+    if is_staged(model):
         if decoder.packing is Packing.APART:
             raise _refusal("pipeline", model, "it needs packed documents", about)
         _adopt_kernels(model, checked.model)
         vars(model)["save_pretrained"] = refuse_use  # It would write one stage, as if that were the model.
-        decoder = replace(decoder, one_call=True, routes=False)
+        decoder = replace(decoder, one_call=True)
     if runner.context.size > 1:
         reason = "its rotary frequencies depend on the row's length"
         if not depends_on_length(model):
@@ -40,6 +39,8 @@ def choose_for_layout(
         if reason and is_trained:
             raise _refusal("context", model, reason, about)
         about += f"\nwhole rows: {reason}" if reason else f"\neach row's tokens in {runner.context.size} slices"
+        if not reason and decoder.head is None:
+            about += ", but every process gets all the logits"
     return decoder, {"fast path": about, **experts}
 
 

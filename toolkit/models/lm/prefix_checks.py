@@ -10,7 +10,7 @@ from toolkit import seeds
 from toolkit.core.runner import Runner
 from toolkit.data.rows import IGNORE, answer_row, collate_rows
 from toolkit.models.lm.attention import takes_flash
-from toolkit.models.lm.decoder import Decoder, router_weight
+from toolkit.models.lm.decoder import Decoder
 from toolkit.models.lm.packing import Packing
 from toolkit.models.lm.packing_checks import check_kernel
 from toolkit.models.lm.prefixes import SHORTEST_PREFIX, lay_out_sharing
@@ -68,7 +68,7 @@ def _check_training_mode(model: Any, decoder: Decoder, tolerance: float) -> None
         for buffer, values in buffers.items():
             if not torch.equal(buffer, values):
                 buffer.copy_(values)
-    if router_loss is not None and router_weight(model):
+    if router_loss is not None:
         raise Fails("the router's loss counts every row's tokens")
     if _generators(ids.device) != before:
         raise Fails("each row needs its own dropout")

@@ -46,7 +46,6 @@ def choose_cuts(whole: Any, count: int, device: torch.device) -> Cuts:
     for front in ([0], range(count)):
         cuts = replace(cuts, users=_users(model, seen, cuts, front))
         if not (fault := _fault(model, cuts, seen.logits)):
-            _refuse_frozen_stage(whole, cuts)
             return cuts
     raise _uncuttable(model, f"its blocks hand on more than their states ({fault})")
 
@@ -145,19 +144,6 @@ def _fault(model: Any, cuts: Cuts, expected: Tensor) -> str | None:
             return f"a stage alone raised {type(error).__name__}"
     assert handed is not None
     return "the stages give other logits" if relative_error(handed, expected.flatten()) > _ROUNDING else None
-
-
-def _refuse_frozen_stage(whole: Any, cuts: Cuts) -> None:
-    """Every process needs gradients of its own, or it would not take part in what hooks do with them."""
-    stack = whole.get_submodule(cuts.stack)
-    for stage in range(cuts.count):
-        own = [whole.get_parameter(name) for name, users in cuts.users.items() if stage in users]
-        own += [parameter for number in cuts.blocks_of(stage) for parameter in stack[number].parameters()]
-        if not any(parameter.requires_grad for parameter in own):
-            raise UsageError(
-                f"Stage {stage + 1} of {cuts.count} would have nothing to train. Lower --parallel.pipeline, or train "
-                "some weights of every block."
-            )
 
 
 def _uncuttable(model: Any, reason: str) -> UsageError:
