@@ -160,6 +160,15 @@ def test_what_is_said_to_make_it_fit_does(capsys):
         assert config in said(capsys, "finetune", f"--gpus {count} {flags} {more}").partition("Fits:")[2]
 
 
+def test_context_parallel_is_named_where_one_row_does_not_fit(capsys):
+    only_a_config({"model_type": "llama", **SMALL, "vocab_size": 260, "max_position_embeddings": 8192})
+    flags = "--gpus 2 --model.name base --data.seq_len 8192 --batch_size 1 --activation_checkpointing"
+    totals = re.search(r"^each GPU(.*)", said(capsys, "finetune", f"{flags} --gpu_memory 1"), re.MULTILINE)[1]
+    flags += f" --gpu_memory {min(map(float, totals.split()))}"
+    assert "and the flag --parallel.context 2)." in said(capsys, "finetune", flags).partition("No layout fits")[2]
+    assert "context x 2" in said(capsys, "finetune", f"{flags} --parallel.context 2").partition("Fits:")[2]
+
+
 def test_each_layout_that_fits_names_a_shipped_config(capsys):
     only_a_config({"model_type": "llama", **SMALL, "num_hidden_layers": 1})
     flags = "--gpus 4 --gpus_per_node 2 --gpu_memory 8 --teacher.name base --student.layers 1 --micro_batch_size 1"

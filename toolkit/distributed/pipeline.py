@@ -4,7 +4,7 @@ Those want one shape, and enough passes. Here only what is sent between stages i
 the number compute nothing.
 
 Every process of a pipeline takes part in the same calls in the same order: the schedule's sends and receives, then the
-losses' broadcast, then the sums of shared gradients. Within a stage, peers run the same schedule.
+sums of shared gradients, then the losses' broadcast. Within a stage, peers run the same schedule.
 """
 
 import logging

@@ -121,7 +121,8 @@ def place(root: Root, layout: Layout, stages: Stages) -> nn.Module:
 
 def _cut(model: Any, whole: Any, layout: Layout, cut: Cut | None) -> Callable[[], Pipeline]:
     """Keep this process's stages. Returns what connects them to the others, once their weights are there."""
-    require(["pipeline"], [] if cut else [Feature.OWN_LOOP])
+    if cut is None:
+        require(["pipeline"], [Feature.OWN_LOOP])
     assert cut
     cuts, mesh = layout.world.on_main(lambda: cut(whole, layout.sizes.stages, layout.device)), layout.mesh
     gathered = torch.bfloat16 if layout.fsdp and layout.dtype == torch.bfloat16 else None

@@ -337,7 +337,7 @@ def _accumulate(total: Tensor, chunk: Tensor, states: Tensor, is_first: bool) ->
     if total.dtype == chunk.dtype:
         total.addmm_(chunk.T, states, beta=0 if is_first else 1)
         return
-    tile = _TILE if total.device.type == "cpu" else len(total)
+    tile = _TILE if _kind(total.device) == "cpu" else len(total)
     for rows, columns in zip(total.split(tile), chunk.split(tile, dim=1), strict=True):
         if is_first:
             rows.copy_(columns.T @ states)
