@@ -27,7 +27,7 @@ LAYOUTS = {  # config, processes, flags, cases, marks
     "interleaved": ("cpu_ddp", 2, INTERLEAVED, "llama gpt2 odd-heads frozen-head one-row resumed", MATRIX),
     "three-slices": ("cpu_fsdp", 3, "--parallel.context 3", "llama odd-heads", MATRIX),
     "three-stages": ("cpu_ddp", 3, "--parallel.pipeline 3", "llama gemma4 muon", MATRIX),
-    "context-and-ddp": ("cpu_ddp", 4, CONTEXT, "llama one-row", MATRIX),
+    "context-and-ddp": ("cpu_ddp", 4, CONTEXT, "llama one-row on-policy", MATRIX),
     "context-and-fsdp": ("cpu_fsdp", 4, CONTEXT, "llama live resumed", MATRIX),
     "context-and-tensor": ("cpu_ddp", 4, f"{CONTEXT} {TENSOR}", "llama qwen3", [*MATRIX, TENSOR_PARALLEL]),
     "pipeline-and-ddp": ("cpu_ddp", 4, PIPELINE, "llama one-row resumed", MATRIX),
@@ -145,5 +145,6 @@ def test_what_only_the_ranks_can_find_is_refused(tmp_path):
         assert found["a save"] == found["a call"] and "Build it anew" in found["a second trainer"]
         assert found["a passed optimizer"] == pytest.approx(0, abs=1e-6)
         assert found["tied copies differ by"] == 0 and found["with a frozen stage"] == pytest.approx(0, abs=1e-6)
+        assert found["kinds of step"] == [["updated"] * 3 + ["empty", "updated"]] * 2
         assert found["recorded"][1] == pytest.approx(found["recorded"][0], rel=1e-5)
         assert found["slices' masks are alike"] is False and found["generators are alike"] is True

@@ -23,6 +23,7 @@ TEXT = "--data.train @text.jsonl --data.seq_len 31 --data.validation @held.jsonl
 CHATS = "--data.train @chats.jsonl --data.validation @chats.jsonl --eval.max_rows 7"
 MIXED = "--data.train.a @text.jsonl --data.train.b @held.jsonl --data.seq_len 31 --data.holdout 0"
 CACHE = "--teacher.cache %answers --teacher.top_k 8"
+SAMPLING = "--kd.on_policy 0.5 --kd.max_new_tokens 4 --eval.metrics exact_match --generate.max_new_tokens 3"
 CASES = {
     "llama": f"pretrain --model.name @llama {TEXT} {SGD} --checkpoint.every 2 --monitor.health --sample.tokens 4",
     "gpt2": f"pretrain --model.name @gpt2 {MIXED} {SGD} --micro_batch_size 1 --sample.tokens 0",
@@ -37,6 +38,7 @@ CASES = {
     "frozen-head": f"finetune --model.name @wide {CHATS} {SGD} --lora.rank 2 --checkpoint.best loss --eval.every 2",
     "cached": f"distill --model.name @llama --teacher.name @gemma2 {CACHE} {TEXT} {SGD}",
     "live": f"distill --model.name @llama --teacher.name @qwen3 --kd.hidden_weight 1 {CHATS} {SGD}",
+    "on-policy": f"distill --model.name @llama --teacher.name @qwen3 {SAMPLING} {CHATS} {SGD}",
     "unsliced-teacher": f"distill --model.name @llama --teacher.name @gemma2 {TEXT} {SGD}",
     "dpo": f"dpo --model.name @llama --data.train @pairs.jsonl --data.holdout 0 {SGD}",
     "one-row": f"finetune --model.name @llama {CHATS} {SGD} --batch_size 1",

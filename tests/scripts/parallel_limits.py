@@ -94,6 +94,14 @@ def recorded(way):
     return [metrics["train/largest"], metrics["train/total"]]
 
 
+def kinds_of_step(way):
+    """The fourth row has no targets."""
+    settings = {"max_steps": 5, "batch_size": 1, "shuffle": False, f"parallel.{way}": 2}
+    return [
+        step.kind for step in trainer(settings, build("llama"), CausalLM(), ragged(8, 0), collate=collate_rows).steps()
+    ]
+
+
 def dropout(world):
     model, masks, draws = build("gpt2", embd_pdrop=0.5), [], []
 
@@ -124,6 +132,7 @@ if __name__ == "__main__":
             "tied copies differ by": tied_copies(world),
             "with a frozen stage": with_a_frozen_stage(world),
             "recorded": [recorded(None), recorded("pipeline")],
+            "kinds of step": [kinds_of_step("context"), kinds_of_step("pipeline")],
             **dropout(world),
         }
         Path(sys.argv[1], f"{world.rank}.json").write_text(json.dumps(found))
