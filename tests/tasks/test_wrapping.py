@@ -21,7 +21,18 @@ from toolkit.tasks import CausalLM, Classification, Distillation, KDConfig, Seq2
 
 MEMBERS = [name for name in dir(Task) if not name.startswith("_")]
 # Distillation adds to these. Each has a test of its own below.
-EXTENDED = {"loss", "metrics", "scoring", "identity", "extra_modules", "setup", "weight", "to_device", "prepare_step"}
+EXTENDED = {
+    "loss",
+    "metrics",
+    "scoring",
+    "identity",
+    "extra_modules",
+    "setup",
+    "weight",
+    "to_device",
+    "prepare_step",
+    "layout_needs",
+}
 
 
 def prepared(task, student):

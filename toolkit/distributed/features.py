@@ -36,7 +36,10 @@ class Feature(Enum):
 
 
 _INSTEAD = {
-    Feature.ADAFACTOR: "Launch with accelerate_configs/ddp.yaml, or choose another --optim.name, such as adamw.",
+    Feature.ADAFACTOR: (
+        "It cannot update weights that FSDP2 or tensor parallel has split. "
+        "Launch with accelerate_configs/ddp.yaml, or choose another --optim.name, such as adamw."
+    ),
     Feature.OTHER_OPTIMIZER: "It might pool figures over all weights, and a stage has only some. Choose adamw or muon.",
     Feature.ROUTER_LOSS: "Use FSDP2, or train without it: --model.overrides.router_aux_loss_coef 0.",
     Feature.GENERATING: "Drop them here, and score the export with --eval.only on another layout.",
