@@ -239,7 +239,7 @@ WORKLOADS: dict[str, Callable[[Bench, Path], None]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="A folder with the files that docs/performance.md lists.")
+    parser.add_argument("data", type=Path, help="A folder with the files that docs/reference/performance.md lists.")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="Default: all, but gpt2-sized only on a GPU.")
     parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
     parser.add_argument("--sides", default="", help="A pattern for the sides to hold against the first. Default: all.")

@@ -1,9 +1,12 @@
-"""Train a classifier of texts, or of pairs of texts, on labels alone or with a teacher."""
+"""Train a classifier of texts, or of pairs of texts, on labels alone or with a teacher.
+
+accelerate launch recipes/classify.py --model.name distilbert/distilbert-base-uncased --data.train reviews.csv
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, UsageError, launch, setting
+from toolkit import RecipeConfig, ScoredEvalConfig, Trainer, launch, setting
 from toolkit.data import Examples, Labelled, LabelledConfig, preview
 from toolkit.hooks import Predictions
 from toolkit.metrics import Accuracy, Scored
@@ -16,7 +19,6 @@ from toolkit.models import (
     load_student,
     load_teacher,
     load_tokenizer,
-    teacher_labels,
 )
 from toolkit.tasks import Classification, Distillation, KDConfig, LossConfig
 
@@ -44,21 +46,19 @@ class Config(RecipeConfig):
 def main(config: Config) -> None:
     config.require(
         {
-            "--model.name": config.model.name or config.student.flag,
-            "--teacher.name, to cut the student from": config.teacher.name or not config.student.flag,
+            "--model.name": config.model.name or config.student.given,
+            "--teacher.name, to cut the student from": config.teacher.name or not config.student.given,
             "--data.train with text and label columns": config.data.given,
         },
         example="--model.name distilbert/distilbert-base-uncased --data.train reviews.csv",
     )
-    if config.student.flag and (config.model.name or config.model.from_scratch):
-        raise UsageError(f"{config.student.flag} stands in place of --model.name and --model.from_scratch. Drop one.")
-    is_taught = config.teacher.name is not None
-    examples = Examples(
-        config.data, eval_only=config.eval.only and not (config.student.needs_rows and config.data.train)
+    eval_only = config.eval.only and not (config.student.needs_training_rows and config.data.train)
+    examples = Examples(config.data, eval_only=eval_only)
+    tokenizer = load_tokenizer(config.model, teacher=config.teacher)
+    head = head_labels(config.model, teacher=config.teacher)
+    labelled = Labelled(
+        tokenizer, config.data, head, keeps_unlabelled=bool(config.teacher.name) and config.kd.uses_teacher
     )
-    tokenizer = load_tokenizer(config.model, teacher=config.teacher if is_taught else None)
-    head = teacher_labels(config.teacher) if is_taught else head_labels(config.model)
-    labelled = Labelled(tokenizer, config.data, head, keeps_unlabelled=is_taught and config.kd.teaches)
     data = examples.prepare(labelled)
     if config.preview or config.prepare:
         preview(data, config)
@@ -69,7 +69,7 @@ def main(config: Config) -> None:
     how: dict[str, Any] = {"kind": "SequenceClassification", "fields": labelled.model_fields, "deferred": True}
     model = load_student(config.model, config.student, config.teacher, tokenizer, config, seq_len, data=data, **how)
     task: Any = Classification(config.loss)
-    if is_taught:
+    if config.teacher.name:
         teacher = load_teacher(config.teacher, tokenizer, config, seq_len, **how)
         task = Distillation(task, teacher, config.kd, shard=config.teacher.shard, student=model)
     Trainer(

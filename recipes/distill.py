@@ -1,4 +1,7 @@
-"""Distil a causal language model into a smaller one, on plain text or conversations, from a live or cached teacher."""
+"""Distil a causal language model into a smaller one, on plain text or conversations, from a live or cached teacher.
+
+accelerate launch recipes/distill.py --teacher.name openai-community/gpt2 --student.size 0.5 --data.train corpus.txt
+"""
 
 from dataclasses import dataclass
 
@@ -34,20 +37,18 @@ class Config(RecipeConfig):
 def main(config: Config) -> None:
     config.require(
         {
-            "--teacher.name": config.teacher.name or (config.teacher.cache and not config.student.flag),
-            "a student (--student.size, --student.layers or --model.name)": config.student.flag
+            "--teacher.name": config.teacher.name or (config.teacher.cache and not config.student.given),
+            "a student (--student.size, --student.layers or --model.name)": config.student.given
             or config.model.name
             or config.model.overrides,
             "--data.train with text or conversations": config.data.given,
         },
         example="--teacher.name openai-community/gpt2 --student.size 0.5 --data.train corpus.txt",
     )
-    if config.student.flag and (config.model.name or config.model.from_scratch):
-        raise UsageError(f"{config.student.flag} stands in place of --model.name and --model.from_scratch. Drop one.")
-    if config.teacher.cache and config.kd.needs_live_teacher:
+    if config.teacher.cache and (config.kd.on_policy or config.kd.hidden_weight):
         raise UsageError("--kd.on_policy and --kd.hidden_weight need the teacher itself. Drop --teacher.cache.")
     tokenizer = load_tokenizer(config.model, teacher=config.teacher)
-    eval_only = config.eval.only and not (config.student.needs_rows and config.data.train)
+    eval_only = config.eval.only and not (config.student.needs_training_rows and config.data.train)
     chat = None
     if config.kd.on_policy or holds_conversations(config.data):
         chat = Chat(tokenizer, config.data, keeps_unlabelled=config.kd.on_policy > 0)
@@ -70,6 +71,7 @@ def main(config: Config) -> None:
         data = teacher.attach(data, seq_len)
     else:
         teacher = load_teacher(config.teacher, tokenizer, config, seq_len, deferred=True)
+    samples = Samples(tokenizer, config.sample, chat=chat or False)
     Trainer(
         model,
         Distillation(CausalLM(config.loss), teacher, config.kd, shard=config.teacher.shard, student=model),
@@ -78,12 +80,7 @@ def main(config: Config) -> None:
         collate=data.collate,
         evals=with_benchmarks(data.evals, model, tokenizer, config.eval),
         metrics=[Perplexity(), Accuracy(), PerSource(data.sources), answers],
-        hooks=[
-            Predictions(),
-            Samples(tokenizer, config.sample, chat=chat or False),
-            Export(tokenizer),
-            *config.monitors(),
-        ],
+        hooks=[Predictions(), samples, Export(tokenizer), *config.monitors()],
     ).fit()
 
 

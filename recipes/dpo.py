@@ -1,9 +1,12 @@
-"""Tune a causal language model on preference pairs with DPO or IPO, in full or with LoRA."""
+"""Tune a causal language model on preference pairs with DPO or IPO, in full or with LoRA.
+
+accelerate launch recipes/dpo.py --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train pairs.jsonl
+"""
 
 from dataclasses import dataclass
 
 from toolkit import CausalEvalConfig, RecipeConfig, Trainer, launch, setting
-from toolkit.data import Examples, PreferenceConfig, Preferences, preview
+from toolkit.data import Examples, Preferences, PreferencesConfig, preview
 from toolkit.harness import with_benchmarks
 from toolkit.hooks import Predictions, SampleConfig, Samples
 from toolkit.models import Export, LoraConfig, ModelConfig, add_lora, load_model, load_tokenizer
@@ -21,7 +24,7 @@ DEFAULTS = {
 class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
     lora: LoraConfig = setting(LoraConfig)
-    data: PreferenceConfig = setting(PreferenceConfig)
+    data: PreferencesConfig = setting(PreferencesConfig)
     dpo: DPOConfig = setting(DPOConfig)
     loss: LossConfig = setting(LossConfig)
     generate: AnswerConfig = setting(AnswerConfig, neutral=True)

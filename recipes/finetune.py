@@ -1,4 +1,7 @@
-"""Fine-tune a causal language model on conversations or instructions, in full or with LoRA."""
+"""Fine-tune a causal language model on conversations or instructions, in full or with LoRA.
+
+accelerate launch recipes/finetune.py --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train chats.jsonl
+"""
 
 from dataclasses import dataclass
 

@@ -1,13 +1,15 @@
 """Pretrain a causal language model on text, from scratch or from a model's weights.
 
-With no flags, it trains a small Llama for about a minute on text that comes with Python.
+With no flags, it trains a small Llama for about a minute on text that comes with Python. On your own text:
+
+accelerate launch recipes/pretrain.py --data.train corpus.txt --max_steps 2000
 """
 
 from dataclasses import dataclass
 
 from toolkit import RecipeConfig, Trainer, launch, setting
 from toolkit.data import Corpus, DataConfig, preview
-from toolkit.harness import BenchmarkConfig, with_benchmarks
+from toolkit.harness import BenchmarkEvalConfig, with_benchmarks
 from toolkit.hooks import SampleConfig, Samples
 from toolkit.metrics import Accuracy, BitsPerByte, Perplexity, PerSource
 from toolkit.models import Export, ModelConfig, load_model, load_tokenizer, token_bytes
@@ -28,7 +30,7 @@ class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
     data: DataConfig = setting(DataConfig)
     loss: LossConfig = setting(LossConfig)
-    eval: BenchmarkConfig = setting(BenchmarkConfig)
+    eval: BenchmarkEvalConfig = setting(BenchmarkEvalConfig)
     sample: SampleConfig = setting(SampleConfig, neutral=True)
 
 

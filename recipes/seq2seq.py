@@ -1,4 +1,9 @@
-"""Train an encoder-decoder to summarise or translate, with a teacher or without, and keep the best checkpoint."""
+"""Train an encoder-decoder to summarise or translate, with a teacher or without, and keep the best checkpoint.
+
+Its default metric, ROUGE, needs the `metrics` extra.
+
+accelerate launch recipes/seq2seq.py --model.name google-t5/t5-small --data.train pairs.jsonl
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +43,7 @@ def main(config: Config) -> None:
     )
     examples = Examples(config.data, eval_only=config.eval.only)
     tokenizer = load_tokenizer(config.model)
-    pairs = Pairs(tokenizer, config.data, keeps_unlabelled=config.teacher.name is not None and config.kd.teaches)
+    pairs = Pairs(tokenizer, config.data, keeps_unlabelled=config.teacher.name is not None and config.kd.uses_teacher)
     data = examples.prepare(pairs)
     if config.preview or config.prepare:
         preview(data, config)

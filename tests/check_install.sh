@@ -57,4 +57,23 @@ needs alerts python recipes/finetune.py "${pairs[@]}" --alerts.urls json://127.0
 needs lora python recipes/finetune.py "${pairs[@]}" --lora.rank 2
 needs qlora python recipes/finetune.py "${pairs[@]}" --lora.rank 2 --model.quantize nf4
 needs metrics python recipes/seq2seq.py "${pairs[@]}"
+
+# Each recipe, with only the extras that it names. The released runs' tiny models and data stand in for a user's.
+cp -r "$checkout"/tests/released/0.2.0/stored/{base,bert,t5,*.jsonl,*.txt} .
+trains() {
+    local recipe=$1 folder
+    shift
+    folder=$(mktemp -d runs.XXXXXX)
+    python "recipes/$recipe.py" "$@" --max_steps 2 --output_dir "$folder"
+    test -s "$folder/model/model.safetensors"
+}
+with() { pip install --quiet --no-compile -c "$checkout/constraints.txt" "accelerate-toolkit[$1]"; }
+trains finetune --model.name base --data.train chats.jsonl --data.chat_template plain
+trains dpo --model.name base --data.train preferences.jsonl
+trains classify --model.name bert --data.train labelled.jsonl
+trains distill --teacher.name base --student.size 0.7 --data.train text.txt --data.seq_len 16
+with metrics
+trains seq2seq --model.name t5 --data.train pairs.jsonl
+with lora
+trains finetune --model.name base --data.train chats.jsonl --data.chat_template plain --lora.rank 2
 echo "The $1 install works."

@@ -8,12 +8,14 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from docs import reference
+from docs import generate
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import ROOT, TINY, prose, records
+from tests.test_tutorials import PAGES as TUTORIALS
 from toolkit.cli import main as toolkit
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES.remove(ROOT / "docs/changelog.md")  # It names flags that are gone.
 COMMAND = re.compile(r"(?m)^(?:accelerate launch|python) recipes/(\w+)\.py([^#\n]*)")
 
 
@@ -31,7 +33,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 def test_every_link_and_flag_exists(recipe, capsys):
     for name in ("pretrain", "finetune", "dpo", "seq2seq", "classify", "distill"):
-        recipe("--help", name)
+        recipe("--help_all", name)
     known = set(re.findall(r"--[\w.]*\w", capsys.readouterr().out))
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
@@ -40,13 +42,21 @@ def test_every_link_and_flag_exists(recipe, capsys):
             assert flag in known, (page.name, flag)
 
 
-@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_first_page_links_to_every_page():
+    index = (ROOT / "docs/index.md").read_text()
+    names = [str(page.relative_to(ROOT / "docs")) for page in PAGES[1:] if page.name != "index.md"]
+    assert not [name for name in names if f"]({name})" not in index]
+
+
+@pytest.mark.parametrize("name", generate.PAGES)
 def test_the_reference_is_current(name):
-    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "Run `make docs`."
+    assert (ROOT / "docs" / name).read_text() == generate.PAGES[name](), "Run `make docs`."
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if page not in TUTORIALS and COMMAND.search(page.read_text())],
+    ids=lambda page: page.name,
 )
 def test_the_commands_run(page, recipe):
     """For one step, in a folder from `toolkit init` where tiny models have the names of those on the Hub."""
@@ -62,7 +72,9 @@ def test_the_commands_run(page, recipe):
     write_lines("chats.jsonl", [{"prompt": "a" * length, "completion": "b"} for length in range(1, 9)])
     write_lines("preferences.jsonl", [{"prompt": "a" * size, "chosen": "b", "rejected": "c"} for size in range(1, 9)])
     Path("run.yaml").write_text("data: {train: corpus.txt}")
-    for script in re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL):
+    for name, content in re.findall(r"Save\sit\sas\s`(\w+\.yaml)`:\n\n```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        Path(name).write_text(content)
+    for script in re.findall(r"run\sit\sonce:\n\n```py\n(.*?)```", page.read_text(), re.DOTALL):
         write_lines("gsm8k.jsonl", [{"question": str(size), "answer": "<<1>>1"} for size in range(320)])
         Path("rule.py").write_text(script)
         runpy.run_path("rule.py", run_name="__main__")
@@ -79,6 +91,8 @@ def test_the_mixture_example_runs(recipe):
         file.write(json.dumps({"text": prose(200)}).encode())
     pyarrow.parquet.write_table(pyarrow.table({"content": [prose(200, 1)]}), "code.parquet")
     Path("wiki.txt").write_text(prose(50, 2)), write_lines("held-out.jsonl", [{"text": prose(50, 3)}])
-    Path("mix.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1])
+    Path("mix.yaml").write_text(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs/guides/data.md").read_text(), re.DOTALL)[1]
+    )
     assert recipe(f"{TINY} --config mix.yaml --batch_size 10 --max_steps 1 --output_dir run") == 0
     assert [records("run")[0][f"train/{name}/tokens"] / 32 for name in ("web", "code")] == pytest.approx([8, 2], abs=1)

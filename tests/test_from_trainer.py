@@ -1,4 +1,4 @@
-"""Every row of docs/from-trainer.md, against transformers' own Trainer."""
+"""Every row on Trainer in docs/guides/from-trainer.md, against transformers' own Trainer."""
 
 import dataclasses
 import inspect
@@ -26,7 +26,7 @@ from toolkit.flags import CommandLine, flags_of
 from toolkit.optim import OptimConfig, build_optimizer
 from toolkit.tasks import Classification
 
-PAGE = (ROOT / "docs/from-trainer.md").read_text()
+PAGE = (ROOT / "docs/guides/from-trainer.md").read_text().partition("\n## TRL")[0]
 Config = runpy.run_path(str(ROOT / "recipes/classify.py"))["Config"]
 ROWS = [
     {"input_ids": ids, "labels": int(ids[0]) % 3}

@@ -34,7 +34,7 @@ def test_every_recipe_runs_on_local_files_without_datasets_and_evaluate(tmp_path
 def test_every_file_is_a_part_and_every_part_is_in_the_manual():
     files = {path.stem.removeprefix("test_").replace("_", "-") for path in (ROOT / "tests/gpu").glob("test_*.py")}
     assert files == set(check.TESTS) and check.PARTS[0] == "readme"
-    assert not [part for part in check.PARTS if f"`{part}`" not in (ROOT / "docs/gpu.md").read_text()]
+    assert not [part for part in check.PARTS if f"`{part}`" not in (ROOT / "docs/guides/gpu.md").read_text()]
 
 
 def run_part(tmp_path, source):

@@ -1,4 +1,4 @@
-"""The direction of imports, as docs/architecture.md draws it. Typing-only and function-level imports count."""
+"""The direction of imports, as docs/internals/architecture.md draws it. Typing-only and local imports count."""
 
 import ast
 import re

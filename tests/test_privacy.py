@@ -13,8 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tests.recipes.support import QUICK, save_model, write_lines
 from tests.support import TINY, prose, saved_steps
+from toolkit.access import Access
 from toolkit.cli import main as toolkit
-from toolkit.files import Access
 from toolkit.urls import scrubbed, without_secrets
 
 TEXT = f"{TINY} --data.train prose.txt --max_steps 2"

@@ -8,7 +8,7 @@ from toolkit.collector import not_collecting
 
 if TYPE_CHECKING:
     from toolkit.checkpoint.config import CheckpointConfig
-    from toolkit.core.config import EvalConfig, LogConfig, TrainConfig
+    from toolkit.core.config import EvalConfig, ExportConfig, LogConfig, TrainConfig
     from toolkit.core.context import StepContext
     from toolkit.core.engine import Engine, ExtraModule
     from toolkit.core.guard import GuardConfig
@@ -31,6 +31,7 @@ __all__ = [
     "CheckpointConfig",
     "Engine",
     "EvalConfig",
+    "ExportConfig",
     "ExtraModule",
     "GuardConfig",
     "Hook",
@@ -61,6 +62,7 @@ _HOMES = {
     "CheckpointConfig": "checkpoint.config",
     "Engine": "core.engine",
     "EvalConfig": "core.config",
+    "ExportConfig": "core.config",
     "ExtraModule": "core.engine",
     "GuardConfig": "core.guard",
     "Hook": "core.hook",

@@ -36,6 +36,13 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
 
 
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type that autocast would multiply it in."""
+    device = tensor.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

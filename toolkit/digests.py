@@ -15,6 +15,7 @@ from toolkit.files import fingerprint, sha256, write_atomically
 WORTH_REMEMBERING = 2**24  # Bytes.
 TICK = 2.0  # Seconds within which a file system may give two edits the same time.
 _WORTH_WAITING = 2**30
+_BLOCK = 4096
 
 
 class Stamp(NamedTuple):
@@ -71,12 +72,12 @@ def _noted(note: Path) -> str | None:
     return None
 
 
-def sampled_blocks(path: Path, blocks: int, size: int = 4096) -> str:
+def sampled_blocks(path: Path, blocks: int) -> str:
     """A digest of so many blocks at even steps, from the first to the last."""
-    last = max(0, path.stat().st_size - size)
+    last = max(0, path.stat().st_size - _BLOCK)
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         for number in range(blocks):
             file.seek(last * number // max(1, blocks - 1))
-            digest.update(file.read(size))
+            digest.update(file.read(_BLOCK))
     return digest.hexdigest()[:24]

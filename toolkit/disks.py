@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolkit.errors import TrainingError, UsageError
-from toolkit.side_channels import cause_of, is_device_error
+from toolkit.side_channels import cause_of, is_device_error, rust_os_error
 
-_FROM_RUST = re.compile(r"(?:\(os error |Os \{ code: )(\d+)")  # safetensors and tokenizers.
 _FROM_TORCH = re.compile(r"unexpected pos|PytorchStreamWriter|cannot be opened|open file failed|Parent directory")
 _ADVICE = {
     errno.ENOSPC: "Make room in {}",
@@ -36,15 +35,15 @@ def disk_fault(error: BaseException, folder: Path) -> DiskFault | None:
     """What kept a write to `folder` from succeeding. None if the error is no disk's."""
     if is_device_error(error) or isinstance(error, TrainingError | UsageError):
         return None
-    if number := _FROM_RUST.search(str(error)):
-        error = OSError(int(number[1]), os.strerror(int(number[1])))
+    if from_rust := rust_os_error(error):
+        error = from_rust
     elif type(error) is RuntimeError and _FROM_TORCH.search(str(error)):  # torch.save drops the error's number.
         error = _try_writing(folder) or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if not isinstance(error, OSError):
         return None
     cause = cause_of(error, after=error.__context__)
     if not error.errno:  # As transformers raises for a file that it does not find.
-        return DiskFault(cause, "Mend that")
+        return DiskFault(cause, "Fix that")
     return DiskFault(cause, _ADVICE.get(error.errno, _USUAL_ADVICE).format(folder))
 
 

@@ -6,16 +6,13 @@ import os
 import secrets
 import shutil
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from toolkit import liveness
-from toolkit.errors import UsageError, import_extra
-from toolkit.urls import lacks_secret
+from toolkit.access import take_access
 
 
 def sync(path: Path) -> None:
@@ -32,54 +29,6 @@ def seal(path: Path) -> None:
     if path.is_file():
         path.chmod(path.parent.stat().st_mode & 0o666)
     sync(path)
-
-
-def take_access(path: Path, like: Path) -> None:
-    """Give `path` the group and the mode of `like`, if that exists. Failing the group, the group gets no access."""
-    with suppress(FileNotFoundError):
-        known, allowed = like.stat(), 0o7777
-        try:
-            os.chown(path, -1, known.st_gid)
-        except PermissionError:
-            allowed = 0o5707
-        path.chmod(known.st_mode & allowed)
-
-
-def make_folder(path: Path, access: "Access") -> None:
-    """Make a folder, if it is not there, that no one can enter who lacks `access`."""
-    if not path.is_dir():
-        path.mkdir(parents=True, exist_ok=True)
-        access.restrict(path)
-
-
-@dataclass(frozen=True)
-class Access:
-    """Who, besides this user, may read some data, and so what is made from it."""
-
-    everyone: bool = True
-    group: int | None = None
-
-    @classmethod
-    def of(cls, file: Path) -> "Access":
-        """Reading a file takes a way through every folder above it."""
-        file = file.resolve()
-        needs = [(file.stat(), 0o004), *((folder.stat(), 0o001) for folder in file.parents)]
-        closed = [(stat, bit) for stat, bit in needs if not stat.st_mode & bit]
-        groups = {stat.st_gid if stat.st_mode & (bit << 3) else None for stat, bit in closed}
-        return cls(not closed, groups.pop() if len(groups) == 1 else None)
-
-    @classmethod
-    def to_all(cls, parts: Iterable["Access"]) -> "Access":
-        limits = {part for part in parts if not part.everyone}
-        return PRIVATE if len(limits) > 1 else next(iter(limits), cls())
-
-    def restrict(self, folder: Path) -> None:
-        if not self.everyone:
-            stat = folder.stat()
-            folder.chmod(stat.st_mode & (0o7770 if stat.st_gid == self.group else 0o7700))
-
-
-PRIVATE = Access(everyone=False)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -147,28 +96,6 @@ def whole_folder(path: Path, earlier: Path | None = None) -> Iterator[Path]:
     finally:
         for leftover in (draft, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
-
-
-def file_system(url: str, **options: object) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
-    import fsspec
-
-    if lacks_secret(url):
-        raise UsageError(f"The secret of {url} is never stored. Give the whole URL again.")
-    if url.startswith("s3://"):
-        import_extra("s3fs", "s3", "S3")
-    if url.startswith(("gs://", "gcs://")):
-        import_extra("gcsfs", "gcs", "Google Cloud Storage")
-    system, path = fsspec.url_to_fs(url, **options)
-    if system.async_impl and not system.asynchronous:
-        system.loop.set_exception_handler(_unless_a_connection_broke)
-    return system, path
-
-
-def _unless_a_connection_broke(loop: Any, context: dict[str, Any]) -> None:
-    """aiohttp leaves a task behind when that happens, whose traceback asyncio would print. The call fails as well."""
-    if not isinstance(context.get("exception"), ConnectionError):
-        loop.default_exception_handler(context)
 
 
 def sha256(path: Path) -> str:

@@ -28,6 +28,15 @@ from toolkit.unknown_settings import flag_hint
 from toolkit.urls import without_secrets
 from toolkit.yaml_text import BadYaml, parse_yaml, unquoted
 
+# What --help shows, in this order, of the flags that a recipe has. Those that the recipe declares itself come first.
+EVERYDAY = (
+    *("model.name", "model.overrides", "lora.rank", "teacher.name", "student.size", "dpo.beta"),
+    *("data.train", "data.validation", "data.seq_len", "data.chat_template", "data.prefix", "data.labels"),
+    *("output_dir", "max_steps", "epochs", "batch_size", "optim.lr", "schedule.name"),
+    *("micro_batch_size", "activation_checkpointing", "precision"),
+    *("checkpoint.every", "eval.every", "eval.metrics", "eval.only", "preview", "dry_run"),
+)
+
 
 class Flag(NamedTuple):
     name: str
@@ -41,6 +50,11 @@ class Flag(NamedTuple):
         field = self.name.rpartition(".")[2]
         texts = (_docstrings(base).get(field) for base in self.section.__mro__[:-1])
         return next(filter(None, texts), "")
+
+    @property
+    def is_the_recipes_own(self) -> bool:
+        ours = next(base for base in self.section.__mro__ if base.__module__.startswith("toolkit."))
+        return self.name.rpartition(".")[2] not in field_types(ours)
 
     def takes(self, container: type) -> bool:
         return any(option is Any or get_origin(option) is container for option in alternatives(self.kind))
@@ -127,42 +141,75 @@ def _parse(
     maps = tuple(f"{name}." for name, flag in flags.items() if flag.takes(dict))
     keys = {name for name in named if name.startswith(maps) and all(name.split("."))}
     for name in named:
-        if name not in {*flags, *keys, "config", "help"}:
-            raise UsageError(f"--{name} is not a flag. {flag_hint(name, flags)} --help lists them all.")
-    parser = _parser(flags, keys, description, with_help=any(word.startswith(("-h", "--help")) for word in argv))
+        if name not in {*flags, *keys, "config", "help", "help_all"}:
+            raise UsageError(f"--{name} is not a flag. {flag_hint(name, flags)} --help_all lists them all.")
+    parser = _parser(flags, keys, description, argv)
     found = parser.parse_args(argv, argparse.Namespace(config=[], typed=[]))
     return found.config, found.typed
 
 
-def _parser(flags: Mapping[str, Flag], keys: set[str], description: str, with_help: bool) -> _Parser:
+def _parser(flags: Mapping[str, Flag], keys: set[str], description: str, argv: Sequence[str]) -> _Parser:
+    shows_all = "--help_all" in argv
     parser = _Parser(
         description=description,
         usage="accelerate launch %(prog)s [--config FILE] [--FLAG VALUE ...]",
         allow_abbrev=False,
+        add_help=False,
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("-h", "--help", action="help", help="Show the everyday flags.")
+    parser.add_argument("--help_all", action="help", help=f"Show all {len(flags)} flags, by section.")
     parser.add_argument("--config", action="append", metavar="FILE", help="A YAML file of these settings; flags win.")
+    if shows_all:
+        shown = dict(flags)
+    else:
+        shown = _everyday(flags) if any(word.startswith(("-h", "--help")) for word in argv) else {}
     groups: dict[str, Any] = {"": parser}
-    for flag in flags.values():
-        section = flag.name.rpartition(".")[0]
+    for name, flag in {**shown, **flags}.items():
+        section = name.rpartition(".")[0] if shows_all else ""
         if section not in groups:
-            groups[section] = parser.add_argument_group(section)
-        options: dict[str, Any] = {"metavar": flag.name.rpartition(".")[2].upper()}
-        first, *others = alternatives(flag.kind)
-        if first is bool:
-            words = [word for other in others if get_origin(other) is Literal for word in get_args(other)]
-            options = {"nargs": "?", "const": "true", "metavar": "|".join(["true", "false", *words])}
-        elif get_origin(first) is Literal:
-            options["metavar"] = "|".join(get_args(first))
-        elif flag.takes(list):
-            options["nargs"] = "+"
-        default = "" if flag.default in (None, {}, [], "") else f" (default: {flag.default})"
-        text = (flag.help + default).replace("%", "%%") if with_help else None
-        groups[section].add_argument(f"--{flag.name}", action=_InOrder, help=text, **options)
+            groups[section] = parser.add_argument_group(section, textwrap.fill(section_help(flag.section), 76))
+        text = _help_text(flag) if name in shown else argparse.SUPPRESS
+        groups[section].add_argument(f"--{name}", action=_InOrder, help=text, **_value_options(flag))
     for key in keys:
         parser.add_argument(f"--{key}", dest=key, action=_InOrder, help=argparse.SUPPRESS)
     return parser
+
+
+def _everyday(flags: Mapping[str, Flag]) -> dict[str, Flag]:
+    own = [name for name, flag in flags.items() if flag.is_the_recipes_own]
+    return {name: flags[name] for name in (*own, *EVERYDAY) if name in flags}
+
+
+def _help_text(flag: Flag) -> str:
+    default = "" if flag.default in (None, {}, [], "") else f" (default: {spelt(flag.default)})"
+    return (flag.help + default).replace("%", "%%")
+
+
+def _value_options(flag: Flag) -> dict[str, Any]:
+    """argparse's options for the values that a flag takes."""
+    first, *others = alternatives(flag.kind)
+    if first is bool:
+        words = [word for other in others if get_origin(other) is Literal for word in get_args(other)]
+        return {"nargs": "?", "const": "true", "metavar": "|".join(["true", "false", *words])}
+    if get_origin(first) is Literal:
+        return {"metavar": "|".join(get_args(first))}
+    metavar = "N" if first is int else flag.name.rpartition(".")[2].upper()
+    return {"metavar": metavar, "nargs": "+" if flag.takes(list) else None}
+
+
+def section_help(section: type[Settings]) -> str:
+    """The class's docstring, unless that is the signature which a dataclass writes for itself."""
+    text = section.__doc__ or ""
+    return "" if text.startswith(f"{section.__name__}(") else " ".join(text.split())
+
+
+def spelt(value: Any) -> str:
+    """A value as one would type it after its flag."""
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _typed_values(typed: Sequence[tuple[str, str | list[str]]], flags: Mapping[str, Flag]) -> dict[str, Any]:

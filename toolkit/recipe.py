@@ -25,7 +25,7 @@ from toolkit.experiment.record import as_stored
 from toolkit.experiment.stored import StoredRun, launching, read_stored
 from toolkit.experiment.usage import Usage
 from toolkit.flags import CommandLine
-from toolkit.harness import BenchmarkConfig
+from toolkit.harness import BenchmarkEvalConfig
 from toolkit.hooks import AlertConfig, MonitorConfig, monitors
 from toolkit.optim.optimizers import resolve_optimizer
 from toolkit.optim.schedules import resolve_schedule
@@ -46,8 +46,8 @@ class RecipeConfig(TrainConfig):
 
     @property
     def needs_data(self) -> bool:
-        """False in a launch that only scores `--eval.tasks`."""
-        scores_tasks = isinstance(self.eval, BenchmarkConfig) and self.eval.tasks and self.eval.only
+        """Whether the launch reads any data. One that only scores `--eval.tasks` does not."""
+        scores_tasks = isinstance(self.eval, BenchmarkEvalConfig) and self.eval.tasks and self.eval.only
         return bool(self.preview or self.prepare or not scores_tasks)
 
     def monitors(self) -> list[Hook]:
@@ -63,14 +63,16 @@ class RecipeConfig(TrainConfig):
 
 @dataclass
 class ScoredEvalConfig(EvalConfig):
+    """When to evaluate, on how many rows, and with which metrics."""
+
     metrics: list[str] = setting(list, neutral=True)
     """Scores of generated texts or of classes: built-in names (rouge, bleu, exact_match, accuracy, f1, macro_f1), paths
     of `evaluate` scripts, Hub names, or functions as file.py:name."""
 
 
 @dataclass
-class CausalEvalConfig(ScoredEvalConfig, BenchmarkConfig):
-    """When to evaluate a model that answers prompts, with metrics of its answers and with benchmarks."""
+class CausalEvalConfig(ScoredEvalConfig, BenchmarkEvalConfig):
+    """When to evaluate, on how many rows, with which metrics of generated answers, and on which benchmarks."""
 
 
 C = TypeVar("C", bound=RecipeConfig)

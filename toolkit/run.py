@@ -98,7 +98,7 @@ class Run:
         step, total = max(note.get("step", 0), last.get("step", 0)), note.get("last_step")
         detail = {"running": folder.read("owner"), "failed": note.get("error", _UNNOTED)}
         if not note and folder.has_trained():
-            detail["stopped"] = "or it has finished or failed: its note is lost"
+            detail["stopped"] = "or it has finished or failed: its status file is lost"
         lines = {"state": state + (f" ({detail[state]})" if detail.get(state) else "")}
         lines["step"] = f"{step:,}" + (f" of {total:,} ({step / total:.0%})" if total else "")
         if "train/loss_avg" in last:

@@ -154,12 +154,18 @@ def cause_of(error: BaseException, after: BaseException | None = None) -> str:
     for link in _chain(error, after):
         if isinstance(link, OSError) and isinstance(link.errno, int) and link.strerror:
             return _CAUSES.get(link.errno) or link.strerror[0].lower() + link.strerror[1:]
-        if number := re.search(r"\(os error (\d+)\)", str(link)):  # From a library in Rust, such as safetensors.
-            return cause_of(OSError(int(number[1]), os.strerror(int(number[1]))))
+        if from_rust := rust_os_error(link):
+            return cause_of(from_rust)
         if isinstance(link, TimeoutError) and link is not error:
             return "it did not answer in time"
     first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def rust_os_error(error: BaseException) -> OSError | None:
+    """safetensors and tokenizers give the error's number only in their message."""
+    number = re.search(r"(?:\(os error |Os \{ code: )(\d+)", str(error))
+    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else None
 
 
 def _chain(error: BaseException | None, end: BaseException | None) -> Iterator[BaseException]:

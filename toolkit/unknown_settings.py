@@ -1,4 +1,4 @@
-"""What to tell someone who gives a setting that does not exist. Often it is one of transformers.Trainer's."""
+"""What to tell someone who gives a setting that does not exist. Often it is one of Trainer's, TRL's or Axolotl's."""
 
 from collections.abc import Collection
 
@@ -7,6 +7,7 @@ from toolkit.errors import suggest
 _BETAS = "It takes both betas, as in [0.9,0.95]."
 _ACCUMULATION = "It is per_device_train_batch_size x gradient_accumulation_steps x devices."
 _BEST = "It takes the metric's name, such as loss."
+_ANSWERS = "By default only the answers are targets; all adds the prompts."
 
 # By an argument of TrainingArguments or of transformers' example scripts: the setting here, and what differs.
 TRAINER_NAMES = {
@@ -59,9 +60,47 @@ TRAINER_NAMES = {
     "validation_file": ("data.validation", ""),
     "block_size": ("data.seq_len", ""),
     "max_seq_length": ("data.seq_len", ""),
+    # TRL's.
+    "model_revision": ("model.revision", ""),
+    "trust_remote_code": ("model.trust_remote_code", ""),
+    "attn_implementation": ("model.attention", ""),
+    "max_length": ("data.seq_len", ""),
+    "dataset_text_field": ("data.text_column", ""),
+    "chat_template_path": ("data.chat_template", ""),
+    "assistant_only_loss": ("data.train_on", _ANSWERS),
+    "completion_only_loss": ("data.train_on", _ANSWERS),
+    "use_peft": ("lora.rank", "A rank above 0 turns LoRA on."),
+    "lora_r": ("lora.rank", ""),
+    "lora_alpha": ("lora.alpha", ""),
+    "lora_dropout": ("lora.dropout", ""),
+    "lora_target_modules": ("lora.targets", ""),
+    "load_in_4bit": ("model.quantize", "Set it to nf4."),
+    "beta": ("dpo.beta", ""),
+    "loss_type": ("dpo.loss", ""),
+    # Axolotl's.
+    "base_model": ("model.name", ""),
+    "datasets": ("data.train", ""),
+    "test_datasets": ("data.validation", ""),
+    "val_set_size": ("data.holdout", ""),
+    "dataset_prepared_path": ("data.cache_dir", ""),
+    "sequence_len": ("data.seq_len", ""),
+    "chat_template": ("data.chat_template", ""),
+    "train_on_inputs": ("data.train_on", _ANSWERS),
+    "adapter": ("lora.rank", "For QLoRA, also set model.quantize to nf4."),
+    "lora_target_linear": ("lora.targets", "Its default is every linear layer."),
+    "num_epochs": ("epochs", ""),
+    "optimizer": ("optim.name", "It takes a name such as adamw."),
+    "lr_scheduler": ("schedule.name", ""),
+    "evals_per_epoch": ("eval.every", "It takes a number of steps."),
+    "saves_per_epoch": ("checkpoint.every", "It takes a number of steps."),
+    "early_stopping_patience": ("eval.patience", ""),
+    "loss_watchdog_threshold": ("guard.spikes", "It is a switch, and finds its own threshold."),
+    "wandb_project": ("log.project", ""),
+    "wandb_name": ("log.name", ""),
+    "context_parallel_size": ("parallel.context", ""),
 }
 
-_NO_COUNTERPART = "This argument of transformers.Trainer has no counterpart here. Drop it."
+_NO_COUNTERPART = "This setting has no counterpart here. Drop it."
 _LAUNCHER = "Sharding is chosen with accelerate launch --config_file."
 # Those that are no setting here, and what to do.
 TRAINER_ONLY = {
@@ -76,6 +115,14 @@ TRAINER_ONLY = {
     "use_liger_kernel": _NO_COUNTERPART,
     "tf32": _NO_COUNTERPART,
     "dataloader_drop_last": _NO_COUNTERPART,
+    **dict.fromkeys(
+        ("load_in_8bit", "use_dora", "use_rslora", "lora_modules_to_save", "activation_offloading"), _NO_COUNTERPART
+    ),
+    **dict.fromkeys(
+        ("packing", "padding_free", "sample_packing", "pad_to_sequence_len"),
+        "Rows always run without padding, and batch_size counts examples. Drop it.",
+    ),
+    "precompute_ref_log_probs": "The reference is always scored first. Drop it.",
 }
 
 

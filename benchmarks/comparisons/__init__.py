@@ -1,1 +1,1 @@
-"""Distillation methods against each other, through the real recipes. docs/distillation.md has the results."""
+"""Distillation methods against each other, through the real recipes. docs/reference/results.md has the results."""

@@ -13,7 +13,7 @@ from toolkit import UsageError
 from toolkit.checkpoint.store import FORMAT, Damaged, Manifest, damage
 
 SMALL = Manifest(10, True, best_step=8, rollbacks=1, returns=[4], files={"state.json": {"size": 7, "sha256": "ab12"}})
-RELEASED = min((ROOT / "tests/released/format-1").rglob("manifest.json"))
+RELEASED = min((ROOT / "tests/released/0.1.0/stored").rglob("manifest.json"))
 FORMAT_DIGIT = len('{\n "format": ')
 
 

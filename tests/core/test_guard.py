@@ -97,4 +97,9 @@ def test_endless_trouble_ends_in_an_error_and_a_good_checkpoint(tmp_path, said):
 def test_a_lasting_shift_neither_stalls_nor_kills(tmp_path, folder, factor, said):
     ours = run(tmp_path if folder else None, factor, max_steps=340, **{"guard.rollbacks": 1})
     # Each of up to three shifts costs two streaks of 4, and the update before them.
-    assert ours.finished and ours.metrics["train/skipped"] <= 3 * (2 * 4 + 1) and "new level" in said()
+    assert ours.finished and ours.metrics["train/skipped"] <= 3 * (2 * 4 + 1) and "stayed high" in said()
+
+
+def test_a_run_whose_rollbacks_are_off_says_so(tmp_path):
+    with pytest.raises(TrainingError, match="Rollbacks are off"):
+        run(tmp_path, poisoned(30, 200, math.nan), **{"guard.rollbacks": 0})

@@ -31,7 +31,7 @@ def test_a_contrastive_loss_is_refused_and_nothing_is_written(micro, precision, 
         monkeypatch.setattr("toolkit.runtime.dry_run.memory_limit", lambda device: 0)
         micro = "auto"
     settings = {**SPLIT, "micro_batch_size": micro, "precision": precision, "output_dir": tmp_path / "run"}
-    with pytest.raises(UsageError, match="changes with the split.*couples_rows = True"):
+    with pytest.raises(UsageError, match="changes with the micro-batch size.*couples_rows = True"):
         trainer(settings, network(0.5), contrastive).fit()
     assert not contents(tmp_path)
 
@@ -55,7 +55,7 @@ def test_it_trains_unsplit_or_where_the_task_means_it():
 @pytest.mark.filterwarnings("ignore:std")
 def test_other_losses_that_depend_on_the_split(loss):
     data = [row for row in rows() if (row["y"] >= 0).any()]
-    with pytest.raises(UsageError, match="changes with the split"):
+    with pytest.raises(UsageError, match="changes with the micro-batch size"):
         trainer(SPLIT, task=loss, data=iter(data)).fit()
 
 
@@ -137,7 +137,7 @@ def test_a_small_coupled_term_in_bf16_and_one_beside_a_gradient_penalty_are_foun
         return (model(batch["x"]) - 3).square().mean() + 0.1 * contrastive(model, batch)
 
     for loss in (penalised, slight):
-        with pytest.raises(UsageError, match="changes with the split"):
+        with pytest.raises(UsageError, match="changes with the micro-batch size"):
             trainer({**SPLIT, "precision": "bf16"}, task=loss).fit()
 
 
@@ -202,7 +202,7 @@ def test_a_loss_that_is_constant_at_the_start_is_still_checked():
         def loss(self, model, batch):
             return -F.logsigmoid((model(batch["x"]) - self.reference(batch["x"])).sum((1, 2))).mean()
 
-    with pytest.raises(UsageError, match="changes with the split"):
+    with pytest.raises(UsageError, match="changes with the micro-batch size"):
         trainer(SPLIT, task=Preferring()).fit()
     counted = type("Counted", (Preferring,), {"weight": Task.weight})
     assert trainer(SPLIT, task=counted()).fit()["step"] == 2
@@ -214,6 +214,6 @@ def test_a_loss_of_zero_is_checked_again_later():
             return contrastive(model, batch) * (ours.step > 1)
 
     ours = trainer({**SPLIT, "max_steps": 9}, task=Late())
-    with pytest.raises(UsageError, match="changes with the split"):
+    with pytest.raises(UsageError, match="changes with the micro-batch size"):
         ours.fit()
     assert ours.step == 2

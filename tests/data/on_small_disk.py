@@ -13,7 +13,7 @@ from toolkit.data import Chat, ChatConfig, Corpus, DataConfig, Examples
 from toolkit.models import ModelConfig, TeacherConfig, load_tokenizer
 from toolkit.tasks import TeacherCache
 
-RELEASED = ROOT / "tests/released/format-1"
+RELEASED = ROOT / "tests/released/0.1.0/stored"
 
 
 def mount(options):

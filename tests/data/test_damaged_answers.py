@@ -15,7 +15,7 @@ from toolkit.data import Corpus, DataConfig
 from toolkit.models import ModelConfig, TeacherConfig, load_tokenizer, teacher_cache, teacher_parts
 from toolkit.tasks import TeacherCache
 
-RELEASED = ROOT / "tests/released/format-1"
+RELEASED = ROOT / "tests/released/0.1.0/stored"
 RUN = (
     "--model.name base --teacher.name base --teacher.top_k 4 --teacher.cache cache --data.train text.txt "
     f"--data.seq_len 16 --batch_size 32 --max_steps 4 --optim.name sgd --optim.lr 0.3 --sample.tokens 0 {QUICK}"

@@ -128,7 +128,7 @@ def test_the_summary_of_a_corpus_names_its_unread_columns(recipe, said, streamin
     write("a.jsonl", json.dumps({"text": "The tide is out. " * 9, "title": "Tides", "labels": [1]}))
     write("v.csv", "text,url\nThe gate is shut.,x\n")
     flags = f"{TINY} --data.train a.jsonl --data.validation v.csv --data.streaming {streaming} --max_steps 1"
-    assert recipe(flags) == 0 and "(unread: labels, title)" in said() and "(unread: url)" in said()
+    assert recipe(flags) == 0 and "(unused columns: labels, title)" in said() and "(unused columns: url)" in said()
 
 
 ROWS = [{"text": text} for text in TWO]
@@ -283,7 +283,7 @@ def test_a_linked_folder_is_read_once(said):
         Path(link).symlink_to(target)
     for path in ("d", "d/**/*.txt", "d/[afo]*/*.txt"):
         assert texts(path) == ["far", "own"]
-    assert "ignored 1 file, not data by name: o" in said()
+    assert "ignored 1 file, hidden or with no supported suffix: o" in said()
 
 
 def test_a_file_that_was_not_fetched_is_not_passed_over():

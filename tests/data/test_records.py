@@ -213,7 +213,7 @@ def test_the_summary_lists_unread_columns_and_counts_what_is_left_out(recipe, sa
     rows = [{"messages": TURNS, "id": 1, "context": "woods", "label": "trees"}, {"messages": TURNS, "label": False}]
     write_lines("rows.jsonl", rows)
     assert recipe(f"--model.name base --data.train rows.jsonl --data.holdout 0 {QUICK}", "finetune") == 0
-    assert "unread: context, id, label" in said() and "1 example marked as a bad answer" in said()
+    assert "unused columns: context, id, label" in said() and "1 example marked as a bad answer" in said()
 
 
 def scrambled(rng, value):

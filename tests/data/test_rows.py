@@ -18,7 +18,7 @@ from toolkit.data import Corpus, DataConfig
 from toolkit.data.mixture import deal, dealt
 from toolkit.data.readers.shards import FileShard
 from toolkit.data.rows import IGNORE
-from toolkit.data.text import documents, stream, tokens
+from toolkit.data.text import encoder, stream, tokens
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.loader.order import Epochs
 from toolkit.loader.planner import Budget, MicroBatchPlanner
@@ -111,7 +111,7 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["byte-level", "prefixed", "sentencepiece"])
 def test_a_long_document_in_parts_equals_the_tokenizers_own_encoding(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(documents, "PART", 600)
+    monkeypatch.setattr(encoder, "PART", 600)
     monkeypatch.setattr("toolkit.data.readers.plain_text.BLOCK", 1000)
     tokenizer, text = trained(kind), prose(9000, seed=1) + "lazy" * 900 + " " * 2000 + prose(500)
     (tmp_path / "a.txt").write_text(text)
@@ -122,7 +122,7 @@ def test_a_long_document_in_parts_equals_the_tokenizers_own_encoding(tmp_path, k
 
 def build(path, folder, die=False):
     if die:
-        documents.Encoder.encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        encoder.Encoder.encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     original = tokens._build
     tokens._build = lambda *args: (print(file=(folder.parent / "builds").open("a")), original(*args))[1]
     try:
@@ -228,7 +228,7 @@ def test_a_mixture_is_logged_by_source_and_resumes(recipe, tmp_path, streaming, 
 
 def streamed(tmp_path, monkeypatch, **settings):
     """Six shards of documents whose tokens are all different."""
-    monkeypatch.setattr(stream, "batched", lambda parts: documents.batched(parts, 60))
+    monkeypatch.setattr(stream, "batched", lambda parts: encoder.batched(parts, 60))
     rng, token, expected = random.Random(0), 0, []
     (tmp_path / "shards").mkdir(exist_ok=True)
     for shard in range(6):

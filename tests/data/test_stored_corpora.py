@@ -21,7 +21,7 @@ EOS = 256
 @pytest.fixture(autouse=True)
 def _stored(tmp_path):
     shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
-    shutil.copytree(ROOT / "tests/released/format-1/base", tmp_path / "base")
+    shutil.copytree(ROOT / "tests/released/0.1.0/stored/base", tmp_path / "base")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tests.recipes.support import write_lines
 from toolkit import UsageError
 from toolkit.data import Corpus, DataConfig
 from toolkit.data.readers import token_files
-from toolkit.data.text import documents, stream, tokens
+from toolkit.data.text import encoder, stream, tokens
 
 BOS, EOS, PAD, SPARE = 1, 2, 3, 4
 _RNG = random.Random(0)
@@ -40,7 +40,7 @@ def _small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(token_files, "BLOCK", 50)
     for module in (stream, tokens):
-        monkeypatch.setattr(module, "batched", lambda parts: documents.batched(parts, 150))
+        monkeypatch.setattr(module, "batched", lambda parts: encoder.batched(parts, 150))
 
 
 def prepare(path, tokenizer=TOKENIZER, **settings):

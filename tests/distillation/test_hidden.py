@@ -119,5 +119,5 @@ def test_what_it_cannot_match_is_refused(tmp_path):
     config, model, plain = KDConfig(hidden_weight=1), save_model(tmp_path), torch.nn.Linear(2, 2)
     with pytest.raises(UsageError, match="Give Distillation student=model"):
         Distillation(CausalLM(), model, config)
-    with pytest.raises(UsageError, match="needs transformers models, and Linear is none"):
+    with pytest.raises(UsageError, match="needs transformers models, and Linear is not one"):
         Distillation(Classification(), plain, config, student=model)

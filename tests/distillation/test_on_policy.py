@@ -134,7 +134,7 @@ def test_an_answer_under_another_name_is_not_lost(recipe, capsys, name, column):
     save_pair(name)
     write_lines("pairs.jsonl", [{"prompt": "a", "id": 1}, {"prompt": "b", column: "c"}])
     assert recipe(f"{PAIR} --kd.on_policy 1 --prepare", name) == 2
-    assert f'line 2: "{column}" would go unread' in capsys.readouterr().err
+    assert f'line 2: "{column}" would be ignored' in capsys.readouterr().err
 
 
 USER, EARLIER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}

@@ -19,10 +19,10 @@ from tests.distillation.support import (
     write_pairs,
     write_texts,
 )
-from tests.recipes.support import read_lines, save_model, write_lines
+from tests.recipes.support import QUICK, read_lines, save_model, write_lines
 from tests.support import final_weights, records
-from toolkit import TrainConfig, Trainer
-from toolkit.tasks import Classification, Distillation, KDConfig
+from toolkit import TrainConfig, Trainer, UsageError
+from toolkit.tasks import Classification, Distillation, KDConfig, distillation_loss
 
 PAIR = "--teacher.name teacher --model.name student"
 
@@ -122,7 +122,7 @@ def test_bert_gets_the_token_types_that_its_student_has_no_use_for(recipe):
     [
         ("--teacher.name base --model.name student", "does not classify yet"),
         (f"{PAIR} --data.labels no,yes,maybe,never", "has 3 classes, and the data 4"),
-        (f"{PAIR} --data.label_column sentiment", '"label" would go unread'),
+        (f"{PAIR} --data.label_column sentiment", '"label" would be ignored'),
         (f"{PAIR} --kd.on_policy 0.5", "which Classification has none of"),
         (f"{PAIR} --teacher.cache cache", "only a causal language model's teacher is cached"),
         ("--model.name student --kd.temperature 2", "--kd.temperature has no effect without --teacher.name"),
@@ -167,3 +167,19 @@ def test_an_encoder_decoders_teacher_writes_the_missing_targets(recipe, drawn, c
     columns = "--data.prompt_column t.en --data.completion_column t.de --data.holdout 0"
     assert recipe(f"{PAIR} --data.train nested.jsonl {columns} --prepare", "seq2seq") == 0
     assert "1 of 2 examples have no target" in capsys.readouterr().err
+
+
+def test_a_teachers_limit_is_not_put_down_to_the_student(recipe, capsys):
+    save_model("short", max_position_embeddings=16), save_model("long")
+    assert (
+        recipe(f"--teacher.name short --model.name long --data.train prose.txt --data.seq_len 32 {QUICK}", "distill")
+        == 2
+    )
+    assert "beyond the teacher's 16 positions. Lower it." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("term", ["on_policy", "hidden_weight"])
+def test_the_loss_of_logits_refuses_terms_that_need_the_models(term):
+    logits = torch.zeros(2, 3)
+    with pytest.raises(UsageError, match="Use the task Distillation"):
+        distillation_loss(logits, logits, torch.zeros(2).long(), KDConfig(**{term: 1}))

@@ -87,7 +87,7 @@ def test_a_wrong_merge_is_caught_and_leaves_the_earlier_export(recipe, monkeypat
 )
 def test_a_recipe_that_changes_what_an_export_cannot_hold_is_caught(recipe, capsys, flags, change, message):
     prepare()
-    code = (ROOT / "tests/released/recipes/finetune.py").read_text()  # Its weights are there to be changed.
+    code = (ROOT / "tests/released/0.1.0/recipes/finetune.py").read_text()  # Its weights are there to be changed.
     Path("mine.py").write_text(code.replace("    Trainer(", f"    {change}\n    Trainer("))
     assert recipe(f"{flags} --output_dir run", "mine", ".") == 1
     assert message in capsys.readouterr().err and not Path("run/model").exists()

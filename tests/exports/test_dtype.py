@@ -35,7 +35,7 @@ def assert_equal(found, expected):
 )
 def test_a_finished_run_is_exported_again_in_another_type(recipe, capsys, said, flags, file):
     prepare(alike=True, tie_word_embeddings=True)
-    released = ROOT / "tests/released/recipes"
+    released = ROOT / "tests/released/0.1.0/recipes"
     assert recipe(flags, "finetune", released) == 0
     (run,) = Path("runs").iterdir()
     exact, steps = load_file(run / "model" / file), saved_steps(run)

@@ -109,7 +109,7 @@ def test_an_export_is_the_same_however_the_run_was_batched(recipe):
 
 
 def test_a_released_checkpoint_is_exported_with_the_older_names(tmp_path):
-    checkpoint = ROOT / "tests/released/format-1/stream/checkpoints/step-00000002"
+    checkpoint = ROOT / "tests/released/0.1.0/stored/stream/checkpoints/step-00000002"
     toolkit(["export", str(checkpoint), str(tmp_path)])
     assert read(tmp_path / "config.json")["rope_theta"] == 10000.0
     assert read(tmp_path / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"

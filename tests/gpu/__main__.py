@@ -1,4 +1,4 @@
-"""Check the toolkit on a CUDA GPU, in parts that each have a process and a time limit. See docs/gpu.md."""
+"""Check the toolkit on a CUDA GPU, in parts that each have a process and a time limit. See docs/guides/gpu.md."""
 
 import argparse
 import contextlib

@@ -89,7 +89,9 @@ def test_scored_answers_do_not_depend_on_the_batch_or_change_training(recipe, sa
 
 
 def test_the_manuals_grpo_recipe_learns(recipe, said, tmp_path):
-    (tmp_path / "grpo.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/grpo.md").read_text(), re.S)[1])
+    (tmp_path / "grpo.py").write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/grpo.md").read_text(), re.S)[1]
+    )
     steps = 150 if ON_CUDA else 60
     assert recipe(f"{BF16} --max_steps {steps} --log.every 1 --output_dir run", "grpo", tmp_path) == 0
     rewards = [record["train/reward"] for record in records("run")]

@@ -15,7 +15,7 @@ from tests.harness.support import CHOICES, RUN, TASKS, WRITES, base, document, o
 from tests.support import ROOT, final_weights, finish, records, start
 from toolkit import TrainConfig, Trainer, UsageError, liveness, seeds
 from toolkit.data import answer_row, collate_rows
-from toolkit.harness import BenchmarkConfig, with_benchmarks
+from toolkit.harness import BenchmarkEvalConfig, with_benchmarks
 from toolkit.models import ModelConfig, load_tokenizer
 from toolkit.tasks import CausalLM
 
@@ -29,7 +29,7 @@ def training(run):
 def live(model, tasks, hooks=(), **settings):
     """A Trainer from Python, whose only evaluation sets are the tasks."""
     config = TrainConfig.from_dict({"max_steps": 2, "batch_size": 2, **settings})
-    benchmarks = BenchmarkConfig(tasks=tasks.split(","))
+    benchmarks = BenchmarkEvalConfig(tasks=tasks.split(","))
     evals = with_benchmarks(None, model, load_tokenizer(ModelConfig(tokenizer="bytes")), benchmarks)
     rows = [answer_row([number, 5], [6, 7]) for number in range(8)]
     return Trainer(model, CausalLM(), rows, config, collate=collate_rows, evals=evals, hooks=hooks)

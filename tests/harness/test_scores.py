@@ -183,7 +183,9 @@ def test_a_model_trained_on_preferences_scores_as_its_export(recipe):
 
 def test_the_manuals_task_runs(recipe):
     save_model("base")
-    Path("reviews.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/benchmarks.md").read_text(), re.S)[1])
+    Path("reviews.yaml").write_text(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs/guides/benchmarks.md").read_text(), re.S)[1]
+    )
     write_lines("reviews.jsonl", [{"sentence": "Fine.", "label": label} for label in (0, 1)])
     assert recipe(f"{ONLY} --eval.tasks reviews.yaml --output_dir run") == 0
     assert records("run")[0]["eval/reviews/acc"] == 0.5

@@ -121,3 +121,13 @@ def test_the_url_is_written_nowhere(inbox, recipe, capfd):
     with pytest.raises(UsageError, match="URL 1") as error:
         Alerts(AlertConfig("nonsense://s3cr3t"))
     assert "s3cr3t" not in f"{error.value}{capfd.readouterr()}{AlertConfig(inbox.url)}"
+
+
+def test_alerts_are_no_reason_to_evaluate(inbox, recipe, capsys):
+    assert recipe(f"{TINY} --data.holdout 0 --eval.every 1 --max_steps 1 --alerts.urls {inbox.url}") == 2
+    assert "--eval.every has no effect without a validation set" in capsys.readouterr().err
+
+
+def test_the_start_of_a_run_of_unknown_length(inbox):
+    trainer({}, data=iter(rows()), hooks=[Alerts(AlertConfig(urls=inbox.url))]).fit()
+    assert inbox.messages[0] == ("started", "Step 0.")

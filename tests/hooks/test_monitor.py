@@ -3,6 +3,7 @@ import json
 import math
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -142,6 +143,31 @@ def test_memory_and_dumps_equal_direct_computations(tmp_path):
     assert (hooks[0].activations["0"], hooks[0].activations["1"]) == (4 * 3 * 6 * 4, 4 * 3 * 50 * 4)
     (path,) = (tmp_path / "dumps").iterdir()
     assert torch.equal(load_file(path)["0"], expected) and load_file(path)["batch/index"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_skipped_batch_leaves_no_hook_behind_for_the_next_dump(tmp_path):
+    hooks = monitors(MonitorConfig(dump_batches=2, dump_activations=["0"]))
+    trainer({"max_steps": 2, "skip_batches": "1", "output_dir": tmp_path}, hooks=hooks).fit()
+    (path,) = (tmp_path / "dumps").iterdir()
+    assert [name for name in load_file(path) if not name.startswith("batch")] == ["0"]
+
+
+def test_speed_is_monitored_on_a_batch_whose_rows_only_its_task_can_count():
+    class Opaque(Tagging):
+        def loss(self, model, batch):
+            return super().loss(model, batch.inner)
+
+        def weight(self, batch):
+            return super().weight(batch.inner)
+
+        def tokens(self, batch):
+            return 5
+
+    def collate(rows):
+        return SimpleNamespace(inner=default_collate(rows))
+
+    made = trainer({"max_steps": 2}, task=Opaque(), collate=collate, hooks=monitors(MonitorConfig(speed=True)))
+    assert made.fit()["speed/tflops"] > 0 and made.metrics["train/tokens"] == 10
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon", "adagrad"])

@@ -39,14 +39,14 @@ def test_ranks_equal_one_process(config, processes, tensor, reference, tmp_path)
             assert report["from an equal teacher"] == pytest.approx(0, abs=1e-7)
             by_ranks, one_row_each, accumulated = report["refusals"]
             assert "gather the other ranks' rows" in by_ranks and "drop --micro" not in by_ranks
-            assert "changes with the split" in one_row_each and "drop --micro_batch_size" in accumulated
+            assert "changes with the micro-batch size" in one_row_each and "drop --micro_batch_size" in accumulated
     assert reference["refusals"][:2] == [None, None]
     # The state that these ranks saved also opens in one process.
     assert tensor > 1 or contract.own_loop("schedules", range(0), tmp_path / "state").scheduler.updates == 3
 
 
 def test_grpo_learns_the_same_on_two_ranks_and_across_a_stop(recipe, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/grpo.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/grpo.md").read_text(), re.DOTALL)[1]
     assert len(code.splitlines()) < 80
     (tmp_path / "grpo.py").write_text(code)
     flags = "--log.every 1 --log.tensorboard false"

@@ -287,3 +287,14 @@ def test_the_doctor_names_slow_ranks_and_other_versions():
     ranks[1]["matrix"], ranks[2]["pair"], ranks[3]["versions"] = 40, 1, {"torch": "2"}
     found = doctor.findings(ranks)
     assert len(found) == 3 and "node1 is slow" in found[0] and "node2 is slow" in found[1] and "has torch 2" in found[2]
+
+
+@pytest.mark.parametrize("is_the_launchers", [False, True])
+def test_a_scripts_own_arguments_are_not_read_as_the_launchers(tmp_path, is_the_launchers):
+    script, option = tmp_path / "loop.py", ["--gradient_accumulation_steps", "4"]
+    script.write_text(
+        "import torch, toolkit\nm = torch.nn.Linear(1, 1)\ntoolkit.Engine(m, torch.optim.SGD(m.parameters()))"
+    )
+    arguments = [*option, script] if is_the_launchers else [script, *option]
+    said = finish(start_launcher("cpu", *arguments, cwd=tmp_path), succeeds=not is_the_launchers)
+    assert ("4 gradient accumulation steps" in said) == is_the_launchers

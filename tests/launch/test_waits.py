@@ -121,7 +121,7 @@ def test_a_kill_is_reported_to_ranks_that_no_broken_connection_would_wake(tmp_pa
     (other,) = (each for each in psutil.Process(job.pid).children() if each.pid != int((tmp_path / "mark").read_text()))
     other.kill()
     (message,) = errors(finish(job, succeeds=False, timeout=90))
-    assert message.startswith(f"error: rank 1 on {HERE} ended without a word")
+    assert message.startswith(f"error: rank 1 on {HERE} exited without an error message")
 
 
 @soak

@@ -116,7 +116,7 @@ def test_a_damaged_step_number_costs_only_its_own_record(run, said):
     (run / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in logged + lost_by_a_kill))
     launch(run)
     assert [each["step"] for each in records(run)] == [1, 6, 3, 4, 5, 6, 7, 8]
-    assert list(Run(run).metrics.index) == [1, 3, 4, 5, 6, 7, 8] and "passed over: line 2." in said()
+    assert list(Run(run).metrics.index) == [1, 3, 4, 5, 6, 7, 8] and "ignored: line 2." in said()
 
 
 def test_flipped_bits_in_the_metrics_raise_nothing(run):

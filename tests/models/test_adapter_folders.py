@@ -19,6 +19,7 @@ from toolkit.errors import UsageError
 from toolkit.loaded_info import loaded_info
 from toolkit.models import ModelConfig, load_model, load_tokenizer
 from toolkit.models.adapters import load_merged
+from toolkit.models.teachers import teacher_files
 
 SOAK = pytest.mark.soak
 TIED = {"tie_word_embeddings": True}
@@ -288,3 +289,14 @@ def test_a_plan_takes_an_adapter(recipe, capsys):
         )
         printed.append(capsys.readouterr().out.splitlines()[-3:])
     assert printed[0] == printed[1] and printed[0]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "owner/gpt2"])
+def test_a_teachers_adapter_is_told_from_another_on_the_same_base_from_the_hub(name):
+    prepare()
+    known = []
+    for seed in (1, 2):
+        save_adapter(load("base"), seed=seed)
+        edit("adapter/adapter_config.json", base_model_name_or_path=name)
+        known.append(teacher_files("adapter"))
+    assert known[0]["teacher"] != known[1]["teacher"]

@@ -21,8 +21,8 @@ WHOLE = json.loads((STORED / "whole-runs.json").read_bytes())
 def carry_on(recipe, tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     for name in ("base", "bert", "t5"):
-        shutil.copytree(ROOT / "tests/released/format-1" / name, name)
-    shutil.copy(ROOT / "tests/released/format-1/text.txt", ".")
+        shutil.copytree(ROOT / "tests/released/0.1.0/stored" / name, name)
+    shutil.copy(ROOT / "tests/released/0.1.0/stored/text.txt", ".")
     config = Path("base/config.json")
     config.write_text(config.read_text().replace("10000.0", "1000000.0"))
 
@@ -50,7 +50,7 @@ def test_a_run_keeps_the_rotary_base_that_its_override_gave_it(carry_on, said):
         model = load_model(settings, tokenizer(), TrainConfig(output_dir=folder))
         assert model.config.rope_parameters["rope_theta"] == theta
     assert carry_on("rope", "pretrain").rope_parameters["rope_theta"] == 1e4 and goes_on_as_released("rope")
-    assert said().count("It goes on as it was trained, with rope_parameters") == 3
+    assert said().count("The run goes on as it was trained, with rope_parameters") == 3
 
 
 def test_the_same_command_finds_a_run_whose_stored_override_has_more_keys(carry_on, recipe):

@@ -183,7 +183,7 @@ def test_each_layout_that_fits_names_a_shipped_config(capsys):
 
 
 def test_a_users_copy_is_planned_as_it_is_written(capsys):
-    text = (ROOT / "tests/released/recipes/pretrain.py").read_text()
+    text = (ROOT / "tests/released/0.1.0/recipes/pretrain.py").read_text()
     own = "    model.model.layers.requires_grad_(False)\n    Trainer(\n"
     loss = "lambda model, batch: model(batch['input_ids']).logits.numpy(force=True)"
     Path("copy.py").write_text(text.replace("    Trainer(\n", own).replace("CausalLM(config.loss)", loss))

@@ -10,7 +10,7 @@ from tests.data.real_templates import FOLDER, OWN, Reader, tokenizer_for
 from tests.preferences.support import FLAGS, TEMPLATE, pairs, prepare
 from tests.recipes.support import tokenizer, write_lines
 from toolkit import UsageError
-from toolkit.data import Examples, PreferenceConfig, Preferences
+from toolkit.data import Examples, Preferences, PreferencesConfig
 
 
 def user(text):
@@ -34,7 +34,7 @@ def read(tmp_path, monkeypatch):
         if not isinstance(records, str):
             write_lines("pairs.jsonl", records)
         path = records if isinstance(records, str) else "pairs.jsonl"
-        config = PreferenceConfig(**{"train": path, "holdout": 0, **settings})
+        config = PreferencesConfig(**{"train": path, "holdout": 0, **settings})
         return Examples(config).prepare(Preferences(tokenizer(template), config))
 
     return read
@@ -95,7 +95,7 @@ def test_under_a_real_template_each_side_is_the_row_that_fine_tuning_gives(tmp_p
     source = (FOLDER / f"{name}.jinja").read_text("utf-8")
     made, prompt = tokenizer_for(source), [*EARLIER, ASKED]
     write_lines(tmp_path / "pairs.jsonl", [{"chosen": [*prompt, GOOD], "rejected": [*prompt, BAD]}])
-    config = PreferenceConfig(train=str(tmp_path / "pairs.jsonl"), holdout=0)
+    config = PreferencesConfig(train=str(tmp_path / "pairs.jsonl"), holdout=0)
     row = Examples(config).prepare(Preferences(made, config)).train[0]
     for side, message in ((row, GOOD), (row["rejected"], BAD)):
         expected = Reader(source, train_on="last")([*prompt, message])

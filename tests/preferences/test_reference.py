@@ -12,7 +12,7 @@ from tests.preferences.support import FLAGS, logged, pairs, prepare
 from tests.recipes.support import save_model, write_lines
 from tests.support import final_weights, records
 from toolkit import TrainConfig, Trainer, UsageError
-from toolkit.data import Examples, PreferenceConfig, Preferences
+from toolkit.data import Examples, Preferences, PreferencesConfig
 from toolkit.models import ModelConfig, load_model, load_tokenizer, reference
 from toolkit.tasks import DPO, DPOConfig, ReferenceCache
 
@@ -97,7 +97,7 @@ def test_a_branch_of_an_adapter_may_have_another_seed(recipe):
 @pytest.fixture
 def notebook(recipe):
     prepare()
-    tokenizer, config = load_tokenizer(ModelConfig("base")), PreferenceConfig(train="pairs.jsonl", holdout=0)
+    tokenizer, config = load_tokenizer(ModelConfig("base")), PreferencesConfig(train="pairs.jsonl", holdout=0)
     data = Examples(config).prepare(Preferences(tokenizer, config))
     model = load_model(ModelConfig("base"), tokenizer)
 

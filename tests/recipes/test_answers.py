@@ -156,7 +156,9 @@ def test_a_pattern_finds_what_is_compared_and_what_it_misses_is_counted(finetune
 def test_neither_batches_nor_the_length_of_rows_change_an_answer(finetune):
     flags = f"{SCORE} --eval.metrics own:size --generate.max_new_tokens 14"
     assert finetune(flags) == 0
-    for number, more in enumerate(["--generate.batch_tokens 1", "--generate.batch_tokens 150", "--data.seq_len 8"]):
+    for number, more in enumerate(
+        ["--generate.micro_batch_tokens 1", "--generate.micro_batch_tokens 150", "--data.seq_len 8"]
+    ):
         assert finetune(f"{flags} --eval.micro_batch_size 3 {more} --output_dir {number}") == 0
         assert saved(number) == saved("scores")
     assert finetune(f"{flags} --eval.max_rows 4 --output_dir few") == 0
@@ -337,7 +339,7 @@ def test_a_plain_module_with_any_task_is_scored_by_a_function_from_python(finetu
 
 
 def test_the_patterns_of_the_manual_find_what_it_says():
-    table = (ROOT / "docs/answers.md").read_text().partition("| Pattern | In | Finds |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/guides/answers.md").read_text().partition("| Pattern | In | Finds |")[2].partition("\n\n")[0]
     rows = [re.findall("`(.+?)`", line) for line in table.splitlines()[2:]]
     assert len(rows) == 4
     for pattern, *texts, part in rows:
@@ -366,7 +368,9 @@ def test_two_ranks_give_the_answers_of_one(finetune, config, more):
     write_lines("one.jsonl", SUMS[8:9])
     flags = f"{RUN} --data.train sums.jsonl --data.validation one.jsonl --data.test sums.jsonl --max_steps 2"
     flags += " --eval.every 1 --optim.name sgd --optim.lr 0.01 --model.overrides.attention_dropout 0"
-    flags += " --eval.metrics own:size --generate.max_new_tokens 14 --generate.batch_tokens 180 --checkpoint.best loss"
+    flags += (
+        " --eval.metrics own:size --generate.max_new_tokens 14 --generate.micro_batch_tokens 180 --checkpoint.best loss"
+    )
     options = ["--num_processes", 2, "--mixed_precision", "no", ROOT / "recipes/finetune.py"]
     finish(start_launcher(config, *options, *f"{flags} {more} --output_dir two".split(), CUDA_VISIBLE_DEVICES=""))
     assert finetune(f"{flags} {more.replace('--parallel.tensor 2', '')} --output_dir one") == 0

@@ -116,7 +116,7 @@ def test_python_inherits_what_it_does_not_give(tmp_path):
         ("--max_steps 3", "past --max_steps 3"),
         ("--epochs 1", "past --epochs 1"),
         ("--optim.lr 0.5", "no step is left"),
-        ("--max_steps 9 --schedule.warmup_steps 7", "was settled at 0 updates"),
+        ("--max_steps 9 --schedule.warmup_steps 7", "was fixed at 0 updates"),
     ],
 )
 def test_what_can_no_longer_apply_is_refused(own, capsys, flags, message):

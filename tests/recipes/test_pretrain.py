@@ -219,11 +219,31 @@ def test_a_mistake_gets_status_2_and_its_fix(recipe, capsys, flags, message):
 def test_help_explains_every_flag(recipe, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "2000")
     monkeypatch.setattr("toolkit.models.load_model", None)
-    assert recipe("--help") == 0
+    assert recipe("--help_all") == 0
     entries = re.split(r"\n  (?=--)", capsys.readouterr().out)[1:]
     assert len(entries) > 80 and all(
         re.search(r"\w+ \w+.*\.", entry.partition("  ")[2], re.DOTALL) for entry in entries
     )
+
+
+@pytest.mark.parametrize("name", ["pretrain", "finetune", "dpo", "seq2seq", "classify", "distill"])
+def test_help_shows_an_example_and_the_everyday_flags(recipe, capsys, name):
+    assert recipe("--help", name) == 0
+    out = capsys.readouterr().out
+    shown = re.findall(r"(?m)^  (--[\w.]+)", out)
+    example = re.search(rf"(?m)^accelerate launch recipes/{name}.py (.*)", out)[1]
+    assert 18 <= len(shown) <= 25 and {"--help_all", *re.findall(r"--[\w.]+", example)} <= set(shown)
+
+
+def test_help_shows_a_recipes_own_flags_first(recipe, capsys):
+    source = (ROOT / "recipes/pretrain.py").read_text()
+    own = 'class Own(LossConfig):\n    gamma: float = 2.0\n    """Of the focal loss."""\n\n@dataclass\nclass Config('
+    Path("own.py").write_text(
+        source.replace("class Config(", own).replace("LossConfig = setting(LossConfig", "Own = setting(Own")
+    )
+    assert recipe("--help", "own", ".") == 0
+    out = capsys.readouterr().out
+    assert re.findall(r"(?m)^  (--[\w.]+)", out)[2:4] == ["--loss.gamma", "--model.name"] and "--loss.z_loss" not in out
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_budget_of_tokens_bounds_every_pass_and_changes_no_result(recipe, monk
     seen = watch(monkeypatch, CausalLM, lambda batch: batch["length"].tolist())
     for _ in range(2):
         assert recipe(f"{FLAGS} --micro_batch_tokens 400 --stop_after 2 --output_dir tokens", "finetune") == 0
-    assert 350 < max(map(sum, seen)) <= 400 and "in passes of up to 400 tokens" in said()
+    assert 350 < max(map(sum, seen)) <= 400 and "in micro-batches of up to 400 tokens" in said()
     assert_same_run("plain", "tokens")
 
     seen.clear()

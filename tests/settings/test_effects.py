@@ -107,7 +107,7 @@ def test_a_flag_is_refused_until_it_has_an_effect(preview, capsys, command, flag
 
 @pytest.mark.parametrize(("command", "flags"), [("classify", "--loss.packed"), ("distil text", "--data.train_on all")])
 def test_a_released_recipe_refuses_it_too(preview, capsys, command, flags):
-    assert preview(command, flags, folder=ROOT / "tests/released/recipes") == 2
+    assert preview(command, flags, folder=ROOT / "tests/released/0.1.0/recipes") == 2
     assert "has no effect" in capsys.readouterr().err
 
 
@@ -185,7 +185,7 @@ def test_a_recipe_may_give_a_flag_an_effect_of_its_own(recipe, tmp_path, code, s
     assert recipe("--sample.temperature 0.1 --lora.alpha 2", "own", tmp_path) == status
 
 
-@pytest.mark.parametrize("folder", ["recipes", "tests/released/recipes"])
+@pytest.mark.parametrize("folder", ["recipes", "tests/released/0.1.0/recipes"])
 @pytest.mark.parametrize(("name", "flags"), [("distill", STUDENT), ("pretrain", "--model.name llama")])
 def test_data_to_score_is_no_data_to_train_on(preview, recipe, capsys, folder, name, flags):
     flags += " --data.validation prose.txt --preview 1"

@@ -57,7 +57,7 @@ def test_a_later_file_wins_and_what_it_sets_aside_is_said(tmp_path, said):
     (tmp_path / "a.yaml").write_text("epochs: 2\ndata.validation: v.txt")
     config = resolved(f"--config {PRESETS}/shakespeare.yaml --config {tmp_path}/a.yaml")
     assert (config.epochs, config.max_steps, config.data.holdout) == (2, None, None)
-    assert f"epochs sets aside max_steps of {PRESETS}/shakespeare.yaml" in said()
+    assert f"epochs overrides max_steps of {PRESETS}/shakespeare.yaml" in said()
 
 
 def test_a_flag_wins_over_a_recipes_defaults():
@@ -125,7 +125,7 @@ def test_a_home_is_expanded_where_no_shell_does(tmp_path, monkeypatch):
 
 
 def test_a_format_1_run_is_found_by_other_spellings(recipe, tmp_path):
-    shutil.copytree(ROOT / "tests/released/format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/released/0.1.0/stored", tmp_path, dirs_exist_ok=True)
     run, folders = yaml.safe_load(Path("runs.yaml").read_bytes())["holdout"], set(Path("runs").iterdir())
     spellings = f"--model.name ./bert/ --data.train [{tmp_path}/labelled.jsonl]"
     assert recipe(f"{run['flags']} {spellings} --stop_after 1", "classify") == 0

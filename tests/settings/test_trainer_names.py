@@ -1,5 +1,6 @@
 """Each argument in the manual's table gets a message that names what the table gives for it."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,24 +8,26 @@ from pathlib import Path
 import pytest
 
 from toolkit import RecipeConfig, TrainConfig, UsageError, setting
-from toolkit.data import DataConfig
+from toolkit.data import ChatConfig
 from toolkit.flags import CommandLine
-from toolkit.models import ModelConfig
+from toolkit.models import LoraConfig, ModelConfig
 from toolkit.settings import setting_names
-from toolkit.tasks import LossConfig
+from toolkit.tasks import DPOConfig, LossConfig
 from toolkit.unknown_settings import TRAINER_NAMES, TRAINER_ONLY
 
 
 @dataclass
 class Config(RecipeConfig):
     model: ModelConfig = setting(ModelConfig)
-    data: DataConfig = setting(DataConfig)
+    data: ChatConfig = setting(ChatConfig)
     loss: LossConfig = setting(LossConfig)
+    lora: LoraConfig = setting(LoraConfig)
+    dpo: DPOConfig = setting(DPOConfig)
 
 
-def manual():
-    text = (Path(__file__).parents[2] / "docs/from-trainer.md").read_text("utf-8")
-    table = text.partition("| `TrainingArguments` | Here |\n|---|---|\n")[2].partition("\n\n")[0]
+def manual(heading):
+    text = (Path(__file__).parents[2] / "docs/guides/from-trainer.md").read_text("utf-8")
+    table = text.partition(f"| `{heading}` | Here |\n|---|---|\n")[2].partition("\n\n")[0]
     for row in table.splitlines():
         theirs, ours = row.strip("| ").split(" | ")
         yield from ((name, ours) for name in re.findall(r"`(\w+)`", theirs) if name not in setting_names(Config))
@@ -44,16 +47,27 @@ def messages(name, tmp_path):
     yield refusal(lambda: CommandLine(Config, [f"--{name}", "x"], {})), "--"
 
 
-def test_every_argument_in_the_manual_leads_to_its_row(tmp_path):
-    rows = list(manual())
-    assert len(rows) > 45
+def test_trls_fields_and_defaults_are_as_the_manual_says():
+    trl = pytest.importorskip("trl")
+    fields = {
+        field.name for config in (trl.SFTConfig, trl.DPOConfig, trl.ModelConfig) for field in dataclasses.fields(config)
+    }
+    assert {name for name, _ in manual("TRL's field")} <= fields
+    assert (trl.SFTConfig.max_length, trl.SFTConfig.assistant_only_loss) == (1024, False)
+    assert (trl.ModelConfig.lora_dropout, trl.ModelConfig.lora_target_modules) == (0.05, None)
+
+
+@pytest.mark.parametrize(("heading", "least"), [("TrainingArguments", 45), ("TRL's field", 20), ("Axolotl's key", 20)])
+def test_every_argument_in_the_manual_leads_to_its_row(tmp_path, heading, least):
+    rows = list(manual(heading))
+    assert len(rows) > least
     for name, row in rows:
         for message, opening in messages(name, tmp_path):
             if name in TRAINER_ONLY:
                 assert TRAINER_ONLY[name] in message
             else:
-                offered = re.search(rf"Did you mean {opening}([\w.]+)", message)
-                assert offered and f"--{offered[1]}" in row, (name, message)
+                offered = re.findall(rf"(?:Did you mean| or) {opening}([\w.]+)", message)
+                assert any(f"--{each}" in row for each in offered), (name, message)
 
 
 def test_every_setting_that_is_offered_exists(tmp_path):

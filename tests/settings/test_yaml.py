@@ -188,7 +188,7 @@ def test_a_stored_config_reads_back_to_the_same_values(tmp_path, writer):
 
 @pytest.mark.parametrize(("run", "name"), [("stream", "pretrain"), ("lora", "finetune"), ("cached", "distill")])
 def test_the_releases_configs_keep_every_value(run, name):
-    path = ROOT / "tests/released/format-1" / run / "config.yaml"
+    path = ROOT / "tests/released/0.1.0/stored" / run / "config.yaml"
     config = resolved(f"--config {path}", name).to_dict()
     for key, value in yaml.safe_load(path.read_bytes()).items():
         assert ({each: config[key][each] for each in value} if isinstance(value, dict) else config[key]) == value

@@ -18,7 +18,7 @@ from toolkit import Hook, Run, TrainConfig, Trainer, UsageError, setting
 from toolkit.cli import main as toolkit
 from toolkit.core import step as step_module
 
-RELEASED = ROOT / "tests/released/format-1"
+RELEASED = ROOT / "tests/released/0.1.0/stored"
 
 
 @pytest.fixture(autouse=True)

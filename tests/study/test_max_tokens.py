@@ -154,7 +154,7 @@ def test_it_is_extended_and_changed_like_the_other_lengths():
 
 def test_the_warm_up_stays_as_first_resolved(caplog):
     train("run", COSINE | {"stop_after": 1})
-    with pytest.raises(UsageError, match="settled at 80 tokens"):
+    with pytest.raises(UsageError, match="fixed at 80 tokens"):
         train("run", COSINE | {"schedule.warmup_fraction": 0.5})
     train("run", COSINE | {"stop_after": 1})
     assert "warm-up stays" not in caplog.text
@@ -220,7 +220,7 @@ def test_rows_that_are_cropped_at_random_are_not_taken_for_padding():
 
 def test_a_run_of_the_release_keeps_its_count(recipe):
     for name in ("base", "lora", "pairs.jsonl"):
-        source = ROOT / "tests/released/format-1" / name
+        source = ROOT / "tests/released/0.1.0/stored" / name
         (shutil.copytree if source.is_dir() else shutil.copy)(source, name)
     assert recipe("--output_dir lora --max_tokens 60", "finetune") == 0
     *_, before, after = column("lora", "train/tokens")

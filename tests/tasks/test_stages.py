@@ -128,7 +128,7 @@ def with_shared_keys():
     ("make", "count", "message"),
     [
         (with_a_skip_connection, 2, "the stages give other logits"),
-        (with_shared_keys, 2, "hand on more than their states"),
+        (with_shared_keys, 2, "pass on more than hidden states"),
         (with_shared_blocks, 2, "its blocks share weights"),
         (lambda: build("llama"), 4, "2 blocks and a head do not make 4 stages"),
     ],
@@ -192,7 +192,7 @@ def test_a_wrapper_that_adds_to_the_loss_is_refused_a_pipeline():
 
 
 def test_the_manual_prints_the_table():
-    manual = (ROOT / "docs/parallel.md").read_text().replace("`", "").lower()
+    manual = (ROOT / "docs/guides/parallel.md").read_text().replace("`", "").lower()
     for feature in Feature:
         cells = ["no" if way in feature.refused_by else "yes" for way in WAYS]
         assert f"| {feature.label} | {' | '.join(cells)} |".lower() in manual

@@ -1,1 +1,1 @@
-"""The checkpoint format and its stores. docs/checkpoints.md describes the format."""
+"""The checkpoint format and its stores. docs/reference/formats.md describes the format."""

@@ -17,7 +17,7 @@ from fsspec.spec import AbstractBufferedFile
 from toolkit import liveness
 from toolkit.checkpoint.store import Damaged
 from toolkit.errors import TrainingError, UsageError
-from toolkit.files import file_system
+from toolkit.file_systems import file_system
 from toolkit.side_channels import cause_of
 from toolkit.urls import without_secrets
 

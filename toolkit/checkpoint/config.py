@@ -8,6 +8,8 @@ from toolkit.settings import SettingError, Settings, setting
 
 @dataclass
 class CheckpointConfig(Settings):
+    """When to save checkpoints, which to keep, where to upload them, and which to start from."""
+
     every: int = setting(1000, minimum=0, neutral=True)
     """Steps between checkpoints; 0 means only at the end. A rollback returns to these."""
     minutes: float = setting(0.0, minimum=0, neutral=True)
@@ -15,7 +17,7 @@ class CheckpointConfig(Settings):
     at_start: bool = setting(False, neutral=True)
     """Keep a checkpoint from before the first step."""
     keep: int = setting(3, minimum=0, neutral=True)
-    """Newest checkpoints to keep, 0 for all. The best one, milestones and the guard's way back are kept as well."""
+    """Newest checkpoints to keep, 0 for all. The best one, milestones and the one for a rollback are kept too."""
     milestones: int = setting(0, minimum=0, neutral=True)
     """Steps between checkpoints that are never pruned; 0 means none."""
     milestone_weights_only: bool = setting(False, neutral=True)

@@ -9,7 +9,16 @@ from pathlib import Path
 
 from toolkit.checkpoint.client import StoreError
 from toolkit.checkpoint.remote import Listing, Remote
-from toolkit.checkpoint.store import MANIFEST, Manifest, Store, all_returns, damage, damage_of_files, read_manifest
+from toolkit.checkpoint.store import (
+    MANIFEST,
+    Manifest,
+    Store,
+    all_returns,
+    damage,
+    damage_of_files,
+    named_checkpoint,
+    read_manifest,
+)
 from toolkit.console import log
 from toolkit.disks import explaining_disk
 from toolkit.distributed.world import World
@@ -112,7 +121,7 @@ class Finder:
             if isinstance(problem, str):
                 problems[step] = problem
             elif problem:
-                log.warning("%s is passed over, since it could not be downloaded.", path.name)
+                log.warning("%s is ignored, since it could not be downloaded.", path.name)
         if outage := self.outage():
             raise TrainingError(
                 f"{self.store.root} has no whole checkpoint, and none could be downloaded: {outage}. Nothing was "
@@ -245,11 +254,7 @@ def verify(world: World, path: Path, prefixes: tuple[str, ...] = ("",)) -> str |
 
 def chosen(world: World, given: str) -> Path:
     """The verified checkpoint that the user named."""
-    path = Path(given).expanduser()
-    if not (path / MANIFEST).exists():
-        inside = Store(path / "checkpoints").folders() or Store(path).folders() or Store(path.parent).folders()
-        hint = f"such as {inside[-1]}" if inside else "such as RUN/checkpoints/step-00000100"
-        raise UsageError(f"{given} is not a checkpoint: it has no {MANIFEST}. Give one step's folder, {hint}.")
+    path = named_checkpoint(given)
     if problem := verify(world, path):
         raise UsageError(f"{given} is damaged: {problem}. Choose another checkpoint.")
     return path

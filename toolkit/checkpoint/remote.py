@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from toolkit.access import Access, make_folder
 from toolkit.checkpoint.ancestry import Ancestry, beyond, saves_of
 from toolkit.checkpoint.client import Client, StoreError, retrying
 from toolkit.checkpoint.s3 import S3Client
@@ -17,7 +18,7 @@ from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.store import MANIFEST, NAME, Damaged, Manifest, Store, all_returns, damage
 from toolkit.console import log
 from toolkit.errors import UsageError
-from toolkit.files import Access, make_folder, sync, whole_file
+from toolkit.files import sync, whole_file
 from toolkit.settings import CONFIG_HEADER
 from toolkit.side_channels import SideChannel, cause_of
 

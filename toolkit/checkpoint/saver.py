@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit import liveness
+from toolkit.access import Access, make_folder
 from toolkit.checkpoint.ancestry import Ancestry
 from toolkit.checkpoint.contents import Trained
 from toolkit.checkpoint.pruning import Pruner, Retain
@@ -23,7 +24,7 @@ from toolkit.devices import synchronize
 from toolkit.disks import DiskFault, disk_fault, explaining_disk
 from toolkit.distributed.layout import Layout
 from toolkit.errors import TrainingError
-from toolkit.files import Access, make_folder, sync
+from toolkit.files import sync
 from toolkit.side_channels import cause_of
 
 

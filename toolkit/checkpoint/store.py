@@ -214,3 +214,13 @@ class Store:
         name = folder.name.strip(".").split(".")[0]
         names = (self.root / f"{name}.{why}{f'-{number}' if number > 1 else ''}" for number in count(1))
         return folder.rename(next(path for path in names if not path.exists()))
+
+
+def named_checkpoint(given: str) -> Path:
+    """The folder that a user gave as a checkpoint, if it is one."""
+    path = Path(given).expanduser()
+    if not (path / MANIFEST).exists():
+        inside = Store(path / "checkpoints").folders() or Store(path).folders() or Store(path.parent).folders()
+        hint = inside[-1] if inside else "RUN/checkpoints/step-00000100"
+        raise UsageError(f"{given} is not a checkpoint: it has no {MANIFEST}. Give one step's folder, such as {hint}.")
+    return path

@@ -45,14 +45,18 @@ def save_file(tensors: Mapping[str, Tensor], path: Path) -> None:
         end = offset + tensor.nbytes
         header[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [offset, end]}
         offset = end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(encoded_header(header))
         for name in names:
             for block in _blocks(tensors[name]):
-                file.write(_bytes_of(block))
+                file.write(as_bytes(block))
                 liveness.progress()
+
+
+def encoded_header(header: Mapping[str, object]) -> bytes:
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
@@ -65,7 +69,7 @@ def _blocks(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def _bytes_of(block: Tensor) -> memoryview:
-    values = block.cpu().resolve_conj().resolve_neg().contiguous()
+def as_bytes(block: Tensor) -> memoryview:
+    values = block.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # Even a contiguous tensor may have any stride where its size is 1.
     return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data

@@ -9,14 +9,18 @@ from toolkit.console import printable
 from toolkit.errors import TrainingError, UsageError
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="toolkit", description="Set up a folder to train in, steer runs, and use what they leave."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for group in (start, steer, study, exports, inference):
         group.declare(commands)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
     known, flags = parser.parse_known_args(argv)
     if "flags" in known:
         known.flags = flags

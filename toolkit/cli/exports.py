@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from toolkit.checkpoint.store import MANIFEST, damage
+from toolkit.checkpoint.store import damage, named_checkpoint
 from toolkit.cli.commands import Commands, add_command
 from toolkit.console import printable
 from toolkit.errors import UsageError
-from toolkit.experiment.folder import RunFolder
 
 
 def declare(commands: Commands) -> None:
@@ -20,11 +19,7 @@ def declare(commands: Commands) -> None:
 
 def export(checkpoint: str, folder: str, dtype: str, trust_remote_code: bool) -> None:
     """Make a plain model folder from any checkpoint."""
-    source, destination = Path(checkpoint), Path(folder).resolve()
-    if not (source / MANIFEST).exists():
-        inside = RunFolder(source).store.folders()
-        hint = inside[-1] if inside else "RUN/checkpoints/step-00000100"
-        raise UsageError(f"{source} is not a checkpoint: it has no {MANIFEST}. Give one step's folder, such as {hint}.")
+    source, destination = named_checkpoint(checkpoint), Path(folder).expanduser().resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UsageError(f"{folder} already holds something, which is left as it is. Name a new folder.")
     if problem := damage(source):

@@ -63,7 +63,12 @@ def load(
     given = {*data.template_args, *([] if system is None else [SYSTEM])}
     if prompter.has_template and (lacking := [each for each in lacking_setup(tokenizer) if each not in given]):
         flags = ", ".join("--system" if each == SYSTEM else f"--data.template_args.{each}" for each in lacking)
-        log.warning("%s was trained with texts that an export leaves out. Give %s, or its run's folder.", name, flags)
+        log.warning(
+            "%s was trained with a system prompt or template arguments that its export leaves out. "
+            "Give %s, or its run's folder.",
+            name,
+            flags,
+        )
     return Answerer(model, prompter, Sampling(**sampling))
 
 

@@ -19,7 +19,7 @@ def declare(commands: Commands) -> None:
     add("recipe", metavar="RECIPE", help="Such as recipes/finetune.py. Its own flags follow it, --config too.")
     add("--gpus", type=int, metavar="N", help="Over all nodes (default: 1).")
     add("--gpu_memory", type=gigabytes, metavar="GB", help="Of each GPU, such as 80.")
-    add("--gpus_per_node", type=int, default=8, metavar="N", help="(default: 8)")
+    add("--gpus_per_node", type=int, default=8, metavar="N", help="In each node (default: 8).")
     add("--cpus", type=int, metavar="N", help="In place of GPUs: this many processes on this machine's CPU.")
 
 

@@ -23,6 +23,8 @@ def is_multiple(step: int, every: int) -> bool:
 
 @dataclass
 class EvalConfig(Settings):
+    """When to evaluate, and on how many rows."""
+
     every: int = setting(0, minimum=0, neutral=True)
     """Steps between evaluations; 0 means only at the end."""
     each_epoch: bool = setting(False, neutral=True)
@@ -47,6 +49,8 @@ class EvalConfig(Settings):
 
 @dataclass
 class LogConfig(Settings):
+    """How often to log metrics, and to which trackers."""
+
     every: int = setting(10, minimum=0)
     """Steps between logs; 0 means only at the end."""
     tensorboard: bool = True
@@ -70,20 +74,22 @@ class LogConfig(Settings):
 
 @dataclass
 class ExportConfig(Settings):
+    """The form of the finished model in the run's model/ folder."""
+
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of the exported weights. Giving a finished run another one exports it again."""
 
 
 @dataclass
 class TrainConfig(Settings):
-    """The settings of the loop."""
+    """The settings of the loop: its length, batches and precision, and a section for each of its parts."""
 
     output_dir: str | None = setting(None, per_launch=True)
-    """The run's folder; running again with it resumes. Unset in a recipe: this experiment's folder in runs/."""
+    """The run's folder. Running again with it resumes. Unset in a recipe: a folder in runs/, chosen by the settings."""
     max_steps: int | None = setting(None, minimum=1)
     """Length of the whole run in steps. With another length too, whichever comes first."""
     epochs: int | None = setting(None, minimum=1)
-    """Length of the whole run in passes over the data. With no length given: 1."""
+    """Length of the whole run in epochs. With no length given: 1."""
     max_tokens: int | None = setting(None, minimum=1)
     """Length of the whole run in tokens, as train/tokens counts them. It ends with the step that reaches them."""
     steps_per_epoch: int | None = setting(None, minimum=1)
@@ -93,10 +99,10 @@ class TrainConfig(Settings):
     time_limit: float | None = setting(None, minimum=0, per_launch=True)
     """Minutes in this launch; then save and exit."""
     batch_size: int = setting(8, minimum=1)
-    """Rows per step, over all processes."""
+    """Rows per step, over all ranks."""
     micro_batch_size: int | Literal["auto"] | None = setting(None, minimum=1, per_launch=True)
-    """Rows per forward pass; lower it to save memory, or let auto find the rows or tokens that fit. Unset: the
-    process's whole share of the step, or in a pipeline enough for two passes for each process."""
+    """Rows per forward pass on each rank. Lower it to save memory, or give auto to find what fits. Unset: all of the
+    rank's rows at once, or in a pipeline two micro-batches for each stage."""
     micro_batch_tokens: int | None = setting(None, minimum=1, per_launch=True)
     """Tokens per forward pass, in place of rows. Padding counts, and a longer row goes alone."""
     dry_run: bool = setting(False, per_launch=True)
@@ -110,8 +116,8 @@ class TrainConfig(Settings):
     workers: int = setting(0, minimum=0, per_launch=True)
     """Processes per rank that load batches ahead. A stream reads ahead by itself."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
-    """Precision of the forward pass; weights stay fp32. auto is bf16 where the hardware has it, a CPU too. Unset:
-    Accelerate's bf16 or fp16 if it was given one, or else bf16 on a CUDA GPU that has it, or else fp32."""
+    """Precision of the forward pass; weights stay fp32. Unset: Accelerate's bf16 or fp16 if it was given one, or else
+    bf16 on a CUDA GPU that has it, or else fp32. auto also takes bf16 on a CPU that has it."""
     compile: bool = setting(False, per_launch=True)
     """Compile the model's blocks, and on a GPU a language model's loss, which slows the first steps."""
     activation_checkpointing: Recompute = setting(False, per_launch=True)

@@ -170,7 +170,7 @@ class Engine(Runner):
     def add_frozen(self, module: nn.Module, shard: bool = True) -> Runner:
         """Place a module beside the model, unless it is there already. Every rank must call this."""
         if module not in self._runners:
-            self._runners[module] = Runner(module, shard=shard, layout=self.layout)
+            self._runners[module] = Runner(module, shard=shard, _layout=self.layout)
         return self._runners[module]
 
     def runner(self, module: nn.Module) -> Runner:

@@ -21,6 +21,8 @@ MOST_FIRST_SKIPS = 100  # Before the first update.
 
 @dataclass
 class GuardConfig(Settings):
+    """When to skip a bad step, and when to roll back to a checkpoint."""
+
     spikes: bool = False
     """Also skip steps whose loss or gradient norm stays far above that of the last 128, or is beyond any seen."""
     sigmas: float = setting(6.0, minimum=0)
@@ -154,7 +156,7 @@ class Guard:
         return self.only_spikes and bool(recent)
 
     def accept_shift(self, step: int) -> None:
-        log.warning("Step %d: the higher loss has lasted, so it is taken as the new level.", step)
+        log.warning("Step %d: the loss has stayed high, so the guard no longer takes it for a spike.", step)
         self.forget()
 
     def forget(self) -> None:

@@ -35,11 +35,11 @@ class Runner:
         parallel: ParallelConfig | None = None,
         shard: bool = True,
         accelerator: Accelerator | None = None,
-        layout: Layout | None = None,
+        _layout: Layout | None = None,
     ) -> None:
         if precision is None and accelerator is None:
             precision = precision_in_use()
-        layout = layout or Layout(parallel, precision, accelerator)
+        layout = _layout or Layout(parallel, precision, accelerator)
         root = Root(model.eval().requires_grad_(False), {}, layout.accelerator)
         self._place(root, layout, Stages(trained=False, shard=shard))
 

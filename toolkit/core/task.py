@@ -145,5 +145,5 @@ def _is_array(value: Any) -> bool:
 
 def _uncountable(batch: Any) -> UsageError:
     return UsageError(
-        f"Cannot tell how many rows a {type(batch).__name__} batch has. Use a Task that defines weight()."
+        f"Cannot tell how many rows a {type(batch).__name__} batch has. Use a Task that defines weight() and tokens()."
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit import liveness, seeds
+from toolkit.access import make_folder
 from toolkit.checkpoint.save_state import Stateful
 from toolkit.console import log
 from toolkit.core.clock import Clock
@@ -27,7 +28,6 @@ from toolkit.evaluation.evaluator import Evaluator
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.history import History
 from toolkit.experiment.stored import inherit_stored_settings
-from toolkit.files import make_folder
 from toolkit.loader.data import access_to, indexed_length
 from toolkit.loader.loader import LoaderOptions
 from toolkit.loader.opening import Batching

@@ -6,7 +6,7 @@ from toolkit.lazy_torchao import import_transformers_quantizers
 import_transformers_quantizers()
 
 from toolkit.data.config import DataConfig
-from toolkit.data.examples.chat import Chat, ChatConfig, PreferenceConfig, Preferences, holds_conversations
+from toolkit.data.examples.chat import Chat, ChatConfig, Preferences, PreferencesConfig, holds_conversations
 from toolkit.data.examples.examples import Examples
 from toolkit.data.examples.labelled import Labelled, LabelledConfig
 from toolkit.data.examples.pairs import Pairs, PairsConfig
@@ -25,8 +25,8 @@ __all__ = [
     "LabelledConfig",
     "Pairs",
     "PairsConfig",
-    "PreferenceConfig",
     "Preferences",
+    "PreferencesConfig",
     "Prepared",
     "answer_row",
     "collate_rows",

@@ -107,7 +107,9 @@ class OwnTokenizer(transformers.PreTrainedTokenizer):
                 "as_tokenizer(tokenizer, end=ID)."
             )
         if not 0 <= end < size:
-            raise UsageError(f"The end token's id, {end}, is not among the {size:,} of {self.kind}. Count it in.")
+            raise UsageError(
+                f"The end token's id, {end}, is not among the {size:,} of {self.kind}. Raise its vocab_size."
+            )
         self._size, self._end = size, end
         self._opening: list[int] = []
         with suppress(ValueError, IndexError):  # It may refuse an empty text.

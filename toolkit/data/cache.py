@@ -7,6 +7,7 @@ from itertools import count, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
+from toolkit.access import Access
 from toolkit.console import log
 from toolkit.data.config import ReadConfig
 from toolkit.data.digests import shard_digests, verify_copy
@@ -15,7 +16,7 @@ from toolkit.data.readers.sources import Source
 from toolkit.disks import disk_fault
 from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import TrainingError, UsageError
-from toolkit.files import Access, fingerprint
+from toolkit.files import fingerprint
 
 FORMAT = 2
 MOST_MENDED = 3  # Times that one launch builds one entry again. A disk that goes on damaging it is broken.

@@ -91,6 +91,8 @@ class SourceConfig(ReadConfig):
 
 @dataclass
 class DataConfig(ReadConfig):
+    """Where the training, validation and test texts are, and how to read them."""
+
     train: Any = None
     """Files, folders, globs, URLs or a Hub data set. In YAML also a map of named sources, each a path or a map of
     path, weight and any of the reading settings."""

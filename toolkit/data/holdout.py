@@ -164,7 +164,9 @@ class Holdouts:
 
 def say_misread(label: str, more: str = "") -> None:
     log.info(
-        "Some rows of %s were misread, and now give other tokens. The run goes on from the same row.%s", label, more
+        "Some rows of %s were misread by an earlier version, and are now right. The run goes on from the same row.%s",
+        label,
+        more,
     )
 
 
@@ -185,5 +187,5 @@ def _refuse_trained(choice: Choice, trained: Sample) -> None:
     if seen or unknown:
         raise UsageError(
             f"These weights {'were' if seen else 'may have been'} trained on the part of {choice.label} that would now "
-            "be held out, which would flatter its scores. Give --data.validation, or --data.holdout 0."
+            "be held out, which would inflate its scores. Give --data.validation, or --data.holdout 0."
         )

@@ -163,9 +163,9 @@ class Mixture(DataInfo):
             rows = lengths * epochs
         texts = {}
         for source, part, taken in zip(self._sources, self.parts, rows, strict=True):
-            passes = "1 pass" if taken == len(part) else f"{taken / len(part):.3g} passes"
+            length = "1 epoch" if taken == len(part) else f"{taken / len(part):.3g} epochs"
             since = f" from step {began + 1:,}" if began else ""
-            texts[source.name] = f"{source.label}: {part.summary()}, {passes}{since}"
+            texts[source.name] = f"{source.label}: {part.summary()}, {length}{since}"
         return describe_sources(texts, rows)
 
 

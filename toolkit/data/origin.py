@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from toolkit.access import Access
 from toolkit.console import log
 from toolkit.data.holdout import Holdouts
 from toolkit.data.text.shard_marks import DECISION, ShardMarks
 from toolkit.errors import some
-from toolkit.files import Access
 from toolkit.loader.data import DATA_BEGAN, Earlier
 from toolkit.loader.order import Cursor
 
@@ -46,7 +46,7 @@ class Origin:
     def decide(self, before: dict[str, Any], other_data: bool) -> dict[str, Any]:
         """What the run stores from now on, given what was stored for its weights."""
         if (self.tokenizer or {}).get("saw held-out text") and self.holdouts.wanted:
-            log.warning("This run's tokenizer was learnt from its held-out text too, which flatters its scores.")
+            log.warning("This run's tokenizer was learnt from its held-out text too, which inflates its scores.")
         holdout = self.holdouts.decide(before.get("holdout", {}), other_data)
         self.began_after = before.get(DATA_BEGAN, 0)
         decisions = {**before, "holdout": holdout}

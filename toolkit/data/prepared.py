@@ -47,7 +47,7 @@ def find_sources(config: DataConfig) -> tuple[list[Source], list[Source]]:
     leaves_out = any(source.leaves_out and not source.config.split for source in train)
     if leaves_out and migration.read_every_file(decision("holdout")):
         log.warning(
-            "This run was also trained on the files that are now left out, which flatters any score on them. To carry "
+            "This run was also trained on the files that are now left out, which inflates any score on them. To carry "
             "it on as it was, list all its files after --data.train. To go on without them, add "
             "--checkpoint.restart_data with --data.validation or --data.holdout 0."
         )

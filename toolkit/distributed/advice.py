@@ -63,7 +63,7 @@ class Advice:
             steps.append("raise --parallel.context")
         others = _sentence([*steps, "lower --data.seq_len", *self._more_shards()])
         if rows == 1:
-            return f"A pass has only one row, so {flag} cannot help. {others}"
+            return f"A micro-batch has only one row, so {flag} cannot help. {others}"
         return f"Lower {flag}: the result stays the same. If one row is too much: {others[0].lower()}{others[1:]}"
 
     def _more_shards(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which feature works on which layout. docs/parallel.md prints this table."""
+"""Which feature works on which layout. docs/guides/parallel.md prints this table."""
 
 from collections.abc import Collection, Iterable
 from enum import Enum

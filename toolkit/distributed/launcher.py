@@ -1,6 +1,7 @@
 """What `accelerate launch` asked for, including what it does not pass on."""
 
 import os
+import sys
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ FSDP2 = "Use FSDP2, with accelerate_configs/fsdp.yaml."
 class Launcher(NamedTuple):
     pid: int
     words: list[str]
+    """Its command line, up to the script."""
     environment: dict[str, str]
 
     def option(self, name: str) -> str | None:
@@ -30,7 +32,9 @@ def launcher() -> Launcher | None:
     try:
         parent = psutil.Process(os.getppid())
         words = parent.cmdline()
-        return Launcher(parent.pid, words, parent.environ()) if any("launch" in word for word in words) else None
+        if not any("launch" in word for word in words):
+            return None
+        return Launcher(parent.pid, words[: -len(sys.argv)], parent.environ())
     except psutil.Error:
         return None
 

@@ -28,14 +28,16 @@ from toolkit.settings import Settings, setting
 
 @dataclass
 class ParallelConfig(Settings):
+    """How to divide a model or a row between ranks, beyond what the Accelerate config says."""
+
     tensor: int = setting(1, minimum=1)
     """Processes that split each layer between them, by the model's own plan. The rest are data parallel."""
     context: int = setting(1, minimum=1)
     """Processes that divide each row's tokens between them, for rows that are too long for one."""
     pipeline: int = setting(1, minimum=1)
-    """Processes that each hold a run of the model's blocks, for slow links between them."""
+    """Processes that each hold one stage of consecutive blocks, for slow links between them."""
     schedule: Schedule = "1f1b"
-    """The pipeline's. interleaved gives each process two runs of blocks: it idles half as long, and sends more."""
+    """The pipeline's schedule. interleaved gives each process two stages: it idles half as long, and sends more."""
     timeout: float = setting(30.0, minimum=0.01)
     """Minutes that a rank or a loader may show no progress, once training has begun, before the job ends."""
 

@@ -19,7 +19,7 @@ from toolkit.errors import some
 from toolkit.liveness import Kind
 
 RESUME = "Run the same command again to carry on from the last checkpoint."
-KILLED = "ended without a word: it was killed, as for lack of memory, or it crashed or lost its link"
+KILLED = "exited without an error message: it was killed, as for lack of memory, or it crashed or lost its link"
 ANSWER_SECONDS = 3.0  # For a live rank to answer a roll call, or to print a failure.
 
 

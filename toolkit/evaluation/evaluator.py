@@ -124,7 +124,9 @@ class Evaluator:
                 loader.stop_workers()
         values = self._compute(name, recorder)
         if "loss" not in values:
-            raise UsageError(f"The evaluation set {name!r} has nothing to score: its weight is 0. Check its rows.")
+            raise UsageError(
+                f"The evaluation set {name!r} has nothing to score: no row has a target, so its weight is 0."
+            )
         return {"loss": values.pop("loss"), **values}
 
     def _score_own_pass(self, metric: SetMetric, name: str, limit: int | None) -> dict[str, float]:
@@ -185,5 +187,7 @@ def _by_name(sets: Any) -> dict[str, Any]:
     named = dict(sets) if isinstance(sets, Mapping) else {"validation": sets}
     for name, data in named.items():
         if not isinstance(data, Benchmark) and indexed_length(data) is None and isinstance(data, Iterator):
-            raise UsageError(f"The evaluation set {name!r} can be read only once. Pass a list, or a class.")
+            raise UsageError(
+                f"The evaluation set {name!r} can be read only once. Pass a list, or an iterable that can restart."
+            )
     return named

@@ -38,7 +38,7 @@ def stored_config(folder: RunFolder) -> dict[str, Any] | None:
     if isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in ("log", "checkpoint")):
         return plain(config)
     if folder.config.exists():
-        warn_once(f"{folder.config} is damaged, and is passed over.")
+        warn_once(f"{folder.config} is damaged, and is ignored.")
     record = folder.read("record")
     return _nested(record["launches"][-1]["settings"]) if record else None
 

@@ -14,8 +14,8 @@ from toolkit.experiment.usage import Usage
 from toolkit.optim.schedules import FALLING, resolve_schedule
 from toolkit.settings import SettingError, Settings
 
-# The released recipes name these only to pass them on, or to fill them in.
-_PASSED_ON = ("optim.lr", "model.from_scratch", "eval.metrics")
+# The recipes name these only to pass them on, or to fill them in.
+_PASSED_ON = ("optim.lr", "eval.metrics")
 
 # For each reading setting, the kinds of input that it is used for, and their name in a message.
 _NAMED_FIELDS = ({"table", "json", "columns"}, "data with named fields")
@@ -83,7 +83,7 @@ class Effects:
             if config.log.trackers and not config.log.tensorboard:
                 refuse("log.trackers", "beside --log.tensorboard false", "log.tensorboard")
         if self._has("eval.metrics") and not config.eval.metrics:
-            names = "generate.max_new_tokens generate.answer_pattern generate.batch_tokens"
+            names = "generate.max_new_tokens generate.answer_pattern generate.micro_batch_tokens"
             refuse(names, "without --eval.metrics", "eval.metrics")
         if self._has("eval.tasks") and not config.eval.tasks:
             refuse("eval.num_fewshot eval.apply_chat_template", "without --eval.tasks", "eval.tasks")

@@ -42,7 +42,7 @@ class RunFolder:
         self.heartbeat = Heartbeat(self.private / "heartbeat.json")
         self.refused = False
         """Set by a launch that is refused while it holds the folder. A folder that was no run's is then put back."""
-        self._channel = SideChannel("Writing the run's notes", "file")
+        self._channel = SideChannel("Writing the run's .toolkit/ files", "file")
         self._unwritten: dict[str, Callable[[], object]] = {}
         self._unwritten_notes: dict[str, str | None] = {}
 
@@ -60,9 +60,9 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
-            warn_once(f"{path} is passed over, since it cannot be read: {cause_of(error)}.")
+            warn_once(f"{path} is ignored, since it cannot be read: {cause_of(error)}.")
         except ValueError:
-            warn_once(f"{path} is damaged, and is passed over.", about=(path.absolute(), hash(content)))
+            warn_once(f"{path} is damaged, and is ignored.", about=(path.absolute(), hash(content)))
         return default
 
     def has(self, note: str) -> bool:

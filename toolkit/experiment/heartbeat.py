@@ -5,7 +5,6 @@ The process that holds a run's folder names itself in a file there, and keeps to
 
 import json
 import os
-import socket
 import threading
 import time
 import uuid
@@ -15,6 +14,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
+
+from toolkit.files import machine
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 15.0  # A holder on another host has died if it is watched for so long without a beat.
@@ -40,7 +41,7 @@ class Heartbeat:
     def is_alive(self, lock_is_free: bool) -> bool:
         """`lock_is_free` says that locks work on this host, and that no process here has the folder's."""
         holder = self._holder()
-        if holder and holder.host == _this_host():
+        if holder and holder.host == machine():
             if lock_is_free or not _is_running(holder.pid):
                 return False
             with suppress(psutil.Error):
@@ -75,7 +76,7 @@ class Heartbeat:
                 return None
             self.path.unlink(missing_ok=True)
         started = psutil.Process().create_time()
-        holder = Holder(_this_host(), os.getpid(), started, str(self.path.resolve()), uuid.uuid4().hex)
+        holder = Holder(machine(), os.getpid(), started, str(self.path.resolve()), uuid.uuid4().hex)
         try:
             with self.path.open("x", encoding="utf-8") as file:  # Of two launches at once, one fails here.
                 json.dump(asdict(holder), file)
@@ -105,14 +106,6 @@ class Heartbeat:
                 return
             with suppress(OSError):
                 os.utime(self.path)
-
-
-def _this_host() -> str:
-    """Differs wherever a process id means another process: on another machine, and in another container."""
-    with suppress(OSError):  # Only Linux has these.
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
-    return socket.gethostname()
 
 
 def _is_running(pid: int) -> bool:

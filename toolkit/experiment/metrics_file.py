@@ -105,7 +105,7 @@ def _passing_over(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        warn_once(f"{path} is passed over, since it cannot be read: {cause_of(error)}.")
+        warn_once(f"{path} is ignored, since it cannot be read: {cause_of(error)}.")
 
 
 def last_record(path: Path, step: float = math.inf) -> Record:
@@ -140,7 +140,7 @@ def _backwards(path: Path, containing: bytes = b"", end: int | None = None) -> I
         if record := _parse(line):
             yield record, line_end
         else:
-            warn_once(f"{path} has a damaged line, which is passed over.", about=path.stat().st_mtime_ns)
+            warn_once(f"{path} has a damaged line, which is ignored.", about=path.stat().st_mtime_ns)
 
 
 def _lines_backwards(path: Path, end: int | None) -> Iterator[tuple[bytes, int]]:
@@ -167,9 +167,7 @@ def read_records(path: Path) -> list[Record]:
     parsed = {number: _parse(line) for number, line in enumerate(lines, 1) if line.strip()}
     whole = _in_order({number: record for number, record in parsed.items() if record})
     if damaged := [number for number in parsed if number not in whole]:
-        warn_once(
-            f"{path} has {plural(len(damaged), 'damaged line')}, passed over: line {some(damaged)}.", path.absolute()
-        )
+        warn_once(f"{path} has {plural(len(damaged), 'damaged line')}, ignored: line {some(damaged)}.", path.absolute())
     return list(whole.values())
 
 

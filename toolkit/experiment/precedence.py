@@ -127,12 +127,12 @@ def let_later_win(layers: Sequence[Layer], convert: Callable[[str, Any], Any]) -
             del layer.values[name]
             causes[name] = cause
             if layer.path and own[name]:
-                log.info("%s sets aside %s of %s.", cause, name, layer.path)
+                log.info("%s overrides %s of %s.", cause, name, layer.path)
         for choice, name, _ in _CHOICES:  # Arguments with no name beside them are for any class that takes them.
             if choice in _TAKES and later.get(choice) and choice not in own and isinstance(own.get(name), dict):
                 for key in [key for key in own[name] if not _TAKES[choice](str(later[choice]), key)]:
                     layer.values[name] = {each: item for each, item in layer.values[name].items() if each != key}
                     causes[name] = choice
-                    log.info("%s sets aside %s.%s of %s.", choice, name, key, layer.path or "the recipe")
+                    log.info("%s overrides %s.%s of %s.", choice, name, key, layer.path or "the recipe")
     after = converted(layers)
     return {name: Displaced(causes[name], before[name]) for name in causes if before[name] != after.get(name)}

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import migration
+from toolkit.access import Access, make_folder
 from toolkit.checkpoint.saved import Saved
 from toolkit.checkpoint.store import damage
 from toolkit.console import warn_once
 from toolkit.experiment.code import Code
 from toolkit.experiment.folder import RunFolder
-from toolkit.files import Access, make_folder, write_atomically
+from toolkit.files import write_atomically
 from toolkit.settings import CHANGED_MARK, CONFIG_FORMAT, CONFIG_HEADER, Settings
 from toolkit.urls import without_secrets
 from toolkit.yaml_text import dump_yaml, parse_yaml, untyped

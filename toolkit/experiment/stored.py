@@ -157,7 +157,7 @@ def _inherit(stored: StoredRun, launch: LaunchRecord) -> None:
     stored.inherited, stored.kept = stored.command.inherited(launch), stored.command.kept(launch)
     stored.previous = {name: launch.value(name) for name in launch.settings}
     if stored.kept:
-        log.info("The stored run has had %s beside these flags, and keeps that.", ", ".join(stored.kept))
+        log.info("The stored run keeps its %s. In a new run, these flags would override that.", ", ".join(stored.kept))
 
 
 def _read_own(stored: StoredRun, folder: RunFolder, upload: str | None) -> Record | None:
@@ -239,3 +239,16 @@ def _uploaded_state(stored: StoredRun, folder: RunFolder, upload: str, ours: Rec
 def noted_returns(folder: RunFolder) -> list[int]:
     """The step that each rollback went back to."""
     return [rollback["to"] for rollback in folder.read("rollbacks", [])]
+
+
+def will_be_restored() -> bool:
+    """Whether a stored run's weights will replace those that are loaded now."""
+    stored = current()
+    return bool(stored and stored.has_weights)
+
+
+def stored_run(run: TrainConfig) -> StoredRun | None:
+    """That which `run` goes on from. Outside a recipe, nothing has read it yet."""
+    if current() is None and (run.checkpoint.resume or (run.output_dir and Path(run.output_dir).is_dir())):
+        return read_stored(Command.of(run), run.output_dir, None)
+    return current()

@@ -14,7 +14,7 @@ from toolkit.core.engine import Engine
 from toolkit.distributed.world import join
 from toolkit.evaluation.benchmark import Benchmark
 from toolkit.harness.answering import answer
-from toolkit.harness.config import BenchmarkConfig
+from toolkit.harness.config import BenchmarkEvalConfig
 from toolkit.harness.lm import Encoder
 from toolkit.harness.loading import load_tasks
 from toolkit.harness.scoring import About, Mode, Scorer
@@ -27,7 +27,7 @@ class HarnessBenchmark(Benchmark):
     scorer: Scorer | None
     """On the main process."""
     tokenizer: Any
-    config: BenchmarkConfig
+    config: BenchmarkEvalConfig
 
     @property
     def digest(self) -> str:
@@ -57,7 +57,7 @@ class HarnessBenchmark(Benchmark):
         return engine.world.on_main(compute)
 
 
-def load_benchmarks(model: Any, tokenizer: Any, config: BenchmarkConfig) -> dict[str, Benchmark]:
+def load_benchmarks(model: Any, tokenizer: Any, config: BenchmarkEvalConfig) -> dict[str, Benchmark]:
     scorers: dict[str, Scorer] = {}
 
     def load() -> dict[str, About]:

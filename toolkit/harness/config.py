@@ -7,7 +7,9 @@ from toolkit.settings import setting
 
 
 @dataclass
-class BenchmarkConfig(EvalConfig):
+class BenchmarkEvalConfig(EvalConfig):
+    """When to evaluate, on how many rows, and on which benchmarks."""
+
     tasks: list[str] = setting(list, neutral=True)
     """Tasks or groups of lm-evaluation-harness, by name or by a YAML's path, to score at every evaluation."""
     num_fewshot: int | None = setting(None, minimum=0, neutral=True)

@@ -1,6 +1,5 @@
 """The log-probabilities of a batch of continuations, with the head run in chunks and on their targets alone."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,4 @@ def _row(continuation: Continuation) -> dict[str, Any]:
 def _select(logits: Logits, places: np.ndarray) -> Logits:
     if np.array_equal(places, np.arange(len(logits.states))):
         return logits
-    index = as_ids(places, logits.states.device)
-    shift = logits.shift._replace(values=logits.shift.values[index]) if logits.shift else None
-    return replace(logits, states=logits.states[index], shift=shift)
+    return logits.at(as_ids(places, logits.states.device))

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from toolkit import seeds
 from toolkit.errors import UsageError, suggest
-from toolkit.harness.config import BenchmarkConfig
+from toolkit.harness.config import BenchmarkEvalConfig
 from toolkit.harness.lm import Encoder
 
 
@@ -60,7 +60,7 @@ def _fix(error: Exception) -> str:
     return "Check its YAML and its data."
 
 
-def load_tasks(config: BenchmarkConfig, encoder: Encoder) -> dict[str, Loaded]:
+def load_tasks(config: BenchmarkEvalConfig, encoder: Encoder) -> dict[str, Loaded]:
     """By the names of their sets, with each task's `instances` built. A tag or a pattern gives several."""
     if config.apply_chat_template and not encoder.tokenizer.chat_template:
         raise UsageError("--eval.apply_chat_template needs a chat template, and the tokenizer has none. Drop it.")
@@ -124,7 +124,7 @@ def _sets(found: dict[str, Any], name: str) -> Iterator[tuple[str, Loaded]]:
         yield from ((own, Loaded({own: task}, {})) for own, task in found["tasks"].items())
 
 
-def _build(task: Any, config: BenchmarkConfig, encoder: Encoder) -> None:
+def _build(task: Any, config: BenchmarkEvalConfig, encoder: Encoder) -> None:
     if getattr(task, "UNSAFE_CODE", False):
         raise UsageError("it runs code that the model writes. Score the export with lm_eval, in a sandbox.")
     if getattr(task, "MULTIMODAL", False):

@@ -15,7 +15,7 @@ from toolkit.errors import UsageError
 from toolkit.harness.lm import Answered, Encoder
 from toolkit.harness.loading import Loaded, blaming, harness_seeds
 from toolkit.harness.requests import Answer, Generation, Likelihood, Prompt, Request
-from toolkit.models.lm.head import replacing
+from toolkit.patching import replacing
 
 _TRIAL_DOCUMENTS = 16
 _WHERE_FROM = ("metadata", "dataset_kwargs")  # A task's settings that hold paths.

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolkit.errors import UsageError, import_extra
-from toolkit.harness.config import BenchmarkConfig
+from toolkit.harness.config import BenchmarkEvalConfig
 from toolkit.metric_keys import is_test
 
 
-def with_benchmarks(evals: Any, model: Any, tokenizer: Any, config: BenchmarkConfig) -> Any:
+def with_benchmarks(evals: Any, model: Any, tokenizer: Any, config: BenchmarkEvalConfig) -> Any:
     """`evals` for a Trainer, with a set for each of `config.tasks`. It loads them, and every rank must call it."""
     if not config.tasks:
         return evals

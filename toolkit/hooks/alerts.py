@@ -34,6 +34,8 @@ _MEANWHILE = "The run goes on, and keeps the alerts until they can be sent."
 
 @dataclass
 class AlertConfig(Settings):
+    """Messages to a chat or a webhook when the run starts, ends or is in trouble."""
+
     urls: str | list[str] | None = setting(None, secret=True)
     """Apprise URLs, such as slack://... or json://host/path. They are written nowhere; to keep them off the command
     line too, put them in TOOLKIT_ALERTS, separated by spaces."""
@@ -51,6 +53,8 @@ class AlertConfig(Settings):
 class Alerts(Hook):
     """Tells of the start, the end, a crash, failed saves, skips, spikes, rollbacks and stalls. It blocks no step."""
 
+    evaluates = False
+
     def __init__(self, config: AlertConfig) -> None:
         self.config, self._services = config, _connect(config.targets) if config.targets else []
         self._outboxes: list[Outbox] = []
@@ -64,7 +68,8 @@ class Alerts(Hook):
 
     def on_run_start(self, trainer: Trainer) -> None:
         self._idle = trainer.finished  # A finished run that is launched again is no news.
-        self._tell(trainer, "resumed" if trainer.step else "started", f"Step {trainer.step} of {trainer.last_step}.")
+        planned = f" of {trainer.last_step}" if trainer.last_step else ""
+        self._tell(trainer, "resumed" if trainer.step else "started", f"Step {trainer.step}{planned}.")
 
     def on_run_end(self, trainer: Trainer) -> None:
         shown = [

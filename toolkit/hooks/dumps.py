@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
 from toolkit.core.hook import Hook
+from toolkit.core.step import Step
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.features import Feature, require
 from toolkit.distributed.layout import asked_ways
@@ -28,7 +29,7 @@ class Dumps(Hook):
 
     def __init__(self, steps: int, modules: Sequence[str] = ()) -> None:
         self.steps, self.patterns = steps, modules
-        self._hooks, self._pass = ExitStack(), 0
+        self._hooks, self._micro_batch = ExitStack(), 0
         self._caught: dict[str, Tensor] = {}
         self._calls: Counter[str] = Counter()
         self._channel = SideChannel("Writing dumps", "file")
@@ -46,7 +47,7 @@ class Dumps(Hook):
         self._modules = {n: m for n, m in modules.items() if any(fnmatchcase(n, pattern) for pattern in self.patterns)}
 
     def on_step_start(self, trainer: Trainer) -> None:
-        self._pass = 0
+        self._micro_batch = 0
         if trainer.step < self.steps:
             for name, module in self._modules.items():
                 self._hooks.enter_context(module.register_forward_hook(partial(self._catch, name)))
@@ -58,14 +59,16 @@ class Dumps(Hook):
 
     def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
         if trainer.step < self.steps:
-            name = (
-                f"dumps/step-{trainer.step + 1}-rank-{trainer.accelerator.process_index}-pass-{self._pass}.safetensors"
-            )
+            rank = trainer.accelerator.process_index
+            name = f"dumps/step-{trainer.step + 1}-rank-{rank}-pass-{self._micro_batch}.safetensors"
             tensors = _tensors("batch", batch) | self._caught
             self._channel.attempt(lambda: _save(tensors, trainer.file(name)), loses=1)
-            self._pass, self._caught, self._calls = self._pass + 1, {}, Counter()
+            self._micro_batch, self._caught, self._calls = self._micro_batch + 1, {}, Counter()
 
     def on_gradients(self, trainer: Trainer) -> None:
+        self.on_leave(trainer, None)
+
+    def on_skip(self, trainer: Trainer, step: Step) -> None:
         self.on_leave(trainer, None)
 
     def on_leave(self, trainer: Trainer, error: Exception | None) -> None:

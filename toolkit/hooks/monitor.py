@@ -14,6 +14,8 @@ from toolkit.settings import Settings, setting
 
 @dataclass
 class MonitorConfig(Settings):
+    """Diagnostics of speed, gradients and memory. All are off by default."""
+
     speed: bool = False
     """Log TFLOP/s, MFU, the time in each phase and peak memory, and name a rank that is persistently slow."""
     health: bool = False

@@ -30,6 +30,8 @@ _SHOWN, _PROMPT_END = 2, 300  # An on-policy student's samples at a time, and th
 
 @dataclass
 class SampleConfig(Settings):
+    """Texts to generate when the run ends, to see what the model has learnt."""
+
     prompts: str | list[str] | None = None
     """Texts for the model to continue or answer when the run ends. Unset: no samples."""
     tokens: int = setting(100, minimum=0)

@@ -5,6 +5,7 @@ import socket
 import statistics
 from bisect import bisect_left
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from toolkit.core.step import Step
 from toolkit.core.task import count_rows
 from toolkit.core.trainer import Trainer
 from toolkit.distributed.device import matrix_speed, peak_memory, peak_speed
+from toolkit.errors import UsageError
 from toolkit.model_info import whole_model
 from toolkit.models.flops import flops_per_token
 
@@ -50,7 +52,9 @@ class Speed(Hook):
         self._slow: Counter[int] = Counter()
 
     def on_batch_end(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
-        self._rows, self._tokens = self._rows + count_rows(batch), self._tokens + trainer.task.tokens(batch)
+        self._tokens += trainer.task.tokens(batch)
+        with suppress(UsageError):  # Only the FLOPs of attention need the rows.
+            self._rows += count_rows(batch)
 
     def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         speed = metrics["speed/tokens_per_second"]
@@ -58,7 +62,8 @@ class Speed(Hook):
 
     def _over_all_ranks(self, model: nn.Module, tokens_per_second: float, ranks: list[_Figures]) -> dict[str, float]:
         """On the main process."""
-        row_length = sum(rank.tokens for rank in ranks) / max(1, sum(rank.rows for rank in ranks))
+        rows = sum(rank.rows for rank in ranks)
+        row_length = sum(rank.tokens for rank in ranks) / rows if rows else 0
         flops = flops_per_token(whole_model(model), row_length) * tokens_per_second / len(ranks)
         metrics = {"speed/tflops": flops / 1e12, "speed/mfu": flops / self.peak}
         for phase in _PHASES:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from toolkit.access import Access
 from toolkit.errors import UsageError
-from toolkit.files import Access
 from toolkit.loader.order import Cursor, Order
 from toolkit.loader.plan import Plan
 

@@ -68,7 +68,7 @@ class Reader:
             if not (ahead := reader.take(1)) and state is not None:  # The state was that of the last pass's end.
                 ahead = (reader := start(None)).take(1)
             if not ahead:
-                raise UsageError(f"The data gave no rows in pass {epoch + 1}. Each iter() of it must start it again.")
+                raise UsageError(f"The data gave no rows in epoch {epoch + 1}. Each iter() of it must start it again.")
             return reader, ahead, ""
         if state is not None:
             ahead = reader.take(1)

@@ -10,6 +10,8 @@ from toolkit.settings import Settings, setting
 
 @dataclass
 class RampConfig(Settings):
+    """A batch that starts small and grows to --batch_size."""
+
     start: int | None = setting(None, minimum=1)
     """Rows in the first steps, growing to batch_size. Unset: no ramp."""
     increment: int = setting(1, minimum=1)

@@ -22,6 +22,8 @@ TINY = 1e-30  # The least probability of "all other tokens", which keeps its log
 
 @dataclass
 class KDConfig(Settings):
+    """The distillation loss: its terms, their weights, and whose text the teacher scores."""
+
     weight: float = setting(0.5, minimum=0)
     """Weight of the divergence from the teacher, which is also multiplied by temperature**2."""
     ce_weight: float = setting(0.5, minimum=0)
@@ -41,20 +43,16 @@ class KDConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.teaches or self.ce_weight):
+        if not (self.uses_teacher or self.ce_weight):
             raise SettingError("weight", "and --kd.ce_weight are both 0, which leaves no loss. Raise one.")
         self._need(self.weight > 0, "a --kd.weight above 0", "on_policy")
         self._need(self.divergence.lower() == "jsd", "--kd.divergence jsd", "beta")
         self.function()
 
     @property
-    def teaches(self) -> bool:
+    def uses_teacher(self) -> bool:
         """Whether the teacher has a part in the loss, so that rows without labels count."""
         return bool(self.weight or self.hidden_weight)
-
-    @property
-    def needs_live_teacher(self) -> bool:
-        return bool(self.on_policy or self.hidden_weight)
 
     def function(self) -> Divergence:
         known = {"forward_kl": forward_kl, "reverse_kl": reverse_kl, "jsd": partial(jsd, beta=self.beta)}
@@ -77,6 +75,8 @@ def jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
 def distillation_loss(student: Tensor, teacher: Tensor, targets: Tensor, config: KDConfig | None = None) -> Tensor:
     """The mean loss from both models' logits, each (..., classes), for your own loop. Negative targets are ignored."""
     config, wanted = config or KDConfig(), targets >= 0
+    if config.on_policy or config.hidden_weight:
+        raise UsageError("on_policy and hidden_weight need the models, and not only logits. Use the task Distillation.")
     objective = Distilling(CrossEntropy(targets[wanted]), Logits(teacher[wanted]), config, config.function(), True)
     return summed_loss(Logits(student[wanted]), objective) / wanted.sum().clamp(min=1)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.devices import compute_dtype
 from toolkit.distributed.team import Team
 
 # Logits per matrix product, and per pass of elementwise work. On a CPU the latter should stay in the cache.
@@ -71,9 +72,7 @@ class Logits:
     @property
     def dtype(self) -> torch.dtype:
         """The type that autocast would multiply in."""
-        device = self.states.device.type
-        autocast = self.weight is not None and torch.is_autocast_enabled(device)
-        return torch.get_autocast_dtype(device) if autocast else self.states.dtype
+        return self.states.dtype if self.weight is None else compute_dtype(self.states)
 
     def cast(self) -> "Logits":
         """Detached, and in that type."""
@@ -204,7 +203,7 @@ def summed_loss(logits: Logits, objective: Objective, compiled: bool = False) ->
 
 def summed_entropy(logits: Logits, entropy: CrossEntropy, repeats: Repeats | None, compiled: bool = False) -> Tensor:
     """`summed_loss`, for which the head runs once for positions that repeat each other."""
-    if repeats is None or entropy.counted is not None or type(entropy) is not CrossEntropy:
+    if repeats is None or type(entropy) is not CrossEntropy:
         return summed_loss(logits, entropy, compiled)
     distinct = CrossEntropy(entropy.targets[repeats.firsts], entropy.smoothing, entropy.z_loss)
     distinct.counts = repeats.counts

@@ -27,8 +27,7 @@ _TEXTS = ["the cat sat down", "a dog ran off", "one bird flew by"]
 class Scored(Metric):
     """`names` are built-in metrics, paths of metric scripts, Hub names or functions. They score `texts`, or classes.
 
-    Of a text, only the part that `pattern` finds is compared. Each metric is loaded and tried here, so that none can
-    fail for the first time hours into a run: on the `references` of each set, where those are given.
+    Each metric is loaded and tried here, so that none can fail for the first time hours into a run.
     """
 
     in_training = False
@@ -39,16 +38,17 @@ class Scored(Metric):
         names: Sequence[str | Callable[..., Any]],
         *,
         texts: bool,
-        pattern: str | None = None,
-        references: Mapping[str, Sequence[str]] | None = None,
+        _pattern: str | None = None,
+        _references: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
+        """`Answers` gives the pattern that finds the part of a text to compare, and each set's references to try."""
         self.texts = texts
-        self._pattern = AnswerPattern(pattern) if pattern else None
-        real = [text for name, own in (references or {}).items() for text in self._checked(name, own)]
+        self._pattern = AnswerPattern(_pattern) if _pattern else None
+        real = [text for name, own in (_references or {}).items() for text in self._checked(name, own)]
         self.modules = _load_all(names)
         self.scoring = {name: each.digest for name, each in self.modules.items() if isinstance(each, Function)}
-        if pattern and names:
-            self.scoring = {**self.scoring, "pattern": pattern}
+        if _pattern and names:
+            self.scoring = {**self.scoring, "pattern": _pattern}
         self._averaged: dict[str, set[_Place]] = {}
         self._keys: dict[tuple[str, _Place], str] = {}
         places = {name: self._try(name, real) for name in self.modules}
@@ -99,7 +99,7 @@ class Scored(Metric):
         if not matches:
             raise UsageError(
                 f"--generate.answer_pattern finds nothing in any reference of the {set_name} set. The first ends in "
-                f"{references[0][-80:]!r}. Mend the pattern. What only the model writes must be optional in it, as in "
+                f"{references[0][-80:]!r}. Fix the pattern. What only the model writes must be optional in it, as in "
                 "'(?:Answer: )?([A-D])$'."
             )
         if unmatched := len(references) - len(matches):
@@ -137,7 +137,7 @@ class Scored(Metric):
         except UsageError:
             raise
         except Exception as error:  # Whatever someone's script raises.
-            step = "Mend it" if isinstance(self.modules[name], Function) else "Choose another"
+            step = "Fix it" if isinstance(self.modules[name], Function) else "Choose another"
             raise UsageError(f"--eval.metrics {name} cannot score {kind}: {error!r:.300}. {step}.") from None
 
     def _run(self, name: str, columns: Mapping[str, list[Any]], classes: int | None = None) -> Any:

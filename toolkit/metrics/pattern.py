@@ -12,7 +12,7 @@ class AnswerPattern:
         try:
             self._compiled = re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            problem = f"is no regular expression: {error}. Mend it, and in a shell put it in single quotes."
+            problem = f"is no regular expression: {error}. Fix it, and in a shell put it in single quotes."
             raise SettingError("answer_pattern", problem) from None
 
     def find(self, text: str) -> str:

@@ -23,14 +23,14 @@ def export_note(note: Any, model: Path) -> dict[str, Any]:
     return {"step": step, "last step": last, "lora": lora and json.loads(lora), "files": files}
 
 
-def sampled_weights(model: Any, loaded_as: Any = None) -> str:
+def sampled_weights(model: Any) -> str:
     """How format 1 knows pretrained weights: by 64 values of each matrix below the head."""
     digest, sources = hashlib.sha256(), Sources(model)
     for name, parameter in sorted(getattr(model, "base_model", model).named_parameters()):
         if parameter.ndim > 1 and "pooler" not in name:
             step, passed = max(1, parameter.numel() // 64), 0
             for part in in_parts(sources[parameter], parameter.shape):
-                sample = part.flatten()[-passed % step :: step].to(parameter.dtype).to(loaded_as)
+                sample = part.flatten()[-passed % step :: step].to(parameter.dtype)
                 digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
                 passed += part.numel()
     return digest.hexdigest()[:12]

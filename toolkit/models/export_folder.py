@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from toolkit import seeds
 from toolkit.checkpoint.contents import weights as saved_weights
 from toolkit.checkpoint.saved import Saved
+from toolkit.checkpoint.tensor_file import as_bytes
 from toolkit.console import log
 from toolkit.data.hub import Repository
 from toolkit.disks import explaining_disk
@@ -141,7 +142,7 @@ def _probe_live(live: Live, weights: Tensors, scratch: Path) -> Probe | None:
     others = [(name, block) for name in own if not same(own[name], weights[name]) for block in blocks(own[name].shape)]
     with tempfile.TemporaryFile(dir=scratch) as aside:
         for name, block in others:
-            aside.write(export_weights.as_bytes(own[name][block]))
+            aside.write(as_bytes(own[name][block]))
         aside.seek(0)
         try:
             for name, block in others:

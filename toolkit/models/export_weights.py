@@ -2,7 +2,6 @@
 
 import json
 import re
-import struct
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
+from toolkit.checkpoint.tensor_file import as_bytes, encoded_header
 from toolkit.models.streamed import blocks, whole
 
 SHARD_SIZE = "5GB"
@@ -31,20 +31,13 @@ class _File:
         for name in filter(tensors.__contains__, header):
             self._starts[name], end = end, end + tensors[name].numel() * tensors[name].element_size()
             header[name] |= {"shape": list(tensors[name].shape), "data_offsets": [self._starts[name], end]}
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        text += b" " * (-len(text) % 8)
-        self._header_size = path.write_bytes(struct.pack("<Q", len(text)) + text)
+        self._header_size = path.write_bytes(encoded_header(header))
 
     def write(self, name: str, tensor: Tensor) -> None:
         with self.path.open("r+b") as file:
             file.seek(self._header_size + self._starts[name])
             for block in blocks(tensor.shape):
                 file.write(as_bytes(tensor[block]))
-
-
-def as_bytes(values: Tensor) -> memoryview:
-    packed = values.detach().cpu().contiguous()
-    return packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def write_file(path: Path, tensors: Tensors) -> None:

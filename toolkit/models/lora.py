@@ -23,7 +23,7 @@ from toolkit.errors import UsageError, import_extra, some
 from toolkit.experiment.stored import decision
 from toolkit.loaded_info import loaded_info
 from toolkit.models import lora_targets, quantization, trained_rows
-from toolkit.models.loading import ModelConfig
+from toolkit.models.config import ModelConfig
 from toolkit.models.pretrained import refuse_quantized_files
 from toolkit.models.trained_rows import lookalikes
 from toolkit.settings import Settings, setting
@@ -37,6 +37,8 @@ _STARTS_AT_ZERO = re.compile(r"\.(lora_B|lora_embedding_A|row_changes)\.")
 
 @dataclass
 class LoraConfig(Settings):
+    """Low-rank adapters, which are trained in place of the model's own weights."""
+
     rank: int = setting(0, minimum=0)
     """Train adapters of this rank and freeze the rest; 0 trains every weight."""
     alpha: float | None = setting(None, minimum=0)
@@ -76,7 +78,7 @@ class _Lora:
         layers = loaded_info(model).decisions[ROWS]
         if ids := sorted({token for blocks in layers.values() for block in blocks for token in block}):
             log.info(
-                "LoRA also trains the rows of %s that the base cannot tell from others (ids: %s).",
+                "LoRA also trains the embeddings of %s that the base has not learnt (ids: %s).",
                 plural(len(ids), "token"),
                 some([str(token) for token in ids]),
             )

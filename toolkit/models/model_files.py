@@ -19,6 +19,7 @@ from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
 from toolkit.files import fingerprint, user_cache
 from toolkit.models import plain_export, pretrained, quantization
+from toolkit.models.class_order import stored_labels
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -138,7 +139,7 @@ def _read_map(path: Path) -> dict[str, Any]:
     try:
         found = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read as JSON ({error}). Mend it, or put it back.") from None
+        raise UsageError(f"{path} cannot be read as JSON ({error}). Fix it, or put it back.") from None
     if not isinstance(found, dict):
         raise UsageError(f"{path} holds no JSON object. Put it back.")
     return found
@@ -198,4 +199,4 @@ class ModelFiles:
         for adapter in reversed(self.adapters):
             if adapter.config.get("task_type") == "SEQ_CLS" and (labels := adapter.labels(config)):
                 return labels if len(labels) > 1 else []
-        return pretrained.stored_labels(config)
+        return stored_labels(config)

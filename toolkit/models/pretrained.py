@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -176,47 +175,7 @@ def refuse_new_weights(model: Any, name: str, new: list[str], needs_head: bool) 
         log.info("In %s, these weights start new: %s.", name, some(new))
 
 
-def stored_labels(known: Any) -> list[str]:
-    """The labels of a config whose model already classifies, in its order."""
-    classifies = any(name.endswith("ForSequenceClassification") for name in known.architectures or ())
-    if not classifies or known.num_labels < 2:
-        return []
-    return [str(known.id2label[index]) for index in range(known.num_labels)]
-
-
-def order_head(model: Any, trained: list[str], only_scored: bool) -> None:
-    """Give each class the output that was trained for its name. Classes with new names share the rest, in order."""
-    wanted = [str(label) for label in model.config.id2label.values()]
-    names = [label.strip().casefold() for label in trained]
-    places = [_place(label.strip().casefold(), names) for label in wanted]
-    places = [place if places.count(place) == 1 else None for place in places]
-    free = [index for index in range(len(trained)) if index not in places]
-    if len(free) > 1 and not trained[0].startswith("LABEL_"):
-        if only_scored:
-            raise UsageError(
-                f"The model's classes are {', '.join(trained)}, and nothing tells which is which of "
-                f"{', '.join(wanted)}. Use the model's names in the data, or their numbers."
-            )
-        log.info("The head was trained for %s, and now learns %s.", ", ".join(trained), ", ".join(wanted))
-    order = [free.pop(0) if place is None else place for place in places]
-    last = [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == len(order)][-1]
-    for parameter in last.parameters():
-        deferred.set_values(model, parameter, partial(_reordered, deferred.source_of(model, parameter), order))
-
-
-def _reordered(source: deferred.Source, order: list[int], piece: Piece) -> torch.Tensor:
-    return piece.cut(source(Piece.whole(piece.shape))[order])
-
-
-def _place(label: str, names: list[str]) -> int | None:
-    """By its name, or else as a short form, such as pos for positive."""
-    if label in names:
-        return names.index(label)
-    near = [index for index, name in enumerate(names) if name.startswith(label) or label.startswith(name)]
-    return near[0] if len(near) == 1 else None
-
-
-def weights_digest(model: nn.Module, loaded_as: torch.dtype | None = None, without: Collection[str] = ()) -> str:
+def weights_digest(model: nn.Module, without: Collection[str] = ()) -> str:
     """Of every value, rounded to bf16 so that the precision of a run does not change it."""
     sources = deferred.Sources(model)
 
@@ -224,8 +183,8 @@ def weights_digest(model: nn.Module, loaded_as: torch.dtype | None = None, witho
         hashed = hashlib.sha256()
         for part in deferred.in_parts(sources[parameter], parameter.shape):
             for values in part.reshape(-1).split(_AT_ONCE):
-                if values.dtype != torch.bfloat16 or torch.float16 in (parameter.dtype, loaded_as):
-                    values = values.to(parameter.dtype).to(loaded_as)
+                if values.dtype != torch.bfloat16 or parameter.dtype == torch.float16:
+                    values = values.to(parameter.dtype)
                 hashed.update(values.to("cpu", torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
         return hashed.hexdigest()
 

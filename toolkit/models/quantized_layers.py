@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.devices import compute_dtype
 from toolkit.model_info import PackedLayer
 from toolkit.models import quantized_format
 
@@ -57,7 +58,7 @@ class QuantizedLinear(QuantizedLayer):
         shape: Sequence[int] = self.plain_shape("weight")
         if isinstance(self, transformers.Conv1D):
             shape = shape[::-1]
-        dtype = _compute_dtype(input)
+        dtype = compute_dtype(input)
         bias: Any = self.bias
         return _linear(input.to(dtype), self.weight_nf4, shape, None if bias is None else bias.to(dtype))
 
@@ -96,12 +97,6 @@ def _quantized_class(kind: type) -> type:
     return type(f"Quantized{kind.__name__}", (mixin, kind), {})
 
 
-def _compute_dtype(input: Tensor) -> torch.dtype:
-    device = input.device.type
-    is_cast = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast else input.dtype
-
-
 @cache
 def _uncompiled() -> Callable[..., Any]:
     """The compiler cannot follow a module whose parameters come and go."""
@@ -112,7 +107,7 @@ def _run_unpacked(experts: QuantizedExperts, forward: Callable[..., Any], *args:
     names = experts.plain_names()
     if hasattr(experts, names[0]):  # An adapter around them has unpacked them.
         return forward(*args, **kwargs)
-    dtype = _compute_dtype(next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
+    dtype = compute_dtype(next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
 
     def run(*inputs: Any) -> Any:
         with experts.holding({name: experts.unpacked(name, dtype) for name in names}):

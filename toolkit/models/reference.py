@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from toolkit import liveness
+from toolkit.access import make_folder
 from toolkit.checksums import checked_fields, with_checksum
 from toolkit.console import log, plural, progress_bar
 from toolkit.core.config import TrainConfig
@@ -27,7 +28,7 @@ from toolkit.devices import send
 from toolkit.distributed.deferred import sampled_digest
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
-from toolkit.files import fingerprint, make_folder, write_atomically
+from toolkit.files import fingerprint, write_atomically
 from toolkit.loaded_info import loaded_info
 from toolkit.loader.bins import padded_batches
 from toolkit.loader.data import data_info

@@ -14,11 +14,12 @@ from toolkit.console import log, plural
 from toolkit.core.config import TrainConfig
 from toolkit.data.prepared import Prepared
 from toolkit.errors import UsageError
-from toolkit.experiment.stored import decision
+from toolkit.experiment.stored import decision, stored_run
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.models import quantization
-from toolkit.models.loading import ModelConfig, files_of, fill_now, load_model, stored_run
+from toolkit.models.config import ModelConfig, files_of
+from toolkit.models.loading import fill_now, load_model
 from toolkit.models.pruning.choosing import choose_cut
 from toolkit.models.pruning.cutting import Cut, Cutter
 from toolkit.models.pruning.shapes import Prune, shapes_of_size
@@ -30,6 +31,8 @@ _DECISION = "student"
 
 @dataclass
 class StudentConfig(Settings):
+    """How to cut the student out of its teacher."""
+
     layers: int | None = setting(None, minimum=1)
     """Start from this many evenly spaced layers of the teacher, in place of --model.name."""
     size: float | None = setting(None, minimum=0.001, maximum=1)
@@ -45,15 +48,13 @@ class StudentConfig(Settings):
             raise SettingError("size", "and --student.layers each say what to keep of the teacher. Drop one.")
 
     @property
-    def flag(self) -> str | None:
-        """The one that asks for a student cut out of the teacher."""
-        if self.size:
-            return "--student.size"
-        return "--student.layers" if self.layers else None
+    def given(self) -> bool:
+        """Whether a student is to be cut out of the teacher."""
+        return bool(self.size or self.layers)
 
     @property
-    def needs_rows(self) -> bool:
-        """Whether the training rows are yet to choose it, even in a launch that only evaluates."""
+    def needs_training_rows(self) -> bool:
+        """Whether it has yet to be chosen on the training rows, so that even --eval.only must read those."""
         return bool(self.size and not decision(_DECISION))
 
 
@@ -75,8 +76,11 @@ def load_student(
     `kind` and `fields` are as in `load_model`. Every rank must call this.
     """
     load = partial(load_model, tokenizer=tokenizer, run=run, seq_len=seq_len, kind=kind, fields=fields)
-    if not (flag := student.flag):
+    if not student.given:
         return load(model, deferred=deferred)
+    flag = "--student.size" if student.size else "--student.layers"
+    if model.name or model.from_scratch:
+        raise UsageError(f"{flag} stands in place of --model.name and --model.from_scratch. Drop one.")
     if model.quantize:
         raise quantization.not_frozen("--model.quantize")
     uncut = from_teacher(teacher, ModelConfig(overrides=model.overrides, attention=model.attention))

@@ -1,11 +1,9 @@
-"""A teacher's top tokens for every target, computed once. docs/distillation.md describes the format."""
+"""A teacher's top tokens for every target, computed once. docs/reference/formats.md describes the format."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,25 +13,20 @@ from torch.utils.data import Subset
 from tqdm import tqdm
 
 from toolkit import liveness, migration
+from toolkit.access import Access, make_folder
 from toolkit.console import count, log, plural, progress_bar
 from toolkit.core.config import TrainConfig
 from toolkit.core.runner import Runner
 from toolkit.data.prepared import Prepared
-from toolkit.data.rows import IGNORE, Row, collate_rows
+from toolkit.data.rows import IGNORE, Row
 from toolkit.data.text.packing import WindowRows
-from toolkit.devices import send
 from toolkit.disks import disk_fault
 from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import join
 from toolkit.drafts import drafting, publish, remove_abandoned
 from toolkit.errors import UsageError, some
-from toolkit.files import Access, fingerprint, make_folder, whole_file
-from toolkit.loaded_info import loaded_info
+from toolkit.files import whole_file
 from toolkit.loader.data import data_info
-from toolkit.losses.divergences import TopTokens
-from toolkit.losses.head import summed_loss
-from toolkit.models.lm.checks import choose_decoder
-from toolkit.models.loading import ModelConfig, files_of
 from toolkit.models.teacher_answers import (
     Rows,
     RowsWithAnswers,
@@ -41,6 +34,7 @@ from toolkit.models.teacher_answers import (
     digest_of_training_rows,
     row_bytes,
 )
+from toolkit.models.teacher_description import at_stored_commit, open_description, reading, record_loaded
 from toolkit.models.teacher_index import (
     FORMAT,
     TEACHER,
@@ -49,14 +43,14 @@ from toolkit.models.teacher_index import (
     is_begun,
     lost_index,
     open_store,
-    read_description,
     read_index,
     restore,
     with_copies,
 )
 from toolkit.models.teacher_parts import AnswerStore, RowIndex
-from toolkit.models.teachers import TeacherConfig, from_teacher, load_teacher, teacher_files
-from toolkit.side_channels import SideChannel, cause_of
+from toolkit.models.teacher_scoring import Scorer
+from toolkit.models.teachers import TeacherConfig, load_teacher
+from toolkit.side_channels import SideChannel
 
 PART_TARGETS, MAX_PARTS = 2**14, 20_000  # A kill loses at most the part that each rank is working on.
 
@@ -78,71 +72,21 @@ class TeacherCache:
         self.config, self.tokenizer, self.run, self.world = config, tokenizer, run, join()
         self.folder = Path(config.cache or "").expanduser()
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1
-        self._teacher: Runner | None = None
+        self._scorer: Scorer | None = None
         self._text_was_misread = False
         self._new_checksums = SideChannel("Adding checksums to the teacher cache", unit="part")
         self._lacking: dict[Path, list[int]] = {}
         """By each store's folder, the parts that are absent or damaged."""
         self.meta = self.world.on_main(lambda: self._open(temperature).fields)
-        self._keep_commit()
+        self.config = at_stored_commit(config, self.meta, self.folder)
         self.identity = {"files": self.meta["teacher"], "top_k": self.meta["top_k"]}
         self.identity["all first weights"] = self.meta.get("teacher files")
         if quantize := self.meta.get("quantize"):
             self.identity["quantization"] = quantize
         self.is_whole = self.meta["top_k"] >= self.vocabulary
 
-    def _keep_commit(self) -> None:
-        """Missing answers come from the commit that the first ones did, wherever its branch has moved."""
-        config, commit = self.config, self.meta.get("commit")
-        if not (commit and config.name):
-            return
-        is_other = config.revision not in (None, self.meta.get("revision"))
-        if is_other and files_of(from_teacher(config, ModelConfig())).base.revision != commit:
-            raise UsageError(
-                f"{self.folder} was made with another revision of the teacher ({commit}). Drop --teacher.revision, or "
-                "use a new --teacher.cache."
-            )
-        self.config = replace(config, revision=commit)
-
     def _open(self, temperature: float) -> Description:
-        config = self.config
-        wanted = {
-            "teacher": None,
-            **(teacher_files(config.name) if config.name else {}),
-            **({"quantize": config.quantize} if config.quantize else {}),
-            "tokenizer": fingerprint(self.tokenizer.get_vocab()),
-            "temperature": temperature,
-            "top_k": config.top_k and min(config.top_k, self.vocabulary),
-        }
-        proposed = {"format": FORMAT, "name": config.name, **wanted} if config.name and config.top_k else None
-        if not is_begun(self.folder):
-            if not proposed:
-                raise UsageError(
-                    f"{self.folder} holds no teacher cache. Make one with --teacher.name and --teacher.top_k."
-                )
-            is_taken = self.folder.is_file() or any(self.folder.glob("[!.]*"))
-            if is_taken and not is_begun(self.folder):  # Another run may have begun the cache since the first look.
-                raise UsageError(f"--teacher.cache {self.folder} holds other files. Name a new or empty folder.")
-            return Description.of(proposed)
-        with _reading(self.folder):
-            description = read_description(self.folder, proposed, self.vocabulary)
-        meta = description.fields
-        if (config.name or config.quantize) and config.quantize != (made_in := meta.get("quantize")):
-            step = f"Add --teacher.quantize {made_in}" if made_in else "Drop --teacher.quantize"
-            raise UsageError(
-                f"{self.folder} was made with a teacher that was {f'in {made_in}' if made_in else 'not quantised'}, "
-                f"whose answers differ. {step}, or use a new --teacher.cache."
-            )
-        if config.name and not wanted["teacher"] and config.name != meta["name"]:
-            wanted["teacher"] = config.name
-        for key, value in wanted.items():
-            if value and value != meta.get(key, value):
-                key = key.removesuffix(" files")
-                detail = {"teacher": meta["name"], "tokenizer": f"that of {meta['name']}"}.get(key, meta[key])
-                raise UsageError(
-                    f"{self.folder} was made with another {key} ({detail}). Use that, or a new --teacher.cache."
-                )
-        return description
+        return open_description(self.folder, self.config, self.tokenizer, temperature, self.vocabulary)
 
     def attach(self, data: Prepared, seq_len: int | None = None) -> Prepared:
         """The same rows with the teacher's answers, computing those that the cache lacks."""
@@ -163,13 +107,13 @@ class TeacherCache:
         to_complete = list({each.store.folder: each for each in cached if each.right is None}.values())
         self._complete(to_complete)
         self.world.on_main(lambda: self._restore(self.folder, {TEACHER: self._open(self.meta["temperature"]).text}))
-        self._teacher, self._measured = None, (to_complete or cached)[0].store
+        self._scorer, self._measured = None, (to_complete or cached)[0].store
         return data._replace(train=train, evals=evals)
 
     def _migrated(self, data: Prepared) -> tuple[Prepared, list[_CachedSet]]:
         """The data to train on, and the sets of rows that an earlier format has answers for."""
         folder = self.folder / "train"
-        with _reading(folder):
+        with reading(folder):
             stored = self.world.on_main(lambda: read_index(folder))
         if stored.digest is None:
             raise lost_index(folder)
@@ -230,15 +174,13 @@ class TeacherCache:
         for rows, store, _ in sets:
             if parts := self._lacking[store.folder]:
                 self.world.on_main(partial(_free_names, store, parts))
-                budget = self.run.micro_batch_budget
-                with self._load().advice.while_scoring(budget.flag, budget.rows):
-                    self._fill(rows, store, parts)
+                self._load().score(rows, store, parts, self.run, _save)
                 self._lacking[store.folder] = []
 
     def _check(self, store: AnswerStore) -> list[int]:
         """The parts that are absent or damaged. The ranks share the reading, and give checksums to parts without."""
         world = self.world
-        with _reading(store.folder):
+        with reading(store.folder):
             absent, suspects, unchecked = world.on_main(
                 lambda: (store.absent(), store.suspects(), store.without_checksums())
             )
@@ -284,26 +226,19 @@ class TeacherCache:
         name = self.meta["name"] + (f" in {self.meta['quantize']}" if "quantize" in self.meta else "")
         return f"{name}, cached: its top {self.meta['top_k']} cover {covered:.1%} of the probability"
 
-    def _load(self) -> Runner:
-        if self._teacher is None:
+    def _load(self) -> Scorer:
+        if self._scorer is None:
             if self.run.dry_run:
-                raise UsageError("--dry_run writes nothing, and the teacher cache is not complete. Try it without one.")
+                raise UsageError(
+                    "--dry_run writes nothing, and the teacher cache is not complete. Fill it first by running without "
+                    "--dry_run, or drop --teacher.cache."
+                )
             model = load_teacher(self.config, self.tokenizer, self.run, self._seq_len, deferred=True)
-            self.world.on_main(lambda: self._know_loaded(model))
+            self.world.on_main(lambda: record_loaded(model, self.config, self.meta, self.folder))
             precision = resolve_precision(self.run.precision, self.world)
-            self._teacher = Runner(model, precision=precision, parallel=self.run.parallel, shard=self.config.shard)
-            self._decoder, _ = choose_decoder(self._teacher)
-        return self._teacher
-
-    def _know_loaded(self, model: Any) -> None:
-        """A name on the Hub may have come to mean other weights since the first answers."""
-        identity = loaded_info(model).identity
-        loaded = [identity["architecture"], identity["all first weights"]]
-        if self.meta.setdefault("loaded", loaded) != loaded:
-            raise UsageError(f"{self.folder} was made with another teacher of that name. Use a new --teacher.cache.")
-        if commit := loaded_info(model).revision:
-            self.meta.setdefault("commit", commit)
-            self.meta.setdefault("revision", self.config.revision or "main")
+            teacher = Runner(model, precision=precision, parallel=self.run.parallel, shard=self.config.shard)
+            self._scorer = Scorer(teacher, self.meta["top_k"], self.meta["temperature"], self.vocabulary)
+        return self._scorer
 
     def _store_for(self, name: str, digest: str, rows: Rows) -> AnswerStore:
         """The store for a set of rows. There is one training set, and any number of evaluation sets."""
@@ -323,7 +258,7 @@ class TeacherCache:
         """A store that is there, checked. `rows` are those that it should answer, if they can still be had."""
 
         def open_on_main() -> AnswerStore:
-            with _reading(folder):
+            with reading(folder):
                 counted = None if rows is None else partial(_counted, rows, digest)
                 store = open_store(folder, self.meta, self.vocabulary, digest, counted)
             if store.index.digest != digest:
@@ -348,48 +283,6 @@ class TeacherCache:
                 for name, content in with_copies(index_files(_counted(rows, digest))).items():
                     (draft / name).write_bytes(content)
                 publish(draft, folder)
-
-    def _fill(self, rows: Rows, store: AnswerStore, parts: list[int]) -> None:
-        """In rounds, where each rank answers one part."""
-        teacher, world = self._load(), self.world
-        budget = self.run.micro_batch_budget
-        if budget.tokens:
-            budget = budget.for_rows_of(_longest(rows))
-        size = budget.rows or math.ceil(self.run.batch_size / teacher.data_size)
-        with progress_bar(total=len(parts), desc="teacher", unit="part", leave=False) as bar:
-            for first in range(0, len(parts), world.size):
-                of_round = parts[first : first + world.size]
-                mine = store.rows(of_round[world.rank]) if world.rank < len(of_round) else range(0)
-                answers = []
-                for start in range(0, max(len(store.rows(part)) for part in of_round), size):
-                    if indices := mine[start : start + size]:
-                        answers.append(self._answer(teacher, [rows[index] for index in indices], store.entry))
-                    elif teacher.sharded:  # It needs every rank in every call.
-                        self._answer(teacher, [rows[0]], store.entry)
-                    liveness.progress()
-                if mine:
-                    part = of_round[world.rank]
-                    _save(store.path(part), store.encoded(part, np.concatenate(answers)))
-                bar.update(len(of_round))
-        world.barrier()
-
-    def _answer(self, teacher: Runner, rows: list[Row], entry: np.dtype) -> np.ndarray:
-        batch = collate_rows(rows)
-        wanted = batch["targets"] != IGNORE
-        targets = send(batch["targets"][wanted], teacher.device)
-        top = TopTokens(targets, self.meta["top_k"], self.meta["temperature"], self.vocabulary)
-        teacher.run(lambda model: summed_loss(self._decoder(model, batch, wanted)[0], top))
-        answers = np.empty(len(targets), entry)
-        for name, values in (("ids", top.ids), ("log_probs", top.log_probs), ("loss", top.losses)):
-            answers[name] = values.cpu().numpy()
-        if not np.isfinite(answers["log_probs"]).all():
-            raise UsageError("The teacher's outputs are not finite. Try --precision bf16 or fp32.")
-        return answers
-
-
-def _longest(rows: Rows) -> int:
-    info = data_info(rows)
-    return info.seq_len or info.longest or max(len(rows[index]["input_ids"]) for index in range(len(rows)))
 
 
 def _counted(rows: Rows, digest: str) -> RowIndex:
@@ -431,11 +324,3 @@ def _writing(path: Path) -> Iterator[None]:
         raise UsageError(
             f"{path} cannot be written: {fault.cause}. {fault.advice}, and run again. Finished parts are kept."
         ) from None
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"{folder} cannot be read: {cause_of(error)}. Check --teacher.cache.") from None

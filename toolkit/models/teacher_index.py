@@ -78,7 +78,7 @@ def read_description(folder: Path, proposed: dict[str, Any] | None, vocabulary: 
             return candidate
     raise UsageError(
         f"{path} is damaged, so it is not known whose answers the cache holds. Give the --teacher.name, "
-        "--teacher.top_k and --kd.temperature that it was made with. If these are they, put that file back from a "
+        "--teacher.top_k and --kd.temperature that it was made with. If you did, restore that file from a "
         "backup, or name a new --teacher.cache."
     )
 
@@ -140,7 +140,7 @@ def open_store(
 def lost_index(folder: Path) -> UsageError:
     return UsageError(
         f"{ROWS} or {ENDS} in {folder} is damaged, so it is not known which rows its answers are for. Give the data "
-        "that it was made for. If this is that, put those files back from a backup, or name a new --teacher.cache."
+        "that it was made for. If you did, restore those files from a backup, or name a new --teacher.cache."
     )
 
 

@@ -1,4 +1,4 @@
-"""A teacher's answers for one set of rows, in parts with checksums. docs/distillation.md describes the format."""
+"""A teacher's answers for one set of rows, in parts with checksums. docs/reference/formats.md describes the format."""
 
 import hashlib
 import io
@@ -109,9 +109,8 @@ class AnswerStore:
         try:
             self._marker.write_bytes(b"")
         except OSError as error:
-            step = (
-                f"That cannot be noted there: {cause_of(error)}. Delete it, in a copy of the cache if need be. {step}"
-            )
+            fix = "Delete that file. If the cache is read-only, copy it first."
+            step = f"The damage cannot be recorded there: {cause_of(error)}. {fix} {step}"
         raise TrainingError(f"{self.path(part)} is damaged. {step}")
 
     # What a launch finds out

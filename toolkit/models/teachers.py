@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from toolkit import migration
 from toolkit.core.config import TrainConfig
-from toolkit.data.hub import Repository
+from toolkit.data.hub import Repository, is_path
 from toolkit.digests import file_digest
 from toolkit.errors import UsageError
 from toolkit.files import fingerprint, user_cache
-from toolkit.models.loading import ModelConfig, files_of, load_model
+from toolkit.models.config import ModelConfig, files_of
+from toolkit.models.loading import load_model
 from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.vocabulary import spare_ids
 from toolkit.settings import SettingError, Settings, setting
@@ -21,6 +22,8 @@ from toolkit.settings import SettingError, Settings, setting
 
 @dataclass
 class TeacherConfig(Settings):
+    """Which model teaches, and whether it runs live or from a cache."""
+
     name: str | None = None
     """A Hub name or a folder, also an adapter's. It may be left out once the cache is complete."""
     revision: str | None = None
@@ -89,11 +92,15 @@ def load_teacher(
     return load_model(model, tokenizer, run, seq_len, kind=kind, fields=fields, deferred=deferred, **options)
 
 
-def teacher_labels(config: TeacherConfig) -> list[str]:
-    """The classes of a teacher that classifies, in its order."""
-    with loading("--teacher.name", config.name or ""):
-        labels = files_of(from_teacher(config, ModelConfig())).labels()
-    if not labels:
+def head_labels(config: ModelConfig, *, teacher: TeacherConfig | None = None) -> list[str]:
+    """The labels of a model that already classifies, in its order. If `teacher` names one, they are the teacher's."""
+    if teacher and teacher.name:
+        config = from_teacher(teacher, ModelConfig())
+    if not (config.pretrained and config.name):
+        return []
+    with loading(f"--{config.section}.name", config.name):
+        labels = files_of(config).labels()
+    if not labels and config.section == "teacher":
         raise UsageError(
             f"--teacher.name {config.name} does not classify yet. Fine-tune it first with recipes/classify.py, and "
             "give that run's model folder."
@@ -106,7 +113,9 @@ def teacher_files(name: str) -> dict[str, str]:
     files = ModelFiles.find(Repository(name))
     if files.adapters:
         digests = [adapter.digest() for adapter in files.adapters]
-        return {key: fingerprint(value, digests) for key, value in teacher_files(files.base.name).items()}
+        base = files.base.name
+        of_base = teacher_files(base) if is_path(base) else {"teacher": base}
+        return {key: fingerprint(value, digests) for key, value in of_base.items()}
     if not Path(name).is_dir():
         is_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).parent.is_dir()
         return {"teacher": name} if is_on_the_hub else {}

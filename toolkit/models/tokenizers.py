@@ -15,9 +15,10 @@ from toolkit.data.any_tokenizer import OwnTokenizer, as_transformers
 from toolkit.data.cache import cached
 from toolkit.data.text.corpus import Corpus
 from toolkit.errors import UsageError
-from toolkit.experiment.stored import decision
+from toolkit.experiment.stored import decision, will_be_restored
 from toolkit.files import fingerprint
-from toolkit.models.loading import ModelConfig, describe_model, files_of, will_be_restored
+from toolkit.models.config import ModelConfig, files_of
+from toolkit.models.loading import describe_model
 from toolkit.models.model_files import ModelFiles, loading
 from toolkit.models.teachers import TeacherConfig, from_teacher
 

@@ -1,4 +1,4 @@
-"""Refuse a feature that the oldest supported transformers cannot give. docs/versions.md lists each."""
+"""Refuse a feature that the oldest supported transformers cannot give. docs/reference/versions.md lists each."""
 
 import transformers
 from accelerate.utils import compare_versions

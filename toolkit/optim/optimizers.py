@@ -24,6 +24,8 @@ _TRANSFORMERS_ADAFACTOR = "transformers.optimization.Adafactor"  # By name, to s
 
 @dataclass
 class OptimConfig(Settings):
+    """Which optimizer to use, with its learning rate, weight decay and gradient clipping."""
+
     name: str | None = None
     """A torch.optim class in any letter case, an import path, muon (Muon with AdamW), or adamw8bit (AdamW with its
     state in 8 bits). Unset: adamw."""

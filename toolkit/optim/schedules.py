@@ -20,9 +20,11 @@ from toolkit.settings import Settings, setting
 
 @dataclass
 class ScheduleConfig(Settings):
+    """How the learning rate warms up and decays."""
+
     name: str | None = None
     """cosine, wsd, linear, constant, a torch scheduler, or an import path; or anneal, which falls from a checkpoint's
-    rate to zero. Unset: constant."""
+    rate to zero. null means constant."""
     warmup_steps: int | None = setting(None, minimum=0)
     """Updates of linear warm-up. Wins over warmup_fraction."""
     warmup_fraction: float = setting(0.0, minimum=0, maximum=1)
@@ -35,6 +37,8 @@ class ScheduleConfig(Settings):
 
 @dataclass
 class Beta2Config(Settings):
+    """A schedule that raises Adam's beta2 towards 1 as the run goes on."""
+
     init: float | None = setting(None, minimum=0, below=1)
     """The value that the beta2 schedule starts from. Unset: the optimizer's own."""
     c: float = setting(0.0, minimum=0, maximum=1)

@@ -30,7 +30,7 @@ from toolkit.distributed.precision import resolve_precision
 from toolkit.distributed.world import join
 from toolkit.errors import UsageError
 from toolkit.flags import CommandLine
-from toolkit.harness import BenchmarkConfig
+from toolkit.harness import BenchmarkEvalConfig
 from toolkit.loader.data import indexed_length
 from toolkit.model_info import ModelInfo
 from toolkit.models import loading, lora, pretrained, students
@@ -91,7 +91,7 @@ class _StandIns:
         config.precision = "bf16" if precision == "fp16" else precision  # Of the same size, and a CPU takes it.
         config.output_dir, config.checkpoint.resume = str(self.folder / "run"), None
         config.preview, config.prepare = 0, False
-        if isinstance(config.eval, BenchmarkConfig):
+        if isinstance(config.eval, BenchmarkEvalConfig):
             config.eval.tasks = []  # A plan downloads none.
         if isinstance(data := vars(config).get("data"), DataConfig):
             self.found["length_is_assumed"] = not data.seq_len

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.devices import compute_dtype
 from toolkit.distributed.team import Team
 from toolkit.losses import head
 from toolkit.models.lm import attention, packing
@@ -44,7 +45,7 @@ def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     """With dropout or a trained bias, a CPU would keep every score."""
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    dtype = compute_dtype(query)
     query, key, value = (each.to(dtype) for each in (query, key, value))
     if key.shape[1] != query.shape[1]:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))

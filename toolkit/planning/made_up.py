@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.data.config import DataConfig, ReadConfig
-from toolkit.data.examples.chat import ChatConfig, PreferenceConfig
+from toolkit.data.examples.chat import ChatConfig, PreferencesConfig
 from toolkit.data.examples.labelled import LabelledConfig
 from toolkit.data.examples.pairs import PairsConfig
 
@@ -35,7 +35,7 @@ def _records(config: DataConfig) -> list[dict[str, Any]]:
         return [{"input_ids": _ids(tokens, seed), "label": label} for seed, label in enumerate(labels)]
     if isinstance(config, PairsConfig):
         return [{"input_ids": _ids(tokens), "labels": _ids(config.target_len or ASSUMED_TARGETS)}]
-    if isinstance(config, PreferenceConfig):  # Nearly all is answer, which the sides cannot share.
+    if isinstance(config, PreferencesConfig):  # Nearly all is answer, which the sides cannot share.
         return [{"prompt": "a", "chosen": "a " * tokens, "rejected": "I " * tokens}]
     if isinstance(config, ChatConfig):
         return [{"input_ids": _ids(tokens + 1), "labels": _ids(tokens + 1)}]

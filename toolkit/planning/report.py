@@ -86,7 +86,7 @@ def _summary(plan: Plan, devices: Devices) -> list[list[str]]:
 def _memory(plan: Plan, outcomes: Sequence[Outcome], devices: Devices) -> list[list[str]]:
     holder = "process" if devices.on_cpu else "GPU"
     lines = [["GB at the peak", *(_name(each.sizes, devices) for each in outcomes)]]
-    lines.append(["rows in a pass", *(str(each.batch.rows) for each in outcomes)])
+    lines.append(["micro-batch rows", *(str(each.batch.rows) for each in outcomes)])
     for kind, label in KINDS.items():
         if kind == "gradients":
             label += " or DDP's buckets" if any(each.sizes.is_ddp for each in outcomes) else ""

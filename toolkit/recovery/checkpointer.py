@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from toolkit.access import Access
 from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.pruning import Retain
 from toolkit.checkpoint.retention import surplus
@@ -19,7 +20,6 @@ from toolkit.core.guard import Guard
 from toolkit.disks import DiskFault
 from toolkit.errors import TrainingError, UsageError
 from toolkit.evaluation.best import Best
-from toolkit.files import Access
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.trainer_state import TrainerState
 

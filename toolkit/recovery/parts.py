@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from toolkit.access import Access
 from toolkit.checkpoint.config import CheckpointConfig
 from toolkit.checkpoint.finder import Finder
 from toolkit.checkpoint.remote import Remote
@@ -13,7 +14,6 @@ from toolkit.core.guard import Guard
 from toolkit.evaluation.best import Best
 from toolkit.experiment.folder import RunFolder
 from toolkit.experiment.stored import noted_returns, refuse_other_upload
-from toolkit.files import Access
 from toolkit.recovery.checkpointer import Checkpointer
 from toolkit.recovery.position import RunPosition
 from toolkit.recovery.resume import Resume

@@ -132,7 +132,7 @@ class Resume:
             self._refuse_useless_annealing(saved)
         elif schedules.warmup_differs and self._gives_other_warmup(saved):
             raise UsageError(
-                f"The warm-up of {saved.folder} was settled at {schedules.describe_warmup()}. Drop the "
+                f"The warm-up of {saved.folder} was fixed at {schedules.describe_warmup()}. Drop the "
                 "--schedule.warmup flags, or start from its weights alone with --checkpoint.weights_only."
             )
         if loader.length is None:
@@ -143,7 +143,7 @@ class Resume:
             rate = schedules.current()["train/lr"]
             log.info("Annealing: the learning rate falls from %.3g to zero over the rest of the run.", rate)
         elif schedules.warmup_is_shorter:  # As after a short trial run.
-            log.warning("The warm-up stays at %s, as first resolved.", schedules.describe_warmup())
+            log.warning("The warm-up stays at %s, as at the run's first launch.", schedules.describe_warmup())
 
     def _cursor_in_new_data(self, saved: Saved, restart_data: bool, branches: bool) -> Cursor | None:
         """None where the checkpoint's own place holds."""

@@ -93,10 +93,16 @@ class Rollback:
     def _no_way_on(self, target: Path | None) -> TrainingError:
         rollbacks = len(self.guard.rollbacks)
         after = f", after {plural(rollbacks, 'rollback')}" if rollbacks else ""
+        if target:
+            checkpoint = f"The last good checkpoint is {target}."
+        elif self.guard.config.rollbacks:
+            checkpoint = "There is no checkpoint to roll back to."
+        else:
+            checkpoint = "Rollbacks are off (--guard.rollbacks 0)."
         sentences = [
             f"Training stopped at step {self.position.step}, with {self._trouble()}{after}.",
-            f"The last good checkpoint is {target}." if target else "There is no checkpoint to roll back to.",
-            "Look at the data of these steps (--skip_batches passes over them), or lower --optim.lr.",
+            checkpoint,
+            "Look at the data of these steps (--skip_batches skips them), or lower --optim.lr.",
         ]
         if target and self.folder:
             sentences.append(f"To carry on with changed settings, add --output_dir {self.folder.path}.")

@@ -52,7 +52,7 @@ class Weights:
         if not saved.extra_mismatch(self.trained):
             saved.load_extra(self.trained)
         elif self.trained.extra:
-            log.info("It has other extra modules, so the task's start anew.")
+            log.info("The checkpoint has other extra modules, so the task's keep their first weights.")
 
     # The best weights
 

@@ -83,7 +83,7 @@ class Control:
         now = time.monotonic()
         if self.folder and now - self._polled > _POLL:
             if self.folder.heartbeat.is_displaced:
-                raise TrainingError(f"This launch fell silent, and another has taken over {self.folder.path}.")
+                raise TrainingError(f"This launch stopped responding, so another has taken over {self.folder.path}.")
             self._polled, self._stop_at = now, self.folder.read("stop")
             self._is_requeued = self.folder.has("requeue")
             if self.folder.read("save"):

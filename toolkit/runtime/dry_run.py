@@ -200,7 +200,9 @@ class DryRun:
         fullest = max(ranks, key=lambda rank: rank.peak / rank.limit)
         seconds = max(rank.step_seconds for rank in ranks)
         rows = plural(max(map(self.rows.tokens_in, fullest_passes)), "token") if tokens else plural(size, "longest row")
-        log.info("Peak memory: %.2f GB of %.1f GB, with %s in a pass.", fullest.peak / 1e9, fullest.limit / 1e9, rows)
+        log.info(
+            "Peak memory: %.2f GB of %.1f GB, with %s in a micro-batch.", fullest.peak / 1e9, fullest.limit / 1e9, rows
+        )
         total = f", so {tqdm.format_interval(seconds * last_step)} for {plural(last_step, 'step')}" if last_step else ""
         left_out = "prepare_step, evaluation and saving" if self.task.prepares_steps else "evaluation and saving"
         log.info("A usual step takes about %.3g s%s, without %s.", seconds, total, left_out)

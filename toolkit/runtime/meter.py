@@ -91,7 +91,7 @@ class Meter:
         if self.counters.skipped:
             log.warning("%s skipped in all; the run's log says why.", plural(self.counters.skipped, "step"))
         if self.counters.overflows:
-            log.info("%s went to lowering the fp16 loss scale.", plural(self.counters.overflows, "step"))
+            log.info("%s overflowed in fp16, and only lowered the loss scale.", plural(self.counters.overflows, "step"))
 
     def restart(self) -> None:
         self.counters.loss_sum, self.counters.loss_steps = 0.0, 0

@@ -53,7 +53,7 @@ class SplitCheck:
                 if not self._check():
                     return
             except ProbeFailed as error:  # A model of one fixed batch size, say, or a batch that a hook completes.
-                log.warning("Whether the loss depends on the split could not be checked (%s).", error)
+                log.warning("Whether the loss depends on the micro-batch size could not be checked (%s).", error)
             self._passed.add(split)
         self._is_done = True
 
@@ -81,7 +81,7 @@ class SplitCheck:
         if self.loader.splitter.has_peers:
             ways.append("gather the other ranks' rows in the loss")
         return (
-            f"The loss changes with the split of a step: {rows} rows give {found.together:.6g} together, and "
+            f"The loss changes with the micro-batch size: {rows} rows give {found.together:.6g} together, and "
             f"{found.apart:.6g} as two micro-batches. If it is a mean over tokens or other parts of rows, give {task} "
             f"a weight() that counts them. If it couples rows, as a contrastive loss does, {' and '.join(ways)}; or "
             "set couples_rows = True on the Task, to train on each micro-batch by itself."

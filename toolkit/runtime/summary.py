@@ -86,15 +86,15 @@ def _steps(loader: Loader, last_step: int | None, max_tokens: int | None, prepar
     text += f" of {plural(plan.full_batch_size, 'row')}"
     if seq_len := loader.info.seq_len:
         text += f" x {seq_len} = {count(plan.full_batch_size * seq_len)} tokens"
-    passes = math.ceil(loader.rows_per_rank / loader.micro_batch_size)
+    micro_batches = math.ceil(loader.rows_per_rank / loader.micro_batch_size)
     if prepared:
         text += ", which the task prepares"
     if tokens := loader.budget.tokens:
-        text += f", in passes of up to {plural(tokens, 'token')}"
+        text += f", in micro-batches of up to {plural(tokens, 'token')}"
         if loader.info.longest > tokens + 1:
             text += ", or of one longer row"
-    elif passes > 1 and not prepared:
-        text += f", in {passes} passes"
+    elif micro_batches > 1 and not prepared:
+        text += f", in {micro_batches} micro-batches"
     if plan.ramp.start:
         text += f", ramping up from {plan.ramp.start}"
     return text

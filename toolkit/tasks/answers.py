@@ -24,14 +24,16 @@ _MOST_ROWS = 64  # In a batch, so that short prompts too are spread over the ran
 
 @dataclass
 class AnswerConfig(Settings):
+    """How a causal model generates the answers that --eval.metrics scores, and which part of them is compared."""
+
     max_new_tokens: int | None = setting(None, minimum=1)
     """Tokens at most in an answer that --eval.metrics scores. Unset: room for the set's longest reference, and at
     least 128."""
     answer_pattern: str | None = None
     """A regular expression for the part to compare, in answers and references: the last match, or its first group.
     Unset: the whole text."""
-    batch_tokens: int = setting(16384, minimum=1, per_launch=True)
-    """Tokens in a batch of prompts and their answers; lower it to save memory."""
+    micro_batch_tokens: int = setting(16384, minimum=1, per_launch=True)
+    """Tokens in the prompts and answers that a rank generates at once; lower it to save memory."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,7 +57,7 @@ class Answers(Scored, SetMetric):
         self._most_tokens = {name: self._choose_most_tokens(name) for name in self._sets}
         self._said_too_long: set[str] = set()
         references = {name: [each.answer_text(answer) for _, answer in each] for name, each in self._sets.items()}
-        super().__init__(names, texts=True, pattern=config.answer_pattern, references=references)
+        super().__init__(names, texts=True, _pattern=config.answer_pattern, _references=references)
         if names:
             self.scoring = {**self.scoring, "max_new_tokens": config.max_new_tokens}
 
@@ -79,7 +81,7 @@ class Answers(Scored, SetMetric):
         stops = questions.stops.union(() if is_plain(model) else stop_ids(model.generation_config))
         draws = self._draws(name, limit, positions(model))
         # Whole batches are dealt out, so that not even rounding depends on the ranks.
-        batches = in_batches(draws, _MOST_ROWS, self.config.batch_tokens)[engine.data_rank :: engine.data_size]
+        batches = in_batches(draws, _MOST_ROWS, self.config.micro_batch_tokens)[engine.data_rank :: engine.data_size]
         _answer(engine, name, Sampler(stops, temperature=0), [batch for batch in batches if batch[0].most_tokens])
         for sample, _, place in (draw for batch in batches for draw in batch):
             written = sample.tokens if sample.cut_off else sample.tokens[:-1]
@@ -128,5 +130,5 @@ def _answer(engine: Engine, name: str, sampler: Sampler, batches: list[list[Draw
         return engine.sharded and engine.world.any([this_rank_does])[0]
 
     shown = progress_bar(iterable=batches, desc=f"answering {name}", unit="batch", leave=False, delay=1)
-    with engine.advice.while_scoring("--generate.batch_tokens"), shown:
+    with engine.advice.while_scoring("--generate.micro_batch_tokens"), shown:
         engine.infer(lambda model: fill_batches(model, sampler, shown, anyone_works))

@@ -23,11 +23,11 @@ from toolkit.losses.head import Logits
 from toolkit.metrics.metric import Metric, exp, ratio
 from toolkit.metrics.recorder import record
 from toolkit.model_info import model_info, parameter_count
-from toolkit.models.lm.head import replacing
 from toolkit.models.lm.plain import name_of
 from toolkit.models.pretrained import weights_digest
 from toolkit.models.sampling import Sample
 from toolkit.models.teacher_cache import TeacherCache
+from toolkit.patching import replacing
 from toolkit.tasks.classification import Classification
 from toolkit.tasks.hidden import HiddenMatch
 from toolkit.tasks.on_policy import OnPolicy, labelled_targets
@@ -92,7 +92,7 @@ class Distillation(TaskWrapper):
         self._runner: Runner | None = None
         self._student: nn.Module | None = None
         self._on_policy, self._hidden = self._choose_sampling(), self._choose_layers(student)
-        self._takes_unlabelled = isinstance(task, Classification) and self.config.teaches and not task.has_own_loss
+        self._takes_unlabelled = isinstance(task, Classification) and self.config.uses_teacher and not task.has_own_loss
 
     def _live_teacher(self, flag: str) -> nn.Module:
         if isinstance(self.teacher, TeacherCache):
@@ -104,7 +104,7 @@ class Distillation(TaskWrapper):
         config, task = self.config, self.task
         if config.on_policy and task.has_own_loss:
             raise UsageError(f"--kd.on_policy would train the loss of {type(task).__name__} on samples. Drop it.")
-        if not (config.on_policy or (isinstance(task, Seq2Seq) and config.teaches and not task.has_own_loss)):
+        if not (config.on_policy or (isinstance(task, Seq2Seq) and config.uses_teacher and not task.has_own_loss)):
             return None
         return OnPolicy(task, self._live_teacher("--kd.on_policy"), config.on_policy, config.max_new_tokens)
 

@@ -24,6 +24,8 @@ _TIE = 1e-3  # In nats. Rounding alone moves a sum of log-probabilities so far.
 
 @dataclass
 class DPOConfig(Settings):
+    """The preference loss: DPO or IPO, with an optional supervised term."""
+
     beta: float = setting(0.1, minimum=0)
     """How closely the model keeps to the reference. An answer's reward is beta times its log-probability ratio."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"

@@ -48,7 +48,7 @@ class HiddenMatch:
 
 def _depth_and_width(model: Any) -> tuple[int, int]:
     if is_plain(model):
-        raise UsageError(f"--kd.hidden_weight needs transformers models, and {name_of(model)} is none. Drop it.")
+        raise UsageError(f"--kd.hidden_weight needs transformers models, and {name_of(model)} is not one. Drop it.")
     config = model.config.get_text_config(decoder=True)
     own = (getattr(model.config, name, None) for name in ("num_decoder_layers", "decoder_layers"))
     return next(filter(None, own), config.num_hidden_layers), config.hidden_size

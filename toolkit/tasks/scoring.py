@@ -22,6 +22,8 @@ from toolkit.settings import Settings, setting
 
 @dataclass
 class LossConfig(Settings):
+    """Terms to add to the cross-entropy, and switches for the fast path."""
+
     label_smoothing: float = setting(0.0, minimum=0, below=1)
     """The share of each target's probability that is spread over all classes."""
     z_loss: float = setting(0.0, minimum=0)

@@ -34,6 +34,8 @@ _KNOWN = ("input_ids", "attention_mask", "labels", "decoded", "places", "referen
 
 @dataclass
 class GenerateConfig(Settings):
+    """How an encoder-decoder generates the texts that are scored."""
+
     beams: int | None = setting(None, minimum=1)
     """Beams in the search for each generated text; 1 takes the likeliest token each time. Unset: the model's own."""
 
@@ -58,7 +60,7 @@ class Seq2Seq(ScoringTask):
 
     def choose_shortcuts(self, runner: Runner) -> Mapping[str, str]:
         if is_plain(runner.model) or not runner.model.config.is_encoder_decoder:
-            raise UsageError(f"Seq2Seq needs a transformers encoder-decoder, and {name_of(runner.model)} is none.")
+            raise UsageError(f"Seq2Seq needs a transformers encoder-decoder, and {name_of(runner.model)} is not one.")
         if runner.model.config.model_type == "switch_transformers":  # Older ones have no working router loss.
             require_transformers("5.27", "Switch Transformers")
         self.heads[runner.model], about = choose_head(runner, self.config.chunked)

@@ -116,7 +116,7 @@ def _refuse_unread_labels(unread: set[str], source: Source, form: Form, where: s
     for name in sorted(unread):
         if get_close_matches(fold(name), map(fold, usual), cutoff=0.8):
             raise UsageError(
-                f'{where}: "{name}" would go unread, and the row would learn from the teacher alone. Name it with '
+                f'{where}: "{name}" would be ignored, and the row would learn from the teacher alone. Name it with '
                 f"--data.{form.label_setting} {name}, or remove that column."
             )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.access import Access
 from toolkit.console import log, plural
 from toolkit.data.cache import cached, content_key
 from toolkit.data.config import DataConfig
@@ -22,7 +23,7 @@ from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
 from toolkit.errors import UsageError, some
 from toolkit.experiment.stored import decision
-from toolkit.files import Access, fingerprint
+from toolkit.files import fingerprint
 from toolkit.settings import copied
 
 
@@ -133,5 +134,5 @@ def _held_note(source: Source, held: np.ndarray, trained: np.ndarray) -> str:
     if not (shared := int(np.isin(held, trained).sum())):
         return "held out"
     examples = plural(shared, "example")
-    log.warning("%s: %s held out by this run are trained on too, which flatters its scores.", source.label, examples)
+    log.warning("%s: %s held out by this run are trained on too, which inflates its scores.", source.label, examples)
     return f"held out, with {shared:,} trained on"

@@ -52,6 +52,8 @@ _SEVERAL = "its label is a list. Multi-label classes are not supported: give eac
 
 @dataclass
 class LabelledConfig(DataConfig):
+    """Where the labelled texts are, how to read them, and their classes."""
+
     seq_len: int = setting(0, minimum=0)
     """Input tokens per row. A longer example is cut, and counted. 0 means the model's limit."""
     labels: list[str] = setting(list)
@@ -184,7 +186,7 @@ class Labelled(Form):
             if unknown := [label for label in labels if key_of_label(label) not in self._ids]:
                 raise UsageError(
                     f"{source.label} has the label {unknown[0]!r}, and the classes are {some(self.labels, 20)}. "
-                    "Mend the data, or name the classes in order with --data.labels."
+                    "Fix the data, or name the classes in order with --data.labels."
                 )
         totals: Counter[int] = Counter()
         for label, number in spellings.items():

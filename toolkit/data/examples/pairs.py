@@ -51,6 +51,8 @@ _INPUT, _TARGET, _ONLY_READ = range(3)  # The decoder reads the last kind and ne
 
 @dataclass
 class PairsConfig(DataConfig):
+    """Where the inputs and their target texts are, how to read them, and where to cut them."""
+
     seq_len: int = setting(0, minimum=0)
     """Input tokens per row. A longer example is cut, and counted. 0 means the model's limit."""
     target_len: int = setting(0, minimum=0)

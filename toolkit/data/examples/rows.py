@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from toolkit.access import Access
 from toolkit.console import count, plural
 from toolkit.data.examples.forms import Form
 from toolkit.data.examples.questions import Questions
 from toolkit.data.examples.store import Stored
 from toolkit.data.readers.records import unread_note
 from toolkit.data.rows import Row
-from toolkit.files import Access, fingerprint
+from toolkit.files import fingerprint
 from toolkit.loader.data import DataInfo
 
 

@@ -16,7 +16,8 @@ from toolkit.data.readers.records import Omissions, Record, Schema
 from toolkit.data.readers.shards import HASHED, FileShard, Mark, Shard
 from toolkit.digests import Stamp, while_untouched
 from toolkit.errors import UsageError
-from toolkit.files import file_system, fingerprint
+from toolkit.file_systems import file_system
+from toolkit.files import fingerprint
 
 if TYPE_CHECKING:  # It is slow to import, and local files do without it.
     import datasets

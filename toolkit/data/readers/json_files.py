@@ -152,7 +152,7 @@ class _Scanner:
         self.expect("}")
 
     def _invalid(self, where: str, problem: str) -> UsageError:
-        return UsageError(f"{where}: {problem}. Mend it; only in JSON Lines (.jsonl) can a broken record be skipped.")
+        return UsageError(f"{where}: {problem}. Fix it; only in JSON Lines (.jsonl) can a broken record be skipped.")
 
 
 def _is_wrapper(scanner: _Scanner, schema: Schema) -> bool:

@@ -97,7 +97,7 @@ def refuse_unfetched(path: str, name: str) -> None:
     if file.exists():
         return
     if file.is_symlink():
-        remedy = "Fetch it with git annex get." if "/annex/objects/" in str(file.readlink()) else "Mend the link."
+        remedy = "Fetch it with git annex get." if "/annex/objects/" in str(file.readlink()) else "Fix the link."
         raise UsageError(f"{name} is a link to {file.readlink()}, which is not there. {remedy}")
     if file.with_name(f"{file.name}.dvc").exists():
         raise UsageError(f"{name} is not there, only its DVC pointer. Fetch it with dvc pull.")

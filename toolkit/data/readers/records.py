@@ -139,7 +139,7 @@ class Omissions:
 def unread_note(names: Collection[str]) -> str:
     """For the summary."""
     more = " and perhaps more" if len(names) >= MOST_UNREAD else ""
-    return f"unread: {', '.join(sorted(names))}{more}" if names else ""
+    return f"unused columns: {', '.join(sorted(names))}{more}" if names else ""
 
 
 def too_large(where: str) -> UsageError:

@@ -19,6 +19,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from toolkit import liveness
+from toolkit.access import PRIVATE, Access
 from toolkit.data.config import ReadConfig
 from toolkit.data.readers import columns, listing, signatures, token_files
 from toolkit.data.readers.json_files import read_json, read_json_lines
@@ -28,7 +29,7 @@ from toolkit.data.readers.tables import read_table
 from toolkit.data.readers.unpacking import COMPRESSION, HEAD, unpacked
 from toolkit.digests import WORTH_REMEMBERING, Stamp, file_digest, remembered, sampled_blocks
 from toolkit.errors import UsageError
-from toolkit.files import PRIVATE, Access, fingerprint
+from toolkit.files import fingerprint
 from toolkit.urls import without_secrets
 
 _READERS: dict[str, Callable[..., Iterator[Record]]] = {

@@ -16,6 +16,7 @@ import pyarrow as pa
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from toolkit.access import Access
 from toolkit.console import log, plural
 from toolkit.data.config import ReadConfig, SourceConfig
 from toolkit.data.readers import folders, library, listing
@@ -24,7 +25,7 @@ from toolkit.data.readers.records import Omissions, Record, Schema
 from toolkit.data.readers.shards import FORMATS, TOKENS, FileShard, Shard, suffixes
 from toolkit.distributed.once import once
 from toolkit.errors import UsageError, some, suggest
-from toolkit.files import Access, file_system
+from toolkit.file_systems import file_system
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Source:
             raise UsageError(f"{self.flag} is an empty list. Give it a file, a folder or a data set.")
         if self.ignored:
             log.warning(
-                "%s: ignored %s, not data by name: %s",
+                "%s: ignored %s, hidden or with no supported suffix: %s",
                 self.flag,
                 plural(len(self.ignored), "file"),
                 some(self.ignored),

@@ -11,7 +11,7 @@ from toolkit.data.holdout import Holdouts
 from toolkit.data.ids import ID, Chunk
 from toolkit.data.prepared import Prepared, held_name
 from toolkit.data.readers.sources import Source
-from toolkit.data.text.documents import Encoder
+from toolkit.data.text.encoder import Encoder
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.data.text.survey import Split
 from toolkit.data.text.tokens import Tokens, tokenized

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.access import Access
 from toolkit.console import log
 from toolkit.data.any_tokenizer import as_tokenizer
 from toolkit.data.cache import content_key, reading_settings
@@ -32,7 +33,8 @@ from toolkit.data.rows import collate_rows
 from toolkit.data.text import stream_head
 from toolkit.data.text.by_place import Placed, as_misread, placed
 from toolkit.data.text.demo import python_text
-from toolkit.data.text.documents import Document, Encoder, blocks_of
+from toolkit.data.text.documents import Document, blocks_of
+from toolkit.data.text.encoder import Encoder
 from toolkit.data.text.packing import PackedRows, Span, WindowRows
 from toolkit.data.text.shard_marks import DECISION, ShardMarks
 from toolkit.data.text.stream import ShardReader, Stream
@@ -41,7 +43,7 @@ from toolkit.data.text.tokens import Tokens, tokenized
 from toolkit.data.vocabulary import Tokenizer, Vocabulary
 from toolkit.errors import UsageError, some
 from toolkit.experiment.stored import decision
-from toolkit.files import Access, fingerprint
+from toolkit.files import fingerprint
 from toolkit.settings import derive
 
 MOSTLY = 0.5  # Of a default holdout's sentences, the share in training beyond which it is refused.
@@ -60,10 +62,12 @@ class _Start(NamedTuple):
 
 
 class Corpus:
-    """The documents that a DataConfig points at. With no data at all, it is text that comes with Python."""
+    """The documents that a DataConfig points at. With no data at all, it is text that comes with Python.
+
+    `demo=False` leaves that text out of a launch that only evaluates.
+    """
 
     def __init__(self, config: DataConfig, *, eval_only: bool = False, demo: bool = True) -> None:
-        """Without `demo`, a launch that only evaluates and names no data has none."""
         check_text(config, eval_only)
         if not config.seq_len:
             derive(config, "seq_len", TEXT_ROW)

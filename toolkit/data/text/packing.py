@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
+from toolkit.access import PRIVATE, Access
 from toolkit.console import count, plural
 from toolkit.data.rows import IGNORE, Row, make_row
-from toolkit.files import PRIVATE, Access
 from toolkit.loader.data import DataInfo
 
 

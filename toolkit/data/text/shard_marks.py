@@ -76,7 +76,7 @@ class ShardMarks:
     def _say_doubts(self, looks: list[_Look]) -> None:
         found = list(zip(self._shards, self._stored, looks, strict=True))
         if failed := [f"{shard.name} ({look.failure})" for shard, _, look in found if look.failure]:
-            log.warning("A change would go unseen in %s, which cannot be read now.", some(failed, most=2))
+            log.warning("%s cannot be read now, and so was not checked for changes.", some(failed, most=2))
         if touched := [shard.name for shard, then, look in found if _is_in_doubt(then, look.mark)]:
             log.warning(
                 "Copied or written since the last launch: %s. Sizes and samples show no change, so the run goes on. "

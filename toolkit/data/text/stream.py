@@ -17,7 +17,8 @@ from toolkit.data.readers.records import MOST_UNREAD, Omissions, unread_note
 from toolkit.data.readers.shards import TOKENS, Shard
 from toolkit.data.readers.sources import Source, reading
 from toolkit.data.rows import Row, collate_rows, make_row
-from toolkit.data.text.documents import Encoder, batched, documents
+from toolkit.data.text.documents import documents
+from toolkit.data.text.encoder import Encoder, batched
 from toolkit.data.text.unread import Unread, joined, pass_of, unread_by_source
 from toolkit.errors import UsageError, some
 from toolkit.loader.data import Earlier, PackedStream
@@ -262,7 +263,7 @@ class Stream(PackedStream):
             lanes = state["lanes"]
             return {old: unread_by_source(lanes[old], {old: counts[old]}, self._seed_of(old))[old] for old in counts}
         if not knows_all:
-            raise UsageError(f"The checkpoint does not tell its sources' shards apart. Keep them all, or {RESTART}.")
+            raise UsageError(f"The checkpoint does not record each shard's source. Keep them all, or {RESTART}.")
         if state["lanes"][0]["epoch"] < earlier.cursor["epoch"]:  # Its pass has ended.
             return {}
         return unread_by_source(state["lanes"][0], dict(sorted(counts.items())), self._seed_of(0))

@@ -20,7 +20,7 @@ from toolkit.data.holdout import Sample
 from toolkit.data.ids import Chunk, has_marks, kept
 from toolkit.data.readers.records import Omissions
 from toolkit.data.readers.sources import Source
-from toolkit.data.text.documents import Encoder, Part, batched
+from toolkit.data.text.encoder import Encoder, Part, batched
 from toolkit.data.text.packing import Span
 from toolkit.data.text.survey import Split, kept_documents, refuse_empty, shown_documents, too_little
 from toolkit.files import fingerprint

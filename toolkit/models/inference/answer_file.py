@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from toolkit.access import Access
 from toolkit.data.readers.records import RECORD_LIMIT
 from toolkit.disks import explaining_disk
 from toolkit.errors import UsageError
-from toolkit.files import Access
 from toolkit.side_channels import cause_of
 
 Row = dict[str, Any]

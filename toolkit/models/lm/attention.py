@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from toolkit.devices import send
+from toolkit.devices import compute_dtype, send
 from toolkit.models.lm import cpu_attention
 
 NAME = "by_document"
@@ -194,8 +194,7 @@ def _attend(
     for name, what in _UNSERVED.items():
         if kwargs.get(name) is not None:
             raise Unserved(f"its attention {what}")
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = compute_dtype(query)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     options = Options(scale, dropout, attention_mask.size if attention_mask else None)
     return documents.attend(query.to(dtype), key.to(dtype), value.to(dtype), options), None

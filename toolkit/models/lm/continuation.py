@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from toolkit.console import log
 from toolkit.data.rows import answer_row, collate_rows
-from toolkit.devices import send
+from toolkit.devices import compute_dtype, send
 from toolkit.models.inputs import own_input_names
 from toolkit.models.lm.checks import unchecked_decoder
 from toolkit.models.lm.decoder import Decoder
@@ -153,9 +153,7 @@ def _try_cache(model: Any, uncached: Start) -> bool:
     """On prompts of unlike lengths, of which one is doubled and one ends early."""
     if "position_ids" not in own_input_names(model) or switching_length(model):  # A short probe would not show these.
         return False
-    weight = model.get_input_embeddings().weight
-    device = weight.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = compute_dtype(model.get_input_embeddings().weight)
     long, short, more = (probe_ids(model, length, length)[0].tolist() for length in (9, 2, 3))
 
     def logits(start: Start) -> Tensor:

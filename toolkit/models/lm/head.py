@@ -1,7 +1,6 @@
 """Stop a transformers model before its head, so that the loss can run the head in chunks."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from toolkit.losses.head import Logits
 from toolkit.models.trained_rows import head_shift
+from toolkit.patching import replacing
 
 
 class Head(NamedTuple):
@@ -47,16 +47,3 @@ def head_logits(model: Any, head: Head | None, states: Tensor) -> Logits:
 
 def _whole(split: Any, dtype: torch.dtype) -> Tensor:
     return split.to(dtype).full_tensor()
-
-
-@contextmanager
-def replacing(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Within the block, `value` stands in for a method or a class attribute of this one object."""
-    own = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if own is not None:
-            vars(owner)[name] = own

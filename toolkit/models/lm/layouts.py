@@ -38,7 +38,9 @@ def choose_for_layout(
             decoder, reason = choose_slices(checked, decoder)
         if reason and is_trained:
             raise _refusal("context", model, reason, about)
-        about += f"\nwhole rows: {reason}" if reason else f"\neach row's tokens in {runner.context.size} slices"
+        about += (
+            f"\nrows are not sliced: {reason}" if reason else f"\neach row's tokens in {runner.context.size} slices"
+        )
         if not reason and decoder.head is None:
             about += ", but every process gets all the logits"
     return decoder, {"fast path": about, **experts}
@@ -55,6 +57,6 @@ def _adopt_kernels(model: Any, checked: Any) -> None:
 def _refusal(way: str, model: Any, reason: str, about: str) -> UsageError:
     packing = about.splitlines()[1]
     return UsageError(
-        f"--parallel.{way} does not work with {name_of(model)}: {reason}. Its fast path here is: {packing}. Use "
+        f"--parallel.{way} does not work with {name_of(model)}: {reason}. It runs with: {packing}. Use "
         "FSDP2 alone, with accelerate_configs/fsdp.yaml."
     )

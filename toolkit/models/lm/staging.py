@@ -47,7 +47,7 @@ def choose_cuts(whole: Any, count: int, device: torch.device) -> Cuts:
         cuts = replace(cuts, users=_users(model, seen, cuts, front))
         if not (fault := _fault(model, cuts, seen.logits)):
             return cuts
-    raise _uncuttable(model, f"its blocks hand on more than their states ({fault})")
+    raise _uncuttable(model, f"its blocks pass on more than hidden states ({fault})")
 
 
 def _logits(model: Any) -> Tensor:

@@ -32,7 +32,7 @@ def choose_cut(cutter: Cutter, shapes: list[Shape], data: Prepared, run: TrainCo
 
     def placed(model: Any) -> Runner:
         gc.collect()  # The last one has cycles.
-        return Runner(copy.deepcopy(model), shard=shard, layout=layout)
+        return Runner(copy.deepcopy(model), shard=shard, _layout=layout)
 
     ranked = "layers and neurons" if cutter.width else "layers"
     log.info("Ranking the teacher's %s on %s tokens of the training rows.", ranked, count(_tokens(ranking)))

@@ -74,8 +74,8 @@ class Cutter:
         """Of the whole, or of a model that is built like it."""
         if len(self._stacks) != 1 or model.config.is_encoder_decoder:
             raise UsageError(
-                f"{self._flag} needs a model with one stack of layers, and {type(self.whole).__name__} is none. Give a "
-                "smaller model as --model.name."
+                f"{self._flag} needs a model with one stack of layers, and {type(self.whole).__name__} is not one. "
+                "Give a smaller model as --model.name."
             )
         return model.get_submodule(self._stacks[0])
 

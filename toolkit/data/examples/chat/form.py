@@ -65,6 +65,8 @@ _JOINED = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assi
 
 @dataclass
 class ChatConfig(DataConfig):
+    """Where the data is, how to read it, and how a conversation becomes tokens and targets."""
+
     seq_len: int = setting(0, minimum=0)
     """Input tokens per row. A longer example is cut and counted, or in a given evaluation set scored in windows.
     0 means the model's limit; for plain text, 512."""

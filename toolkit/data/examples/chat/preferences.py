@@ -25,7 +25,9 @@ from toolkit.settings import SettingError, asked, derive, setting
 
 
 @dataclass
-class PreferenceConfig(ChatConfig):
+class PreferencesConfig(ChatConfig):
+    """Where the preference pairs are, how to read them, and which chat template to use."""
+
     seq_len: int = setting(0, minimum=0)
     """Input tokens in a prompt and one of its answers. Longer pairs are cut and counted. 0 means the model's limit."""
     train_on: Literal["assistant", "last"] = "assistant"
