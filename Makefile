@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo quick test test-matrix test-oldest test-newest test-gpu lint wheel docs soak bench
+.PHONY: install demo quick test test-matrix test-oldest test-newest test-gpu lint wheel docs site soak bench
 
 install: $(INSTALLED)
 
@@ -39,17 +39,20 @@ wheel: install
 	PYTHON=$(PYTHON) bash tests/check_install.sh wheel
 
 docs: install
-	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/generate.py
+
+site: install
+	$(BIN)/mkdocs build
 
 soak: install
 	$(BIN)/pytest -m soak -s
 
-# pruning, teacher, unlabelled, hidden or on-policy. docs/distillation.md has their results.
+# pruning, teacher, unlabelled, hidden or on-policy. docs/reference/results.md has their results.
 compare-%: install
 	$(BIN)/python -m benchmarks.comparisons $* $(if $(DATA),--data "$(DATA)")
 
 bench: install
-	$(if $(DATA),,$(error Name the data's folder: make bench DATA=DIR. docs/performance.md says what it holds))
+	$(if $(DATA),,$(error Name the data's folder: make bench DATA=DIR. docs/reference/performance.md says what it holds))
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py $(DATA)
 	$(BIN)/python benchmarks/save_pause.py
