@@ -1,20 +1,31 @@
-"""What interface.yaml lists has been released. It keeps working, unless the changelog gives the upgrade step."""
+"""What an interface.yaml lists has been released. It keeps working, unless the changelog gives the upgrade step."""
 
 import inspect
 import re
 from functools import reduce
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import yaml
 
-from docs import reference
+from docs import generate
 from tests.recipes.support import QUICK, save_model
+from tests.released.support import RELEASES
 from tests.support import ROOT, TINY, records, trainer
+from toolkit import StepContext
 from toolkit.cli import main as toolkit
+from toolkit.models import Sample
 
-RELEASED = yaml.safe_load((Path(__file__).parent / "interface.yaml").read_bytes())
+LISTS = {release.name: yaml.safe_load((release / "interface.yaml").read_bytes()) for release in RELEASES}
+
+
+def each_of(section):
+    """A section's entries in every release, as (name, what is listed)."""
+    return [
+        pytest.param(*entry, id=f"{version}-{entry[0]}")
+        for version, own in LISTS.items()
+        for entry in own[section].items()
+    ]
 
 
 def unexplained(names, changelog=None):
@@ -52,42 +63,44 @@ def test_a_break_is_told_from_an_addition(current):
     assert breaks("(a, b=1)", current) and not breaks("(a, b=1)", "(a, b=1, c=2, *, d=3)")
 
 
-@pytest.mark.parametrize("package", RELEASED["python"])
-def test_names_and_arguments(package):
-    module, listed = import_module(package), RELEASED["python"][package]
-    broken = []
+@pytest.mark.parametrize(("package", "listed"), each_of("python"))
+def test_names_and_arguments(package, listed):
+    module, broken = import_module(package), []
     for entry in listed:
         name, signature = re.fullmatch(r"([\w.]+)(.*)", entry).groups()
         thing = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-        if thing is None or (signature and breaks(signature, reference.signature(thing))):
+        if thing is None or (signature and breaks(signature, generate.signature(thing))):
             broken.append(name)
     assert not unexplained(broken)
 
 
-def test_attributes():
+@pytest.mark.parametrize(("kind", "names"), each_of("attributes"))
+def test_attributes(kind, names):
     made = trainer({})
-    for thing, kind in ((made, "Trainer"), (made.engine, "Engine"), (next(made.steps()), "Step")):
-        assert not unexplained(f"{kind}.{name}" for name in RELEASED["attributes"][kind] if not hasattr(thing, name))
+    things = (made, made.engine, next(made.steps()), StepContext(made.engine, 1, 0, True), Sample([1]))
+    (thing,) = (each for each in things if type(each).__name__ == kind)
+    assert not unexplained(f"{kind}.{name}" for name in names if not hasattr(thing, name))
 
 
-@pytest.mark.parametrize("name", [name for name in RELEASED["flags"] if name != "all"])
-def test_flags(name):
-    released = {*RELEASED["flags"]["all"], *RELEASED["flags"][name]}
-    assert not unexplained(released - {flag.name for flag in reference.recipe_flags(name)})
+@pytest.mark.parametrize(("name", "flags"), each_of("flags"))
+def test_flags(name, flags):
+    for each in generate.RECIPES if name == "all" else [name]:
+        assert not unexplained(set(flags) - {flag.name for flag in generate.recipe_flags(each)})
 
 
-@pytest.mark.parametrize(("command", "options"), RELEASED["commands"].items())
+@pytest.mark.parametrize(("command", "options"), each_of("commands"))
 def test_commands(command, options, capsys):
     with pytest.raises(SystemExit, match="0"):
         toolkit([command, "--help"])
-    assert not unexplained(set(options) - set(re.findall(r"[-\w]+", capsys.readouterr().out)))
+    assert not unexplained(set(options) - set(re.findall(r"[-\w.]+\w|-\w", capsys.readouterr().out)))
 
 
 def test_metric_keys(recipe):
+    """Those of later releases are in the last records of their stored runs."""
     save_model("base")
     mixture = "--data.train.a prose.txt --data.train.b prose.txt --loss.z_loss 1e-5 --monitor.speed --monitor.health"
     assert recipe(f"{TINY} {mixture} --max_steps 1 --output_dir pretrain") == 0
     student = "--teacher.name base --student.layers 1 --data.train prose.txt"
     assert recipe(f"{QUICK} {student} --max_steps 1 --output_dir distill", "distill") == 0
-    for folder, keys in RELEASED["metrics"].items():
+    for folder, keys in LISTS["0.1.0"]["metrics"].items():
         assert not unexplained(set(keys) - set(records(folder)[-1]))

@@ -1,4 +1,4 @@
-"""`format-1` holds what the first release stored, and is never made anew. Each run in it stopped after step 2 of 5."""
+"""`0.1.0/stored` holds what the first release stored, in format 1. Each run in it stopped after step 2 of 5."""
 
 import shutil
 from pathlib import Path
@@ -11,14 +11,14 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.recipes.support import read_lines
-from tests.support import contents, records
-from toolkit.checkpoint.saved import Saved
+from tests.released.support import weights_at
+from tests.support import ROOT, contents, records
 from toolkit.cli import main as toolkit
 from toolkit.models.teacher_cache import TeacherCache
 
 RECIPES = {"stream": "pretrain", "lora": "finetune", "cached": "distill"}
-HERE = Path(__file__).parent
-RUNS = yaml.safe_load((HERE / "format-1/runs.yaml").read_bytes())
+HERE = Path(__file__).parent / "0.1.0"
+RUNS = yaml.safe_load((HERE / "stored/runs.yaml").read_bytes())
 MENDED = (
     "cut targets",
     "misread template",
@@ -29,7 +29,7 @@ MENDED = (
 
 @pytest.fixture(autouse=True)
 def _stored(tmp_path):
-    shutil.copytree(HERE / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(HERE / "stored", tmp_path, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize(("run", "name"), RECIPES.items())
@@ -45,7 +45,7 @@ def test_a_stored_config_carries_its_run_on_to_where_the_release_did(recipe, mon
     torch.testing.assert_close(exported, load_file(f"ends/{run}.safetensors"), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("recipes", [HERE / "recipes", HERE.parent.parent / "recipes"], ids=["released", "current"])
+@pytest.mark.parametrize("recipes", [HERE / "recipes", ROOT / "recipes"], ids=["released", "current"])
 @pytest.mark.parametrize("title", RUNS)
 def test_the_same_command_finds_its_run_and_ends_where_the_release_did(recipe, monkeypatch, title, recipes):
     run, folders = RUNS[title], set(Path("runs").iterdir())
@@ -57,8 +57,7 @@ def test_the_same_command_finds_its_run_and_ends_where_the_release_did(recipe, m
     assert set(Path("runs").iterdir()) == folders and (folder / "model/config.json").exists()
     assert records(folder)[:2] == before and [each["step"] for each in records(folder)] == [1, 2, 3, 4, 5]
     if title not in MENDED:
-        weights = Saved(folder / "checkpoints/step-00000005").weights
-        reached = {name: weights.read(name) for name in weights.names()}
+        reached = weights_at(folder, 5)
         torch.testing.assert_close(reached, load_file(f"ends/{folder.name}.safetensors"), rtol=0, atol=1e-5)
         assert records(folder)[-1]["eval/validation/loss"] == pytest.approx(run["validation loss"], rel=1e-5)
 
@@ -66,18 +65,18 @@ def test_the_same_command_finds_its_run_and_ends_where_the_release_did(recipe, m
 @pytest.mark.parametrize(
     ("title", "message"),
     [
-        ("bpe", "tokenizer was learnt from its held-out text too, which flatters"),
-        ("streamed bpe", "tokenizer was learnt from its held-out text too, which flatters"),
-        ("copies", "held out by this run are trained on too, which flatters"),
-        ("spelt tokens", "were misread, and now give other tokens"),
-        ("cut targets", "were misread, and now give other tokens"),
-        ("misread template", "were misread, and now give other tokens"),
+        ("bpe", "tokenizer was learnt from its held-out text too, which inflates"),
+        ("streamed bpe", "tokenizer was learnt from its held-out text too, which inflates"),
+        ("copies", "held out by this run are trained on too, which inflates"),
+        ("spelt tokens", "were misread by an earlier version"),
+        ("cut targets", "were misread by an earlier version"),
+        ("misread template", "were misread by an earlier version"),
         ("holdout", ""),
     ],
 )
 def test_a_run_says_what_was_wrong_with_it(recipe, said, title, message):
     assert recipe(f"--output_dir {RUNS[title]['folder']}", RUNS[title]["recipe"]) == 0
-    assert message in said() and bool(message) == ("flatters" in said() or "misread" in said())
+    assert message in said() and bool(message) == ("inflates" in said() or "misread" in said())
 
 
 @pytest.mark.parametrize(("title", "file"), [("holdout", "labelled.jsonl"), ("spelt tokens", "spelt.jsonl")])

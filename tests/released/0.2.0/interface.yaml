@@ -1,0 +1,539 @@
+python:
+  toolkit:
+  - CausalEvalConfig
+  - CheckpointConfig
+  - Engine(model, optimizer, *, scheduler=None, max_grad_norm=0.0, handlers=(), precision=None, compile=False, activation_checkpointing=False,
+    parallel=None, split=None, accelerator=None, extra_modules=None)
+  - Engine.__call__(*args, **kwargs)
+  - Engine.run(function)
+  - Engine.accumulating()
+  - Engine.backward(tensor, gradient=None)
+  - Engine.step()
+  - EvalConfig
+  - ExportConfig
+  - ExtraModule(module, *, trained, shard=True)
+  - GuardConfig
+  - Hook()
+  - Hook.on_run_start(trainer)
+  - Hook.on_run_end(trainer)
+  - Hook.on_leave(trainer, error)
+  - Hook.on_epoch_start(trainer)
+  - Hook.on_epoch_end(trainer)
+  - Hook.on_step_start(trainer)
+  - Hook.on_batch_start(trainer, batch)
+  - Hook.on_batch_end(trainer, batch, loss)
+  - Hook.on_gradients(trainer)
+  - Hook.on_update(trainer, step)
+  - Hook.on_skip(trainer, step)
+  - Hook.on_rollback(trainer, origin)
+  - Hook.on_eval_start(trainer)
+  - Hook.on_eval_end(trainer, metrics)
+  - Hook.on_log(trainer, metrics)
+  - Hook.on_checkpoint(trainer, path)
+  - Hook.state_dict()
+  - Hook.load_state_dict(state)
+  - LogConfig
+  - ParallelConfig
+  - RampConfig
+  - RecipeConfig
+  - RecipeConfig.monitors()
+  - RecipeConfig.require(needs, example)
+  - RecipeConfig.needs_data
+  - Row(place, data)
+  - Run(path)
+  - Run.name
+  - Run.config
+  - Run.metrics
+  - Run.seconds
+  - Run.rollbacks
+  - Run.state
+  - Run.plot(*others, x='steps', metrics=())
+  - Run.status()
+  - Runner(model, *, precision=None, parallel=None, shard=True, accelerator=None)
+  - Runner.__call__(*args, **kwargs)
+  - Runner.run(function)
+  - Runner.gather(value)
+  - ScoredEvalConfig
+  - Settings
+  - Settings.from_dict(values)
+  - Settings.to_dict()
+  - Step(number, loss, grad_norm, updated, reason='', kind='updated')
+  - StepContext
+  - StepContext.current()
+  - StepContext.run(module, function)
+  - StepContext.gather(value)
+  - StepContext.any(flag)
+  - Task()
+  - Task.loss(model, batch)
+  - Task.weight(batch)
+  - Task.tokens(batch)
+  - Task.padded_tokens(batch)
+  - Task.to_device(batch, device)
+  - Task.prepare_step(context, rows)
+  - Task.extra_modules()
+  - Task.split(model, mesh)
+  - Task.setup(engine)
+  - Task.state_dict()
+  - Task.load_state_dict(state)
+  - TrainConfig
+  - Trainer(model, task, data, config, *, collate=None, evals=None, metrics=(), hooks=(), optimizer=None, scheduler=None,
+    accelerator=None)
+  - Trainer.fit()
+  - Trainer.steps()
+  - Trainer.evaluate()
+  - Trainer.stop()
+  - Trainer.record(name, value, reduce='mean')
+  - Trainer.file(name)
+  - Trainer.no_timeout()
+  - Trainer.step
+  - Trainer.updates
+  - Trainer.epoch
+  - Trainer.last_step
+  - Trainer.finished
+  - Trainer.export_step
+  - Trainer.metrics
+  - Trainer.listed
+  - TrainingError
+  - UsageError
+  - launch(main, config_class, defaults=None)
+  - record(name, value, reduce='mean')
+  - setting(default, *, minimum=None, maximum=None, below=None, neutral=False, secret=False, per_launch=False)
+  toolkit.data:
+  - Chat(tokenizer, config, *, keeps_unlabelled=False)
+  - Chat.teach_stops(model)
+  - ChatConfig
+  - Corpus(config, *, eval_only=False, demo=True)
+  - Corpus.prepare(tokenizer, seed=0, shuffle=True)
+  - DataConfig
+  - DataConfig.given
+  - DataConfig.has_validation
+  - Examples(config, *, eval_only=False)
+  - Examples.prepare(form)
+  - Labelled(tokenizer, config, head=(), *, keeps_unlabelled=False)
+  - Labelled.model_fields
+  - LabelledConfig
+  - Pairs(tokenizer, config, *, keeps_unlabelled=False)
+  - Pairs.teach_language(model)
+  - PairsConfig
+  - Preferences(tokenizer, config)
+  - PreferencesConfig
+  - Prepared(train, evals, sources, collate, show)
+  - answer_row(prompt, answer, /, **fields)
+  - collate_rows(rows)
+  - holds_conversations(config)
+  - preview(data, config)
+  toolkit.models:
+  - Export(tokenizer=None)
+  - LoraConfig
+  - ModelConfig
+  - ModelConfig.pretrained
+  - Sample
+  - StudentConfig
+  - StudentConfig.given
+  - StudentConfig.needs_training_rows
+  - TeacherConfig
+  - add_lora(model, config, base, seed=0)
+  - as_tokenizer(tokenizer, end=None)
+  - head_labels(config, *, teacher=None)
+  - load_model(config, tokenizer, run=None, seq_len=None, *, kind='CausalLM', fields=None, frozen=False, everywhere=False,
+    flag='--model.name', deferred=False)
+  - load_student(model, student, teacher, tokenizer, run, seq_len=None, *, data=None, kind='CausalLM', fields=None, deferred=False)
+  - load_teacher(config, tokenizer, run, seq_len=None, *, kind='CausalLM', fields=None, deferred=False)
+  - load_tokenizer(config, corpus=None, *, teacher=None)
+  - sample(context, rows, *, max_new_tokens, count=1, stop=None, temperature=1.0, top_k=None, top_p=None, batch_size=64, module=None)
+  - token_bytes(tokenizer)
+  toolkit.tasks:
+  - DPO(config, reference, loss=None)
+  - AnswerConfig
+  - Answers(evals, names, config=None)
+  - CausalLM(config=None)
+  - CausalLM.log_probs(model, batch, temperature=1.0)
+  - Classification(config=None)
+  - DPOConfig
+  - Distillation(task, teacher, config=None, *, divergence=None, shard=True, student=None)
+  - GenerateConfig
+  - KDConfig
+  - KDConfig.uses_teacher
+  - LossConfig
+  - ReferenceCache(model, data, run)
+  - Seq2Seq(tokenizer, max_tokens, beams=None, config=None)
+  - TeacherCache(config, tokenizer, temperature, run)
+  - TeacherCache.attach(data, seq_len=None)
+  - distillation_loss(student, teacher, targets, config=None)
+  toolkit.metrics:
+  - Accuracy()
+  - BitsPerByte(token_bytes)
+  - Metric()
+  - Metric.measure(outputs)
+  - Metric.compute(totals)
+  - PerSource(names)
+  - Perplexity()
+  - Scored(names, *, texts)
+  toolkit.hooks:
+  - AlertConfig
+  - MonitorConfig
+  - Predictions(labels=())
+  - SampleConfig
+  - Samples(tokenizer, config, *, chat=False, prefix='')
+  - monitors(config, alerts=None)
+  toolkit.optim:
+  - Beta2Config
+  - OptimConfig
+  - ScheduleConfig
+  - Schedules(optimizer, total, schedule=None, beta2=None, scheduler=None, *, max_tokens=None)
+  - Schedules.step()
+  - Schedules.count(tokens)
+  - Schedules.current()
+  - Schedules.state_dict()
+  - Schedules.load_state_dict(state)
+  - build_optimizer(model, config, extra=())
+  toolkit.harness:
+  - BenchmarkEvalConfig
+  - with_benchmarks(evals, model, tokenizer, config)
+flags:
+  all:
+  - output_dir
+  - max_steps
+  - epochs
+  - max_tokens
+  - steps_per_epoch
+  - stop_after
+  - time_limit
+  - batch_size
+  - micro_batch_size
+  - micro_batch_tokens
+  - dry_run
+  - seed
+  - shuffle
+  - skip_batches
+  - workers
+  - precision
+  - compile
+  - activation_checkpointing
+  - deterministic
+  - tune_allocator
+  - optim.name
+  - optim.lr
+  - optim.weight_decay
+  - optim.max_grad_norm
+  - optim.args
+  - schedule.name
+  - schedule.warmup_steps
+  - schedule.warmup_fraction
+  - schedule.floor
+  - schedule.args
+  - beta2.init
+  - beta2.c
+  - ramp.start
+  - ramp.increment
+  - ramp.every
+  - guard.spikes
+  - guard.sigmas
+  - guard.patience
+  - guard.rollbacks
+  - eval.every
+  - eval.each_epoch
+  - eval.at_start
+  - eval.micro_batch_size
+  - eval.max_rows
+  - eval.patience
+  - eval.only
+  - log.every
+  - log.tensorboard
+  - log.trackers
+  - log.project
+  - log.name
+  - checkpoint.every
+  - checkpoint.minutes
+  - checkpoint.at_start
+  - checkpoint.keep
+  - checkpoint.milestones
+  - checkpoint.milestone_weights_only
+  - checkpoint.best
+  - checkpoint.best_mode
+  - checkpoint.export
+  - checkpoint.background
+  - checkpoint.upload
+  - checkpoint.resume
+  - checkpoint.weights_only
+  - checkpoint.restart_data
+  - export.dtype
+  - parallel.tensor
+  - parallel.context
+  - parallel.pipeline
+  - parallel.schedule
+  - parallel.timeout
+  - preview
+  - prepare
+  - monitor.speed
+  - monitor.health
+  - monitor.memory
+  - monitor.profile
+  - monitor.dump_batches
+  - monitor.dump_activations
+  - monitor.gc_every
+  - alerts.urls
+  - alerts.quiet_minutes
+  - alerts.stall_minutes
+  - model.name
+  - model.from_scratch
+  - model.overrides
+  - model.tokenizer
+  - model.quantize
+  - model.revision
+  - model.trust_remote_code
+  - model.attention
+  - data.text_column
+  - data.prompt_column
+  - data.completion_column
+  - data.messages_column
+  - data.chosen_column
+  - data.rejected_column
+  - data.label_column
+  - data.pair_column
+  - data.columns
+  - data.encoding
+  - data.documents
+  - data.quoted
+  - data.skip_broken
+  - data.special_tokens
+  - data.token_dtype
+  - data.config
+  - data.split
+  - data.train
+  - data.validation
+  - data.test
+  - data.holdout
+  - data.seq_len
+  - data.streaming
+  - data.shuffle_buffer
+  - data.cache_dir
+  - loss.label_smoothing
+  - loss.z_loss
+  - loss.chunked
+  - loss.packed
+  pretrain:
+  - eval.tasks
+  - eval.num_fewshot
+  - eval.apply_chat_template
+  - sample.prompts
+  - sample.tokens
+  - sample.temperature
+  - sample.each_eval
+  finetune:
+  - eval.tasks
+  - eval.num_fewshot
+  - eval.apply_chat_template
+  - eval.metrics
+  - lora.rank
+  - lora.alpha
+  - lora.dropout
+  - lora.targets
+  - lora.export
+  - data.train_on
+  - data.chat_template
+  - data.template_args
+  - generate.max_new_tokens
+  - generate.answer_pattern
+  - generate.micro_batch_tokens
+  - sample.prompts
+  - sample.tokens
+  - sample.temperature
+  - sample.each_eval
+  dpo:
+  - eval.tasks
+  - eval.num_fewshot
+  - eval.apply_chat_template
+  - eval.metrics
+  - lora.rank
+  - lora.alpha
+  - lora.dropout
+  - lora.targets
+  - lora.export
+  - data.train_on
+  - data.chat_template
+  - data.template_args
+  - dpo.beta
+  - dpo.loss
+  - dpo.sft_weight
+  - generate.max_new_tokens
+  - generate.answer_pattern
+  - generate.micro_batch_tokens
+  - sample.prompts
+  - sample.tokens
+  - sample.temperature
+  - sample.each_eval
+  seq2seq:
+  - eval.metrics
+  - data.target_len
+  - data.prefix
+  - data.source_lang
+  - data.target_lang
+  - teacher.name
+  - teacher.revision
+  - teacher.trust_remote_code
+  - teacher.quantize
+  - teacher.shard
+  - teacher.top_k
+  - teacher.cache
+  - kd.weight
+  - kd.ce_weight
+  - kd.temperature
+  - kd.divergence
+  - kd.beta
+  - kd.on_policy
+  - kd.max_new_tokens
+  - kd.hidden_weight
+  - generate.beams
+  - sample.prompts
+  - sample.tokens
+  - sample.temperature
+  - sample.each_eval
+  classify:
+  - eval.metrics
+  - data.labels
+  - teacher.name
+  - teacher.revision
+  - teacher.trust_remote_code
+  - teacher.quantize
+  - teacher.shard
+  - teacher.top_k
+  - teacher.cache
+  - student.layers
+  - student.size
+  - student.prune
+  - kd.weight
+  - kd.ce_weight
+  - kd.temperature
+  - kd.divergence
+  - kd.beta
+  - kd.on_policy
+  - kd.max_new_tokens
+  - kd.hidden_weight
+  distill:
+  - eval.tasks
+  - eval.num_fewshot
+  - eval.apply_chat_template
+  - eval.metrics
+  - teacher.name
+  - teacher.revision
+  - teacher.trust_remote_code
+  - teacher.quantize
+  - teacher.shard
+  - teacher.top_k
+  - teacher.cache
+  - student.layers
+  - student.size
+  - student.prune
+  - kd.weight
+  - kd.ce_weight
+  - kd.temperature
+  - kd.divergence
+  - kd.beta
+  - kd.on_policy
+  - kd.max_new_tokens
+  - kd.hidden_weight
+  - data.train_on
+  - data.chat_template
+  - data.template_args
+  - generate.max_new_tokens
+  - generate.answer_pattern
+  - generate.micro_batch_tokens
+  - sample.prompts
+  - sample.tokens
+  - sample.temperature
+  - sample.each_eval
+commands:
+  init:
+  - DIR
+  plan:
+  - RECIPE
+  - --gpus
+  - --gpu_memory
+  - --gpus_per_node
+  - --cpus
+  status:
+  - RUN
+  stop:
+  - RUN
+  - --at
+  - --requeue
+  save:
+  - RUN
+  compare:
+  - RUN
+  - --metric
+  - --csv
+  plot:
+  - RUN
+  - --metric
+  - --x
+  - -o
+  - --output
+  export:
+  - CHECKPOINT
+  - DIR
+  - --export.dtype
+  - --trust_remote_code
+  chat:
+  - MODEL
+  - --system
+  - --tokens
+  - --temperature
+  - --top_k
+  - --top_p
+  - --seed
+  - --raw
+  - --precision
+  - --trust_remote_code
+  generate:
+  - --prompt
+  - --prompts
+  - -o
+  - --output
+  - --batch_size
+  - MODEL
+  - --system
+  - --tokens
+  - --temperature
+  - --top_k
+  - --top_p
+  - --seed
+  - --raw
+  - --precision
+  - --trust_remote_code
+attributes:
+  Trainer:
+  - config
+  - model
+  - task
+  - hooks
+  - engine
+  - optimizer
+  - accelerator
+  - clock
+  Engine:
+  - model
+  - optimizer
+  - scheduler
+  - accelerator
+  - device
+  Step:
+  - number
+  - loss
+  - grad_norm
+  - updated
+  - reason
+  - kind
+  StepContext:
+  - step
+  - seed
+  - training
+  - model
+  - device
+  - trial
+  - sharded
+  Sample:
+  - prompt
+  - tokens
+  - cut_off
