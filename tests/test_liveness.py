@@ -14,12 +14,12 @@ import pytest
 from tests.support import finish, kill_tree, saved_steps, start, trainer, wait_for
 from toolkit import Run, TrainingError, UsageError
 from toolkit.cli import main as toolkit
-from toolkit.experiment import folder, heartbeat
+from toolkit.experiment import heartbeat, lock
 from toolkit.experiment.folder import RunFolder
 
 HOLDER = """
 import errno, os, socket, sys, time
-from toolkit.experiment import heartbeat
+from toolkit.experiment import heartbeat, lock
 from toolkit.experiment.folder import RunFolder
 
 def lockf(*arguments):
@@ -28,7 +28,7 @@ def lockf(*arguments):
 
 os.lockf, socket.gethostname, heartbeat.BEAT_SECONDS = lockf, lambda: sys.argv[3], 0.02
 folder = RunFolder(sys.argv[1])
-with folder.claimed():
+with lock.locked(folder):
     folder.write("status", {"state": "running"})
     while not folder.has("stop"):
         time.sleep(0.01)
@@ -45,7 +45,7 @@ def no_locks(*arguments):
 @pytest.fixture
 def hold(tmp_path, monkeypatch):
     """Starts a process that holds tmp_path/run until it is asked to stop."""
-    monkeypatch.setattr(folder, "LOCK_PATIENCE", 0)
+    monkeypatch.setattr(lock, "PATIENCE", 0)
     monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
     started = []
 

@@ -14,6 +14,7 @@ from toolkit.console import count, plural
 from toolkit.errors import UsageError, suggest
 from toolkit.experiment.differences import differences, stored_config
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.lock import is_live
 from toolkit.experiment.metrics_file import find_record, last_record, read_records
 from toolkit.metric_keys import is_test
 
@@ -79,7 +80,7 @@ class Run:
         """running, stopped, finished or failed. A run that was killed has failed."""
         folder = self._folder
         noted = folder.read("status", {}).get("state")
-        if folder.is_live():
+        if is_live(folder):
             return "running"
         if noted is None:  # An evaluation leaves no such note.
             return "finished" if folder.metrics.exists() and not folder.has_trained() else "stopped"

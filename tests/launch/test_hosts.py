@@ -162,7 +162,7 @@ def test_a_run_is_steered_from_another_host_that_cannot_see_its_lock(hosts, tmp_
 
     late = finish(hosts.launch_on(1, *command), succeeds=False)
     assert "a job that began without this process" in late and "both believe" not in late
-    monkeypatch.setattr("toolkit.experiment.folder.LOCK_PATIENCE", 0)
+    monkeypatch.setattr("toolkit.experiment.lock.PATIENCE", 0)
     with pytest.raises(UsageError, match="in use by a live run"):
         trainer({"output_dir": run}).fit()
 

@@ -198,7 +198,7 @@ def test_commands_steer_a_live_run_and_a_second_run_is_kept_out(tmp_path, monkey
     job = start(sys.executable, SMALL, *ENDLESS, "--output_dir", tmp_path)
     try:
         wait_for(lambda: logged_steps(tmp_path) > 1, job)
-        monkeypatch.setattr("toolkit.experiment.folder.LOCK_PATIENCE", 0)
+        monkeypatch.setattr("toolkit.experiment.lock.PATIENCE", 0)
         with pytest.raises(UsageError, match=f"process {job.pid}"):
             trainer({"output_dir": tmp_path}).fit()
         toolkit(["save", str(tmp_path)])

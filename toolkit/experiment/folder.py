@@ -1,13 +1,8 @@
-"""A run's folder: who may write to it, and the notes that outlive its processes."""
+"""A run's folder: what is in it, and the notes that outlive its processes."""
 
-import errno
 import json
 import os
-import shutil
-import socket
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +10,15 @@ from toolkit.checkpoint.store import Store
 from toolkit.console import warn_once
 from toolkit.errors import UsageError
 from toolkit.experiment import notes
-from toolkit.experiment.heartbeat import Heartbeat, Holder
+from toolkit.experiment.heartbeat import Heartbeat
 from toolkit.experiment.metrics_file import find_record
 from toolkit.files import write_atomically
 from toolkit.settings import CONFIG_HEADER
 from toolkit.side_channels import SideChannel, cause_of
 
-LOCK_PATIENCE = 8.0  # Seconds, for workers whose launcher was killed to save and leave.
-
 # What a run writes in its folder. The first kind could replace someone else's files, and the second only adds.
 _REPLACED = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "launches", "predictions")
 OWN_NAMES = (*_REPLACED, "exports", "logs", "tensorboard", "dumps", "profile", ".toolkit")
-
-_LOCKED = (errno.EACCES, errno.EAGAIN)
-_held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
 
 
 class RunFolder:
@@ -105,6 +95,10 @@ class RunFolder:
             self._channel.attempt(self._write_all, now=True)
         self._channel.waiting = len(self._unwritten)
 
+    def drop_unwritten(self) -> None:
+        self._unwritten.clear()
+        self._channel.waiting = 0
+
     def _write_all(self) -> None:
         errors = []
         for name, write in list(self._unwritten.items()):
@@ -155,74 +149,6 @@ class RunFolder:
                 "Nothing was changed. Choose another --output_dir."
             )
 
-    def is_live(self) -> bool:
-        if self.private.resolve() in _held:
-            return True
-        try:
-            with (self.private / "lock").open("rb") as file:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return error.errno in _LOCKED or self.heartbeat.is_alive(lock_is_free=False)
-        return self.heartbeat.is_alive(lock_is_free=True)
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder against other runs. The lock dies with this process, and its children do not inherit it."""
-        self.refuse_foreign_files()
-        was_run, absent = self.is_run(), [self.path / name for name in OWN_NAMES if not (self.path / name).exists()]
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.refused = False
-        try:
-            self.private.mkdir(parents=True, exist_ok=True)
-            key = self.private.resolve()
-            if key in _held:
-                raise self._in_use()
-            file = (self.private / "lock").open("ab")
-        except OSError as error:
-            raise UsageError(
-                f"--output_dir {self.path} cannot be written: {cause_of(error)}. Choose another."
-            ) from None
-        with file, self.heartbeat.beating(self._take(file.fileno())):
-            _held.add(key)
-            for note in notes.NAMES:  # So that damage is reported, also in one that this launch only replaces.
-                self.read(note)
-            self.erase("requeue")  # Like "stop now", it was meant for a launch that is gone.
-            if self.read("stop") == 0:
-                self.erase("stop")
-            try:
-                yield
-            finally:
-                _held.discard(key)
-                self._unwritten.clear()  # They must not overwrite those of the next holder.
-                self._channel.waiting = 0
-                if self.refused and not was_run:  # Or the next launch would resume what this one downloaded.
-                    _remove(absent, then_if_empty=made)
-
-    def _take(self, lock: int) -> Holder:
-        deadline = time.monotonic() + LOCK_PATIENCE
-        while not (holder := self._try_to_take(lock)):
-            if time.monotonic() > deadline:
-                raise self._in_use()
-            time.sleep(0.1)
-        return holder
-
-    def _try_to_take(self, lock: int) -> Holder | None:
-        try:
-            os.lockf(lock, os.F_TLOCK, 0)
-        except OSError as error:
-            return None if error.errno in _LOCKED else self.heartbeat.take(lock_is_free=False)
-        return self.heartbeat.take(lock_is_free=True)
-
-    def sign(self) -> None:
-        self.write("owner", f"process {os.getpid()} on {socket.gethostname()}")
-
-    def _in_use(self) -> UsageError:
-        return UsageError(
-            f"{self.path} is in use by a live run ({self.read('owner', 'just starting')}). End it with "
-            f"`toolkit stop {self.path}`, or choose another --output_dir. If both are ranks of one job, each believes "
-            "it is rank 0: start them with `accelerate launch --config_file`."
-        )
-
 
 def _used(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
@@ -232,14 +158,3 @@ def holds_model(path: Path) -> bool:
     return (path / "config.json").is_file() and any(
         each.suffix in (".safetensors", ".bin") for each in path.glob("*model*")
     )
-
-
-def _remove(paths: list[Path], then_if_empty: list[Path]) -> None:
-    for path in paths:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
-    with suppress(OSError):
-        for path in then_if_empty:
-            path.rmdir()

@@ -11,6 +11,7 @@ from toolkit import liveness
 from toolkit.distributed.world import World
 from toolkit.errors import UsageError
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.lock import locked
 
 PATIENCE = 10.0  # Seconds, for a network file system's cache to catch up.
 
@@ -20,7 +21,7 @@ def claim(world: World, folder: RunFolder) -> Iterator[None]:
     """Hold a run's folder for this job."""
     with ExitStack() as stack:
         with liveness.no_timeout():  # Each waits for some seconds at most.
-            world.on_main(lambda: stack.enter_context(folder.claimed()))
+            world.on_main(lambda: stack.enter_context(locked(folder)))
             blind = cut_off(world, folder.private)
         if blind:
             folder.refused = True

@@ -14,6 +14,7 @@ from toolkit.distributed.launcher import launcher
 from toolkit.distributed.world import World
 from toolkit.errors import TrainingError
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.lock import sign
 
 _POLL = 0.25  # Seconds between looks at the run's folder, which may be on a slow network.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -59,7 +60,7 @@ class Control:
         self._stop_at, self._stopped_by_signal, self._is_requeued = None, False, False
         self._launcher = launcher()
         if self.folder:
-            self.folder.sign()
+            sign(self.folder)
         before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if _in_main_thread()}
         try:
             yield

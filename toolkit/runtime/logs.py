@@ -12,6 +12,7 @@ from toolkit.console import count, interactive, log, progress_bar
 from toolkit.core.config import LogConfig
 from toolkit.core.step import Step
 from toolkit.experiment.folder import RunFolder
+from toolkit.experiment.lock import locked
 from toolkit.experiment.metrics_file import MetricsFile
 from toolkit.experiment.record import config_text
 from toolkit.files import write_atomically
@@ -86,7 +87,7 @@ class Logs:
         if folder and folder.has_trained():
             log.info("%s holds a training run, and is left untouched.", folder.path)
             return
-        with folder.claimed() if folder else nullcontext():
+        with locked(folder) if folder else nullcontext():
             if folder:
                 text = config_text(self.settings)
                 folder.keep_trying(folder.config.name, lambda: write_atomically(folder.config, text))
