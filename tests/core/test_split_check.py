@@ -217,3 +217,43 @@ def test_a_loss_of_zero_is_checked_again_later():
     with pytest.raises(UsageError, match="changes with the micro-batch size"):
         ours.fit()
     assert ours.step == 2
+
+
+class ByClass(Task):
+    weights = torch.tensor([1.0, 9.0, 1.0, 1.0])
+
+    def loss(self, model, batch):
+        return nn.CrossEntropyLoss(self.weights)(model(batch["x"][:, 0]), batch["y"])
+
+
+class ByClassAndSaysSo(ByClass):
+    def weight(self, batch):
+        return float(self.weights[batch["y"]].sum())
+
+
+class ByRow(ByClass):
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch["x"][:, 0]), batch["y"], self.weights, reduction="none").mean()
+
+
+def with_a_rare_class():
+    return [{"x": row["x"], "y": int(row["index"] == 35)} for row in rows(40)]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [ByClass(), lambda model, batch: F.nll_loss(model(batch["x"][:, 0]), batch["y"], ByClass.weights)],
+    ids=["cross_entropy", "nll_loss"],
+)
+def test_class_weights_are_refused_although_the_tried_rows_have_one_class(task):
+    with pytest.raises(UsageError, match=r"class weights.*a weight\(\) that returns that sum"):
+        trainer({**SPLIT, "shuffle": False}, task=task, data=with_a_rare_class()).fit()
+
+
+@pytest.mark.parametrize("task", [ByClassAndSaysSo, ByRow])
+def test_both_advised_ways_make_class_weights_ignore_the_split(task):
+    models = {micro: network() for micro in (2, 8)}
+    for micro, model in models.items():
+        settings = {"batch_size": 8, "micro_batch_size": micro, "optim.name": "sgd", "optim.lr": 0.5}
+        trainer(settings, model, task(), with_a_rare_class()).fit()
+    torch.testing.assert_close(*map(flat, models.values()))

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from toolkit.checkpoint.contents import Trained
 from toolkit.checkpoint.save_state import EngineState, join_save_state
+from toolkit.core.frozen import FrozenWeights
 from toolkit.core.runner import Runner, evaluating
 from toolkit.devices import send
 from toolkit.distributed import launcher
@@ -112,6 +113,7 @@ class Engine(Runner):
         else:
             self.optimizer = optimizer(model)
         refuse_left_out(self.optimizer, extra)
+        self._frozen_weights = FrozenWeights(root, has_peers=layout.world.size > 1)
         self.advice.optimizer = type(self.optimizer).__name__
         if isinstance(self.optimizer, Muon):
             self.optimizer.team = layout.mesh.neighbours
@@ -142,6 +144,7 @@ class Engine(Runner):
     def run(self, function: Callable[[Any], T]) -> T:
         """`function(model)` in the place of the forward pass: it may call parts of the model, or `generate`."""
         if torch.is_grad_enabled() and self._buffers_before is None:
+            self._frozen_weights.refuse_unfrozen(self.optimizer)
             self.use_training_weights()
             self._buffers_before = {name: self._root.get_buffer(name).clone() for name in self._buffer_names}
         result = self._wrapped(function)

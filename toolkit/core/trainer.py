@@ -301,7 +301,7 @@ class Trainer:
     # Evaluation, and the launches that train nothing
 
     def evaluate(self) -> dict[str, float]:
-        """Score the validation sets now, or without those the test sets. Hooks see it; the log and training do not."""
+        """Score the validation sets now; if there are none, the test sets. Hooks see the scores. Nothing is logged."""
         if not self._evaluator.sets:
             raise UsageError("There is nothing to evaluate. Give --data.validation, or evals= to the Trainer.")
         with deterministic_kernels(self.config.deterministic), self.engine.layout.watching():

@@ -52,7 +52,6 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module, extra: Mapping[str, nn.Module], accelerator: Accelerator) -> None:
         super().__init__()
         self.model, self.extra = model, nn.ModuleDict(extra)
-        self.whole_tables: list[nn.Module] = []
         self._is_on_cpu = accelerator.device.type == "cpu"  # Only there does waiting leave a thread idle.
         # Taken now: `accelerator.autocast()` would follow the precision of whichever Accelerator was made last.
         self._autocast = get_mixed_precision_context_manager(accelerator.native_amp, accelerator.autocast_handler)
@@ -61,10 +60,6 @@ class Root(nn.Module):
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         liveness.progress()
-        if any(table.weight.requires_grad for table in self.whole_tables):  # Nothing would average its gradient.
-            raise UsageError(
-                "Under FSDP2, a LoRA base's embedding or head must be unfrozen before the Trainer is made."
-            )
         computing = liveness.working("running the model") if self._is_on_cpu else nullcontext()
         with computing, copy.copy(self._autocast):  # It keeps what to go back to, so a nested call needs its own.
             return function(self.model)
@@ -135,8 +130,7 @@ def _cut(model: Any, whole: Any, layout: Layout, cut: Cut | None) -> Callable[[]
 
 def _shard(root: Root, layout: Layout, stages: Stages) -> nn.Module:
     if layout.fsdp and stages.shard:
-        root.whole_tables = whole_tables(root.model, stages.trained, layout.dtype)
-        with hidden(root.whole_tables):
+        with hidden(whole_tables(root.model, stages.trained, layout.dtype)):
             internals.prepare_fsdp2(layout.accelerator, root, layout.mesh.devices, layout.dtype)
         if dist.get_backend() == "gloo":
             gather_in_place(root)

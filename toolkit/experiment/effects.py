@@ -186,7 +186,9 @@ class Effects:
             if self._usage.may_read(name) and name not in _PASSED_ON:
                 continue
             if name in self._flags:
-                raise SettingError(name, f"has no effect {reason}. Drop it, or change that.")
+                raise SettingError(
+                    name, f"has no effect {reason}. Drop the flag, or change the run so that it applies."
+                )
             if path := self._files.pop(name, None):
                 log.info("%s: %s has no effect %s.", path, name, reason)
 

@@ -93,7 +93,10 @@ def _bpe(corpus: Corpus | None, size: int) -> Any:
     """A stored run keeps the one that it has, whatever its data is now."""
     if not (learnt := decision("tokenizer")):
         if corpus is None or not corpus.train:
-            raise UsageError("The bpe tokenizer is trained on --data.train, and there is none. Give --model.name.")
+            raise UsageError(
+                "There is no tokenizer. Give --model.name or --model.tokenizer. A new bpe one is trained only for "
+                "pretraining, on the text in --data.train."
+            )
         if size < 257:
             raise UsageError(f"--model.overrides.vocab_size {size} is below the 257 tokens that bytes and EOS need.")
         folder = corpus.config.cache / "tokenizers" / fingerprint(corpus.fingerprint(), size)

@@ -30,7 +30,7 @@ class OptimConfig(Settings):
     """A torch.optim class in any letter case, an import path, muon (Muon with AdamW), or adamw8bit (AdamW with its
     state in 8 bits). Unset: adamw."""
     lr: float | None = setting(None, minimum=0)
-    """Peak learning rate. Unset: the optimizer's own, but pretrain.py, finetune.py and dpo.py choose one."""
+    """Peak learning rate. Unset: the recipe's choice, or else the optimizer's own."""
     weight_decay: float | None = setting(None, minimum=0)
     """Weight decay; norms and biases get none. Unset: the optimizer's own."""
     max_grad_norm: float = setting(1.0, minimum=0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -59,7 +60,7 @@ class LossProbe(ExitStack):
         super().__init__()
         self.dry_run, self.engine, self.task, self.world = dry_run, dry_run.engine, dry_run.task, dry_run.world
         self._task_state = copy.deepcopy(self.task.state_dict())
-        self._watch = _HalfPrecisionWatch()
+        self._watch = _Watch()
         # The first that works is kept. Some kernels need autocast, and a gradient penalty needs gradients.
         self._ways = [_Way(autocast=True, gradients=False)]
         if not self.engine.sharded:  # FSDP2 gathers weights in the run's precision, and would start a backward pass.
@@ -76,7 +77,12 @@ class LossProbe(ExitStack):
 
     @property
     def met_half_precision(self) -> bool:
-        return self._watch.has_seen
+        return self._watch.met_half_precision
+
+    @property
+    def met_class_weights(self) -> bool:
+        """Whether the loss took a mean that torch divides by the sum of its targets' class weights."""
+        return self._watch.met_class_weights
 
     def perturb(self) -> None:
         """Move the smaller trained weights a little, until the probe ends.
@@ -144,15 +150,18 @@ class _Tried(Task):
             return torch.zeros((), device=self.device)
 
 
-class _HalfPrecisionWatch(TorchFunctionMode):
-    """The run's precision does not tell: a base, or a teacher that the task holds, may have its own."""
+class _Watch(TorchFunctionMode):
+    """Notes how a loss is computed."""
 
-    has_seen = False
+    met_half_precision = False  # The run's precision does not tell: a base or a teacher may have its own.
+    met_class_weights = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
-            self.has_seen = True
+            self.met_half_precision = True
+        if func in (F.cross_entropy, F.nll_loss) and kwargs["reduction"] == "mean" and kwargs["weight"] is not None:
+            self.met_class_weights |= not args[1].is_floating_point() and len(kwargs["weight"].unique()) > 1
         return result
 
 

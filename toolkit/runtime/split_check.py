@@ -17,6 +17,11 @@ ROWS = 8  # At most so many are tried together, and then as two halves.
 _DRAWS, _SIGMAS = 8, 6  # A loss that draws random numbers is refused only for a gap far beyond its noise.
 _TRIES = (1, 4, 16, 64)  # The calls at which a check that has told nothing so far is made.
 _FP32, _HALF = (1e-4, 1e-6), (2e-2, 1e-2)  # What rounding may explain: a share of the loss, and a constant.
+_BY_CLASS = (
+    "The loss changes with the micro-batch size, since torch divides a mean with class weights by the sum of its "
+    'targets\' weights. Give the Task a weight() that returns that sum, or use reduction="none" and then .mean(). To '
+    "train on each micro-batch by itself, set couples_rows = True on the Task."
+)
 
 
 class _Comparison(NamedTuple):
@@ -71,9 +76,14 @@ class SplitCheck:
             if not (found := halves.difference()):
                 probe.perturb()
                 found = halves.difference()
-            if found and (accumulates or not halves.gathers()):
-                raise UsageError(self._message(halves.rows, found, accumulates))
+            # Where a class is rare, the rows that were tried may all have the same weight.
+            by_class = engine.world.on_main(lambda: probe.met_class_weights)
+            if (found or (by_class and not self._has_own_weight())) and (accumulates or not halves.gathers()):
+                raise UsageError(_BY_CLASS if by_class or not found else self._message(halves.rows, found, accumulates))
         return halves.has_loss
+
+    def _has_own_weight(self) -> bool:
+        return not getattr(self.task.weight, "__module__", "").startswith("toolkit.")
 
     def _message(self, rows: int, found: _Comparison, accumulates: bool) -> str:
         task = "a Task in place of the function" if isinstance(self.task, FunctionTask) else type(self.task).__name__

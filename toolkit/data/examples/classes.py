@@ -66,8 +66,8 @@ def classes_in_data(spellings: Counter[str]) -> list[str]:
     if len(usual) < 2 or (len(usual) > 20 and len(usual) > spellings.total() / 2):
         raise UsageError(
             f"The data has {len(usual):,} different labels in {spellings.total():,} rows, which gives no classes to "
-            "learn. Check --data.label_column. A label such as -1 is a class only if it is named, as in "
-            "--data.labels=-1,1."
+            "learn. Check --data.label_column, and the order of any --data.columns. A label such as -1 is a class only "
+            "if it is named, as in --data.labels=-1,1."
         )
     if not all(map(WHOLE.fullmatch, usual)):
         return [usual[key] for key in sorted(usual)]
