@@ -87,7 +87,11 @@ def main(config):
     ).fit()
 
 
-DEFAULTS = {"optim": {"lr": 3e-3}, "schedule": {"name": "cosine", "warmup_fraction": 0.05, "floor": 0.1}}
+DEFAULTS = {
+    "optim": {"lr": 3e-3},
+    "schedule": {"name": "cosine", "warmup_fraction": 0.05, "floor": 0.1},
+    "checkpoint": {"minutes": 30},
+}
 
 if __name__ == "__main__":
     launch(main, Config, DEFAULTS)
