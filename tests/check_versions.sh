@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 which=$1 venv=$2 torch=${3:-}
-extras=adamw8bit,alerts,harness,lora,metrics,plots,s3
+extras=adamw8bit,alerts,harness,lora,metrics,plots,qlora,s3
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE # Bytecode is written on import, for only the few modules that are used.
 "${PYTHON:-python3}" -m venv "$venv"
 
@@ -22,6 +22,8 @@ for extra in extras.split(","):
 versions = {}
 if which == "oldest":
     for requirement in requirements:
+        if requirement.startswith(project["name"]):  # One extra includes another.
+            continue
         bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement) or sys.exit(f"Give {requirement} a lower bound.")
         versions[bound[1]] = bound[2]
 if torch:
