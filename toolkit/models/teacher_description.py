@@ -10,12 +10,7 @@ from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 from toolkit.loaded_info import loaded_info
 from toolkit.models.config import ModelConfig, files_of
-from toolkit.models.teacher_index import (
-    FORMAT,
-    Description,
-    is_begun,
-    read_description,
-)
+from toolkit.models.teacher_index import FORMAT, Description, is_begun, read_description
 from toolkit.models.teachers import TeacherConfig, from_teacher, teacher_files
 from toolkit.side_channels import cause_of
 

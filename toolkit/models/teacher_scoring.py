@@ -18,9 +18,7 @@ from toolkit.loader.data import data_info
 from toolkit.losses.divergences import TopTokens
 from toolkit.losses.head import summed_loss
 from toolkit.models.lm.checks import choose_decoder
-from toolkit.models.teacher_answers import (
-    Rows,
-)
+from toolkit.models.teacher_answers import Rows
 from toolkit.models.teacher_parts import AnswerStore
 
 

@@ -76,10 +76,12 @@ class SplitCheck:
             if not (found := halves.difference()):
                 probe.perturb()
                 found = halves.difference()
-            # Where a class is rare, the rows that were tried may all have the same weight.
-            by_class = engine.world.on_main(lambda: probe.met_class_weights)
-            if (found or (by_class and not self._has_own_weight())) and (accumulates or not halves.gathers()):
-                raise UsageError(_BY_CLASS if by_class or not found else self._message(halves.rows, found, accumulates))
+            problem = self._message(halves.rows, found, accumulates) if found else None
+            # Where a class is rare, the rows that were tried may all have the same weight, and so show no difference.
+            if engine.world.on_main(lambda: probe.met_class_weights) and (found or not self._has_own_weight()):
+                problem = _BY_CLASS
+            if problem and (accumulates or not halves.gathers()):
+                raise UsageError(problem)
         return halves.has_loss
 
     def _has_own_weight(self) -> bool:

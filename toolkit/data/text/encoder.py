@@ -18,19 +18,10 @@ from toolkit.errors import UsageError
 from toolkit.files import fingerprint
 
 PART = 12_000  # A long document is tokenized in parts of about this many characters, side by side.
-
-
 BATCH = 2**20
-
-
 _CONTEXT = 64
-
-
 _BYTES_PROBE = "A a é\n"
-
-
 _BORDERS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
-
 
 Ids = list[int] | np.ndarray
 
