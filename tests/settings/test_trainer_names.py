@@ -66,8 +66,8 @@ def test_every_argument_in_the_manual_leads_to_its_row(tmp_path, heading, least)
             if name in TRAINER_ONLY:
                 assert TRAINER_ONLY[name] in message
             else:
-                offered = re.findall(rf"(?:Did you mean| or) {opening}([\w.]+)", message)
-                assert any(f"--{each}" in row for each in offered), (name, message)
+                offered = re.search(rf"Did you mean {opening}([\w.]+)", message)
+                assert offered and f"--{offered[1]}" in row, (name, message)
 
 
 def test_every_setting_that_is_offered_exists(tmp_path):
